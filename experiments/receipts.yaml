@@ -1,0 +1,11 @@
+# Lines from scanned receipts, in ten minutes on two cores.
+#   raytrain-ocr train experiments/receipts.yaml data.train=... data.val=...
+name: receipts
+model:
+  name: svtrv2-nano
+  image: {widen: 0.75}  # Receipt type is wide, and a quarter less width is a quarter less work.
+data:
+  train: receipts/train.txt
+  val: receipts/val.txt
+train: {epochs: 7, batch_size: 32}
+optim: {name: muon, lr: 4.0e-3}

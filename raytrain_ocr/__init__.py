@@ -1,0 +1,29 @@
+"""Train and search OCR recognisers on Ray, recorded in MLflow."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raytrain_ocr.config import load_config
+    from raytrain_ocr.errors import InputError, RunError
+    from raytrain_ocr.inference.reader import Reader
+    from raytrain_ocr.orchestration.train import train
+    from raytrain_ocr.orchestration.tune import tune
+
+__all__ = ["InputError", "Reader", "RunError", "load_config", "train", "tune"]
+
+_HOMES = {
+    "InputError": "errors",
+    "Reader": "inference.reader",
+    "RunError": "errors",
+    "load_config": "config",
+    "train": "orchestration.train",
+    "tune": "orchestration.tune",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that `--help` does not wait for PyTorch, nor prediction for Ray.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from raytrain_ocr.cli import main
+
+main()

@@ -1,0 +1,151 @@
+"""A checkpoint: a folder with all that prediction and resuming need, and nothing pickled."""
+
+import json
+import os
+import re
+import zlib
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from raytrain_ocr.config import Config, load_config
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import PARTIAL, Location
+from raytrain_ocr.vocab import Vocabulary
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+WEIGHTS = "model.safetensors"
+OPTIMIZER = "optimizer.safetensors"
+WINNER = "best-trial.txt"  # In the folder of a search.
+
+
+class DamagedCheckpoint(InputError):
+    """A file of the checkpoint is missing, or is not what was written."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0
+    micro_batch_size: int | None = None
+    best_step: int | None = None
+    best_metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Location
+    config: Config
+    vocab: Vocabulary
+    progress: Progress
+    checksums: dict[str, int]
+
+    @classmethod
+    def open(cls, folder: Location) -> "Checkpoint":
+        try:
+            manifest = json.loads((folder / MANIFEST).read())
+            check_format(manifest, FORMAT_VERSION, folder)
+            config = load_config(manifest["config"])
+            vocab = Vocabulary(tuple(manifest["tokens"]), config.model.tokenizer)
+            progress = Progress(**manifest["progress"])
+            return cls(folder, config, vocab, progress, manifest["checksums"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            raise DamagedCheckpoint(f"{folder / MANIFEST} is missing or damaged.") from None
+
+    @classmethod
+    def find(cls, place: str | os.PathLike[str]) -> "Checkpoint":
+        """The checkpoint at `place` or, given the folder of a run or search, its best one."""
+        folder = Location.of(place)
+        if folder.name in (MANIFEST, WEIGHTS):
+            folder = folder.parent
+        if not (folder / "checkpoints").exists() and (folder / "search").exists():
+            folder /= "search"
+        if (folder / WINNER).exists():
+            folder /= (folder / WINNER).read().decode().strip()
+        if (folder / MANIFEST).exists() or (folder / WEIGHTS).exists():
+            return cls.open(folder)
+        saved = saved_steps(folder) if folder.is_folder() else []
+        if not saved:
+            raise InputError(
+                f"There is no checkpoint at {folder}. Give a folder that holds {MANIFEST}, "
+                "or the folder of a run, a trial or a finished search."
+            )
+        newest = cls.open(step_folder(folder, saved[-1]))
+        return cls.open(step_folder(folder, newest.progress.best_step or saved[-1]))
+
+    def tensors(self, name: str) -> dict[str, Tensor]:
+        return safetensors.torch.load(self.read(name))
+
+    def read(self, name: str) -> bytes:
+        file = self.folder / name
+        data = file.read() if file.exists() else None
+        if data is None or zlib.crc32(data) != self.checksums[name]:
+            raise DamagedCheckpoint(f"{file} is missing, cut short or altered.")
+        return data
+
+
+def check_format(manifest: dict[str, Any], known: int, folder: Location) -> None:
+    if manifest["format_version"] > known:
+        raise InputError(
+            f"{folder} is in format {manifest['format_version']}, and this release reads up to "
+            f"{known}. Upgrade raytrain-ocr."
+        )
+
+
+def save(
+    folder: Location,
+    config: Config,
+    vocab: Vocabulary,
+    progress: Progress,
+    tensors: dict[str, dict[str, Tensor]],
+) -> None:
+    files = {name: safetensors.torch.save(content) for name, content in tensors.items()}
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "progress": asdict(progress),
+        "checksums": {name: zlib.crc32(data) for name, data in files.items()},
+        "config": config.public(),
+        "tokens": vocab.tokens,
+    }
+    folder.write_folder(files | {MANIFEST: json.dumps(manifest, indent=1).encode()})
+
+
+def step_folder(run: Location, step: int) -> Location:
+    return run / "checkpoints" / f"step-{step:08d}"
+
+
+def saved_steps(run: Location) -> list[int]:
+    names = (re.fullmatch(r"step-(\d+)", child.name) for child in (run / "checkpoints").children())
+    return sorted(int(name[1]) for name in names if name)
+
+
+def newest_whole(run: Location) -> tuple[Checkpoint | None, list[str]]:
+    """The checkpoint to resume from, and what is wrong with any newer ones."""
+    faults = []
+    for step in reversed(saved_steps(run)):
+        folder = step_folder(run, step)
+        if folder.remote and not (folder / MANIFEST).exists():
+            continue  # An upload that was cut off.
+        try:
+            checkpoint = Checkpoint.open(folder)
+            for name in checkpoint.checksums:
+                checkpoint.read(name)
+            return checkpoint, faults
+        except DamagedCheckpoint as fault:
+            faults.append(str(fault))
+    if faults:
+        raise InputError(
+            f"No checkpoint of {run} is whole: {' '.join(faults)} "
+            "Restore one, or start afresh under another name=."
+        )
+    return None, []
+
+
+def keep_only(run: Location, steps: set[int | None]) -> None:
+    for step in set(saved_steps(run)) - steps:
+        step_folder(run, step).delete()
+    for child in (run / "checkpoints").children():
+        if child.name.startswith(PARTIAL):
+            child.delete()

@@ -1,0 +1,20 @@
+"""The config: defaults, then YAML, then `key=value`."""
+
+from raytrain_ocr.config.loading import flatten, load_config, with_overrides, with_values
+from raytrain_ocr.config.models import ImageConfig, ModelConfig, SvtrConfig, VitConfig
+from raytrain_ocr.config.schema import Config, DataConfig, Dimension, OptimConfig
+
+__all__ = [
+    "Config",
+    "DataConfig",
+    "Dimension",
+    "ImageConfig",
+    "ModelConfig",
+    "OptimConfig",
+    "SvtrConfig",
+    "VitConfig",
+    "flatten",
+    "load_config",
+    "with_overrides",
+    "with_values",
+]

@@ -1,0 +1,161 @@
+"""Layers a file and overrides over the defaults, and explains what is wrong with them."""
+
+import copy
+import difflib
+import os
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from raytrain_ocr.config.presets import PRESETS
+from raytrain_ocr.config.schema import Config, redact
+from raytrain_ocr.config.yaml_text import MAX_DEPTH, Document
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location, read_text
+
+SPACE = "tune.space"
+# `key=value` texts by which a cluster tells every config where its storage is.
+DEFAULTS = "RAYTRAIN_OCR_DEFAULTS"
+
+
+def load_config(
+    source: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    overrides: Iterable[str] | Mapping[str, Any] = (),
+) -> Config:
+    """Reads a YAML file or a mapping, then applies `key=value` texts or values by dotted key."""
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for key, value in _parse_overrides(shlex.split(os.environ.get(DEFAULTS, ""))).items():
+        _assign(values, key, value)
+        origins[key] = DEFAULTS
+    if isinstance(source, str | os.PathLike):
+        document = Document.parse(read_text(Location.of(source)), os.fspath(source))
+        if not isinstance(document.value, dict | None):
+            raise InputError(f"{source} is not a config: expected keys such as `model:`, `data:`.")
+        origins |= {".".join(key): f"{source}, line {n}" for key, n in document.lines.items()}
+        source = document.value
+    for key, value in (source or {}).items():
+        _assign(values, key, value)
+
+    changes = overrides if isinstance(overrides, Mapping) else _parse_overrides(overrides)
+    if "train.epochs" in changes:  # Or the file's steps would win over what was just typed.
+        _assign(values, "train.steps", None)
+    for key, value in changes.items():
+        _assign(values, key, value)
+        origins = {k: v for k, v in origins.items() if not f"{k}.".startswith(f"{key}.")}
+        origins[key] = "The command line" if changes is not overrides else "The overrides"
+    return _validate(values, origins)
+
+
+def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
+    return with_values(config, _parse_overrides(overrides))
+
+
+def with_values(config: Config, changes: Mapping[str, Any]) -> Config:
+    """A copy with some dotted keys changed."""
+    values = config.model_dump()
+    if changes.get("model.name", config.model.name) != config.model.name:
+        # Another preset, with only what the user had changed in the old one.
+        preset = flatten(PRESETS[config.model.name].model_dump())
+        own = {k: v for k, v in flatten(values.pop("model")).items() if v != preset[k]}
+        _assign(values, "model", own)
+    return load_config(values, changes)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Values by dotted key. The search space stays one value."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping) and prefix + key != SPACE:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def _parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
+    changes = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise InputError(f"`{redact(override)}` is not key=value, such as optim.lr=0.001.")
+        # A plain value is taken whole, since a path may hold `#` or `: `.
+        structured = text[:1] in "[{'\"" or text in ("null", "~")
+        changes[key.strip()] = Document.parse(text, key).value if structured else text
+    return changes
+
+
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+    """Sections merge. The search space, and each of its keys, is replaced whole."""
+    if key.count(".") > MAX_DEPTH:
+        raise InputError(f"A key is nested deeper than the limit of {MAX_DEPTH} levels.")
+    if isinstance(value, Mapping) and not f"{key}.".startswith(f"{SPACE}."):
+        for inner, item in value.items():
+            _assign(values, f"{key}.{inner}", item)
+        return
+    if value is None and key in Config.model_fields and key not in ("name", "storage", "seed"):
+        return  # A section whose keys are all commented out.
+    path = key.split(".")
+    if key.startswith(f"{SPACE}."):
+        path = ["tune", "space", key.removeprefix(f"{SPACE}.")]
+        searched, _, kind = path[2].rpartition(".")
+        if kind in ("uniform", "loguniform", "choice", "grid"):
+            path[2], value = searched, {kind: value}
+    for name in path[:-1]:
+        if not isinstance(values.get(name), dict):
+            values[name] = {}
+        values = values[name]
+    if value is None and key.startswith(f"{SPACE}."):
+        values.pop(path[-1], None)
+    else:
+        values[path[-1]] = copy.deepcopy(
+            os.fspath(value) if hasattr(value, "__fspath__") else value
+        )
+
+
+def _validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
+    try:
+        return Config.model_validate(values)
+    except ValidationError as failure:
+        errors = failure.errors()
+    key = _key_of(errors[0])
+    related = [k for k in origins if f"{key}.".startswith(f"{k}.")] or [
+        k for k in origins if k.startswith(f"{key}.")
+    ]
+    place = f"{origins[max(related, key=len)]}: " if related else ""
+    raise InputError(place + _explain(key, [e for e in errors if _key_of(e) == key], values))
+
+
+def _key_of(error: ErrorDetails) -> str:
+    """The dotted key, without list positions or the names of a union's members."""
+    if error["type"] == "extra_forbidden":
+        return ".".join(map(str, error["loc"]))
+    parts = [part for part in error["loc"] if isinstance(part, str)]
+    return ".".join(part for part in parts if part != "bool" and not set(part) & set("[-"))
+
+
+def _explain(key: str, errors: list[ErrorDetails], values: dict[str, Any]) -> str:
+    if errors[0]["type"] == "extra_forbidden":
+        return f"unknown key `{key}`. {_suggest(key, values)}"
+    if errors[0]["type"] == "value_error":
+        return f"{key}: {errors[0]['ctx']['error']}."
+    if errors[0]["type"] == "model_type":
+        return f"{key} is a section; write its keys inside it, as in `{key}: {{key: value}}`."
+    wanted = " or ".join(dict.fromkeys(e["msg"].removeprefix("Input should be ") for e in errors))
+    given = redact(repr(errors[0]["input"]))[:80]
+    return f"{key} cannot be {given}. Expected: {wanted}."
+
+
+def _suggest(key: str, values: dict[str, Any]) -> str:
+    if key.startswith(f"{SPACE}."):
+        return "A searched key is written like `optim.lr: {loguniform: [1e-4, 1e-2]}`."
+    model = values.get("model") if isinstance(values.get("model"), dict) else {}
+    name = {"name": model["name"]} if model and str(model.get("name")) in PRESETS else {}
+    known = [*flatten(Config.model_validate({"model": name}).model_dump()), *Config.model_fields]
+    last = key.replace("learning_rate", "lr").split(".")[-1]
+    same_ending = [other for other in known if other.split(".")[-1] == last]
+    close = difflib.get_close_matches(key, same_ending or known, 1, 0 if same_ending else 0.6)
+    return f"Did you mean `{close[0]}`?" if close else "docs/config.md lists the keys."

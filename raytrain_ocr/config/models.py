@@ -1,0 +1,108 @@
+"""The `model` section: every model's shape and how images are fitted to it."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+
+from raytrain_ocr.vocab import Tokenizer
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+Positive = Annotated[float, Field(gt=0)]
+Pair = tuple[PositiveInt, PositiveInt]
+Side = Annotated[int, Field(ge=4, le=4096)]
+Mixer = Literal["global", "local", "conv", "conv2", "residual"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ImageConfig(Section):
+    sizes: list[tuple[Side, Side]] = Field(min_length=1)
+    fit: Literal["stretch", "pad", "keep"] = "stretch"
+    scale: Positive = 1.0
+    widen: Positive = 1.0
+    channels: Annotated[int, Field(ge=1, le=3)] = 3
+    normalize: Literal["symmetric", "standard"] = "symmetric"
+
+    @model_validator(mode="after")
+    def _grey_or_colour(self) -> Self:
+        if self.channels == 2:
+            raise ValueError("channels must be 1 (grey) or 3 (colour)")
+        return self
+
+
+class RecognizerConfig(Section):
+    name: str
+    image: ImageConfig
+    tokenizer: Tokenizer = "characters"
+
+
+class SvtrConfig(RecognizerConfig):
+    dims: list[PositiveInt] = Field(min_length=1)
+    depths: list[PositiveInt]
+    heads: list[PositiveInt]
+    mixers: list[Mixer]
+    windows: list[Pair]
+    strides: list[Pair]
+    norm: Literal["pre", "post"]
+    positions: bool
+    head: Literal["pool", "columns"]
+    out_dim: PositiveInt = 192
+    frames: PositiveInt | None = None
+    mlp_ratio: Positive = 4.0
+    drop_path: Share = 0.1
+    dropout: Share = 0.1
+
+    @model_validator(mode="after")
+    def _stages_agree(self) -> Self:
+        stages = len(self.dims)
+        wanted = {"depths": stages, "heads": stages, "windows": stages, "strides": stages - 1}
+        for key, length in (wanted | {"mixers": sum(self.depths)}).items():
+            if len(getattr(self, key)) != length:
+                raise ValueError(
+                    f"model.{key} needs {length} entries for dims {self.dims} and depths "
+                    f"{self.depths}, and has {len(getattr(self, key))}"
+                )
+        if any(dim % heads for dim, heads in zip(self.dims, self.heads, strict=True)):
+            raise ValueError(f"model.heads {self.heads} must divide model.dims {self.dims}")
+        if any(side % 2 == 0 for window in self.windows for side in window):
+            raise ValueError("the sides of model.windows must be odd")
+        if self.dims[0] < 2:
+            raise ValueError("the first of model.dims must be 2 or more")
+        return self
+
+
+class VitConfig(RecognizerConfig):
+    stem: list[PositiveInt] = Field(default_factory=list)
+    backbone: list[PositiveInt] = Field(default_factory=list)
+    patch: PositiveInt = 16
+    dim: Annotated[int, Field(gt=0, multiple_of=4)] = 256
+    heads: PositiveInt = 8
+    head_dim: PositiveInt = 64
+    encoder_depth: NonNegativeInt = 4
+    decoder_depth: PositiveInt = 4
+    mlp_ratio: Positive = 4.0
+    max_tokens: Annotated[int, Field(ge=2, le=8192)] = 512
+    drop_path: Share = 0.0
+    label_smoothing: Share = 0.1
+    ctc_weight: Annotated[float, Field(ge=0)] = 0.0
+    beam: Annotated[int, Field(ge=1, le=64)] = 1
+
+    @property
+    def convolution_stride(self) -> int:
+        return int(2 ** (len(self.stem) + max(len(self.backbone) - 1, 0)))
+
+    @model_validator(mode="after")
+    def _patches_tile(self) -> Self:
+        if self.patch % self.convolution_stride:
+            raise ValueError(
+                f"model.patch must be a multiple of {self.convolution_stride}, "
+                "the stride of model.stem and model.backbone"
+            )
+        if any(side % self.patch for size in self.image.sizes for side in size):
+            raise ValueError(f"model.image.sizes must be multiples of model.patch, {self.patch}")
+        return self
+
+
+ModelConfig = SvtrConfig | VitConfig

@@ -1,0 +1,64 @@
+"""What each `model.name` stands for. Any key of a preset can be overridden."""
+
+from itertools import product
+from typing import Any
+
+from raytrain_ocr.config.models import ModelConfig, SvtrConfig, VitConfig
+
+
+def _svtr(
+    dims: list[int], depths: list[int], local: int, out_dim: int, size: tuple[int, int]
+) -> SvtrConfig:
+    return SvtrConfig.model_validate(
+        _stages(dims, depths, "local", local)
+        | {"windows": [(7, 11)] * 3, "strides": [(2, 1)] * 2, "norm": "pre", "positions": True}
+        | {"head": "pool", "out_dim": out_dim, "image": {"sizes": [size]}}
+    )
+
+
+def _svtrv2(dims: list[int], depths: list[int], convolutions: int) -> SvtrConfig:
+    # The published sizes up to a ratio of 4; above it, a few widths stand for all.
+    sizes = [(64, 64), (48, 96), (40, 112)] + [(32, 32 * r) for r in (4, 6, 8, 12, 16, 24, 32)]
+    return SvtrConfig.model_validate(
+        _stages(dims, depths, "conv2", convolutions)
+        | {"windows": [(3, 3)] * 3, "strides": [(1, 1), (2, 1)], "norm": "post"}
+        | {"positions": False, "head": "columns", "dropout": 0, "image": {"sizes": sizes}}
+    )
+
+
+def _stages(dims: list[int], depths: list[int], mixer: str, count: int) -> dict[str, Any]:
+    mixers = [mixer] * count + ["global"] * (sum(depths) - count)
+    heads = [dim // 32 for dim in dims]
+    return {"name": "", "dims": dims, "depths": depths, "heads": heads, "mixers": mixers}
+
+
+def _nano() -> SvtrConfig:
+    sizes = [(32, width) for width in (32, 48, 64, 96, 128, 192, 256, 352, 480, 672, 1024)]
+    return SvtrConfig.model_validate(
+        _stages([32, 64, 96, 128], [1, 1, 1, 1], "residual", 3)
+        | {"windows": [(3, 3)] * 4, "strides": [(2, 1)] * 3, "norm": "pre", "positions": False}
+        | {"head": "pool", "out_dim": 128, "mlp_ratio": 2, "drop_path": 0, "dropout": 0}
+        | {"image": {"sizes": sizes, "channels": 1, "normalize": "standard"}}
+    )
+
+
+def _vit(stem: list[int], backbone: list[int]) -> VitConfig:
+    sizes = list(product((32, 48, 64, 96, 192), (96, 192, 288, 384, 512, 672)))
+    image = {"sizes": sizes, "fit": "keep", "channels": 1, "normalize": "standard"}
+    return VitConfig.model_validate(
+        {"name": "", "tokenizer": "latex", "stem": stem, "backbone": backbone, "image": image}
+    )
+
+
+PRESETS: dict[str, ModelConfig] = {
+    "svtr-tiny": _svtr([64, 128, 256], [3, 6, 3], local=6, out_dim=192, size=(32, 100)),
+    "svtr-small": _svtr([96, 192, 256], [3, 6, 6], local=8, out_dim=192, size=(32, 100)),
+    "svtr-base": _svtr([128, 256, 384], [3, 6, 9], local=8, out_dim=256, size=(48, 160)),
+    "svtr-large": _svtr([192, 256, 512], [3, 9, 9], local=10, out_dim=384, size=(48, 160)),
+    "svtrv2-nano": _nano(),
+    "svtrv2-tiny": _svtrv2([64, 128, 256], [3, 6, 3], convolutions=6),
+    "svtrv2-small": _svtrv2([96, 192, 384], [3, 6, 3], convolutions=6),
+    "svtrv2-base": _svtrv2([128, 256, 384], [6, 6, 6], convolutions=8),
+    "vit": _vit(stem=[], backbone=[]),
+    "vit-hybrid": _vit(stem=[32, 64], backbone=[2, 3, 7]),
+}

@@ -1,0 +1,189 @@
+"""Every key outside `model`, with its default. docs/config.md says what each means."""
+
+import codecs
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from raytrain_ocr.config.models import ModelConfig, Positive, Section, Share
+from raytrain_ocr.config.presets import PRESETS
+
+Auto = Literal["auto"]
+Metric = Literal["cer", "accuracy", "bleu", "edit_distance", "token_accuracy"]
+SYNTHETIC = "synthetic"
+DEFAULT_MODEL = "svtrv2-tiny"
+
+
+def _without_credentials(place: str) -> str:
+    if re.match(r"s3://[^/]*@|s3://.*\?", place):
+        raise ValueError(
+            "an S3 address holds only the bucket and folder; credentials and the endpoint come "
+            "from AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"
+        )
+    return place
+
+
+Place = Annotated[str, Field(min_length=1), AfterValidator(_without_credentials)]
+Sources = Annotated[
+    list[Place],
+    Field(min_length=1),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+
+class DataConfig(Section):
+    train: Sources = Field(default_factory=lambda: [SYNTHETIC])
+    val: Sources | None = None
+    root: Place | None = None
+    encoding: str = "utf-8"
+    dictionary: Place | None = None
+    space: bool | Auto = "auto"
+    augment: Literal["light", "strong", "none"] = "light"
+    max_unreadable: Annotated[float, Field(ge=0, le=1)] = 0.05
+    synthetic_samples: PositiveInt = 16_000
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            b"\0\0\0\0".decode(name)
+        except LookupError:
+            raise ValueError("no such text encoding; try utf-8, utf-16, gbk or cp1252") from None
+        return codecs.lookup(name).name
+
+
+class TrainConfig(Section):
+    epochs: PositiveInt = 30
+    steps: PositiveInt | None = None
+    batch_size: PositiveInt = 256
+    micro_batch_size: PositiveInt | Auto = "auto"
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    compile: bool | Auto = "auto"
+    freeze_batch_norm: bool = False
+    init_from: Place | None = None
+    metric: Metric = "cer"
+    log_every: PositiveInt = 20
+    validate_every: PositiveInt | Auto = "auto"
+    checkpoint_minutes: Positive = 10.0
+
+
+class OptimConfig(Section):
+    name: Literal["adamw", "sgd", "muon"] = "adamw"
+    lr: Positive = 1e-3
+    momentum: Share = 0.9
+    beta2: Share = 0.99
+    weight_decay: Annotated[float, Field(ge=0)] | Auto = "auto"
+    clip: Positive | None = 5.0
+    schedule: Literal["cosine", "onecycle", "step", "constant"] = "cosine"
+    warmup: Share = 0.1
+    decay_every: Annotated[float, Field(gt=0, le=1)] = 0.3
+    decay_factor: Annotated[float, Field(gt=0, le=1)] = 0.1
+
+
+class ClusterConfig(Section):
+    workers: PositiveInt | Auto = "auto"
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    cpus_per_worker: Positive | Auto = "auto"
+    gpus_per_worker: Annotated[float, Field(gt=0, le=1)] = 1.0
+    autoscale: bool = False
+    max_failures: NonNegativeInt = 3
+
+
+class TrackingConfig(Section):
+    uri: str | None = None
+    experiment: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+
+
+class Dimension(Section):
+    """The values that a search may give one key."""
+
+    uniform: tuple[float, float] | None = None
+    loguniform: tuple[Positive, Positive] | None = None
+    choice: list[Any] | None = Field(None, min_length=1)
+    grid: list[Any] | None = Field(None, min_length=1)
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        return self.uniform or self.loguniform
+
+    @property
+    def options(self) -> list[Any] | None:
+        return self.choice or self.grid
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if [self.uniform, self.loguniform, self.choice, self.grid].count(None) != 3:
+            raise ValueError("give exactly one of uniform, loguniform, choice and grid")
+        if self.bounds and self.bounds[0] >= self.bounds[1]:
+            raise ValueError("write the range as [low, high], with low below high")
+        return self
+
+
+def _rate_and_momentum() -> dict[str, Dimension]:
+    return {
+        "optim.lr": Dimension(loguniform=(1e-4, 1e-2)),
+        "optim.momentum": Dimension(uniform=(0.8, 0.99)),
+    }
+
+
+class TuneConfig(Section):
+    trials: PositiveInt = 16
+    space: dict[str, Dimension] = Field(default_factory=_rate_and_momentum, min_length=1)
+    concurrency: PositiveInt | Auto = "auto"
+    prune_after: Annotated[float, Field(ge=0.01, le=1)] = 0.25
+    prune_factor: Annotated[float, Field(gt=1)] = 2.0
+
+
+class Config(Section):
+    name: str = "run"
+    storage: Place = "runs"
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    model: ModelConfig = Field(default={}, validate_default=True)
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    tracking: TrackingConfig = TrackingConfig()
+    tune: TuneConfig = TuneConfig()
+
+    @field_validator("name")
+    @classmethod
+    def _one_folder(cls, name: str) -> str:
+        if not re.fullmatch(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,79}", name):
+            raise ValueError("it names a folder: 1 to 80 characters, no slash and no leading dot")
+        return name
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _fill_from_preset(cls, given: Any) -> Any:
+        if isinstance(given, Section):
+            return given
+        if not isinstance(given, dict):
+            raise ValueError("write the model as a section, such as `model: {name: svtrv2-tiny}`")
+        name = given.get("name", DEFAULT_MODEL)
+        if not isinstance(name, str) or name not in PRESETS:
+            raise ValueError(f"model.name {name!r} is not one of {', '.join(PRESETS)}")
+        keys = PRESETS[name].model_dump() | {"name": name}
+        image = given.get("image", {})
+        image = keys["image"] | image if isinstance(image, dict) else image
+        return type(PRESETS[name]).model_validate(keys | given | {"image": image})
+
+    def public(self) -> dict[str, Any]:
+        """The config as it may be stored or logged: with no credential."""
+        values = self.model_dump(mode="json")
+        values["tracking"]["uri"] = self.tracking.uri and redact(self.tracking.uri)
+        return values
+
+
+def redact(text: str) -> str:
+    """Drops the user, password and query from each URI in `text`."""
+    return re.sub(r"(://)(?:\S*@)?([^?\s]*)(?:\?\S*)?", r"\1\2", text)

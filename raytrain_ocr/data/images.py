@@ -1,0 +1,57 @@
+"""Any image file to plain 8-bit pixels: one rule for training, bucketing and prediction."""
+
+import io
+import warnings
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+Pixels = NDArray[np.uint8]
+
+MAX_PIXELS = 40_000_000
+SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".pgm", ".ppm")
+# Pillow would hand some other formats to outside programs.
+_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+
+# We refuse far smaller images than the ones that Pillow warns of.
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+
+
+class UnreadableImage(Exception):
+    """The message completes "the image ..."."""
+
+
+def decode(data: bytes, channels: int) -> Pixels:
+    """Returns (height, width, channels), in RGB order."""
+    if not data:
+        raise UnreadableImage("is an empty file")
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        return to_pixels(image, channels)
+    except Image.DecompressionBombError:
+        raise UnreadableImage(f"is over the limit of {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        raise UnreadableImage(f"is not one of {', '.join(_FORMATS)}") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise UnreadableImage(f"is damaged ({error})") from None
+
+
+def to_pixels(image: Image.Image, channels: int) -> Pixels:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = _flatten(image.convert("RGBA"))
+    pixels = np.asarray(image.convert("L" if channels == 1 else "RGB"))
+    return pixels.reshape(image.height, image.width, channels)
+
+
+def _flatten(image: Image.Image) -> Image.Image:
+    """On white, unless the ink is so light that it would vanish there."""
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if np.asarray(on_white.convert("L")).min() < 224:
+        return on_white
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)

@@ -1,0 +1,83 @@
+"""The training and validation data of a config, and the vocabulary that they imply."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from raytrain_ocr.config import Config
+from raytrain_ocr.data.dataset import Dataset, Pack, Rows, pack_source
+from raytrain_ocr.data.dictionary import read_dictionary
+from raytrain_ocr.data.shards import read_manifest
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location
+from raytrain_ocr.vocab import Vocabulary
+
+HELD_OUT_SHARE = 0.05
+MAX_HELD_OUT = 5000
+
+
+@dataclass(frozen=True)
+class Split:
+    dataset: Dataset
+    rows: Rows
+
+
+@dataclass(frozen=True)
+class PackedData:
+    """All that a worker needs in order to open the data. It never reads the user's own files."""
+
+    train: list[Pack]
+    val: list[Pack]
+    vocab: Vocabulary
+
+    def open(self) -> tuple[Split, Split]:
+        train = Dataset(self.train)
+        if self.val:
+            val = Dataset(self.val)
+            return Split(train, np.arange(len(train))), Split(val, np.arange(len(val)))
+        held_out = _hold_out(train)
+        return Split(train, np.flatnonzero(~held_out)), Split(train, np.flatnonzero(held_out))
+
+    def digests(self) -> dict[str, str]:
+        """What the data holds, wherever its files lie."""
+
+        def digest(parts: object) -> str:
+            return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+        return {
+            "data.train": digest([read_manifest(pack.folder)["digest"] for pack in self.train]),
+            "data.val": digest([read_manifest(pack.folder)["digest"] for pack in self.val]),
+            "data.dictionary": digest([token.encode() for token in self.vocab.tokens]),
+        }
+
+
+def pack_data(config: Config, cache: Location) -> PackedData:
+    data = config.data
+    dictionary = read_dictionary(data) if data.dictionary else None
+    train = [pack_source(source, data, cache) for source in data.train]
+    val = [pack_source(source, data, cache, validation=True) for source in data.val or ()]
+
+    found = Vocabulary.from_labels(Dataset(train).labels(), config.model.tokenizer)
+    tokens = list(found.tokens) if dictionary is None else dictionary
+    if found.tokenizer == "characters":
+        if long := [token for token in tokens if len(token) > 1]:
+            raise InputError(
+                f"{data.dictionary}: the entry {long[0]!r} is more than one character. Write one "
+                "character a line and nothing else, or set model.tokenizer=words."
+            )
+        # Most dictionaries leave the space out, and mean it to be added.
+        wants_space = " " in found.tokens if data.space == "auto" else data.space
+        if wants_space and " " not in tokens:
+            tokens.append(" ")
+    return PackedData(train, val, Vocabulary(tuple(tokens), found.tokenizer))
+
+
+def _hold_out(dataset: Dataset) -> np.ndarray:
+    """Chosen by each image's pixels: copies stay together, and order does not matter."""
+    fingerprints = dataset.column("fingerprint")
+    distinct = np.unique(fingerprints[dataset.readable])
+    if len(distinct) < 2:
+        return np.zeros(len(dataset), bool)
+    limit = np.uint64(min(HELD_OUT_SHARE, MAX_HELD_OUT / len(distinct)) * 2**64)
+    return dataset.readable & (fingerprints <= np.clip(limit, distinct[0], distinct[-2]))

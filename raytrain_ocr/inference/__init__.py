@@ -1,0 +1,1 @@
+"""Reading and scoring with a trained model."""

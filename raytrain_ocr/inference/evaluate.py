@@ -1,0 +1,65 @@
+"""Scores a model on labelled data."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrain_ocr.data.batch import ImageStore, Labels
+from raytrain_ocr.data.canvas import Size
+from raytrain_ocr.data.dataset import Rows
+from raytrain_ocr.metrics import Tally
+from raytrain_ocr.models.recognizer import Recognizer
+
+BATCH_SIZE = 64
+
+
+@torch.no_grad()
+def evaluate(
+    model: Recognizer, store: ImageStore, rows: Rows, rank: int = 0, ranks: int = 1
+) -> Tally:
+    """One rank's share of the counts. The batches are the same on any number of ranks."""
+    model.eval()
+    tally, dataset = Tally(), store.dataset
+    for row in rows[~dataset.readable[rows]][rank::ranks]:
+        tally.score(dataset.value("label", row), None, model.vocab)
+    for bucket, batch in list(_batches(store, rows[dataset.readable[rows]]))[rank::ranks]:
+        truths = [dataset.value("label", row) for row in batch]
+        features = model.encode(store.gather(batch).to(model.device))
+        for truth, prediction in zip(truths, model.decode(features), strict=True):
+            tally.score(truth, prediction.text, model.vocab)
+        if len(batch) > 1:
+            labels = _writable_labels(model, truths, model.image.sizes[bucket])
+            loss = model.loss(features, labels)
+            # Each label against its neighbour's image: no worse, if the model ignores images.
+            shuffled = model.loss(tuple(part.roll(1, 0) for part in features), labels)
+            tally.add(
+                loss=loss.total.item(),
+                shuffled_loss=shuffled.total.item(),
+                loss_count=loss.units.item(),
+            )
+    return tally
+
+
+def _batches(store: ImageStore, rows: Rows) -> Iterator[tuple[int, Any]]:
+    # Shuffled, or neighbours in a sorted list would share their label.
+    rows = np.random.default_rng(0).permutation(rows)
+    for bucket in np.unique(store.buckets[rows]):
+        members = rows[store.buckets[rows] == bucket]
+        for start in range(0, len(members), BATCH_SIZE):
+            yield bucket, members[start : start + BATCH_SIZE]
+
+
+def _writable_labels(model: Recognizer, truths: list[str], canvas: Size) -> Labels:
+    """A label that the model cannot write is scored like any other, but has no loss."""
+
+    def ids_of(truth: str) -> list[int]:
+        try:
+            ids = model.vocab.encode(truth)
+        except KeyError:
+            return []
+        return [] if model.too_long(ids, canvas) else ids
+
+    encoded = [ids_of(truth) for truth in truths]
+    return Labels.of(encoded, [bool(ids) for ids in encoded]).to(model.device)

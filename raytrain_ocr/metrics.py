@@ -1,0 +1,84 @@
+"""Scores, as counts that add across batches and ranks. Rates are derived last."""
+
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rapidfuzz.distance import Levenshtein
+from sacrebleu import BLEU
+from sacrebleu.metrics.helpers import extract_word_ngrams
+
+from raytrain_ocr.vocab import Vocabulary
+
+HIGHER_IS_BETTER = {"accuracy", "bleu", "token_accuracy"}
+_NGRAM_ORDERS = (1, 2, 3, 4)
+
+
+def error_of(metrics: dict[str, float], metric: str) -> float:
+    """The one number by which checkpoints and trials are ranked. Lower is better."""
+    return 1 - metrics[metric] if metric in HIGHER_IS_BETTER else metrics[metric]
+
+
+@dataclass
+class Tally:
+    counts: dict[str, float] = field(default_factory=dict)
+
+    def add(self, **counts: float) -> None:
+        for name, count in counts.items():
+            self.counts[name] = self.counts.get(name, 0) + count
+
+    def score(self, truth: str, prediction: str | None, vocab: Vocabulary) -> None:
+        """Counts one sample, strictly. An unreadable image has no prediction, and is wrong."""
+        wanted, got = vocab.split(truth), vocab.split(prediction or "")
+        characters = len(vocab.join(wanted))
+        edits = Levenshtein.distance(vocab.join(wanted), vocab.join(got))
+        self.add(
+            samples=1,
+            exact=prediction is not None and wanted == got,
+            empty=not got,
+            characters=characters,
+            edits=edits,
+            relative_edits=edits / max(characters, 1),
+            positions=max(len(wanted), len(got)),
+            right_positions=sum(map(operator.eq, wanted, got)),
+            wanted_tokens=len(wanted),
+            **_ngram_counts(wanted, got),
+        )
+
+    def rates(self) -> dict[str, float]:
+        counts = self.counts
+
+        def rate(part: str, whole: str) -> float:
+            return counts[part] / max(counts[whole], 1)
+
+        bleu = BLEU.compute_bleu(
+            correct=[int(counts[f"right_{n}grams"]) for n in _NGRAM_ORDERS],
+            total=[int(counts[f"{n}grams"]) for n in _NGRAM_ORDERS],
+            sys_len=int(counts["1grams"]),
+            ref_len=int(counts["wanted_tokens"]),
+        )
+        rates = {
+            "samples": counts["samples"],
+            "accuracy": rate("exact", "samples"),
+            "cer": rate("edits", "characters"),
+            "bleu": min(bleu.score / 100, 1.0),
+            "edit_distance": rate("relative_edits", "samples"),
+            "token_accuracy": rate("right_positions", "positions"),
+            "empty_share": rate("empty", "samples"),
+        }
+        if counts.get("loss_count"):
+            rates["loss"] = rate("loss", "loss_count")
+            rates["shuffled_loss"] = rate("shuffled_loss", "loss_count")
+        return rates
+
+
+def _ngram_counts(wanted: Sequence[str], got: Sequence[str]) -> dict[str, int]:
+    # By code point, since a token may be a space, which sacrebleu takes for a separator.
+    truth, guess = ([token.encode().hex() for token in tokens] for tokens in (wanted, got))
+    counts = {}
+    for n in _NGRAM_ORDERS:
+        guessed: Counter[str] = extract_word_ngrams(guess, n)
+        counts[f"{n}grams"] = guessed.total()
+        counts[f"right_{n}grams"] = (guessed & extract_word_ngrams(truth, n)).total()
+    return counts

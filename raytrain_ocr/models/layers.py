@@ -1,0 +1,168 @@
+"""Building blocks. Activations are (batch, height, width, channels) throughout."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Pair = tuple[int, int]
+
+
+class Repeated(nn.Module):
+    """A block that a network repeats. These are compiled one by one, and share their code."""
+
+
+class Conv(nn.Conv2d):
+    """Permuting costs nothing: to the convolution, the tensor is in channels-last format."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: Pair = (3, 3),
+        stride: Pair = (1, 1),
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        padding = (kernel[0] // 2, kernel[1] // 2)
+        super().__init__(inputs, outputs, kernel, stride, padding, groups=groups, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+class BatchNorm(nn.BatchNorm2d):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+def conv_unit(inputs: int, outputs: int, kernel: Pair = (3, 3), stride: int = 1) -> nn.Module:
+    conv = Conv(inputs, outputs, kernel, (stride, stride), bias=False)
+    return nn.Sequential(conv, BatchNorm(outputs), nn.GELU())
+
+
+def mlp(dim: int, ratio: float) -> nn.Module:
+    hidden = max(int(dim * ratio), 1)
+    return nn.Sequential(nn.Linear(dim, hidden), nn.GELU(), nn.Linear(hidden, dim))
+
+
+class DropPath(nn.Module):
+    """Drops a residual branch for whole samples."""
+
+    keep: Tensor
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.active = rate > 0
+        # A tensor, so that blocks with different rates compile to the same code.
+        self.register_buffer("keep", torch.tensor(1 - rate), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.active):
+            return x
+        kept = torch.rand(x.shape[0], *[1] * (x.ndim - 1), device=x.device) < self.keep
+        return x * (kept / self.keep).to(x.dtype)
+
+
+class Block(Repeated):
+    """A mixer and an MLP, each with a residual connection and a LayerNorm."""
+
+    def __init__(
+        self,
+        dim: int,
+        mixer: nn.Module,
+        mlp_ratio: float,
+        drop_path: float = 0.0,
+        post_norm: bool = False,
+        eps: float = 1e-6,
+    ) -> None:
+        super().__init__()
+        self.norm1, self.mixer = nn.LayerNorm(dim, eps), mixer
+        self.norm2, self.mlp = nn.LayerNorm(dim, eps), mlp(dim, mlp_ratio)
+        self.drop_path, self.post_norm = DropPath(drop_path), post_norm
+
+    def forward(self, x: Tensor, *context: Tensor) -> Tensor:
+        if self.post_norm:
+            x = self.norm1(x + self.drop_path(self.mixer(x, *context)))
+            return self.norm2(x + self.drop_path(self.mlp(x)))
+        x = x + self.drop_path(self.mixer(self.norm1(x), *context))
+        return x + self.drop_path(self.mlp(self.norm2(x)))
+
+
+def split_heads(x: Tensor, parts: int, heads: int) -> tuple[Tensor, ...]:
+    """(batch, tokens, parts * heads * dim) to `parts` tensors of (batch, heads, tokens, dim)."""
+    return tuple(part.transpose(1, 2) for part in x.unflatten(2, (parts, heads, -1)).unbind(2))
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = False
+) -> Tensor:
+    """Fused attention, with the heads joined again: (batch, tokens, heads * dim)."""
+    mixed = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+class Attention(nn.Module):
+    """Every position attends to every other, or to those that `mask` allows."""
+
+    def __init__(self, dim: int, heads: int, inner: int | None = None, bias: bool = True) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(dim, 3 * (inner or dim), bias=bias)
+        self.proj = nn.Linear(inner or dim, dim)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        query, key, value = split_heads(self.qkv(x.flatten(1, -2)), 3, self.heads)
+        return self.proj(attend(query, key, value, mask)).view(x.shape)
+
+
+class LocalAttention(Attention):
+    """Attention within a window.
+
+    A wide line is cut into strips of columns, and each strip attends only to the columns within
+    its reach. The result is that of a full mask, at a cost linear in the width.
+    """
+
+    STRIP = 8
+
+    def __init__(self, dim: int, heads: int, window: Pair) -> None:
+        super().__init__(dim, heads)
+        self.reach = (window[0] // 2, window[1] // 2)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        batch, height, width, dim = x.shape
+        if width <= 2 * (self.STRIP + 2 * self.reach[1]):
+            allowed = self._allowed(height, width, width, 0, x.device)
+            return super().forward(x.transpose(1, 2), allowed).transpose(1, 2)
+
+        halo, spare = self.reach[1], -width % self.STRIP
+        # (3, batch * heads, columns, height * head_dim)
+        qkv = self.qkv(x).unflatten(3, (3, self.heads, -1)).permute(3, 0, 4, 2, 1, 5)
+        query, key, value = qkv.flatten(1, 2).flatten(3).unbind()
+
+        def strips(columns: Tensor, halo: int) -> Tensor:
+            padded = F.pad(columns, (0, 0, halo, halo + spare)).flatten(1)
+            column = columns.shape[2]
+            cut = padded.unfold(1, (self.STRIP + 2 * halo) * column, self.STRIP * column)
+            return cut.unflatten(2, (-1, dim // self.heads))
+
+        allowed = self._allowed(height, width, self.STRIP, halo, x.device)
+        mixed = F.scaled_dot_product_attention(
+            strips(query, 0), strips(key, halo), strips(value, halo), allowed
+        )
+        mixed = mixed.reshape(batch, self.heads, width + spare, height, -1)[:, :, :width]
+        return self.proj(mixed.permute(0, 3, 2, 1, 4).flatten(3))
+
+    def _allowed(
+        self, height: int, width: int, strip: int, halo: int, device: torch.device
+    ) -> Tensor:
+        """(1, strips, queries, keys), with positions taken column by column."""
+        starts = torch.arange(0, width, strip, device=device)[:, None, None]
+        query = starts + torch.arange(strip, device=device)[:, None]
+        key = starts + torch.arange(-halo, strip + halo, device=device)
+        # A query beyond the last column sees itself, or its softmax would be over nothing.
+        real = ((key >= 0) & (key < width)) | (key == query)
+        columns = ((query - key).abs() <= self.reach[1]) & real
+        row = torch.arange(height, device=device)
+        rows = (row[:, None] - row).abs() <= self.reach[0]
+        allowed = columns[:, :, None, :, None] & rows[:, None, :]
+        return allowed.flatten(3).flatten(1, 2)[None]

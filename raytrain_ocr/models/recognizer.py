@@ -1,0 +1,73 @@
+"""What the loop, the evaluation and the reader ask of a model."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from raytrain_ocr.config import ImageConfig
+from raytrain_ocr.data.batch import Images, Labels
+from raytrain_ocr.data.canvas import Size
+from raytrain_ocr.vocab import Vocabulary
+
+# What an encoder makes of a batch. Every tensor has the batch as its first dimension.
+Features = tuple[Tensor, ...]
+
+# The endings of the names of weights that have a row for each class.
+PER_CLASS = ("classifier.weight", "classifier.bias", "embedding.weight")
+
+
+class Loss(NamedTuple):
+    """Kept apart so that one division, after all micro-batches and ranks, is exact."""
+
+    total: Tensor
+    units: Tensor  # Samples or tokens, as the model sees fit.
+
+
+class Prediction(NamedTuple):
+    text: str
+    confidence: float  # The model's probability for the whole text.
+
+
+class Recognizer(nn.Module, ABC):
+    def __init__(self, image: ImageConfig, vocab: Vocabulary) -> None:
+        super().__init__()
+        self.image, self.vocab = image, vocab
+
+    @abstractmethod
+    def encode(self, images: Images) -> Features: ...
+
+    @abstractmethod
+    def loss(self, features: Features, labels: Labels) -> Loss: ...
+
+    @abstractmethod
+    def decode(self, features: Features) -> list[Prediction]: ...
+
+    @abstractmethod
+    def too_long(self, ids: list[int], canvas: Size) -> str | None:
+        """Why the model could never write this label for an image on this canvas, and the fix."""
+
+    @abstractmethod
+    def chance_loss(self, canvas: Size) -> float:
+        """The loss, per unit, of guessing uniformly: the yardstick of an explosion."""
+
+    def forward(self, images: Images, labels: Labels) -> Loss:
+        return self.loss(self.encode(images), labels)
+
+    def read(self, images: Images) -> list[Prediction]:
+        return self.decode(self.encode(images))
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def normalize(self, images: Images) -> Tensor:
+        """Floats around 0, in the layout of the pixels. Padding is exactly 0."""
+        pixels, mask = images.pixels.float(), images.mask()
+        if self.image.normalize == "symmetric":
+            return (pixels / 127.5 - 1) * mask
+        values = images.extents.prod(1)[:, None, None, None] * self.image.channels
+        centred = (pixels - (pixels * mask).sum((1, 2, 3), keepdim=True) / values) * mask
+        # The floor keeps the grain of an empty crop from being blown up into ink.
+        return centred * (centred.square().sum((1, 2, 3), keepdim=True) / values + 16).rsqrt()

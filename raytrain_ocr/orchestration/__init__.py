@@ -1,0 +1,1 @@
+"""Runs and searches on Ray, recorded in MLflow. Nothing else imports either."""

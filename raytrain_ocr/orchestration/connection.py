@@ -1,0 +1,79 @@
+"""Joins the running Ray cluster, or starts one for the length of a command."""
+
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+import yaml
+
+from raytrain_ocr.errors import RunError
+from raytrain_ocr.orchestration.version import PACKAGE
+
+log = logging.getLogger(__name__)
+
+JOIN_SECONDS = 600
+# Ray keeps sockets in its temporary folder, and their paths may have 107 bytes at most.
+_LONGEST_TEMPORARY_PATH = 35
+_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_SCHEDULER_EVENTS": "0",
+    "RAY_AIR_NEW_OUTPUT": "0",  # The new output cannot be silenced.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # With it, an interrupted search looks finished.
+    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",  # We check what fits ourselves.
+}
+
+
+@contextmanager
+def connected() -> Iterator[None]:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    if ray.is_initialized():
+        yield
+        return
+    if len(tempfile.gettempdir()) > _LONGEST_TEMPORARY_PATH:
+        os.environ.setdefault("RAY_TMPDIR", "/tmp")
+    try:
+        # `ray submit` and `ray rsync-up` reach only the head; this takes its code to every node.
+        code = {"py_modules": [str(PACKAGE)], "excludes": ["__pycache__"]}
+        ray.init(runtime_env=code, log_to_driver=False, logging_level=logging.ERROR)
+    except ConnectionError as error:
+        raise RunError(
+            f"Cannot reach the Ray cluster: {error} If it has gone, `ray stop` forgets it."
+        ) from None
+    try:
+        _wait_for_listed_nodes()
+        yield
+    finally:
+        ray.shutdown()
+
+
+def live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def node_resources() -> list[dict[str, float]]:
+    return [node["Resources"] for node in live_nodes()]
+
+
+def _wait_for_listed_nodes() -> None:
+    """`ray up` returns before its workers have joined, and a run would size itself to the head."""
+    launched = Path.home() / "ray_bootstrap_config.yaml"
+    provider = yaml.safe_load(launched.read_text())["provider"] if launched.exists() else {}
+    listed = 1 + len(provider.get("worker_ips") or ())
+    if len(ray.nodes()) >= listed:  # A node that has joined and died is not waited for.
+        return
+    log.info(f"Waiting for the cluster's {listed} nodes to join.")
+    deadline = time.monotonic() + JOIN_SECONDS
+    while len(ray.nodes()) < listed and time.monotonic() < deadline:
+        time.sleep(1)
+    if len(ray.nodes()) < listed:
+        log.warning(
+            f"Going on with {len(live_nodes())} nodes; `ray monitor` shows the others' fault."
+        )

@@ -1,0 +1,115 @@
+"""What a run and a search both do before and after their training."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from urllib.parse import urlsplit
+
+from raytrain_ocr.checkpoint import MANIFEST, Checkpoint
+from raytrain_ocr.config import Config, with_values
+from raytrain_ocr.data import shards
+from raytrain_ocr.data.splits import PackedData, pack_data
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.connection import connected, node_resources
+from raytrain_ocr.orchestration.lock import locked
+from raytrain_ocr.orchestration.preflight import check_nodes
+from raytrain_ocr.orchestration.resources import Layout, lay_out
+from raytrain_ocr.orchestration.tracking import Tracker
+from raytrain_ocr.training.plan import make_plan
+from raytrain_ocr.training.report import Report
+
+log = logging.getLogger(__name__)
+
+# Told of each report, with the name of the run or trial.
+Watcher = Callable[[str, Report], None]
+
+_TRACKING_SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    config: Config
+    data: PackedData
+    steps: int
+
+
+@contextmanager
+def prepared(config: Config, run: Location) -> Iterator[Prepared]:
+    """Locks the folder and checks the data, all before Ray is started."""
+    uri = config.tracking.uri
+    if uri and urlsplit(uri).scheme.split("+")[0] not in _TRACKING_SCHEMES:
+        raise InputError("tracking.uri must be http(s)://host:port, a database's URI, or null.")
+    if config.train.init_from:  # Workers have another working directory.
+        source = Checkpoint.find(config.train.init_from).folder
+        config = with_values(config, {"train.init_from": str(source)})
+    with locked(run):
+        data = pack_data(config, packs_folder(config))
+        yield Prepared(config, data, _announce_plan(config, data))
+
+
+def packs_folder(config: Config) -> Location:
+    return Location.of(config.storage) / ".packs"
+
+
+def _announce_plan(config: Config, data: PackedData) -> int:
+    plan = make_plan(config, data)
+    for note in plan.notes:
+        log.info(note)
+    return plan.steps
+
+
+@contextmanager
+def tracked(config: Config, run: Location) -> Iterator[Tracker]:
+    """However the block ends, it leaves no MLflow run open."""
+    tracker = Tracker(config, run)
+    try:
+        yield tracker
+    except KeyboardInterrupt:
+        tracker.journal.end_all("KILLED", {"status": "interrupted"})
+        raise
+    except BaseException as error:
+        tracker.journal.end_all("FAILED", {"status": "failed", "reason": str(error)})
+        raise
+    finally:
+        tracker.close()
+
+
+@contextmanager
+def on_cluster(ready: Prepared, run: Location, trials: int | None = None) -> Iterator[Layout]:
+    config = ready.config
+    needed = [pack.folder / shards.MANIFEST for pack in ready.data.train + ready.data.val]
+    if config.train.init_from:
+        needed.append(Location.of(config.train.init_from) / MANIFEST)
+    with connected():
+        layout = lay_out(config.cluster, node_resources(), trials, config.tune.concurrency)
+        check_nodes(run, needed)
+        (run / "ray").delete()  # Ray's own files of earlier attempts; we resume without them.
+        yield layout
+
+
+@contextmanager
+def interruptible() -> Iterator[threading.Event]:
+    """Ctrl-C, SIGTERM or a lost terminal sets the event. A second signal raises at once."""
+    asked = threading.Event()
+
+    def ask(number: int, frame: FrameType | None) -> None:
+        if asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+        log.info("Stopping. Press Ctrl-C again not to wait.")
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if in_main_thread else ()
+    # Under nohup, a lost terminal is meant to be ignored.
+    wanted = [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, ask) for number in wanted}
+    try:
+        yield asked
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,122 @@
+"""Turns journal events into MLflow calls. Making a call twice does no harm."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+
+import yaml
+from filelock import FileLock
+
+from raytrain_ocr.checkpoint import saved_steps, step_folder
+from raytrain_ocr.config import flatten
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.journal import Event
+
+KEY_TAG = "raytrain_ocr.key"
+ENVIRONMENT = {
+    # With MLflow's own retries, one call to a server that is down blocks for minutes.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+}
+_LONGEST_VALUE = 5000
+
+
+def embedded_uri(storage: Location) -> str:
+    return f"sqlite:///{storage.local / 'mlflow.db'}"
+
+
+class MlflowStore:
+    def __init__(self, uri: str | None, storage: Location, experiment: str) -> None:
+        for name, value in ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        from mlflow import MlflowClient  # Slow to import, so on the writer's thread.
+
+        logging.getLogger("alembic").setLevel(logging.WARNING)
+        uri = uri or embedded_uri(storage)
+        # A server stores artifacts itself; a bare database must be told where they go.
+        artifacts = None if uri.startswith("http") else str(storage.local / "mlflow-artifacts")
+        with FileLock(storage.local / ".mlflow.lock"):  # Racing to create a database crashes.
+            self._client = MlflowClient(uri)
+            self._experiment = self._experiment_id(experiment, artifacts)
+        self.run_ids: dict[str, str] = {}
+
+    def find(self, key: str) -> str | None:
+        if key not in self.run_ids:
+            found = self._client.search_runs([self._experiment], f"tags.`{KEY_TAG}` = '{key}'")
+            if found:
+                self.run_ids[key] = found[0].info.run_id
+        return self.run_ids.get(key)
+
+    def start(self, event: Event) -> None:
+        from mlflow.entities import Param
+
+        if not self.find(event["run"]):
+            tags = {KEY_TAG: event["run"]}
+            if parent := event["parent"] and self.find(event["parent"]):
+                tags["mlflow.parentRunId"] = parent
+            created = self._client.create_run(self._experiment, event["time"], tags, event["name"])
+            self.run_ids[event["run"]] = created.info.run_id
+        run_id = self.run_ids[event["run"]]
+        logged = self._client.get_run(run_id).data.params
+        params = {k: str(v)[:_LONGEST_VALUE] for k, v in flatten(event["config"]).items()}
+        # MLflow's parameters cannot change.
+        changed = {f"resumed_with.{k}": v for k, v in params.items() if logged.get(k, v) != v}
+        new = [Param(key, value) for key, value in params.items() if key not in logged]
+        self._client.log_batch(run_id, params=new)
+        self._tag(run_id, event["tags"] | changed)
+        self._client.update_run(run_id, "RUNNING")
+        text = yaml.safe_dump(event["config"], sort_keys=False, allow_unicode=True)
+        self._client.log_text(run_id, text, "config.yaml")
+
+    def log(self, events: Sequence[Event]) -> None:
+        """Events of one run, in as few calls as may be."""
+        from mlflow.entities import Metric
+
+        if run_id := self.find(events[0]["run"]):  # Unless a user has deleted it.
+            metrics = [
+                Metric(name, value, event["time"], event["step"])
+                for event in events
+                for name, value in event["metrics"].items()
+            ]
+            self._client.log_batch(run_id, metrics=metrics)
+            self._tag(run_id, {k: v for event in events for k, v in event["tags"].items()})
+
+    def end(self, event: Event) -> None:
+        if run_id := self.find(event["run"]):
+            self._tag(run_id, event["tags"])
+            self._client.set_terminated(run_id, event["status"], event["time"])
+            if event["checkpoints"]:
+                self._upload_checkpoints(run_id, Location.of(event["checkpoints"]))
+
+    def _tag(self, run_id: str, tags: Event) -> None:
+        from mlflow.entities import RunTag
+
+        if tags:
+            texts = [RunTag(key, str(value)[:_LONGEST_VALUE]) for key, value in tags.items()]
+            self._client.log_batch(run_id, tags=texts)
+
+    def _upload_checkpoints(self, run_id: str, run: Location) -> None:
+        for folder in (step_folder(run, step) for step in saved_steps(run)):
+            with tempfile.TemporaryDirectory() as scratch:
+                for file in folder.children() if folder.remote else ():
+                    Path(scratch, file.name).write_bytes(file.read())
+                source = scratch if folder.remote else str(folder)
+                self._client.log_artifacts(run_id, source, f"checkpoints/{folder.name}")
+
+    def _experiment_id(self, wanted: str, artifacts: str | None) -> str:
+        for attempt in count(1):  # A deleted experiment keeps its name.
+            name = wanted if attempt == 1 else f"{wanted} ({attempt})"
+            found = self._client.get_experiment_by_name(name)
+            if found is None:
+                return str(self._client.create_experiment(name, artifacts))
+            if found.lifecycle_stage == "active":
+                break
+        assert found is not None
+        return str(found.experiment_id)

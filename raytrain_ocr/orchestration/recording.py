@@ -1,0 +1,96 @@
+"""Follows one run's or trial's reports into the journal, and sums them up as its result."""
+
+import logging
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any, Literal
+
+from raytrain_ocr.checkpoint import Progress, step_folder
+from raytrain_ocr.config import Config
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.journal import Journal, MlflowStatus
+from raytrain_ocr.orchestration.version import code_version, git_commit
+from raytrain_ocr.training.report import Report
+
+log = logging.getLogger(__name__)
+
+Status = Literal["running", "finished", "pruned", "diverged", "failed", "interrupted"]
+
+_IN_MLFLOW: dict[Status, MlflowStatus] = {
+    "finished": "FINISHED",
+    "pruned": "KILLED",
+    "interrupted": "KILLED",
+    "diverged": "FAILED",
+    "failed": "FAILED",
+}
+
+
+@dataclass(frozen=True)
+class RunResult:
+    status: Status
+    step: int
+    best_checkpoint: str | None
+    last_checkpoint: str | None
+    metrics: dict[str, float]  # Those of the best checkpoint, on the validation data.
+    mlflow_run_id: str | None
+    reason: str | None = None
+    name: str = ""
+    params: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Outcome:
+    """How far a run has come. It holds no path, so that its folder can move."""
+
+    status: Status = "running"
+    reason: str | None = None
+    step: int = 0
+    saved: Progress = field(default_factory=Progress)
+
+    def update(self, report: Report) -> None:
+        self.step, self.saved = report.step, report.saved or self.saved
+        if report.status in ("finished", "diverged"):
+            self.status, self.reason = report.status, report.reason
+
+    def checkpoints(self, run: Location) -> dict[str, Any]:
+        steps = {"best_checkpoint": self.saved.best_step, "last_checkpoint": self.saved.step}
+        return {name: str(step_folder(run, n)) if n else None for name, n in steps.items()}
+
+    def result(self, run: Location, mlflow_run_id: str | None, **more: Any) -> RunResult:
+        return RunResult(
+            self.status,
+            self.step,
+            metrics=self.saved.best_metrics,
+            mlflow_run_id=mlflow_run_id,
+            reason=self.reason,
+            **self.checkpoints(run),
+            **more,
+        )
+
+
+@dataclass(frozen=True)
+class Recording:
+    journal: Journal
+    key: str
+    run: Location
+
+    def start(self, name: str, config: Config, parent: str | None = None) -> None:
+        tags = {f"version.{part}": value for part, value in code_version().items()}
+        tags |= {"version.ray": version("ray"), "status": "running", "folder": str(self.run)}
+        if commit := git_commit():
+            tags["mlflow.source.git.commit"] = commit
+        self.journal.start(self.key, name, parent, config.public(), tags)
+
+    def log(self, report: Report) -> None:
+        metrics = dict(report.metrics)
+        if report.saved and "val/samples" in metrics:
+            metrics |= {f"best/{name}": value for name, value in report.saved.best_metrics.items()}
+        tags = {f"resolved.{name}": value for name, value in report.settings.items()}
+        if report.notes:
+            tags["latest_note"] = report.notes[-1]
+        self.journal.log(self.key, report.step, metrics, tags)
+
+    def end(self, outcome: Outcome) -> None:
+        tags = {name: path for name, path in outcome.checkpoints(self.run).items() if path}
+        tags |= {"status": outcome.status, "reason": outcome.reason or ""}
+        self.journal.end(self.key, _IN_MLFLOW[outcome.status], tags, str(self.run))

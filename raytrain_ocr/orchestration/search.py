@@ -1,0 +1,154 @@
+"""Hands Ray Tune its trials, and keeps the record of what becomes of each."""
+
+import logging
+from typing import Any
+
+from ray.tune import Callback
+from ray.tune.search import Searcher
+
+from raytrain_ocr.checkpoint import keep_only
+from raytrain_ocr.config import flatten, with_values
+from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.orchestration.driver import Prepared, Watcher, packs_folder
+from raytrain_ocr.orchestration.recording import Recording, Status
+from raytrain_ocr.orchestration.resources import Layout
+from raytrain_ocr.orchestration.space import Space
+from raytrain_ocr.orchestration.trials import Trial
+from raytrain_ocr.orchestration.workers import Job
+from raytrain_ocr.training.report import Report
+
+log = logging.getLogger(__name__)
+
+# A trial that differs only in other keys shares the search's packed data.
+_DATA_KEYS = ("data.", "model.tokenizer", "model.name")
+
+
+class Search:
+    def __init__(
+        self,
+        ready: Prepared,
+        space: Space,
+        trials: list[Trial],
+        parent: Recording,
+        watch: Watcher | None,
+    ) -> None:
+        self.ready, self.space, self.trials = ready, space, trials
+        self.parent, self.watch = parent, watch
+        self._unsettled = [trial for trial in trials if not trial.settled]
+        self.running: dict[int, Trial] = {}
+
+    @property
+    def remaining(self) -> int:
+        return len(self._unsettled) + self.space.trials - len(self.trials)
+
+    def begin_next(self, layout: Layout) -> tuple[int, Job] | None:
+        while self.remaining:
+            trial = self._unsettled.pop(0) if self._unsettled else self._new_trial()
+            trial.outcome.status, trial.outcome.reason = "running", None
+            trial.store(self.parent.run)
+            self.running[trial.number] = trial
+            recording, config, data = self.recording(trial), self.ready.config, self.ready.data
+            try:
+                config = with_values(config, trial.params)
+                if any(key.startswith(_DATA_KEYS) for key in flatten(trial.params)):
+                    data = pack_data(config, packs_folder(config))
+            except InputError as error:  # Values that are fine alone may clash together.
+                recording.start(trial.title, config, self.parent.key)
+                self.end(trial.number, "failed", str(error))
+                continue
+            recording.start(trial.title, config, self.parent.key)
+            return trial.number, Job(config, data, recording.run, layout)
+        return None
+
+    def receive(self, number: int, report: Report) -> None:
+        if not (trial := self.running.get(number)):
+            return
+        trial.outcome.update(report)
+        self.recording(trial).log(report)
+        for note in report.notes:
+            log.info(f"{trial.name}: {note}")
+        if self.watch:
+            self.watch(trial.name, report)
+        if report.saved and "val/samples" in report.metrics:
+            trial.curve.append(
+                (report.step / report.steps, trial.error(self.ready.config.train.metric))
+            )
+            trial.store(self.parent.run)
+        if trial.settled:
+            self.end(number, trial.outcome.status, trial.outcome.reason)
+
+    def end(self, number: int, status: Status, reason: str | None = None) -> None:
+        """Only the first end of a trial counts."""
+        if not (trial := self.running.pop(number, None)):
+            return
+        outcome, recording = trial.outcome, self.recording(trial)
+        outcome.status, outcome.reason = status, reason
+        trial.store(self.parent.run)
+        if trial.settled:
+            keep_only(recording.run, {outcome.saved.step, outcome.saved.best_step})
+        recording.end(outcome)
+        because = f": {reason}" if reason else ""
+        log.info(f"{trial.name} {status} at step {outcome.step:,}{because}".rstrip(".") + ".")
+        if self.watch:
+            self.watch(trial.name, Report(outcome.step, outcome.step, status="stopped"))
+
+    def recording(self, trial: Trial) -> Recording:
+        key = f"{self.parent.key}-{trial.number}"
+        return Recording(self.parent.journal, key, self.parent.run / trial.name)
+
+    def _new_trial(self) -> Trial:
+        metric = self.ready.config.train.metric
+        earlier = [
+            (trial.params, None if trial.number in self.running else trial.error(metric))
+            for trial in self.trials
+        ]
+        number = self.trials[-1].number + 1 if self.trials else 0
+        self.trials.append(Trial(number, self.space.suggest(number, earlier)))
+        return self.trials[-1]
+
+
+class _Adapter:
+    """Tune pickles its searcher and callbacks. Ours hold nothing that it need restore."""
+
+    search: Search
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+class TrialSource(_Adapter, Searcher):
+    def __init__(self, search: Search, layout: Layout) -> None:
+        super().__init__("error", "min")
+        self.search, self.layout = search, layout
+
+    def suggest(self, trial_id: str) -> dict[str, Any] | str:
+        begun = self.search.begin_next(self.layout)
+        return {"number": begun[0], "job": begun[1]} if begun else Searcher.FINISHED
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """TrialListener records that."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """Each trial's own folder holds all there is to save."""
+
+
+class TrialListener(_Adapter, Callback):
+    def __init__(self, search: Search) -> None:
+        self.search = search
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
+    ) -> None:
+        number = trial.config["number"]
+        for report in result.pop("reports"):
+            self.search.receive(number, report)
+        if "failure" in result:
+            self.search.end(number, "failed", result["failure"])
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        self.search.end(trial.config["number"], "pruned", "it trailed the other trials")
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        cause = str(trial.get_pickled_error() or trial.get_error() or "its process died")
+        self.search.end(trial.config["number"], "failed", cause.strip().splitlines()[-1])

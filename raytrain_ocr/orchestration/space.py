@@ -1,0 +1,96 @@
+"""The search space: checked against the config, and sampled by Optuna."""
+
+import difflib
+import json
+import math
+from collections.abc import Iterable
+from itertools import product
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.distributions import IntDistribution as Integers
+
+from raytrain_ocr.config import Config, Dimension, flatten, with_values
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.orchestration.identity import under
+
+Params = dict[str, Any]
+
+# Trials share one cluster, one store and one yardstick.
+_SHARED = ("name", "storage", "cluster", "tracking", "tune", "train.metric")
+RANDOM_TRIALS = 5
+
+
+class Space:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._options: dict[str, list[Any]] = {}
+        self._distributions: dict[str, BaseDistribution] = {}
+        for key, dimension in config.tune.space.items():
+            self._add(key, dimension)
+        grids = [key for key, dimension in config.tune.space.items() if dimension.grid]
+        points = math.prod(len(self._options[key]) for key in grids)
+        if points > config.tune.trials:
+            raise InputError(
+                f"tune.space has a grid of {points:,} points, but tune.trials is "
+                f"{config.tune.trials}. Raise it, or make the grid smaller."
+            )
+        indices = product(*(range(len(self._options[key])) for key in grids))
+        self._grid = [dict(zip(grids, point, strict=True)) for point in indices]
+        # A point of a pure grid would give the same result a second time.
+        self.trials = points if len(grids) == len(config.tune.space) else config.tune.trials
+
+    def suggest(self, number: int, earlier: Iterable[tuple[Params, float | None]]) -> Params:
+        """`earlier` holds each trial's error: inf if it has none to give, None while it runs.
+
+        The study is rebuilt from them each time, so a resumed search has lost nothing.
+        """
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        seed = (self.config.seed * 1_000_003 + number) % 2**32
+        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
+        study = optuna.create_study(direction="minimize", sampler=sampler)
+        tried = []
+        for params, error in earlier:
+            tried.append(params)
+            state = optuna.trial.TrialState["RUNNING" if error is None else "COMPLETE"]
+            drawn = {
+                k: self._options[k].index(v) if k in self._options else v for k, v in params.items()
+            }
+            study.add_trial(
+                optuna.trial.create_trial(
+                    state=state, value=error, params=drawn, distributions=self._distributions
+                )
+            )
+        for _ in range(50):  # Among a few choices, an untried one is worth more than a repeat.
+            study.enqueue_trial(self._grid[number % len(self._grid)])
+            drawn = study.ask(self._distributions).params
+            params = {k: self._options[k][v] if k in self._options else v for k, v in drawn.items()}
+            if params not in tried:
+                break
+            study.sampler = optuna.samplers.RandomSampler(seed := seed + 1)
+        return params
+
+    def _add(self, key: str, dimension: Dimension) -> None:
+        known = [name for name in flatten(self.config.model_dump()) if not under(name, _SHARED)]
+        if under(key, _SHARED):
+            raise InputError(f"tune.space: {key} cannot be searched, since all trials share it.")
+        if key not in known:
+            close = difflib.get_close_matches(key, known, 1, 0)
+            raise InputError(f"tune.space: unknown key `{key}`. Did you mean `{close[0]}`?")
+        if dimension.options:
+            self._options[key] = [self._typed(key, option) for option in dimension.options]
+            self._distributions[key] = CategoricalDistribution(range(len(dimension.options)))
+            return
+        assert dimension.bounds
+        low, high = (self._typed(key, bound) for bound in dimension.bounds)
+        kind = Integers if isinstance(low, int) else FloatDistribution
+        self._distributions[key] = kind(low, high, log=dimension.loguniform is not None)
+
+    def _typed(self, key: str, value: Any) -> Any:
+        """The value as the config would hold it, which also checks it."""
+        try:
+            return flatten(with_values(self.config, {key: value}).model_dump(mode="json"))[key]
+        except InputError as error:
+            cause = str(error).removeprefix("The overrides: ")
+            raise InputError(f"tune.space gives {key} {json.dumps(value)}, but {cause}") from None

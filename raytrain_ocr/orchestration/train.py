@@ -1,0 +1,75 @@
+"""One run, on Ray Train."""
+
+import logging
+from contextlib import closing
+
+from raytrain_ocr.checkpoint import Progress, newest_whole
+from raytrain_ocr.config import Config
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.driver import (
+    Prepared,
+    Watcher,
+    interruptible,
+    on_cluster,
+    prepared,
+    tracked,
+)
+from raytrain_ocr.orchestration.identity import Resumption, claim
+from raytrain_ocr.orchestration.recording import Outcome, Recording, RunResult
+from raytrain_ocr.orchestration.workers import Job, fit_on_workers
+
+log = logging.getLogger(__name__)
+
+_FOR_THE_STEPS_LEFT = (
+    *("train.precision", "data.augment", "optim.lr", "optim.momentum", "optim.beta2"),
+    *("optim.weight_decay", "optim.clip", "optim.schedule", "optim.warmup"),
+    *("optim.decay_every", "optim.decay_factor"),
+)
+
+
+def train(config: Config, watch: Watcher | None = None) -> RunResult:
+    """Trains in `<storage>/<name>`, or resumes there. If interrupted, raises KeyboardInterrupt."""
+    run = Location.of(config.storage) / config.name
+    with prepared(config, run) as ready:
+        newest, _ = newest_whole(run)
+        saved = newest.progress if newest else Progress()
+        key = claim(run, ready.config, ready.data.digests(), _resumption(saved, ready.steps))
+        outcome = Outcome(step=saved.step, saved=saved)
+        with tracked(config, run) as tracker:
+            recording = Recording(tracker.journal, key, run)
+            recording.start(config.name, ready.config)
+            if saved.step == ready.steps and saved.best_step:
+                log.info(f"{run} has finished already. For more, raise train.epochs or steps.")
+                outcome.status = "finished"
+            else:
+                _run(ready, recording, outcome, watch)
+            recording.end(outcome)
+    if outcome.status == "interrupted":
+        raise KeyboardInterrupt
+    return outcome.result(run, tracker.run_id(key), name=config.name)
+
+
+def _resumption(saved: Progress, steps: int) -> Resumption:
+    if steps < saved.step:
+        raise InputError(
+            f"This run has trained {saved.step:,} steps already, and the config asks for "
+            f"{steps:,}. Raise train.epochs or train.steps, or start afresh with another name=."
+        )
+    more = _FOR_THE_STEPS_LEFT if steps > saved.step else ()
+    return Resumption(saved.step > 0, ("train.epochs", "train.steps", "tune", *more))
+
+
+def _run(ready: Prepared, recording: Recording, outcome: Outcome, watch: Watcher | None) -> None:
+    with on_cluster(ready, recording.run) as layout, interruptible() as interrupted:
+        job = Job(ready.config, ready.data, recording.run, layout)
+        with closing(fit_on_workers(job, interrupted.is_set)) as reports:
+            for report in reports:
+                outcome.update(report)
+                recording.log(report)
+                for note in report.notes:
+                    log.info(note)
+                if watch:
+                    watch(ready.config.name, report)
+    if outcome.status == "running":
+        outcome.status = "interrupted"

@@ -1,0 +1,41 @@
+"""What Ray Tune runs for each trial."""
+
+import time
+from contextlib import closing
+from typing import Any
+
+import ray.tune
+import torch
+
+from raytrain_ocr.errors import InputError, RunError
+from raytrain_ocr.metrics import error_of
+from raytrain_ocr.orchestration.workers import Job, fit_on_workers
+from raytrain_ocr.training.report import Report
+
+# Finite, since ASHA never stops a NaN and an inf can disable a rung.
+WORST_ERROR = 1e9
+RELAY_SECONDS = 1.0
+
+
+def run_trial(arguments: dict[str, Any]) -> None:
+    """One worker trains right here, in a process that the next trial reuses."""
+    job: Job = arguments["job"]
+    device = torch.device("cuda", 0) if job.layout.gpus else torch.device("cpu")
+    reports = job.fit_here(device) if job.layout.workers == 1 else fit_on_workers(job)
+    # ASHA's clock is the share of the run that is done: `training_iteration` restarts on resume.
+    score = {"share": 0.0, "error": WORST_ERROR}
+    waiting: list[Report] = []
+    relayed_at = time.monotonic()
+    try:
+        with closing(reports):
+            for report in reports:
+                waiting.append(report)
+                if report.saved and report.saved.best_step and report.status != "diverged":
+                    error = error_of(report.saved.best_metrics, job.config.train.metric)
+                    score = {"share": report.saved.step / report.steps, "error": error}
+                # Each `tune.report` waits for Tune's loop, so plain logs go in bundles.
+                if report.saved or time.monotonic() - relayed_at > RELAY_SECONDS:
+                    ray.tune.report(score | {"reports": waiting})
+                    waiting, relayed_at = [], time.monotonic()
+    except (InputError, RunError) as error:  # Raised, it would only be tried again.
+        ray.tune.report(score | {"reports": waiting, "failure": str(error)})

@@ -1,0 +1,60 @@
+"""A search's trials, each stored in its own folder so that the search can always be resumed."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, field
+
+from raytrain_ocr.checkpoint import Progress
+from raytrain_ocr.location import Location
+from raytrain_ocr.metrics import error_of
+from raytrain_ocr.orchestration.recording import Outcome
+from raytrain_ocr.orchestration.space import Params
+
+FILE = "trial.json"
+
+
+@dataclass
+class Trial:
+    number: int
+    params: Params
+    outcome: Outcome = field(default_factory=Outcome)
+    # The share of the run done at each validation, and the lowest error until then.
+    curve: list[tuple[float, float]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return f"trial-{self.number:03d}"
+
+    @property
+    def title(self) -> str:
+        """Says what differs from the other trials."""
+        values = (
+            f"{key.split('.')[-1]}={format(value, '.3g' if isinstance(value, float) else '')}"
+            for key, value in self.params.items()
+        )
+        return f"{self.number:03d} {' '.join(values)}"[:200]
+
+    @property
+    def settled(self) -> bool:
+        """A failed trial is not: the next command tries it again."""
+        return self.outcome.status in ("finished", "pruned", "diverged")
+
+    def error(self, metric: str) -> float:
+        """The one rule that ranks trials: the lowest error at any validation, unless it broke."""
+        if self.outcome.status in ("diverged", "failed") or not self.outcome.saved.best_step:
+            return math.inf
+        return error_of(self.outcome.saved.best_metrics, metric)
+
+    def store(self, search: Location) -> None:
+        (search / self.name / FILE).write(json.dumps(asdict(self), indent=1).encode())
+
+
+def stored_trials(search: Location) -> list[Trial]:
+    trials = []
+    for folder in search.children():
+        if folder.name.startswith("trial-") and (folder / FILE).exists():
+            stored = json.loads((folder / FILE).read())
+            saved = Progress(**stored["outcome"]["saved"])
+            outcome = Outcome(**stored["outcome"] | {"saved": saved})
+            trials.append(Trial(**stored | {"outcome": outcome}))
+    return sorted(trials, key=lambda trial: trial.number)

@@ -1,0 +1,164 @@
+"""A search, on Ray Tune: Optuna proposes, and ASHA prunes."""
+
+import logging
+import math
+import threading
+import uuid
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import ray.tune
+from ray.tune.schedulers import ASHAScheduler
+
+from raytrain_ocr.checkpoint import WINNER
+from raytrain_ocr.config import Config, with_values
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.driver import Watcher, interruptible, on_cluster, prepared, tracked
+from raytrain_ocr.orchestration.identity import Resumption, as_yaml, claim
+from raytrain_ocr.orchestration.recording import Outcome, Recording, RunResult
+from raytrain_ocr.orchestration.resources import Layout
+from raytrain_ocr.orchestration.search import Search, TrialListener, TrialSource
+from raytrain_ocr.orchestration.space import Space
+from raytrain_ocr.orchestration.trial_function import run_trial
+from raytrain_ocr.orchestration.trials import Trial, stored_trials
+
+log = logging.getLogger(__name__)
+
+# A trial that only drives workers must hold no CPU, or two of them can starve both sets.
+_ON_THE_HEAD = {"CPU": 0, "node:__internal_head__": 0.001}
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    best: RunResult | None  # None if every trial diverged or failed.
+    trials: list[RunResult]  # Best first.
+    metric: str
+    mlflow_run_id: str | None
+
+
+def tune(config: Config, watch: Watcher | None = None) -> SearchResult:
+    """Searches in `<storage>/<name>/search`, or resumes there, as `train` does."""
+    folder, metric = Location.of(config.storage) / config.name / "search", config.train.metric
+    Space(config)  # A mistake in it is found before the data is read.
+    with prepared(config, folder) as ready:
+        space, trials = Space(ready.config), stored_trials(folder)
+        if len(trials) > space.trials:
+            raise InputError(
+                f"{folder} holds {len(trials)} trials already, and the config asks for "
+                f"{space.trials}. Raise tune.trials, or start afresh with another name=."
+            )
+        key = claim(folder, ready.config, ready.data.digests(), Resumption(begun=bool(trials)))
+        with tracked(config, folder) as tracker:
+            search = Search(ready, space, trials, Recording(tracker.journal, key, folder), watch)
+            search.parent.start(f"{config.name} search", ready.config)
+            if search.remaining:
+                _run(search)
+            else:
+                log.info(f"{folder} has run its {len(trials)} trials. For more, raise tune.trials.")
+            ranked = sorted(search.trials, key=lambda trial: trial.error(metric))
+            winner = ranked[0] if math.isfinite(ranked[0].error(metric)) else None
+            _conclude(search, winner)
+
+    results = [
+        trial.outcome.result(
+            folder / trial.name,
+            tracker.run_id(search.recording(trial).key),
+            name=trial.name,
+            params=trial.params,
+        )
+        for trial in ranked
+    ]
+    return SearchResult(results[0] if winner else None, results, metric, tracker.run_id(key))
+
+
+def _run(search: Search) -> None:
+    with (
+        on_cluster(search.ready, search.parent.run, search.remaining) as layout,
+        interruptible() as interrupted,
+    ):
+        log.info(
+            f"Running {search.remaining} trials, {layout.concurrency} at a time, each on "
+            f"{layout.workers} worker(s) of {layout.cpus:g} CPU and {layout.gpus:g} GPU."
+        )
+        _tuner(search, layout, interrupted).fit()
+    for number in list(search.running):
+        search.end(number, "interrupted")
+    if interrupted.is_set():
+        raise KeyboardInterrupt
+
+
+def _tuner(search: Search, layout: Layout, interrupted: threading.Event) -> ray.tune.Tuner:
+    filesystem, path = (search.parent.run / "ray").filesystem
+    resources = layout.per_worker if layout.workers == 1 else _ON_THE_HEAD
+    return ray.tune.Tuner(
+        ray.tune.with_resources(run_trial, ray.tune.PlacementGroupFactory([resources])),
+        tune_config=ray.tune.TuneConfig(
+            search_alg=TrialSource(search, layout),
+            scheduler=_pruner(search),
+            num_samples=search.remaining,
+            max_concurrent_trials=layout.concurrency,
+            reuse_actors=True,
+            trial_name_creator=_short_name,
+            trial_dirname_creator=_short_name,
+        ),
+        run_config=ray.tune.RunConfig(
+            name=uuid.uuid4().hex[:8],
+            storage_path=path,
+            storage_filesystem=filesystem,
+            failure_config=ray.tune.FailureConfig(search.ready.config.cluster.max_failures),
+            callbacks=[TrialListener(search)],
+            stop=_Interruption(interrupted),
+            verbose=0,
+        ),
+    )
+
+
+def _short_name(trial: Any) -> str:
+    """Tune's own names hold every searched value, and outgrow the limit of a path."""
+    return f"trial-{trial.config['number']:03d}"
+
+
+def _pruner(search: Search) -> ASHAScheduler:
+    tune = search.ready.config.tune
+    pruner = ASHAScheduler(
+        "share", "error", "min", 1, tune.prune_after, tune.prune_factor, stop_last_trials=False
+    )
+    for trial in search.trials:  # A resumed search prunes against the trials of before.
+        if trial.settled:
+            stand_in: Any = SimpleNamespace(trial_id=trial.name)
+            pruner.on_trial_add(stand_in, stand_in)
+            for share, error in trial.curve:
+                pruner.on_trial_result(stand_in, stand_in, {"share": share, "error": error})
+    return pruner
+
+
+class _Interruption(ray.tune.Stopper):
+    def __init__(self, interrupted: threading.Event) -> None:
+        self._interrupted = interrupted
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return self._interrupted.is_set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # Tune pickles it, though we never restore a Tuner.
+
+
+def _conclude(search: Search, winner: Trial | None) -> None:
+    parent = search.parent
+    if winner is None:
+        parent.end(Outcome("failed", "every trial diverged or failed"))
+        return
+    best = with_values(search.ready.config, winner.params)
+    (parent.run / "best.yaml").write(as_yaml(best).encode())
+    (parent.run / WINNER).write(winner.name.encode())
+    saved = winner.outcome.saved
+    tags = {f"best.{key}": value for key, value in winner.params.items()}
+    tags |= winner.outcome.checkpoints(parent.run / winner.name) | {"best_trial": winner.title}
+    metrics = {f"best/{name}": value for name, value in saved.best_metrics.items()}
+    parent.journal.log(parent.key, len(search.trials), metrics, tags)
+    parent.end(Outcome("finished"))

@@ -1,0 +1,27 @@
+"""Which code is running."""
+
+import hashlib
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent.parent
+
+
+def code_version() -> dict[str, str]:
+    """What must be the same on every node."""
+    digest = hashlib.sha256()
+    for file in sorted(PACKAGE.rglob("*.py")):
+        digest.update(file.read_bytes())
+    return {"source": digest.hexdigest()[:12], "torch": version("torch").split("+")[0]}
+
+
+def git_commit() -> str | None:
+    """Only of this package's own checkout, not of one that it happens to be installed in."""
+    if not (PACKAGE.parent / ".git").exists():
+        return None
+    try:
+        found = subprocess.run(["git", "rev-parse", "HEAD"], cwd=PACKAGE, capture_output=True)
+    except FileNotFoundError:
+        return None
+    return found.stdout.decode().strip() if found.returncode == 0 else None

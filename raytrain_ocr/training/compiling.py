@@ -1,0 +1,49 @@
+"""Compiles a model block by block, once the compiled code has matched the plain code."""
+
+import copy
+
+import torch
+from torch import Tensor
+
+from raytrain_ocr.data.loader import MicroBatch
+from raytrain_ocr.models.layers import DropPath, Repeated
+from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.training.hardware import autocast, seed_device
+
+# On the relative difference of the gradients. Half precision rounds at other places when fused.
+_TOLERANCES = {"fp32": 1e-2, "bf16": 0.2, "fp16": 0.2}
+
+
+def compile_blocks(model: Recognizer, sample: MicroBatch, precision: str) -> str | None:
+    """Returns why the model stays uncompiled, if it does."""
+    # All blocks share one `forward`, and each stage and shape is another variant of it.
+    torch._dynamo.config.recompile_limit = 128
+    trial = copy.deepcopy(model).train()
+    for module in trial.modules():
+        if isinstance(module, DropPath):
+            module.keep.fill_(1)  # Compiled code draws other random numbers.
+    plain = _gradient(trial, sample, precision)
+    try:
+        compiled = _gradient(_compile(trial), sample, precision)
+    except Exception as error:  # A missing C compiler, an old driver, a compiler's bug.
+        return f"compiling failed ({str(error).strip().splitlines()[0][:200]})"
+    difference = float((compiled - plain).norm() / plain.norm())
+    if plain.isfinite().all() and not difference <= _TOLERANCES[precision]:
+        return f"the compiled gradient differs from the plain one by {difference:.1%}"
+    _compile(model)
+    return None
+
+
+def _compile(model: Recognizer) -> Recognizer:
+    for module in model.modules():
+        if isinstance(module, Repeated):
+            module.compile()
+    return model
+
+
+def _gradient(model: Recognizer, sample: MicroBatch, precision: str) -> Tensor:
+    seed_device(0, model.device)
+    with autocast(precision, model.device):
+        loss = model(sample.images, sample.labels)
+    gradients = torch.autograd.grad(loss.total / loss.units.clamp(min=1), list(model.parameters()))
+    return torch.cat([gradient.flatten() for gradient in gradients])

@@ -1,0 +1,59 @@
+"""Starts a model from another's weights, though its dictionary or input size may differ."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.models.recognizer import PER_CLASS, Recognizer
+from raytrain_ocr.vocab import BLANK
+
+
+def initialize_from(model: Recognizer, source: Checkpoint) -> list[str]:
+    """Returns notes that list whatever was not loaded."""
+    stored, own = source.tensors(WEIGHTS), model.state_dict()
+    shared = [token for token in model.vocab.tokens if token in source.vocab.ids]
+    rows, stored_rows = ([BLANK, *(v.ids[t] for t in shared)] for v in (model.vocab, source.vocab))
+    missed = []
+    for name, tensor in own.items():
+        old = stored.get(name)
+        if old is None:
+            missed.append(name)
+        elif name.endswith(PER_CLASS) and old.shape[1:] == tensor.shape[1:]:
+            tensor[rows] = old[stored_rows].to(tensor)
+        elif name.endswith("positions") and old.shape[-1] == tensor.shape[-1]:
+            _adapt_positions(tensor, old.to(tensor), stretch=len(model.image.sizes) == 1)
+        elif old.shape == tensor.shape:
+            tensor.copy_(old)
+        else:
+            missed.append(name)
+    if len(missed) > len(own) / 2:
+        raise InputError(
+            f"train.init_from: most weights of {source.folder} do not fit this model. It is a "
+            f"{source.config.model.name}; give `model` the values in its checkpoint.json."
+        )
+
+    notes = [f"Starting from the weights of {source.folder}."]
+    if new := [token for token in model.vocab.tokens if token not in source.vocab.ids]:
+        notes.append(f"{len(new):,} tokens are new to it: {' '.join(map(repr, new[:40]))}")
+    if lost := [token for token in source.vocab.tokens if token not in model.vocab.ids]:
+        notes.append(
+            f"{len(lost):,} of its tokens are left behind (list them in data.dictionary to keep "
+            f"them): {' '.join(map(repr, lost[:40]))}"
+        )
+    if missed:
+        notes.append(f"Not loaded, being absent or of another shape: {', '.join(missed)}")
+    if unused := [name for name in stored if name not in own]:
+        notes.append(f"Not used: {', '.join(unused)}")
+    return notes
+
+
+def _adapt_positions(table: Tensor, old: Tensor, stretch: bool) -> None:
+    """With one size, the table spans the image. With several, an entry stands for a place."""
+    if stretch and old.ndim == 3:
+        resized = F.interpolate(old.permute(2, 0, 1)[None], table.shape[:2], mode="bicubic")
+        table.copy_(resized[0].permute(1, 2, 0))
+    else:
+        common = tuple(slice(n) for n in torch.Size(map(min, table.shape, old.shape)))
+        table[common] = old[common]

@@ -1,0 +1,76 @@
+"""Fused optimizers, and the learning rate as a function of the step."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raytrain_ocr.config import OptimConfig
+from raytrain_ocr.models.recognizer import PER_CLASS
+from raytrain_ocr.training.muon import Muon
+
+# SGD's decay is scaled by the rate like any gradient, so AdamW's value would crush the weights.
+_WEIGHT_DECAY = {"adamw": 0.05, "muon": 0.05, "sgd": 1e-4}
+
+
+def build_optimizer(model: nn.Module, optim: OptimConfig) -> torch.optim.Optimizer:
+    decay = _WEIGHT_DECAY[optim.name] if optim.weight_decay == "auto" else optim.weight_decay
+    hidden, per_class, plain = [], [], []
+    for name, parameter in model.named_parameters():
+        if parameter.ndim < 2 or name.endswith("positions"):
+            plain.append(parameter)
+        else:
+            (per_class if name.endswith(PER_CLASS) else hidden).append(parameter)
+    groups: list[dict[str, Any]] = [
+        {"params": hidden, "weight_decay": decay, "orthogonal": True},
+        {"params": per_class, "weight_decay": decay},
+        {"params": plain, "weight_decay": 0.0},
+    ]
+    if optim.name != "sgd":
+        kind = Muon if optim.name == "muon" else torch.optim.AdamW
+        return kind(groups, optim.lr, (optim.momentum, optim.beta2), fused=True)
+    optimizer = torch.optim.SGD(groups, optim.lr, optim.momentum, fused=True)
+    # Fused SGD leaves these uninitialised if its first step is skipped.
+    for parameter in model.parameters():
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
+
+
+def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
+    """For a step counted from 0. No schedule touches momentum, which a search may be varying."""
+    warmup = int(optim.warmup * steps)
+    if step < warmup:
+        rise = (step + 1) / warmup
+        if optim.schedule == "onecycle":
+            rise = 1 - (1 - 1 / 25) * _falling_cosine(rise)
+        return optim.lr * rise
+    if optim.schedule == "constant":
+        return optim.lr
+    if optim.schedule == "step":
+        return optim.lr * optim.decay_factor ** int(step / (optim.decay_every * steps) + 1e-9)
+    return optim.lr * _falling_cosine((step - warmup) / (steps - warmup))
+
+
+def _falling_cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """By parameter name, so that the file does not depend on the order of the groups."""
+    return {
+        f"{name}/{slot}": value
+        for name, parameter in model.named_parameters()
+        for slot, value in optimizer.state.get(parameter, {}).items()
+    }
+
+
+def load_optimizer_tensors(
+    model: nn.Module, optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]
+) -> None:
+    for key, value in tensors.items():
+        name, slot = key.split("/")
+        parameter = model.get_parameter(name)
+        # A fused kernel pairs elements by address, so a slot must have its parameter's layout.
+        like = parameter if value.ndim else parameter.new_empty(())
+        optimizer.state[parameter][slot] = torch.empty_like(like).copy_(value)

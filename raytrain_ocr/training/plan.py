@@ -1,0 +1,86 @@
+"""What a config and its data come to: the model, the usable samples and the length of the run."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from raytrain_ocr.checkpoint import Checkpoint
+from raytrain_ocr.config import Config
+from raytrain_ocr.data.audit import audit
+from raytrain_ocr.data.batch import ImageStore
+from raytrain_ocr.data.canvas import Size
+from raytrain_ocr.data.dataset import Rows
+from raytrain_ocr.data.sampler import Sampler
+from raytrain_ocr.data.splits import PackedData, Split
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.models import build_model
+from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.training.finetune import initialize_from
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Recognizer
+    train: ImageStore
+    val: ImageStore
+    val_rows: Rows
+    sampler: Sampler
+    steps: int
+    longest_labels: dict[Size, int]
+    notes: list[str]  # What the user should know before any time is spent.
+
+
+def make_plan(config: Config, data: PackedData) -> Plan:
+    """Raises InputError if the data cannot be trained on."""
+    train, val = data.open()
+    torch.manual_seed(config.seed)
+    model = build_model(config.model, data.vocab)
+    found = audit(train.dataset, train.rows, data.vocab, model.image, model.too_long)
+    if found.problems["unreadable_image"] > config.data.max_unreadable * found.samples:
+        raise InputError(
+            f"Over {config.data.max_unreadable:.0%} of the {found.samples:,} training images are "
+            "unreadable. If their paths start elsewhere, set data.root; to train without them, "
+            f"raise data.max_unreadable.\n{found.describe()}"
+        )
+    if not len(found.usable):
+        raise InputError(f"No training sample is usable.\n{found.describe()}")
+
+    store = ImageStore(train.dataset, model.image)
+    sampler = Sampler(found.usable, store.buckets, config.train.batch_size, config.seed)
+    steps = config.train.steps or config.train.epochs * sampler.steps_per_epoch
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    notes = [
+        f"{config.model.name}, {parameters / 1e6:.2f} M parameters, {data.vocab.classes:,} "
+        f"classes; {len(found.usable):,} samples to train on and {len(val.rows):,} to validate; "
+        f"{steps:,} steps of {sampler.steps_per_epoch:,} an epoch."
+    ]
+    if found.problems:
+        notes.append(f"Left out of training:\n{found.describe()}")
+    notes += _check_validation(model, train, val)
+    if config.train.init_from:
+        notes += initialize_from(model, Checkpoint.find(config.train.init_from))
+    val_store = ImageStore(val.dataset, model.image)
+    return Plan(model, store, val_store, val.rows, sampler, steps, found.longest_labels, notes)
+
+
+def _check_validation(model: Recognizer, train: Split, val: Split) -> list[str]:
+    if not len(val.rows):
+        raise InputError("data.train has too few images to hold any out. Give data.val.")
+    found = audit(val.dataset, val.rows, model.vocab, model.image, model.too_long)
+    if found.problems["unreadable_image"] == found.samples:
+        raise InputError(f"No validation image is readable.\n{found.describe()}")
+    notes = []
+    if val.dataset is train.dataset:
+        notes.append(f"There is no data.val, so {len(val.rows):,} samples are held out for it.")
+    if found.problems:
+        notes.append(f"Hard or impossible to get right in validation:\n{found.describe()}")
+    seen = np.isin(
+        val.dataset.column("fingerprint"), train.dataset.column("fingerprint")[train.rows]
+    )
+    if len(repeated := val.rows[(seen & val.dataset.readable)[val.rows]]):
+        notes.append(
+            f"{len(repeated):,} validation images are in the training data too, which flatters "
+            f"the scores. The first: {val.dataset.origin(repeated[0])}"
+        )
+    return notes

@@ -1,0 +1,59 @@
+"""Writes checkpoints on a thread, and keeps their number bounded."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+from torch import Tensor
+
+from raytrain_ocr import checkpoint
+from raytrain_ocr.checkpoint import OPTIMIZER, WEIGHTS, Progress
+from raytrain_ocr.errors import RunError
+from raytrain_ocr.location import Location
+from raytrain_ocr.training.report import Report
+from raytrain_ocr.training.step import Step
+
+
+class Saver:
+    """A report that names a checkpoint is held back until that checkpoint is whole."""
+
+    def __init__(self, run: Location, previous: Progress) -> None:
+        self._run, self._previous = run, previous
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[Report] | None = None
+
+    def save(self, step: Step, progress: Progress, report: Report) -> list[Report]:
+        """Returns the report of the save before, if that had not been collected."""
+        earlier = self.collect(wait=True)
+        tensors = {WEIGHTS: _snapshot(step.model.state_dict()), OPTIMIZER: _snapshot(step.state())}
+        self._pending = self._thread.submit(self._write, step, progress, tensors, report)
+        return earlier
+
+    def collect(self, wait: bool = False) -> list[Report]:
+        if self._pending is None or not (wait or self._pending.done()):
+            return []
+        pending, self._pending = self._pending, None
+        return [pending.result()]
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _write(
+        self, step: Step, progress: Progress, tensors: dict[str, dict[str, Tensor]], report: Report
+    ) -> Report:
+        folder = checkpoint.step_folder(self._run, progress.step)
+        try:
+            checkpoint.save(folder, step.config, step.model.vocab, progress, tensors)
+            # The one before stays, with its best, in case the newest is ever found damaged.
+            kept = (progress, self._previous)
+            checkpoint.keep_only(self._run, {n for p in kept for n in (p.step, p.best_step)})
+        except OSError as error:
+            raise RunError(
+                f"Cannot write {folder}: {error.strerror or error}. Earlier checkpoints are "
+                "intact; once that is mended, the same command resumes."
+            ) from None
+        self._previous = progress
+        return replace(report, saved=progress)
+
+
+def _snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}

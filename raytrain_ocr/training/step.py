@@ -1,0 +1,117 @@
+"""One update. Loss, gradient norm and the decision to skip all stay on the device."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from raytrain_ocr.config import Config
+from raytrain_ocr.data.augment import augment
+from raytrain_ocr.data.loader import Batch
+from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.hardware import autocast, seed_device
+from raytrain_ocr.training.optim import build_optimizer, load_optimizer_tensors, optimizer_tensors
+
+INITIAL_LOSS_SCALE = 2.0**10
+LOSS_SCALE_PATIENCE = 1000
+
+
+class Step:
+    def __init__(self, model: Recognizer, config: Config, precision: str, group: Group) -> None:
+        self.model, self.config, self.precision, self.group = model, config, precision, group
+        self.optimizer = build_optimizer(model, config.optim)
+        self.parallel = None
+        if group.size > 1:
+            self.parallel = DistributedDataParallel(
+                model, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
+        self.loss_scale = torch.tensor(1.0, device=group.device)
+        self.steps_at_this_scale = torch.tensor(0.0, device=group.device)
+        if self._scales:
+            self.loss_scale.fill_(INITIAL_LOSS_SCALE)
+        self._norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+        self.statistics = [b for m in self._norms for b in m.buffers() if b.is_floating_point()]
+
+    def __call__(self, batch: Batch, step: int, lr: float) -> Tensor:
+        """Returns the loss, the gradient's norm, and 1 if the update was skipped."""
+        self._enter_training()
+        seed = np.random.SeedSequence([self.config.seed, 2, step, self.group.rank])
+        seed_device(int(seed.generate_state(1)[0]), self.group.device)
+        statistics = self._flat_statistics()
+
+        # Any constant that keeps fp16 in range would do here: the exact divisor follows.
+        factor = self.loss_scale / batch.samples
+        total, units, broken_statistics = self.group.sum(self._backward(batch, factor))
+        loss, divisor = total / units, factor * units / self.group.size
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        norm = nn.utils.get_total_norm(gradients, foreach=True) / divisor
+        # These come from reduced values, so all ranks decide alike.
+        skip = ~(loss + norm + broken_statistics).isfinite()
+        if self.config.optim.clip:
+            divisor = divisor * (norm / self.config.optim.clip).clamp(min=1)
+
+        self._update(lr, divisor, skip)
+        self._restore_statistics(statistics, skip)
+        if self._scales:
+            self._adapt_loss_scale(skip, overflowed=skip & loss.isfinite())
+        return torch.stack([loss, norm, skip.float()])
+
+    def state(self) -> dict[str, Tensor]:
+        own = {"loss_scale": self.loss_scale, "steps_at_this_scale": self.steps_at_this_scale}
+        return optimizer_tensors(self.model, self.optimizer) | (own if self._scales else {})
+
+    def load_state(self, tensors: dict[str, Tensor]) -> None:
+        for name in ("loss_scale", "steps_at_this_scale"):
+            if (value := tensors.pop(name, None)) is not None and self._scales:
+                getattr(self, name).copy_(value)
+        load_optimizer_tensors(self.model, self.optimizer, tensors)
+
+    @property
+    def _scales(self) -> bool:
+        return self.precision == "fp16"
+
+    def _enter_training(self) -> None:
+        if not self.model.training:
+            self.model.train()
+        for norm in self._norms:
+            norm.training = not self.config.train.freeze_batch_norm
+
+    def _backward(self, batch: Batch, factor: Tensor) -> Tensor:
+        sums = torch.zeros(2, device=self.group.device)
+        for index, part in enumerate(batch.parts, start=1):
+            images = augment(part.images, part.draws, self.config.data.augment)
+            # Gradients are reduced once a step, while the last backward pass is running.
+            local = self.parallel is not None and index < len(batch.parts)
+            with self.parallel.no_sync() if self.parallel and local else nullcontext():
+                with autocast(self.precision, self.group.device):
+                    loss = (self.parallel or self.model)(images, part.labels)
+                (loss.total * factor).backward()
+            sums += torch.stack(loss).detach()
+        # A variance can overflow while the loss stays finite. Times 0, only that shows.
+        return torch.cat([sums, (self._flat_statistics() * 0).sum()[None]])
+
+    def _update(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        # The attributes by which GradScaler has a fused optimizer unscale and skip by itself.
+        vars(self.optimizer).update(grad_scale=divisor, found_inf=skip.float())
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def _flat_statistics(self) -> Tensor:
+        return torch.cat(self.statistics or [self.loss_scale.new_zeros(1)])
+
+    def _restore_statistics(self, before: Tensor, skip: Tensor) -> None:
+        """BatchNorm learns in the forward pass, which skipping the update does not undo."""
+        if self.statistics:
+            kept = torch.where(skip, before, self._flat_statistics())
+            torch._foreach_copy_(self.statistics, kept.split([len(s) for s in self.statistics]))
+
+    def _adapt_loss_scale(self, skip: Tensor, overflowed: Tensor) -> None:
+        self.steps_at_this_scale.add_(1).mul_(~skip)
+        grow = self.steps_at_this_scale >= LOSS_SCALE_PATIENCE
+        self.loss_scale.mul_((1 + grow.float()) / (1 + overflowed.float()))
+        self.steps_at_this_scale.mul_(~grow)

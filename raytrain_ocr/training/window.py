@@ -1,0 +1,48 @@
+"""The steps since the last log: their results, read from the device in one go, and their speed."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from raytrain_ocr.training.health import Health
+
+
+class Window:
+    def __init__(self) -> None:
+        self._began = time.perf_counter()
+        self._results: list[Tensor] = []
+        self._chance_losses: list[float] = []
+        self._samples = 0
+        self._waited = 0.0
+
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - began
+
+    def add(self, result: Tensor, samples: int, chance_loss: float) -> None:
+        self._results.append(result)
+        self._chance_losses.append(chance_loss)
+        self._samples += samples
+
+    def close(self, health: Health) -> dict[str, float]:
+        # Reading waits for all queued work, so the clock is read after it.
+        results = torch.stack(self._results).tolist()
+        seconds = time.perf_counter() - self._began
+        for (loss, _, skipped), chance_loss in zip(results, self._chance_losses, strict=True):
+            health.record(loss, chance_loss, bool(skipped))
+        applied = [result for result in results if not result[2]]
+        return {
+            "loss": fmean(loss for loss, _, _ in applied or results),
+            "gradient_norm": fmean(norm for _, norm, _ in applied or results),
+            "skipped_steps": len(results) - len(applied),
+            "samples": self._samples,
+            "seconds": seconds,
+            "samples_per_second": self._samples / seconds,
+            "data_wait_share": self._waited / seconds,
+        }

@@ -1,0 +1,108 @@
+"""Small data and small models."""
+
+import io
+import random
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+
+from raytrain_ocr import load_config
+from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint, step_folder
+from raytrain_ocr.data.batch import Images
+from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.location import Location
+from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.loop import fit
+
+CPU = torch.device("cpu")
+
+SMALL_SVTR = {
+    "name": "svtrv2-nano",
+    "dims": [8, 16],
+    "depths": [1, 1],
+    "heads": [1, 2],
+    "mixers": ["residual", "global"],
+    "windows": [[3, 3], [3, 3]],
+    "strides": [[2, 1]],
+    "out_dim": 16,
+    "image": {"sizes": [[16, 32], [16, 64]]},
+}
+SMALL_VIT = {
+    "name": "vit-hybrid",
+    "stem": [8],
+    "backbone": [],
+    "patch": 4,
+    "dim": 32,
+    "heads": 2,
+    "head_dim": 16,
+    "encoder_depth": 1,
+    "decoder_depth": 2,
+    "mlp_ratio": 1,
+    "max_tokens": 12,
+    "ctc_weight": 0.3,
+    "tokenizer": "characters",
+    "image": {"sizes": [[16, 32], [16, 64]]},
+}
+FAMILIES = {"svtr": SMALL_SVTR, "vit": SMALL_VIT}
+
+
+def draw(text, shade=0):
+    image = Image.new("L", (8 * len(text) + 6, 14), 255 - shade)
+    ImageDraw.Draw(image).text((3, 1), text, fill=0)
+    return image
+
+
+def encoded(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def write_lines(folder, labels):
+    """`labels` is a list of texts, or how many to make up."""
+    if isinstance(labels, int):
+        chance = random.Random(labels)
+        labels = ["".join(chance.choices("abc12", k=chance.randint(1, 6))) for _ in range(labels)]
+    folder = Path(folder)
+    (folder / "images").mkdir(parents=True, exist_ok=True)
+    for number, label in enumerate(labels):
+        draw(label[:8], number % 100).save(folder / f"images/{number}.png")
+    rows = [f"images/{number}.png\t{label}\n" for number, label in enumerate(labels)]
+    (folder / "labels.txt").write_text("".join(rows), encoding="utf-8")
+    return folder / "labels.txt"
+
+
+def small_config(storage, lines, model=SMALL_SVTR, **changes):
+    """In the names of `changes`, `__` stands for a dot."""
+    values = {
+        "storage": str(storage),
+        "model": model,
+        "data": {"train": str(lines), "val": str(lines)},
+        "train": {"steps": 8, "batch_size": 10, "log_every": 4},
+        "cluster": {"device": "cpu"},
+    }
+    return load_config(values, {key.replace("__", "."): value for key, value in changes.items()})
+
+
+def packed(config):
+    return pack_data(config, Location.of(config.storage) / ".packs")
+
+
+def folder_of(config):
+    return Location.of(config.storage) / config.name
+
+
+def fitting(config, **options):
+    """The loop in this process, without Ray."""
+    return fit(config, packed(config), folder_of(config), Group.current(CPU), **options)
+
+
+def weights_at(config, step):
+    return Checkpoint.open(step_folder(folder_of(config), step)).tensors(WEIGHTS)
+
+
+def random_images(count, size, channels=1, seed=0):
+    pixels = np.random.default_rng(seed).integers(0, 256, (count, *size, channels), np.uint8)
+    return Images(torch.from_numpy(pixels), torch.tensor([size] * count))

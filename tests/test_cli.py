@@ -1,0 +1,105 @@
+"""The program, as a user starts it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+from support import fitting, small_config
+
+from raytrain_ocr import InputError, Reader
+
+
+def program(*arguments, **options):
+    command = [sys.executable, "-m", "raytrain_ocr", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, lines):
+    """A folder with a config and its finished run."""
+    folder = tmp_path_factory.mktemp("trained")
+    config = small_config(folder, lines, optim={"name": "muon", "lr": 0.02}, train__steps=240)
+    list(fitting(config))
+    (folder / "config.yaml").write_text(yaml.safe_dump(config.public()))
+    return folder
+
+
+def test_eval_and_predict_agree(trained, lines):
+    scores = json.loads(program("eval", trained / "run", lines, "--json").stdout)
+    read = json.loads(program("predict", trained / "run", lines.parent, "--json").stdout)
+    truths = dict(row.split("\t") for row in lines.read_text().splitlines())
+    right = [
+        p["text"] == truths[os.path.relpath(p["image"], lines.parent)] for p in read["predictions"]
+    ]
+    assert (scores["samples"], scores["accuracy"]) == (40, np.mean(right))
+    assert scores["accuracy"] > 0.8
+
+
+def test_the_reader_takes_any_form_of_image_alone_or_beside_a_wide_one(trained, lines):
+    file, reader = lines.parent / "images/3.png", Reader(trained / "run")
+    image = Image.open(file)
+    forms = [file, file.read_bytes(), image, np.asarray(image), np.asarray(image.convert("RGB"))]
+    *read, _ = reader.read([*forms, image.resize((3000, 14))])
+    assert {prediction.text for prediction in read} == {reader.read([file])[0].text}
+    with pytest.raises(InputError, match="at index 1 must be a uint8 array"):
+        reader.read([file, np.zeros((4, 4))])
+
+
+def test_reading_imports_neither_ray_nor_mlflow(trained, lines):
+    code = (
+        "import sys, raytrain_ocr; raytrain_ocr.Reader(sys.argv[1]).evaluate(sys.argv[2]);"
+        "print({'ray', 'mlflow'} & set(sys.modules))"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", code, trained / "run", lines]) == b"set()\n"
+    )
+
+
+def test_bench_measures(trained):
+    measured = json.loads(
+        program("bench", trained / "config.yaml", "--seconds=0.3", "--json").stdout
+    )
+    assert 0 <= measured["data_wait_share"] < 1
+    assert (
+        min(measured[k] for k in ("samples_per_second", "peak_memory_bytes", "first_step_seconds"))
+        > 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "absent.yaml"], "absent.yaml"),
+        (["train", "config.yaml", "optim.lrr=1"], "optim.lr`?"),
+        (["train", "config.yaml", "data.train=absent.txt"], "absent.txt"),
+        (["train", "config.yaml", "train.init_from=typo"], "no checkpoint at"),
+        (["predict", "run", "config.yaml"], "config.yaml is not one of PNG"),
+        (["ui", "--storage", "nowhere"], "holds no runs"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_2(trained, arguments, message):
+    result = program(*arguments, cwd=trained)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
+
+
+def test_a_search_whose_trials_all_diverge_says_so_and_exits_1(trained, tmp_path):
+    long_temporary = tmp_path / ("t" * 90)
+    long_temporary.mkdir()
+    environment = {k: v for k, v in os.environ.items() if k != "RAY_TMPDIR"}
+    environment |= {"TMPDIR": str(long_temporary), "RAY_ADDRESS": "local"}
+    space = "tune.space={optim.lr: {grid: [1e6, 1e9]}}"
+    result = program(
+        "tune", trained / "config.yaml", "storage=my runs", "train.log_every=8", space, "--json",
+        cwd=tmp_path, env=environment,
+    )  # fmt: skip
+    assert result.returncode == 1, result.stderr
+    assert "All 2 trials diverged" in result.stderr
+    printed = json.loads(result.stdout)
+    assert printed["best"] is None
+    assert [trial["status"] for trial in printed["trials"]] == ["diverged"] * 2

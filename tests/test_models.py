@@ -1,0 +1,168 @@
+import itertools
+import math
+
+import pytest
+import torch
+from support import SMALL_VIT, draw, encoded, random_images
+
+from raytrain_ocr import load_config
+from raytrain_ocr.config.presets import PRESETS
+from raytrain_ocr.data.batch import Images, Labels, stack
+from raytrain_ocr.data.canvas import place
+from raytrain_ocr.data.images import decode
+from raytrain_ocr.models import build_model
+from raytrain_ocr.models.ctc import best_path, ctc_losses, frames_needed
+from raytrain_ocr.models.layers import Attention, LocalAttention
+from raytrain_ocr.training.optim import build_optimizer
+from raytrain_ocr.vocab import BLANK, Vocabulary
+
+
+def build(model, tokens="abc"):
+    torch.manual_seed(0)
+    return build_model(load_config({"model": model}).model, Vocabulary(tuple(tokens)))
+
+
+def count(*modules):
+    return sum(parameter.numel() for module in modules for parameter in module.parameters())
+
+
+@pytest.mark.parametrize(
+    ("name", "encoder", "head"),
+    [
+        ("svtr-tiny", 4_160_608, None),
+        ("svtr-small", 8_464_784, None),
+        ("svtr-base", 22_721_472, None),
+        ("svtr-large", 38_897_056, None),
+        ("svtrv2-tiny", 4_183_008, 945_247),
+        ("svtrv2-small", 9_145_296, 2_105_951),
+        ("svtrv2-base", 17_649_600, 2_105_951),
+    ],
+)
+def test_svtr_has_as_many_parameters_as_openocrs(name, encoder, head):
+    with torch.device("meta"):
+        model = build({"name": name}, map(chr, range(94)))
+    if head is None:  # OpenOCR counts SVTR's last projection as part of the encoder.
+        assert count(model.encoder, model.head) == encoder
+    else:
+        assert (count(model.encoder), count(model.head, model.classifier)) == (encoder, head)
+
+
+def test_vit_has_the_size_of_pix2tex():
+    # pix2tex has a class token, with a position. We have one more position in the decoder.
+    assert count(build({"name": "vit"}, map(chr, range(7999)))) == 17_044_032 - 2 * 256 + 256
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_every_model_can_overfit_one_batch(name):
+    model = build({"name": name, "image": {"sizes": [[16, 32]]}})
+    texts = ["abc", "cca"]
+    pixels = [decode(encoded(draw(text)), model.image.channels) for text in texts]
+    images = stack([place(image, (16, 32), model.image) for image in pixels])
+    labels = Labels.of([model.vocab.encode(text) for text in texts], [True, True])
+    optimizer = build_optimizer(model, load_config({"optim": {"lr": 2e-4}}).optim)
+    for step in range(1, 301):
+        model.train()(images, labels).total.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        with torch.no_grad():
+            learned = step % 5 == 0 and model.eval()(images, labels).total < 0.6
+        if learned:
+            break
+    with torch.no_grad():
+        assert [prediction.text for prediction in model.eval().read(images)] == texts
+
+
+@pytest.mark.parametrize("width", [5, 25, 40, 43])
+def test_local_attention_equals_attention_under_a_full_mask(width):
+    torch.manual_seed(0)
+    local, x = LocalAttention(16, 2, (3, 5)), torch.randn(2, 4, width, 16, requires_grad=True)
+    places = list(itertools.product(range(4), range(width)))
+    mask = torch.tensor(
+        [[abs(a - c) <= 1 and abs(b - d) <= 2 for c, d in places] for a, b in places]
+    )
+    ours, reference = local(x), Attention.forward(local, x, mask)
+    torch.testing.assert_close(ours, reference)
+    gradients = [torch.autograd.grad(output.square().sum(), x) for output in (ours, reference)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_ctc_equals_the_sum_over_every_path():
+    logits = torch.randn(1, 4, 3, generator=torch.Generator().manual_seed(0))
+    probabilities = {}
+    for path in itertools.product(range(3), repeat=4):
+        label = tuple(index for index, _ in itertools.groupby(path) if index != BLANK)
+        probability = math.prod(logits[0].softmax(1)[range(4), path].tolist())
+        probabilities[label] = probabilities.get(label, 0) + probability
+    for label in itertools.chain(*(itertools.product((1, 2), repeat=n) for n in range(5))):
+        loss = ctc_losses(logits, Labels.of([list(label)], [True]))
+        assert math.exp(-loss) == pytest.approx(probabilities.get(label, 0), rel=1e-4)
+        assert (frames_needed(list(label)) <= 4) == (label in probabilities)
+    vocab = Vocabulary(("a", "b"))
+    (read,) = best_path(logits, vocab)
+    assert read.confidence == pytest.approx(probabilities[tuple(vocab.encode(read.text))], rel=1e-4)
+
+
+def untrained_vit(**changes):
+    """Sharpened, so that its texts differ by image and end at various lengths."""
+    model = build(SMALL_VIT | changes).eval().requires_grad_(False)
+    for layer in model.decoder.layers:
+        layer.image_query.weight *= 10
+        layer.image_out.weight *= 5
+    return model
+
+
+def uncached_log_probs(model, features, ids):
+    return model.decoder(torch.tensor([[BLANK, *ids]]), *features)[0].log_softmax(1)
+
+
+def test_cached_decoding_gives_the_tokens_of_uncached_decoding():
+    model, images = untrained_vit(max_tokens=40), random_images(24, (16, 32))
+    model.decoder.classifier.bias[BLANK] -= 0.5
+    expected = []
+    for features in zip(*(part[:, None] for part in model.encode(images)), strict=True):
+        ids = []
+        while len(ids) < 40 and (
+            token := int(uncached_log_probs(model, features, ids)[-1].argmax())
+        ):
+            ids.append(token)
+        expected.append(model.vocab.decode(ids))
+    assert [prediction.text for prediction in model.read(images)] == expected
+    assert min(map(len, expected)) < 8 and max(map(len, expected)) > 32
+
+
+def test_a_wide_beam_finds_the_likeliest_text():
+    model, images = untrained_vit(max_tokens=3, beam=64), random_images(6, (16, 32))
+    model.decoder.classifier.bias[BLANK] -= 2
+    texts = [list(ids) for n in range(4) for ids in itertools.product((1, 2, 3), repeat=n)]
+    features = zip(*(part[:, None] for part in model.encode(images)), strict=True)
+    for one, read in zip(features, model.read(images), strict=True):
+
+        def probability(ids, one=one):
+            targets = [*ids, BLANK][:3]
+            return math.exp(uncached_log_probs(model, one, ids)[range(len(targets)), targets].sum())
+
+        best = max(texts, key=probability)
+        assert read.text == model.vocab.decode(best)
+        assert read.confidence == pytest.approx(probability(best), rel=1e-4)
+
+
+@pytest.mark.parametrize("beam", [1, 3])
+def test_a_formula_reads_the_same_alone_and_whatever_its_padding_holds(beam):
+    model, images = untrained_vit(beam=beam, stem=[]), random_images(8, (16, 64))
+    images.extents[:, 1] = torch.arange(4, 36, 4)
+    together = model.read(images)
+    for row, expected in enumerate(together):
+        narrower = Images((images.pixels * images.mask())[[row], :, :32], images.extents[[row]])
+        (alone,) = model.read(narrower)
+        assert alone.text == expected.text
+        assert alone.confidence == pytest.approx(expected.confidence, rel=1e-3)
+    assert len({prediction.text for prediction in together}) > 1
+
+
+@pytest.mark.parametrize("beam", [1, 3])
+@pytest.mark.parametrize(("bias", "length"), [(-1e4, 12), (math.nan, 0)])
+def test_decoding_a_diverged_model_is_bounded(beam, bias, length):
+    model = untrained_vit(beam=beam)
+    model.decoder.classifier.bias[BLANK] = bias
+    assert [len(read.text) for read in model.read(random_images(2, (16, 32)))] == [length] * 2

@@ -1,0 +1,140 @@
+"""What is decided before Ray is involved: resources, the search space and a folder's identity."""
+
+import math
+import subprocess
+import sys
+
+import pytest
+
+from raytrain_ocr import InputError, load_config
+from raytrain_ocr.config.schema import ClusterConfig
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.identity import Resumption, claim
+from raytrain_ocr.orchestration.lock import RunInUse, locked
+from raytrain_ocr.orchestration.preflight import _fault
+from raytrain_ocr.orchestration.resources import Layout, lay_out
+from raytrain_ocr.orchestration.space import Space
+from raytrain_ocr.orchestration.version import code_version
+
+LAPTOP = [{"CPU": 8}]
+GPUS = [{"CPU": 4}, {"CPU": 24, "GPU": 4}, {"CPU": 24, "GPU": 4}]
+
+
+@pytest.mark.parametrize(
+    ("cluster", "nodes", "trials", "expected"),
+    [
+        ({}, LAPTOP, None, Layout(1, 8, 0)),
+        ({"workers": 3}, LAPTOP, None, Layout(3, 2, 0)),
+        ({}, LAPTOP, 4, Layout(1, 2, 0, concurrency=4)),
+        ({"workers": 2}, [{"CPU": 2}], 16, Layout(2, 1, 0, concurrency=1)),
+        ({}, GPUS, None, Layout(8, 6, 1)),
+        ({"workers": 2}, GPUS, 16, Layout(2, 6, 1, concurrency=4)),
+        ({"gpus_per_worker": 0.4}, GPUS, 99, Layout(1, 3, 0.4, concurrency=16)),
+        ({"workers": 4, "device": "gpu", "autoscale": True}, LAPTOP, None, Layout(4, 0, 1)),
+    ],
+)
+def test_the_cluster_is_shared_out(cluster, nodes, trials, expected):
+    assert lay_out(ClusterConfig(**cluster), nodes, trials) == expected
+
+
+def test_a_gpu_that_is_not_there_is_refused_with_the_numbers():
+    with pytest.raises(InputError, match="has 8 CPUs and 0 GPUs"):
+        lay_out(ClusterConfig(device="gpu"), LAPTOP)
+
+
+def space(trials=16, **dimensions):
+    dimensions = {key.replace("__", "."): value for key, value in dimensions.items()}
+    return Space(load_config({"tune": {"trials": trials, "space": dimensions}}))
+
+
+def search(space, error=lambda params: 0.0):
+    earlier = []
+    for number in range(space.trials):
+        params = space.suggest(number, earlier)
+        earlier.append((params, error(params)))
+    return [params for params, _ in earlier]
+
+
+@pytest.mark.parametrize(
+    ("dimensions", "message"),
+    [
+        ({"optim__lrr": {"uniform": [1, 2]}}, r"Did you mean `optim\.lr`"),
+        ({"optim__momentum": {"uniform": [0.5, 2]}}, r"optim\.momentum 2\.0, but"),
+        ({"cluster__workers": {"grid": [1, 2]}}, "cannot be searched"),
+        ({"seed": {"grid": list(range(17))}}, r"17 points, but tune\.trials is 16"),
+    ],
+)
+def test_a_mistake_in_the_space_is_refused(dimensions, message):
+    with pytest.raises(InputError, match=message):
+        space(**dimensions)
+
+
+def test_a_grid_runs_each_point_once_and_choices_are_not_repeated():
+    grid = space(optim__lr={"grid": ["1e-3", "2"]}, model__name={"grid": ["vit", "svtr-tiny"]})
+    assert [tuple(params.values()) for params in search(grid)] == [
+        (0.001, "vit"), (0.001, "svtr-tiny"), (2, "vit"), (2, "svtr-tiny")
+    ]  # fmt: skip
+    assert {params["seed"] for params in search(space(4, seed={"choice": [1, 2, 3, 4]}))} == {
+        1,
+        2,
+        3,
+        4,
+    }
+
+
+def test_an_integer_key_gets_integers():
+    sizes = [
+        p["train.batch_size"] for p in search(space(4, train__batch_size={"uniform": [8, 64]}))
+    ]
+    assert all(type(size) is int and 8 <= size <= 64 for size in sizes)
+
+
+def test_the_search_learns_from_good_and_from_diverged_trials():
+    def error(params):
+        return math.inf if params["optim.lr"] > 0.1 else abs(math.log10(params["optim.lr"]) + 3)
+
+    late = search(space(40, optim__lr={"loguniform": [1e-6, 100]}), error)[20:]
+    assert sum(error(params) < 1 for params in late) >= 10  # Chance would give 5.
+
+
+def test_a_changed_config_is_applied_or_refused_out_loud(tmp_path, caplog):
+    def claim_with(overrides, data="one", begun=True):
+        resumption = Resumption(begun, ("optim.lr",))
+        return claim(
+            Location.of(tmp_path), load_config({}, overrides), {"data.train": data}, resumption
+        )
+
+    caplog.set_level("INFO", "raytrain_ocr")
+    first = claim_with([])
+    assert claim_with(["optim.lr=0.5", "data.train=moved.txt"]) == first
+    assert "optim.lr was 0.001 and is now 0.5" in caplog.text
+    with pytest.raises(InputError, match=r"train\.batch_size was 256 and is now 8"):
+        claim_with(["train.batch_size=8"])
+    with pytest.raises(InputError, match=r"data\.train holds other data"):
+        claim_with([], data="other")
+    assert claim_with([], data="other", begun=False) != first
+    assert "starts afresh" in caplog.text
+
+
+def test_two_processes_cannot_write_one_run_and_a_killed_one_leaves_no_lock(tmp_path):
+    hold = (
+        "import sys; from raytrain_ocr.orchestration.lock import *\n"
+        "with locked(Location.of(sys.argv[1])): print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", hold, tmp_path], **pipes) as holder:
+        holder.stdout.readline()
+        with pytest.raises(RunInUse), locked(Location.of(tmp_path)):
+            pass
+        holder.kill()
+    with locked(Location.of(tmp_path)):
+        pass
+
+
+def test_a_node_names_what_it_lacks(tmp_path):
+    probe, code = Location.of(tmp_path / "probe"), code_version()
+    assert "does not see what the driver wrote" in _fault(probe, [], code)
+    (probe / "driver").write(b"")
+    assert "does not see /no/data" in _fault(probe, [Location.of("/no/data/shards.json")], code)
+    assert "the driver runs" in _fault(probe, [], code | {"torch": "1.0"})
+    assert _fault(probe, [], code) is None

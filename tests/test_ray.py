@@ -1,0 +1,208 @@
+"""Runs and searches on real Ray, recorded in real MLflow."""
+
+import json
+import math
+import os
+import signal
+import time
+
+import pytest
+import ray
+import torch
+from mlflow import MlflowClient
+from support import FAMILIES, fitting, folder_of, packed, small_config, weights_at, write_lines
+
+from raytrain_ocr import InputError, Reader, train, tune
+from raytrain_ocr.config import with_values
+from raytrain_ocr.orchestration.resources import Layout
+from raytrain_ocr.orchestration.workers import Job, fit_on_workers
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+# With SGD, an error in the scale of the gradient shows in the weights; AdamW would hide it.
+EXACT = {"optim": {"name": "sgd", "lr": 0.01, "clip": None}, "train__freeze_batch_norm": True}
+
+
+def mlflow_runs(storage):
+    client = MlflowClient(f"sqlite:///{storage}/mlflow.db")
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    return client, {run.info.run_id: run for run in client.search_runs(experiments)}
+
+
+def assert_cluster_becomes_idle():
+    deadline = time.monotonic() + 60
+    while ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"]:
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+def assert_same_weights(one, other, step=8):
+    torch.testing.assert_close(weights_at(one, step), weights_at(other, step), rtol=1e-4, atol=1e-5)
+
+
+def test_workers_and_accumulation_change_nothing(tmp_path, lines):
+    """One set of workers runs every case, since starting them takes far longer than training."""
+    seven = str(write_lines(tmp_path, 7))
+    references = [
+        small_config(tmp_path, lines, model, name=family, data__val=seven, **EXACT)
+        for family, model in FAMILIES.items()
+    ]
+    cases = [
+        (
+            reference,
+            with_values(reference, {"name": f"{reference.name}-{n}", "train.micro_batch_size": n}),
+        )
+        for reference in references
+        for n in (5, 2)
+    ]
+    poisoned = small_config(tmp_path, lines, name="poisoned", train__log_every=1, train__steps=4)
+    data = packed(references[0])
+    runs = [(config, folder_of(config)) for _, config in cases]
+    poisoned_run = folder_of(poisoned)
+
+    class Cases(Job):
+        def fit_here(self, device, should_stop):
+            from raytrain_ocr.training import group, loop, plan, setup
+            from raytrain_ocr.training.report import Report
+
+            ranks = group.Group.current(device)
+            for config, run in runs:
+                list(loop.fit(config, data, run, ranks))
+
+            made = setup.set_up(poisoned, plan.make_plan(poisoned, data), None, ranks)
+            model, outcomes = made.step.model, []
+            for step in range(4):
+                factor = math.inf if (ranks.rank, step) == (1, 2) else 1
+                hook = model.encoder.register_forward_pre_hook(lambda _, x, f=factor: x[0] * f)
+                skipped = made.step(made.loader.batch(step), step, 0.01)[2].item()
+                hook.remove()
+                finite = all(tensor.isfinite().all() for tensor in model.state_dict().values())
+                outcomes.append([skipped, finite, sum(p.sum().item() for p in model.parameters())])
+            yield Report(4, 4, notes=(json.dumps(ranks.gather(outcomes)),), status="finished")
+
+    (report,) = fit_on_workers(Cases(poisoned, data, poisoned_run, Layout(2, 1, 0)))
+
+    for reference, config in cases:
+        *_, alone = fitting(reference)
+        assert_same_weights(reference, config)
+        scores = Reader(str(folder_of(config))).evaluate(seven)  # From 2 workers, on 1.
+        (on_two,) = fitting(config)
+        assert on_two.saved.best_metrics["samples"] == 7
+        assert on_two.saved.best_metrics | {"unreadable": 0} == pytest.approx(scores)
+        assert on_two.saved.best_metrics == pytest.approx(alone.saved.best_metrics, rel=1e-3)
+
+    first, second = json.loads(report.notes[0])
+    assert first == second
+    assert [(skipped, finite) for skipped, finite, _ in first] == [(0, 1), (0, 1), (1, 1), (0, 1)]
+    assert first[0][2] != first[1][2] == first[2][2] != first[3][2]
+    assert_cluster_becomes_idle()
+
+
+def test_a_run_is_interrupted_resumed_on_more_workers_and_recorded(tmp_path, lines):
+    config = small_config(tmp_path, lines, train__steps=120, **EXACT)
+
+    def interrupt(name, report):
+        if report.step == 4:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(config, interrupt)
+    (interrupted,) = mlflow_runs(tmp_path)[1].values()
+    assert (interrupted.info.status, interrupted.data.tags["status"]) == ("KILLED", "interrupted")
+
+    with pytest.raises(InputError, match="seed was 0 and is now 1"):
+        train(with_values(config, {"seed": 1}))
+    result = train(with_values(config, {"cluster.workers": 2}))
+    assert (result.status, result.step) == ("finished", 120)
+    unbroken = with_values(config, {"name": "unbroken"})
+    list(fitting(unbroken))
+    torch.testing.assert_close(
+        weights_at(config, 120), weights_at(unbroken, 120), rtol=0, atol=1e-3
+    )
+
+    client, runs = mlflow_runs(tmp_path)
+    assert list(runs) == [result.mlflow_run_id] == [interrupted.info.run_id]
+    run = runs[result.mlflow_run_id]
+    assert (run.info.status, run.data.params["optim.lr"]) == ("FINISHED", "0.01")
+    assert run.data.tags["resolved.workers"] == run.data.tags["resumed_with.cluster.workers"] == "2"
+    assert run.data.tags["version.source"]
+    assert run.data.metrics["best/cer"] == result.metrics["cer"]
+    assert (
+        run.data.metrics["train/samples_per_second"]
+        > 0
+        <= run.data.metrics["train/data_wait_share"]
+    )
+    steps = sorted(point.step for point in client.get_metric_history(run.info.run_id, "train/loss"))
+    assert steps == sorted({*range(4, 121, 4), *range(15, 121, 15)})
+    path = f"checkpoints/{os.path.basename(result.best_checkpoint)}"
+    downloaded = client.download_artifacts(run.info.run_id, path, str(tmp_path))
+    assert Reader(downloaded).evaluate(lines)["cer"] == result.metrics["cer"]
+
+    assert train(config) == result
+    with pytest.raises(InputError, match=r"optim\.lr was 0\.01"):  # No step is left to apply it to.
+        train(with_values(config, {"optim.lr": 0.5}))
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_search_tells_a_sane_rate_from_a_wild_one(tmp_path, lines, workers):
+    space = {"optim.lr": {"grid": ["10000", "0.002"]}}
+    config = small_config(
+        tmp_path, lines, tune__space=space, cluster__workers=workers, train__log_every=8,
+        train__steps=40,
+    )  # fmt: skip
+    result = tune(config)
+    sane, wild = result.trials
+    assert (sane.status, sane.params, result.best) == ("finished", {"optim.lr": 0.002}, sane)
+    assert (wild.status, wild.step, wild.params) == ("diverged", 8, {"optim.lr": 10000})
+
+    _, runs = mlflow_runs(tmp_path)
+    parent, good, bad = (runs.pop(r.mlflow_run_id) for r in (result, sane, wild))
+    assert not runs
+    assert [run.info.status for run in (parent, good, bad)] == ["FINISHED", "FINISHED", "FAILED"]
+    assert {run.data.tags["mlflow.parentRunId"] for run in (good, bad)} == {parent.info.run_id}
+    assert (bad.data.tags["status"], bad.data.tags["reason"]) == ("diverged", wild.reason)
+    assert good.data.tags["resolved.workers"] == str(workers)
+    assert parent.data.tags["best_checkpoint"] == sane.best_checkpoint
+    assert Reader(tmp_path / "run/search").evaluate(lines)["cer"] == sane.metrics["cer"]
+    assert_cluster_becomes_idle()
+
+
+def test_a_search_resumes_extends_and_prunes(tmp_path, lines):
+    space = {"optim.lr": {"grid": [0.02, 1e-6]}, "optim.momentum": {"uniform": [0.8, 0.9]}}
+    config = small_config(
+        tmp_path, lines, tune={"space": space, "trials": 3, "concurrency": 1},
+        train={"steps": 160, "validate_every": 40},
+    )  # fmt: skip
+
+    def interrupt(name, report):
+        if (name, report.step) == ("trial-002", 40):
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        tune(config, interrupt)
+    _, before = mlflow_runs(tmp_path)
+    assert len(before) == 4
+    assert "RUNNING" not in {run.info.status for run in before.values()}
+
+    first_steps = {}
+    more = with_values(config, {"tune.trials": 4})
+    result = tune(more, lambda name, report: first_steps.setdefault(name, report.step))
+    assert list(first_steps) == ["trial-002", "trial-003"]
+    assert first_steps["trial-002"] >= 40
+    by_name = {trial.name: trial for trial in result.trials}
+    assert len({trial.params["optim.momentum"] for trial in result.trials}) == 4
+    for slow in (by_name["trial-001"], by_name["trial-003"]):
+        assert (slow.status, slow.step) == ("pruned", 40)
+        assert Reader(slow.best_checkpoint).evaluate(lines)["cer"] == slow.metrics["cer"]
+    assert result.best.metrics["cer"] == min(trial.metrics["cer"] for trial in result.trials)
+    _, after = mlflow_runs(tmp_path)
+    assert len(after) == 5
+    assert set(before) < set(after)
+    with pytest.raises(InputError, match=r"train\.steps was 160"):
+        tune(with_values(more, {"train.steps": 200}))
+
+
+def test_what_can_never_fit_is_refused_and_leaves_no_run_open(tmp_path, lines):
+    with pytest.raises(InputError, match=r"5000 workers .* can never fit"):
+        train(small_config(tmp_path, lines, cluster__workers=5000))
+    assert [run.info.status for run in mlflow_runs(tmp_path)[1].values()] == ["FAILED"]

@@ -1,0 +1,85 @@
+"""The journal and its writer, against real MLflow."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+from mlflow import MlflowClient
+
+from raytrain_ocr import load_config
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration import tracking
+from raytrain_ocr.orchestration.identity import Resumption, claim
+from raytrain_ocr.orchestration.tracking import Tracker
+from raytrain_ocr.orchestration.ui import close_abandoned_runs
+
+
+def begin(tmp_path, **values):
+    config, run = load_config({"storage": str(tmp_path), **values}), Location.of(tmp_path / "run")
+    claim(run, config, {}, Resumption(begun=False))
+    tracker = Tracker(config, run)
+    tracker.journal.start("key", "a name", None, config.public(), {})
+    return tracker
+
+
+def steps_logged(client, run_id):
+    return sorted(point.step for point in client.get_metric_history(run_id, "loss"))
+
+
+def test_a_server_that_was_down_gets_every_record(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(tracking, "FAILING_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    uri = f"http://127.0.0.1:{port}"
+    settings = {"uri": uri.replace("//", "//me:secret@")}
+    tracker = begin(tmp_path, tracking=settings)
+    for step in range(1200):
+        tracker.journal.log("key", step, {"loss": 1.0}, {})
+    tracker.close()
+    assert "has not had every record" in caplog.text
+    assert "secret" not in caplog.text + tracker.journal.path.read_text()
+
+    tracker = begin(tmp_path, tracking=settings)
+    tracker.journal.end("key", "FINISHED", {}, None)
+    command = [sys.executable, "-m", "mlflow", "server", "--port", str(port), "--workers", "1"]
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    server = subprocess.Popen(command, cwd=tmp_path, env=environment, start_new_session=True)
+    try:
+        for _ in range(240):
+            with contextlib.suppress(OSError), urllib.request.urlopen(f"{uri}/health"):
+                break
+            time.sleep(0.5)
+        monkeypatch.undo()
+        tracker.close()
+        client = MlflowClient(uri)
+        assert steps_logged(client, tracker.run_id("key")) == list(range(1200))
+        assert client.get_run(tracker.run_id("key")).info.status == "FINISHED"
+        assert [file.path for file in client.list_artifacts(tracker.run_id("key"))] == [
+            "config.yaml"
+        ]
+    finally:
+        os.killpg(server.pid, 9)
+        server.wait()
+
+
+def test_a_killed_run_is_closed_and_a_deleted_experiment_gets_everything_again(tmp_path):
+    tracker = begin(tmp_path)
+    tracker.journal.log("key", 1, {"loss": 1.0}, {})
+    tracker.close()
+    with tracker.journal.path.open("a") as journal:
+        journal.write('{"kind": "lo')
+    client, first = MlflowClient(tracker.uri), tracker.run_id("key")
+    assert client.get_run(first).info.status == "RUNNING"
+    close_abandoned_runs(Location.of(tmp_path))
+    assert client.get_run(first).info.status == "KILLED"
+
+    client.delete_experiment(client.get_run(first).info.experiment_id)
+    tracker = begin(tmp_path)
+    tracker.journal.log("key", 2, {"loss": 1.0}, {})
+    tracker.close()
+    assert tracker.run_id("key") != first
+    assert steps_logged(client, tracker.run_id("key")) == [1, 2]
