@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint drill
 
 install: .venv/.installed
 
@@ -21,3 +21,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs root, sshd, rsync and SeaweedFS; see docs/cluster.md.
+drill: install
+	.ci/sealed $(BIN)/python tests/drill/drill.py $(PARTS)

@@ -14,6 +14,7 @@ model:
   mlp_ratio: 1.5
   max_tokens: 200
   ctc_weight: 0.3
+  beam: 3
   image:
     sizes: [
       [24, 128], [24, 192], [24, 256], [24, 352], [24, 496],
@@ -25,5 +26,5 @@ data:
   train: formulas/train.txt
   val: formulas/val.txt
   augment: none
-train: {epochs: 4, batch_size: 16, metric: bleu}
+train: {epochs: 4, batch_size: 16, metric: bleu, validate_every: 1066}
 optim: {name: muon, lr: 4.0e-3, warmup: 0.03, clip: 1.0}

@@ -171,11 +171,11 @@ def test_a_search_resumes_extends_and_prunes(tmp_path, lines):
     space = {"optim.lr": {"grid": [0.02, 1e-6]}, "optim.momentum": {"uniform": [0.8, 0.9]}}
     config = small_config(
         tmp_path, lines, tune={"space": space, "trials": 3, "concurrency": 1},
-        train={"steps": 160, "validate_every": 40},
+        train={"steps": 160, "validate_every": 40}, optim__name="muon",
     )  # fmt: skip
 
     def interrupt(name, report):
-        if (name, report.step) == ("trial-002", 40):
+        if (name, report.step) == ("trial-002", 40) and report.saved:
             os.kill(os.getpid(), signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):

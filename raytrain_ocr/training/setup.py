@@ -1,5 +1,6 @@
 """Puts a plan on one rank's device, from the newest checkpoint if there is one."""
 
+import socket
 from dataclasses import dataclass, replace
 
 import torch
@@ -55,6 +56,7 @@ def set_up(config: Config, plan: Plan, resumed: Checkpoint | None, group: Group)
     settings = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "workers": group.size,
+        "hosts": ", ".join(sorted(set(group.gather(socket.gethostname())))),
         "threads": torch.get_num_threads(),
         "precision": precision,
         "micro_batch_size": micro,

@@ -1,0 +1,54 @@
+# AWS: a head that stays, and spot GPU workers that come and go with the trials.
+# Checked against Ray's schema, but never launched. Edit the lines marked EDIT; see docs/cluster.md.
+cluster_name: raytrain-ocr
+max_workers: 8
+idle_timeout_minutes: 10
+provider:
+  type: aws
+  region: us-west-2  # EDIT
+  cache_stopped_nodes: false
+auth: {ssh_user: ubuntu}
+head_node_type: head
+available_node_types:
+  head:
+    resources: {}
+    node_config: &machine
+      InstanceType: m6i.2xlarge
+      ImageId: ami-00000000000000000  # EDIT: Ubuntu 24.04 with the NVIDIA driver.
+      # Without a group of your own, Ray makes one that opens SSH to the world.
+      SecurityGroupIds: [sg-00000000000000000]  # EDIT: admits itself, and SSH from you alone.
+      IamInstanceProfile: {Name: raytrain-ocr-head}  # EDIT: may use the bucket and start workers.
+      MetadataOptions: {HttpTokens: required}
+      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, Encrypted: true}}]
+  spot-gpu:
+    min_workers: 0
+    max_workers: 8
+    resources: {}
+    node_config:
+      <<: *machine
+      InstanceType: g6.2xlarge
+      IamInstanceProfile: {Name: raytrain-ocr-worker}  # EDIT: may use the bucket.
+      InstanceMarketOptions: {MarketType: spot}
+setup_commands:
+  - sudo apt-get update -q && sudo apt-get install -qy python3-venv python3-dev g++
+  - >-  # EDIT the bucket.
+    bash ~/.raytrain_ocr/setup.sh storage=s3://my-bucket/runs
+    cluster.autoscale=true cluster.device=gpu tune.concurrency=8
+
+auth_mode: token
+file_mounts:
+  ~/.raytrain_ocr/project/raytrain_ocr: raytrain_ocr
+  ~/.raytrain_ocr/project/experiments: experiments
+  ~/.raytrain_ocr/project/pyproject.toml: pyproject.toml
+  ~/.raytrain_ocr/project/README.md: README.md
+  ~/.raytrain_ocr/setup.sh: cluster/setup.sh
+rsync_exclude: [__pycache__]
+head_setup_commands: [python -m pip install --quiet boto3]
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; ray start --head --port=6379 --dashboard-host=127.0.0.1
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Installs the project on one node. The arguments are key=value defaults for every run on it.
+set -euo pipefail
+base=$HOME/.raytrain_ocr
+
+[[ -d $base/venv ]] || "${PYTHON:-python3}" -m venv "$base/venv"
+"$base/venv/bin/python" -m pip install --quiet --editable "$base/project"
+
+{
+  printf 'export PATH=%q:$PATH\n' "$base/venv/bin"
+  printf 'export RAYTRAIN_OCR_DEFAULTS=%q\n' "${*@Q}"
+  echo 'export RAY_USAGE_STATS_ENABLED=0'
+} >"$base/environment"
+# Ray runs each command in a shell that has read this file.
+line='source ~/.raytrain_ocr/environment'
+grep -qsxF "$line" ~/.bashrc || printf '\n%s\n' "$line" >>~/.bashrc
