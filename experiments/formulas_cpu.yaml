@@ -26,5 +26,5 @@ data:
   train: formulas/train.txt
   val: formulas/val.txt
   augment: none
-train: {epochs: 4, batch_size: 16, metric: bleu, validate_every: 1066}
+train: {steps: 3750, batch_size: 16, metric: bleu, validate_every: 1250}
 optim: {name: muon, lr: 4.0e-3, warmup: 0.03, clip: 1.0}

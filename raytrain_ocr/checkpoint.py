@@ -48,7 +48,9 @@ class Checkpoint:
             manifest = json.loads((folder / MANIFEST).read())
             check_format(manifest, FORMAT_VERSION, folder)
             config = load_config(manifest["config"])
-            vocab = Vocabulary(tuple(manifest["tokens"]), config.model.tokenizer)
+            vocab = Vocabulary(
+                tuple(manifest["tokens"]), config.model.tokenizer, config.model.direction
+            )
             progress = Progress(**manifest["progress"])
             return cls(folder, config, vocab, progress, manifest["checksums"])
         except (FileNotFoundError, ValueError, KeyError, TypeError):

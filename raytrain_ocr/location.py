@@ -19,6 +19,8 @@ T = TypeVar("T")
 S3 = "s3://"
 OUTAGE_SECONDS = 600
 PARTIAL = ".partial-"
+_DISK = fs.LocalFileSystem()
+_PASSING_ERRORS = ("NETWORK_CONNECTION", "SERVICE_UNAVAILABLE", "INTERNAL_FAILURE", "SLOW_DOWN")
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Location:
 
     @property
     def filesystem(self) -> tuple[fs.FileSystem, str]:
-        return _bucket(self._key.split("/")[0]) if self.remote else fs.LocalFileSystem(), self._key
+        return _bucket(self._key.split("/")[0]) if self.remote else _DISK, self._key
 
     @property
     def _key(self) -> str:
@@ -80,9 +82,15 @@ class Location:
         return bool(self.info().type == fs.FileType.Directory)
 
     def children(self) -> list["Location"]:
-        selector = fs.FileSelector(self._key, allow_not_found=True)
-        found = self._call(lambda system: system.get_file_info(selector))
-        return [self / name for name in sorted(entry.base_name for entry in found)]
+        return [self / entry.base_name for entry in self._entries()]
+
+    def folders(self) -> list["Location"]:
+        return [self / entry.base_name for entry in self._entries() if not entry.is_file]
+
+    def walk(self) -> list[str]:
+        """The relative path of every file in and below this folder."""
+        files = (entry.path for entry in self._entries(recursive=True) if entry.is_file)
+        return [os.path.relpath(path, self._key) for path in files]
 
     def read(self) -> bytes:
         if not self.remote:
@@ -132,6 +140,11 @@ class Location:
         elif self.exists():
             self._call(lambda system: system.delete_file(self._key))
 
+    def _entries(self, recursive: bool = False) -> list[fs.FileInfo]:
+        selector = fs.FileSelector(self._key, allow_not_found=True, recursive=recursive)
+        found = self._call(lambda system: system.get_file_info(selector))
+        return sorted(found, key=lambda entry: entry.path)
+
     def _partial(self) -> "Location":
         return self.parent / f"{PARTIAL}{uuid.uuid4().hex}"
 
@@ -147,9 +160,6 @@ class Location:
                 if not (self.remote and passing) or time.monotonic() > deadline:
                     raise
                 time.sleep(2)
-
-
-_PASSING_ERRORS = ("NETWORK_CONNECTION", "SERVICE_UNAVAILABLE", "INTERNAL_FAILURE", "SLOW_DOWN")
 
 
 @cache
@@ -168,6 +178,11 @@ def _bucket(name: str) -> fs.FileSystem:
 def _upload(system: fs.FileSystem, key: str, data: bytes) -> None:
     with system.open_output_stream(key, compression=None) as stream:
         stream.write(data)
+
+
+def require_empty(folder: Location) -> None:
+    if folder.exists() and (not folder.is_folder() or folder.children()):
+        raise InputError(f"{folder} exists already. Give a new folder.")
 
 
 def read_text(file: Location, encoding: str = "utf-8", setting: str | None = None) -> str:

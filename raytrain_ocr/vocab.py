@@ -1,12 +1,14 @@
 """Text to class ids and back."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 Tokenizer = Literal["characters", "words", "latex"]
+Direction = Literal["ltr", "rtl"]
 
 # CTC's blank, and a decoder's start and end. Tokens follow from 1.
 BLANK = 0
@@ -43,6 +45,7 @@ _TOKENIZERS: dict[Tokenizer, tuple[Callable[[str], list[str]], Callable[[Sequenc
 class Vocabulary:
     tokens: tuple[str, ...]
     tokenizer: Tokenizer = "characters"
+    direction: Direction = "ltr"
 
     @classmethod
     def from_labels(cls, labels: Iterable[str], tokenizer: Tokenizer) -> "Vocabulary":
@@ -64,8 +67,26 @@ class Vocabulary:
         return _TOKENIZERS[self.tokenizer][1](tokens)
 
     def encode(self, text: str) -> list[int]:
-        """Raises KeyError for a token outside the vocabulary."""
-        return [self.ids[token] for token in self.split(text)]
+        """From left to right in the image. Raises KeyError for an unknown token."""
+        return [self.ids[token] for token in self._reordered(self.split(text))]
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self.join(self.split(self.join([self.tokens[index - 1] for index in ids])))
+        tokens = self._reordered([self.tokens[index - 1] for index in ids])
+        return self.join(self.split(self.join(tokens)))
+
+    def _reordered(self, tokens: list[str]) -> list[str]:
+        return _mirrored(tokens) if self.direction == "rtl" else tokens
+
+
+# Right-to-left, left-to-right, digit, and what may stand inside a number.
+_BIDI_KINDS = {"R": "R", "AL": "R", "L": "L", "EN": "D", "AN": "D", "CS": "S", "ES": "S"}
+
+
+def _mirrored(tokens: list[str]) -> list[str]:
+    """Reverses all but numbers and stretches of Latin. Done twice, it changes nothing."""
+    kinds = "".join(_BIDI_KINDS.get(unicodedata.bidirectional(t[0]), "N") for t in tokens)
+    pieces = []
+    for stretch in re.finditer(r"R|[^R]+", kinds):
+        pattern = re.compile(r"[LD](?:.*[LD])?|." if "L" in stretch[0] else r"D(?:S?D)*|.")
+        pieces += [tokens[slice(*run.span())] for run in pattern.finditer(kinds, *stretch.span())]
+    return [token for piece in reversed(pieces) for token in piece]

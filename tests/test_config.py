@@ -25,7 +25,7 @@ def test_yaml_does_not_guess_types(tmp_path):
     text = "\ufeffname: no\r\nseed: 0123\r\nstorage: 007\r\noptim: {lr: 1e-3}\r\ntrain:\r\n"
     config = from_text(tmp_path, text, ["data.train=a #1: b.txt"])
     assert (config.name, config.seed, config.storage, config.optim.lr) == ("no", 123, "007", 0.001)
-    assert config.data.train == ["a #1: b.txt"]
+    assert config.data.train[0].path == "a #1: b.txt"
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from raytrain_ocr.training.plan import make_plan
 @given(st.lists(st.integers(0, 3), min_size=1), st.integers(1, 20), st.integers(0, 3))
 def test_an_epoch_shows_each_sample_once_in_batches_of_one_bucket(buckets, batch_size, epoch):
     buckets = np.array(buckets)
-    sampler = Sampler(np.arange(len(buckets)), buckets, batch_size, seed=0)
+    sampler = Sampler(np.arange(len(buckets)), buckets, np.ones(len(buckets)), batch_size, seed=0)
     first = epoch * sampler.steps_per_epoch
     batches = [sampler.batch(first + n) for n in range(sampler.steps_per_epoch)]
     assert sorted(np.concatenate([rows for _, rows in batches])) == list(range(len(buckets)))
@@ -24,7 +24,11 @@ def test_an_epoch_shows_each_sample_once_in_batches_of_one_bucket(buckets, batch
 
 def test_the_order_depends_on_seed_and_epoch_alone():
     def batch(seed, step):
-        return Sampler(np.arange(100), np.zeros(100, int), 50, seed).batch(step)[1].tolist()
+        return (
+            Sampler(np.arange(100), np.zeros(100, int), np.ones(100), 50, seed)
+            .batch(step)[1]
+            .tolist()
+        )
 
     assert batch(0, 2) == batch(0, 2)
     assert len({frozenset(batch(*at)) for at in [(0, 0), (0, 2), (1, 0)]}) == 3

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from raytrain_ocr.cli import output
+from raytrain_ocr.cli import data_commands, import_commands, output
+from raytrain_ocr.cli.arguments import CheckpointPath, ConfigFile, Data, Json, Overrides
 from raytrain_ocr.errors import RunError
 
 app = typer.Typer(
@@ -16,12 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file.")]
-CheckpointPath = Annotated[str, typer.Argument(help="A checkpoint, or the folder of a run.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=0.002.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+app.add_typer(data_commands.app, name="data")
+app.add_typer(import_commands.app, name="import")
 
 
 @app.command()
@@ -51,7 +48,7 @@ def tune(config: ConfigFile, overrides: Overrides = None, as_json: Json = False)
 @app.command("eval")
 def evaluate(
     checkpoint: CheckpointPath,
-    data: Annotated[str, typer.Argument(help="Labelled images.")],
+    data: Data,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:

@@ -60,7 +60,7 @@ def with_values(config: Config, changes: Mapping[str, Any]) -> Config:
     if changes.get("model.name", config.model.name) != config.model.name:
         # Another preset, with only what the user had changed in the old one.
         preset = flatten(PRESETS[config.model.name].model_dump())
-        own = {k: v for k, v in flatten(values.pop("model")).items() if v != preset[k]}
+        own = {k: v for k, v in flatten(values.pop("model")).items() if v != preset.get(k)}
         _assign(values, "model", own)
     return load_config(values, changes)
 
@@ -89,10 +89,11 @@ def _parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
-    """Sections merge. The search space, and each of its keys, is replaced whole."""
+    """Sections merge. A source, the search space and each of its keys are replaced whole."""
     if key.count(".") > MAX_DEPTH:
         raise InputError(f"A key is nested deeper than the limit of {MAX_DEPTH} levels.")
-    if isinstance(value, Mapping) and not f"{key}.".startswith(f"{SPACE}."):
+    whole = key in ("data.train", "data.val") or f"{key}.".startswith(f"{SPACE}.")
+    if isinstance(value, Mapping) and not whole and (value or "." not in key):
         for inner, item in value.items():
             _assign(values, f"{key}.{inner}", item)
         return
@@ -132,7 +133,7 @@ def _validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
 def _key_of(error: ErrorDetails) -> str:
     """The dotted key, without list positions or the names of a union's members."""
     if error["type"] == "extra_forbidden":
-        return ".".join(map(str, error["loc"]))
+        return ".".join(part for part in error["loc"] if isinstance(part, str))
     parts = [part for part in error["loc"] if isinstance(part, str)]
     return ".".join(part for part in parts if part != "bool" and not set(part) & set("[-"))
 

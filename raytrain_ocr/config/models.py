@@ -4,10 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from raytrain_ocr.vocab import Tokenizer
+from raytrain_ocr.vocab import Direction, Tokenizer
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
+Margin = Annotated[float, Field(ge=0, lt=0.5)]
 Pair = tuple[PositiveInt, PositiveInt]
 Side = Annotated[int, Field(ge=4, le=4096)]
 Mixer = Literal["global", "local", "conv", "conv2", "residual"]
@@ -19,7 +20,9 @@ class Section(BaseModel):
 
 class ImageConfig(Section):
     sizes: list[tuple[Side, Side]] = Field(min_length=1)
-    fit: Literal["stretch", "pad", "keep"] = "stretch"
+    fit: Literal["stretch", "round", "pad", "keep"] = "stretch"
+    resample: Literal["auto", "linear", "bicubic"] = "auto"
+    rotate_tall: Annotated[float, Field(ge=1)] | None = None
     scale: Positive = 1.0
     widen: Positive = 1.0
     channels: Annotated[int, Field(ge=1, le=3)] = 3
@@ -36,6 +39,14 @@ class RecognizerConfig(Section):
     name: str
     image: ImageConfig
     tokenizer: Tokenizer = "characters"
+    direction: Direction = "ltr"
+
+
+class RectifierConfig(Section):
+    size: tuple[Side, Side] = (32, 100)
+    points: Annotated[int, Field(ge=4, le=200, multiple_of=2)] = 20
+    margins: tuple[Margin, Margin] = (0.05, 0.05)
+    align_corners: bool = True
 
 
 class SvtrConfig(RecognizerConfig):
@@ -47,8 +58,11 @@ class SvtrConfig(RecognizerConfig):
     strides: list[Pair]
     norm: Literal["pre", "post"]
     positions: bool
-    head: Literal["pool", "columns"]
+    head: Literal["pool", "columns", "context"]
     out_dim: PositiveInt = 192
+    context_dim: Annotated[int, Field(gt=0, multiple_of=8)] = 256
+    context_depth: PositiveInt = 2
+    rectifier: RectifierConfig | None = None
     frames: PositiveInt | None = None
     mlp_ratio: Positive = 4.0
     drop_path: Share = 0.1

@@ -1,6 +1,7 @@
 """Every key outside `model`, with its default. docs/config.md says what each means."""
 
 import codecs
+import os
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -11,6 +12,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -33,23 +35,67 @@ def _without_credentials(place: str) -> str:
 
 
 Place = Annotated[str, Field(min_length=1), AfterValidator(_without_credentials)]
+Format = Literal[
+    "tab",
+    "space",
+    "icdar",
+    "table",
+    "json",
+    "jsonl",
+    "parquet",
+    "lmdb",
+    "pairs",
+    "names",
+    "numbered",
+]
+
+
+class SourceConfig(Section):
+    """A source may be written as its path alone."""
+
+    path: Place
+    weight: Annotated[float, Field(gt=0, le=1000)] = 1.0
+    root: Place | None = None
+    format: Format | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, given: Any) -> Any:
+        return {"path": os.fspath(given)} if isinstance(given, str | os.PathLike) else given
+
+    @model_serializer(mode="wrap")
+    def _as_short_as_may_be(self, _: Any) -> Any:
+        fields = type(self).model_fields
+        given = {name: value for name, value in self if value != fields[name].default}
+        return given if len(given) > 1 else self.path
+
+
 Sources = Annotated[
-    list[Place],
+    list[SourceConfig],
     Field(min_length=1),
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
 ]
 
 
 class DataConfig(Section):
-    train: Sources = Field(default_factory=lambda: [SYNTHETIC])
+    train: Sources = Field(default_factory=lambda: [SourceConfig(path=SYNTHETIC)])
     val: Sources | None = None
     root: Place | None = None
+    format: Format | None = None
+    columns: tuple[str, str] | None = None
     encoding: str = "utf-8"
     dictionary: Place | None = None
     space: bool | Auto = "auto"
     augment: Literal["light", "strong", "none"] = "light"
     max_unreadable: Annotated[float, Field(ge=0, le=1)] = 0.05
     synthetic_samples: PositiveInt = 16_000
+
+    @field_validator("val")
+    @classmethod
+    def _counts_once(cls, sources: list[SourceConfig] | None) -> list[SourceConfig] | None:
+        if any(source.weight != 1 for source in sources or ()):
+            raise ValueError("validation counts each sample once, so a weight has no place here")
+        return sources
 
     @field_validator("encoding")
     @classmethod

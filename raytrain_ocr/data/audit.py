@@ -8,7 +8,7 @@ import numpy as np
 
 from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.canvas import Size, buckets_of
-from raytrain_ocr.data.dataset import Dataset, Rows
+from raytrain_ocr.data.dataset import Rows, Split
 from raytrain_ocr.vocab import Vocabulary
 
 CASES_NAMED = 3
@@ -45,9 +45,8 @@ class Audit:
         return "\n".join(lines)
 
 
-def audit(
-    dataset: Dataset, rows: Rows, vocab: Vocabulary, image: ImageConfig, too_long: LengthCheck
-) -> Audit:
+def audit(split: Split, vocab: Vocabulary, image: ImageConfig, too_long: LengthCheck) -> Audit:
+    dataset, rows = split
     result = Audit(len(rows))
     buckets = buckets_of(dataset.column("height"), dataset.column("width"), image)
     usable = np.zeros(len(dataset), bool)
@@ -78,3 +77,14 @@ def audit(
                 result.cases.setdefault(kind, []).append(f"{dataset.origin(row)}: {detail}")
     result.usable = np.flatnonzero(usable)
     return result
+
+
+def describe_overlap(train: Split, val: Split) -> list[str]:
+    trained_on = train.dataset.column("fingerprint")[train.rows]
+    seen = np.isin(val.dataset.column("fingerprint"), trained_on) & val.dataset.readable
+    if not len(repeated := val.rows[seen[val.rows]]):
+        return []
+    return [
+        f"{len(repeated):,} validation images are in the training data too, which flatters the "
+        f"scores. The first: {val.dataset.origin(repeated[0])}"
+    ]

@@ -12,6 +12,8 @@ from raytrain_ocr.data.canvas import Size, buckets_of, place
 from raytrain_ocr.data.dataset import Dataset, Rows
 from raytrain_ocr.data.images import Pixels, decode
 
+_BYTES_PER_ENTRY = 400  # Of the Python objects around a cached image.
+
 
 class Images(NamedTuple):
     pixels: Tensor  # (batch, height, width, channels), 0 to 255
@@ -73,6 +75,6 @@ class ImageStore:
         pixels = decode(self.dataset.value("image", row), self.image.channels)
         placed = place(pixels, self.image.sizes[self.buckets[row]], self.image)
         if self._room > 0:
-            self._room -= placed[0].nbytes
+            self._room -= placed[0].nbytes + _BYTES_PER_ENTRY
             self._cache[row] = placed
         return placed

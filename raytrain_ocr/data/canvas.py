@@ -3,6 +3,7 @@
 import cv2
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from PIL import Image
 
 from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.images import Pixels
@@ -12,13 +13,18 @@ Size = tuple[int, int]
 
 def buckets_of(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) -> NDArray[np.int16]:
     """Each image's index in `image.sizes`."""
-    height = np.maximum(np.asarray(heights), 1) * image.scale
-    width = np.maximum(np.asarray(widths), 1) * image.scale * image.widen
+    height, width = (np.maximum(np.asarray(side), 1) * image.scale for side in (heights, widths))
+    if image.rotate_tall:
+        tall = height >= image.rotate_tall * width
+        height, width = np.where(tall, width, height), np.where(tall, height, width)
+    width = width * image.widen
     best, lowest = np.zeros(height.shape, np.int16), np.full(height.shape, np.inf)
     for index, (canvas_height, canvas_width) in enumerate(image.sizes):
         spare_width = np.log(canvas_width / canvas_height * height / width)
         if image.fit == "stretch":
             cost = np.abs(spare_width)
+        elif image.fit == "round":
+            cost = np.abs(np.round(width / height) - round(canvas_width / canvas_height))
         elif image.fit == "pad":  # Any amount of padding is better than squeezing.
             cost = np.where(spare_width > -1e-9, spare_width, 1e3 - spare_width)
         else:  # The least shrinking, and then the least area.
@@ -31,20 +37,28 @@ def buckets_of(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) -> NDA
 
 def place(pixels: Pixels, canvas: Size, image: ImageConfig) -> tuple[Pixels, Size]:
     """The image in the top left of the canvas, and the height and width that it covers."""
+    if image.rotate_tall and pixels.shape[0] >= image.rotate_tall * pixels.shape[1]:
+        pixels = np.rot90(pixels)
     height, width = extent = _extent(pixels.shape[0], pixels.shape[1] * image.widen, canvas, image)
-    # Linear sampling skips pixels, and so thin strokes, when it shrinks by more than half.
-    shrinks = height * 2 <= pixels.shape[0] or width * 2 <= pixels.shape[1]
-    method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
-    resized = cv2.resize(pixels, (width, height), interpolation=method)
     placed = np.zeros((*canvas, image.channels), np.uint8)
-    placed[:height, :width] = resized.reshape(height, width, image.channels)
+    placed[:height, :width] = _resize(pixels, height, width, image.resample).reshape(*extent, -1)
     return placed, extent
 
 
+def _resize(pixels: Pixels, height: int, width: int, resample: str) -> Pixels:
+    if resample == "bicubic":  # Pillow's, which OpenOCR's weights were trained on.
+        plain = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        return np.asarray(plain.resize((width, height), Image.Resampling.BICUBIC))
+    # Linear sampling skips pixels, and so thin strokes, when it shrinks by more than half.
+    skips = height * 2 <= pixels.shape[0] or width * 2 <= pixels.shape[1]
+    method = cv2.INTER_AREA if skips and resample == "auto" else cv2.INTER_LINEAR
+    return np.asarray(cv2.resize(pixels, (width, height), interpolation=method))
+
+
 def _extent(height: float, width: float, canvas: Size, image: ImageConfig) -> Size:
-    if image.fit == "stretch":
+    if image.fit in ("stretch", "round"):
         return canvas
     if image.fit == "pad":
-        return canvas[0], min(int(np.ceil(canvas[0] * width / height)), canvas[1])
+        return canvas[0], min(int(np.ceil(canvas[0] * (width / height))), canvas[1])
     scale = min(image.scale, canvas[0] / height, canvas[1] / width)
     return max(round(height * scale), 1), max(round(width * scale), 1)

@@ -7,9 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from raytrain_ocr.location import Location
+
 Pixels = NDArray[np.uint8]
 
 MAX_PIXELS = 40_000_000
+MAX_FILE_BYTES = 128 * 2**20
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".pgm", ".ppm")
 # Pillow would hand some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
@@ -20,6 +23,18 @@ warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 class UnreadableImage(Exception):
     """The message completes "the image ..."."""
+
+
+def read_image_file(file: Location) -> bytes:
+    try:
+        info = file.info()
+        if not info.is_file:
+            raise UnreadableImage(f"is missing (tried {file})")
+        if info.size > MAX_FILE_BYTES:
+            raise UnreadableImage(f"is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+        return file.read()
+    except (OSError, ValueError) as error:
+        raise UnreadableImage(f"cannot be opened ({str(error)[-200:]})") from None
 
 
 def decode(data: bytes, channels: int) -> Pixels:

@@ -7,7 +7,7 @@ from raytrain_ocr.location import Location
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    image: Location | bytes
-    label: str
     name: str  # The image, as the source calls it.
+    label: str
     line: int | None = None
+    image: Location | bytes | None = None  # None until `name` has been looked for.

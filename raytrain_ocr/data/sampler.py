@@ -1,6 +1,7 @@
 """Which samples make up step n. The answer depends on the seed and n alone."""
 
 import math
+from collections import defaultdict
 from functools import lru_cache
 
 import numpy as np
@@ -10,21 +11,35 @@ from raytrain_ocr.data.dataset import Rows
 
 
 class Sampler:
-    """An epoch shows each row once. A batch comes from one bucket.
+    """An epoch shows each row as often as its weight says. A batch comes from one bucket.
 
     A bucket is cut into equal batches of at most `batch_size`, so that it has one shape and no
     step rests on a last few samples.
     """
 
-    def __init__(self, rows: Rows, buckets: NDArray[np.int16], batch_size: int, seed: int) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        buckets: NDArray[np.int16],
+        weights: NDArray[np.float32],
+        batch_size: int,
+        seed: int,
+    ) -> None:
         self.seed = seed
-        self.members = {int(b): rows[buckets[rows] == b] for b in np.unique(buckets[rows])}
-        self._batches = {b: math.ceil(len(rows) / batch_size) for b, rows in self.members.items()}
+        # By bucket: the rows of each weight, and how many of them an epoch shows.
+        self._groups: dict[int, list[tuple[Rows, int]]] = defaultdict(list)
+        for weight in np.unique(weights[rows]):
+            alike = rows[weights[rows] == weight]
+            for bucket in np.unique(buckets[alike]):
+                group = alike[buckets[alike] == bucket]
+                self._groups[int(bucket)].append((group, max(round(len(group) * float(weight)), 1)))
+        self._shown = {b: sum(count for _, count in groups) for b, groups in self._groups.items()}
+        self._batches = {b: math.ceil(shown / batch_size) for b, shown in self._shown.items()}
         self.steps_per_epoch = sum(self._batches.values())
         self._epoch = lru_cache(maxsize=2)(self._shuffle)
 
     def batch_size(self, bucket: int) -> int:
-        return math.ceil(len(self.members[bucket]) / self._batches[bucket])
+        return math.ceil(self._shown[bucket] / self._batches[bucket])
 
     def batch(self, step: int) -> tuple[int, Rows]:
         """The bucket and rows of a step, counted from 0."""
@@ -33,9 +48,10 @@ class Sampler:
 
     def _shuffle(self, epoch: int) -> list[tuple[int, Rows]]:
         chance = np.random.default_rng([self.seed, 0, epoch])
-        batches = [
-            (bucket, batch)
-            for bucket, rows in self.members.items()
-            for batch in np.array_split(chance.permutation(rows), self._batches[bucket])
-        ]
+        batches = []
+        for bucket, groups in self._groups.items():
+            shown = np.concatenate([np.resize(chance.permutation(g), count) for g, count in groups])
+            if len(groups) > 1:
+                chance.shuffle(shown)
+            batches += [(bucket, rows) for rows in np.array_split(shown, self._batches[bucket])]
         return [batches[index] for index in chance.permutation(len(batches))]

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from raytrain_ocr.config import Config
-from raytrain_ocr.data.dataset import Dataset, Pack, Rows, pack_source
+from raytrain_ocr.data.dataset import Dataset, Split
 from raytrain_ocr.data.dictionary import read_dictionary
+from raytrain_ocr.data.packing import Pack, cached_pack
 from raytrain_ocr.data.shards import read_manifest
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
@@ -15,12 +16,6 @@ from raytrain_ocr.vocab import Vocabulary
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 5000
-
-
-@dataclass(frozen=True)
-class Split:
-    dataset: Dataset
-    rows: Rows
 
 
 @dataclass(frozen=True)
@@ -34,8 +29,7 @@ class PackedData:
     def open(self) -> tuple[Split, Split]:
         train = Dataset(self.train)
         if self.val:
-            val = Dataset(self.val)
-            return Split(train, np.arange(len(train))), Split(val, np.arange(len(val)))
+            return train.whole(), Dataset(self.val).whole()
         held_out = _hold_out(train)
         return Split(train, np.flatnonzero(~held_out)), Split(train, np.flatnonzero(held_out))
 
@@ -46,7 +40,9 @@ class PackedData:
             return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
         return {
-            "data.train": digest([read_manifest(pack.folder)["digest"] for pack in self.train]),
+            "data.train": digest(
+                [(read_manifest(p.folder)["digest"], p.weight) for p in self.train]
+            ),
             "data.val": digest([read_manifest(pack.folder)["digest"] for pack in self.val]),
             "data.dictionary": digest([token.encode() for token in self.vocab.tokens]),
         }
@@ -54,12 +50,16 @@ class PackedData:
 
 def pack_data(config: Config, cache: Location) -> PackedData:
     data = config.data
-    dictionary = read_dictionary(data) if data.dictionary else None
-    train = [pack_source(source, data, cache) for source in data.train]
-    val = [pack_source(source, data, cache, validation=True) for source in data.val or ()]
+    if data.dictionary:
+        read_dictionary(data)  # A fault in it is found before the images are read.
+    train = [cached_pack(source, data, cache) for source in data.train]
+    val = [cached_pack(source, data, cache, validation=True) for source in data.val or ()]
+    return PackedData(train, val, vocabulary_of(Dataset(train), config))
 
-    found = Vocabulary.from_labels(Dataset(train).labels(), config.model.tokenizer)
-    tokens = list(found.tokens) if dictionary is None else dictionary
+
+def vocabulary_of(dataset: Dataset, config: Config) -> Vocabulary:
+    data, found = config.data, Vocabulary.from_labels(dataset.labels(), config.model.tokenizer)
+    tokens = read_dictionary(data) if data.dictionary else list(found.tokens)
     if found.tokenizer == "characters":
         if long := [token for token in tokens if len(token) > 1]:
             raise InputError(
@@ -70,7 +70,7 @@ def pack_data(config: Config, cache: Location) -> PackedData:
         wants_space = " " in found.tokens if data.space == "auto" else data.space
         if wants_space and " " not in tokens:
             tokens.append(" ")
-    return PackedData(train, val, Vocabulary(tuple(tokens), found.tokenizer))
+    return Vocabulary(tuple(tokens), found.tokenizer, config.model.direction)
 
 
 def _hold_out(dataset: Dataset) -> np.ndarray:

@@ -13,8 +13,11 @@ import matplotlib
 from matplotlib.ft2font import FT2Font
 from PIL import Image, ImageDraw, ImageFont
 
+from raytrain_ocr.config import Config
+from raytrain_ocr.data.dictionary import read_dictionary
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location, require_empty
 
 _FONT_FOLDER = Path(matplotlib.get_data_path()) / "fonts" / "ttf"
 _FONT_NAMES = re.compile(r"(DejaVu(Sans|SansMono|Serif)(-\w+)?|STIXGeneral\w*)\.ttf")
@@ -35,7 +38,26 @@ def render_lines(count: int, seed: int, tokens: Sequence[str] | None) -> Iterato
         while not fonts:
             text = _dictionary_text(chance, visible, tokens) if tokens else _english(chance)
             fonts = _fonts_with(text)
-        yield Sample(_render(text, chance.choice(fonts), chance), text, f"{seed}-{index}")
+        yield Sample(
+            f"images/{index:07d}.jpg", text, image=_render(text, chance.choice(fonts), chance)
+        )
+
+
+def write_lines(folder: Location, count: int, config: Config) -> Location:
+    """Returns the label list."""
+    require_empty(folder)
+    tokens, rows = read_dictionary(config.data) if config.data.dictionary else None, []
+    for sample in render_lines(count, config.seed, tokens):
+        assert isinstance(sample.image, bytes)
+        (folder / sample.name).write(sample.image)
+        rows.append(f"{sample.name}\t{sample.label}\n")
+    (folder / "labels.txt").write("".join(rows).encode())
+    return folder / "labels.txt"
+
+
+def caption_font(size: int) -> tuple[ImageFont.FreeTypeFont, set[str]]:
+    """A font, and the characters that it has."""
+    return _font(_FONT_FOLDER / "DejaVuSans.ttf", size), _glyphs()[_FONT_FOLDER / "DejaVuSans.ttf"]
 
 
 def _english(chance: random.Random) -> str:

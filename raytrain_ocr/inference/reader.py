@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -15,11 +14,17 @@ from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
 from raytrain_ocr.config import flatten, with_overrides, with_values
 from raytrain_ocr.data.batch import ImageStore, stack
 from raytrain_ocr.data.canvas import Size, buckets_of, place
-from raytrain_ocr.data.dataset import Dataset, pack_source
-from raytrain_ocr.data.images import SUFFIXES, Pixels, UnreadableImage, decode, to_pixels
-from raytrain_ocr.data.shards import read_image_file
+from raytrain_ocr.data.images import (
+    SUFFIXES,
+    Pixels,
+    UnreadableImage,
+    decode,
+    read_image_file,
+    to_pixels,
+)
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.evaluate import BATCH_SIZE, evaluate
+from raytrain_ocr.inference.survey import opened
 from raytrain_ocr.location import Location
 from raytrain_ocr.models import build_model
 from raytrain_ocr.models.recognizer import Prediction
@@ -30,7 +35,12 @@ ImageLike = str | os.PathLike | bytes | Image.Image | np.ndarray
 _CHANNELS = ((), (1,), (3,), (4,))
 
 # These describe the files that a run trained on, not the ones that it is now given.
-_OF_THE_TRAINING_FILES = {"data.root": None, "data.encoding": "utf-8"}
+_OF_THE_TRAINING_FILES = {
+    "data.root": None,
+    "data.format": None,
+    "data.columns": None,
+    "data.encoding": "utf-8",
+}
 _SETTINGS = {*_OF_THE_TRAINING_FILES, "model.beam", "model.image.scale", "cluster.device"}
 
 
@@ -69,9 +79,7 @@ class Reader:
 
     def evaluate(self, data: str | os.PathLike[str]) -> dict[str, Any]:
         """Strict scores on labelled data. An unreadable image counts as wrong."""
-        with tempfile.TemporaryDirectory() as scratch:
-            pack = pack_source(os.fspath(data), self.config.data, Location.of(scratch), True)
-            dataset = Dataset([pack])
+        with opened(os.fspath(data), self.config, validation=True) as dataset:
             if len(unreadable := np.flatnonzero(~dataset.readable)):
                 first = f"{dataset.origin(unreadable[0])}: the image "
                 first += dataset.value("fault", unreadable[0])

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Pair = tuple[int, int]
+Activation = type[nn.Module]
 
 
 class Repeated(nn.Module):
@@ -35,14 +36,15 @@ class BatchNorm(nn.BatchNorm2d):
         return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
-def conv_unit(inputs: int, outputs: int, kernel: Pair = (3, 3), stride: int = 1) -> nn.Module:
+def conv_unit(
+    inputs: int,
+    outputs: int,
+    kernel: Pair = (3, 3),
+    stride: int = 1,
+    activation: Activation = nn.GELU,
+) -> nn.Module:
     conv = Conv(inputs, outputs, kernel, (stride, stride), bias=False)
-    return nn.Sequential(conv, BatchNorm(outputs), nn.GELU())
-
-
-def mlp(dim: int, ratio: float) -> nn.Module:
-    hidden = max(int(dim * ratio), 1)
-    return nn.Sequential(nn.Linear(dim, hidden), nn.GELU(), nn.Linear(hidden, dim))
+    return nn.Sequential(conv, BatchNorm(outputs), activation())
 
 
 class DropPath(nn.Module):
@@ -74,10 +76,12 @@ class Block(Repeated):
         drop_path: float = 0.0,
         post_norm: bool = False,
         eps: float = 1e-6,
+        activation: Activation = nn.GELU,
     ) -> None:
         super().__init__()
         self.norm1, self.mixer = nn.LayerNorm(dim, eps), mixer
-        self.norm2, self.mlp = nn.LayerNorm(dim, eps), mlp(dim, mlp_ratio)
+        self.norm2, hidden = nn.LayerNorm(dim, eps), max(int(dim * mlp_ratio), 1)
+        self.mlp = nn.Sequential(nn.Linear(dim, hidden), activation(), nn.Linear(hidden, dim))
         self.drop_path, self.post_norm = DropPath(drop_path), post_norm
 
     def forward(self, x: Tensor, *context: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raytrain_ocr.config import SvtrConfig
@@ -19,6 +18,8 @@ from raytrain_ocr.models.layers import (
     conv_unit,
 )
 from raytrain_ocr.models.recognizer import Features, Loss, Prediction, Recognizer
+from raytrain_ocr.models.rectifier import Rectifier
+from raytrain_ocr.models.svtr_heads import HEADS
 from raytrain_ocr.vocab import Vocabulary
 
 STEM_STRIDE = 4
@@ -28,14 +29,17 @@ class Svtr(Recognizer):
     def __init__(self, config: SvtrConfig, vocab: Vocabulary) -> None:
         super().__init__(config.image, vocab)
         self.config = config
+        self.rectifier: nn.Module = nn.Identity()
+        if config.rectifier:
+            self.rectifier = Rectifier(config.rectifier, config.image.channels)
         self.encoder = Encoder(config)
-        dim = config.dims[-1]
-        self.head = PoolHead(config) if config.head == "pool" else ColumnHead(dim)
+        self.head = HEADS[config.head](config)
         self.dropout = nn.Dropout(config.dropout)
-        self.classifier = nn.Linear(config.out_dim if config.head == "pool" else dim, vocab.classes)
+        dim = config.dims[-1] if config.head == "columns" else config.out_dim
+        self.classifier = nn.Linear(dim, vocab.classes)
 
     def encode(self, images: Images) -> Features:
-        grid = self.encoder(self.normalize(images))
+        grid = self.encoder(self.rectifier(self.normalize(images)))
         frames = self.head(grid, self.frames(images.pixels.shape[2]))
         return (self.classifier(self.dropout(frames)),)
 
@@ -46,10 +50,12 @@ class Svtr(Recognizer):
         return best_path(features[0], self.vocab)
 
     def frames(self, width: int) -> int:
-        if self.config.frames:
-            widest = max(width for _, width in self.image.sizes)
-            return math.ceil(self.config.frames * width / widest)
-        return math.ceil(width / STEM_STRIDE / math.prod(x for _, x in self.config.strides))
+        config = self.config
+        width = config.rectifier.size[1] if config.rectifier else width
+        if config.frames:
+            return math.ceil(config.frames * width / _largest_input(config)[1])
+        stride = STEM_STRIDE * math.prod(across for _, across in config.strides)
+        return math.ceil(width / stride / (2 if config.head == "context" else 1))
 
     def too_long(self, ids: list[int], canvas: Size) -> str | None:
         needed, frames = frames_needed(ids), self.frames(canvas[1])
@@ -57,6 +63,8 @@ class Svtr(Recognizer):
             return None
         if self.config.frames:
             fix = "raise model.frames"
+        elif self.config.rectifier:
+            fix = "widen model.rectifier.size"
         elif canvas[1] < max(width for _, width in self.image.sizes):
             fix = "raise model.image.widen"
         else:
@@ -67,6 +75,11 @@ class Svtr(Recognizer):
         return self.frames(canvas[1]) * math.log(self.vocab.classes)
 
 
+def _largest_input(config: SvtrConfig) -> Size:
+    heights, widths = zip(*config.image.sizes, strict=True)
+    return config.rectifier.size if config.rectifier else (max(heights), max(widths))
+
+
 class Encoder(nn.Module):
     def __init__(self, config: SvtrConfig) -> None:
         super().__init__()
@@ -75,9 +88,7 @@ class Encoder(nn.Module):
             conv_unit(config.image.channels, dims[0] // 2, stride=2),
             conv_unit(dims[0] // 2, dims[0], stride=2),
         )
-        grid = [
-            math.ceil(max(side) / STEM_STRIDE) for side in zip(*config.image.sizes, strict=True)
-        ]
+        grid = [math.ceil(side / STEM_STRIDE) for side in _largest_input(config)]
         self.positions = None
         if config.positions:
             self.positions = nn.Parameter(0.02 * torch.randn(*grid, dims[0]))
@@ -133,37 +144,3 @@ def _initialize(module: nn.Module) -> None:
         nn.init.zeros_(module.bias)
     elif isinstance(module, nn.Conv2d):
         nn.init.kaiming_normal_(module.weight, mode="fan_out")
-
-
-def _to_frames(columns: Tensor, frames: int) -> Tensor:
-    """(batch, width, dim) to (batch, frames, dim)."""
-    if columns.shape[1] == frames:
-        return columns
-    return F.adaptive_avg_pool1d(columns.transpose(1, 2), frames).transpose(1, 2)
-
-
-class PoolHead(nn.Module):
-    """SVTR's: the mean of each column."""
-
-    def __init__(self, config: SvtrConfig) -> None:
-        super().__init__()
-        self.project = nn.Linear(config.dims[-1], config.out_dim, bias=False)
-
-    def forward(self, grid: Tensor, frames: int) -> Tensor:
-        return F.hardswish(self.project(_to_frames(grid.mean(1), frames)))
-
-
-class ColumnHead(nn.Module):
-    """SVTRv2's: a block along each row, then one learned query picks from each column."""
-
-    def __init__(self, dim: int) -> None:
-        super().__init__()
-        heads = dim // 32 if dim % 32 == 0 else 1
-        self.rows = Block(dim, Attention(dim, heads, bias=False), mlp_ratio=4, eps=1e-5)
-        self.key_value = nn.Linear(dim, 2 * dim)
-        self.query = nn.Parameter(0.02 * torch.randn(dim))
-
-    def forward(self, grid: Tensor, frames: int) -> Tensor:
-        keys, values = self.key_value(self.rows(grid.flatten(0, 1)).view(grid.shape)).chunk(2, -1)
-        weights = (keys * self.query).sum(-1, keepdim=True).softmax(1)
-        return _to_frames((weights * values).sum(1), frames)

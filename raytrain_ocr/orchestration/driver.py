@@ -44,6 +44,11 @@ def prepared(config: Config, run: Location) -> Iterator[Prepared]:
     uri = config.tracking.uri
     if uri and urlsplit(uri).scheme.split("+")[0] not in _TRACKING_SCHEMES:
         raise InputError("tracking.uri must be http(s)://host:port, a database's URI, or null.")
+    if "/runtime_resources/working_dir_files/" in str(run):
+        raise InputError(
+            "In a Ray job, the working directory is deleted when the job ends, and the run would "
+            "go with it. Set storage to an absolute path or to s3://."
+        )
     if config.train.init_from:  # Workers have another working directory.
         source = Checkpoint.find(config.train.init_from).folder
         config = with_values(config, {"train.init_from": str(source)})

@@ -3,14 +3,16 @@
 import json
 import logging
 import os
+import threading
 import time
-from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
 log = logging.getLogger(__name__)
 
 FILE = "journal.jsonl"
+_READ_BYTES = 256 * 1024
 
 Event = dict[str, Any]
 MlflowStatus = Literal["FINISHED", "FAILED", "KILLED"]
@@ -22,11 +24,13 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE
         self.path.touch()
-        self._unwritten = b""
+        self._unwritten, self._lock = b"", threading.Lock()
         self._open: set[str] = set()
         whole = 0
-        for whole, event in self.read(0):  # noqa: B007
-            self._track(event)
+        while entries := self.read(whole):
+            whole = entries[-1][0]
+            for _, event in entries:
+                self._track(event)
         os.truncate(self.path, whole)  # A killed process may have left half a line.
         self.end_all("KILLED", {"status": "interrupted", "reason": "its process was killed"})
 
@@ -43,27 +47,30 @@ class Journal:
         for run in sorted(self._open):
             self.end(run, status, tags, None)
 
-    def read(self, offset: int) -> Iterator[tuple[int, Event]]:
-        """Each whole event after `offset`, with the offset of its end."""
-        with self.path.open("rb") as file:
+    def read(self, offset: int) -> list[tuple[int, Event]]:
+        """The next whole events after `offset`, each with the offset of its end."""
+        with self._lock, self.path.open("rb") as file:
             file.seek(offset)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    return
-                offset += len(line)
-                yield offset, json.loads(line)
+            text = b"".join(file.readlines(_READ_BYTES))
+            # What a full disk has refused can still reach a server.
+            if (beyond := file.tell() - self.path.stat().st_size) >= 0:
+                text += self._unwritten[beyond:]
+        lines = text.split(b"\n")[:-1]
+        ends = accumulate(len(line) + 1 for line in lines)
+        return [(offset + end, json.loads(line)) for end, line in zip(ends, lines, strict=True)]
 
     def _append(self, kind: str, run: str, **fields: Any) -> None:
         event = {"kind": kind, "run": run, "time": int(time.time() * 1000), **fields}
         self._track(event)
-        behind = bool(self._unwritten)
-        self._unwritten += json.dumps(event).encode() + b"\n"
-        try:
-            with self.path.open("ab", buffering=0) as file:
-                self._unwritten = self._unwritten[file.write(self._unwritten) :]
-        except OSError as error:
-            if not behind:
-                log.warning(f"Cannot write {self.path} ({error.strerror}); trying again later.")
+        with self._lock:
+            behind = bool(self._unwritten)
+            self._unwritten += json.dumps(event).encode() + b"\n"
+            try:
+                with self.path.open("ab", buffering=0) as file:
+                    self._unwritten = self._unwritten[file.write(self._unwritten) :]
+            except OSError as error:
+                if not behind:
+                    log.warning(f"Cannot write {self.path} ({error.strerror}); will try again.")
 
     def _track(self, event: Event) -> None:
         if event["kind"] == "start":

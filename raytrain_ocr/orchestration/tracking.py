@@ -5,7 +5,8 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from itertools import groupby, islice
+from contextlib import suppress
+from itertools import groupby
 
 from raytrain_ocr.config import Config
 from raytrain_ocr.config.schema import redact
@@ -83,7 +84,11 @@ class Tracker:
             if self._failing:
                 log.info("MLflow is back; sending what it missed.")
             self._offset, self._progressed_at, self._failing = offset, time.monotonic(), False
-            self._bookmark.write(json.dumps({"offset": offset, "runs": store.run_ids}).encode())
+            if offset <= self.journal.path.stat().st_size:
+                with suppress(OSError):  # Without it, records are only sent a second time.
+                    self._bookmark.write(
+                        json.dumps({"offset": offset, "runs": store.run_ids}).encode()
+                    )
 
     def _sent_before(self, store: MlflowStore) -> int:
         """A store that does not know our first run is a new one, and gets everything."""
@@ -96,7 +101,7 @@ class Tracker:
 
     def _deliveries(self, offset: int) -> Iterator[tuple[int, list[Event]]]:
         """Events that one call can take, and the offset that they reach."""
-        while entries := list(islice(self.journal.read(offset), 500)):
+        while entries := self.journal.read(offset):
             for _, alike in groupby(entries, lambda e: e[1]["kind"] == "log" or e[0]):
                 offsets, events = zip(*alike, strict=True)
                 offset = offsets[-1]

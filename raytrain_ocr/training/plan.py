@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.config import Config
-from raytrain_ocr.data.audit import audit
+from raytrain_ocr.data.audit import audit, describe_overlap
 from raytrain_ocr.data.batch import ImageStore
 from raytrain_ocr.data.canvas import Size
-from raytrain_ocr.data.dataset import Rows
+from raytrain_ocr.data.dataset import Rows, Split
 from raytrain_ocr.data.sampler import Sampler
-from raytrain_ocr.data.splits import PackedData, Split
+from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.models import build_model
 from raytrain_ocr.models.recognizer import Recognizer
@@ -36,7 +35,7 @@ def make_plan(config: Config, data: PackedData) -> Plan:
     train, val = data.open()
     torch.manual_seed(config.seed)
     model = build_model(config.model, data.vocab)
-    found = audit(train.dataset, train.rows, data.vocab, model.image, model.too_long)
+    found = audit(train, data.vocab, model.image, model.too_long)
     if found.problems["unreadable_image"] > config.data.max_unreadable * found.samples:
         raise InputError(
             f"Over {config.data.max_unreadable:.0%} of the {found.samples:,} training images are "
@@ -47,7 +46,9 @@ def make_plan(config: Config, data: PackedData) -> Plan:
         raise InputError(f"No training sample is usable.\n{found.describe()}")
 
     store = ImageStore(train.dataset, model.image)
-    sampler = Sampler(found.usable, store.buckets, config.train.batch_size, config.seed)
+    sampler = Sampler(
+        found.usable, store.buckets, train.dataset.weights(), config.train.batch_size, config.seed
+    )
     steps = config.train.steps or config.train.epochs * sampler.steps_per_epoch
     parameters = sum(parameter.numel() for parameter in model.parameters())
     notes = [
@@ -67,7 +68,7 @@ def make_plan(config: Config, data: PackedData) -> Plan:
 def _check_validation(model: Recognizer, train: Split, val: Split) -> list[str]:
     if not len(val.rows):
         raise InputError("data.train has too few images to hold any out. Give data.val.")
-    found = audit(val.dataset, val.rows, model.vocab, model.image, model.too_long)
+    found = audit(val, model.vocab, model.image, model.too_long)
     if found.problems["unreadable_image"] == found.samples:
         raise InputError(f"No validation image is readable.\n{found.describe()}")
     notes = []
@@ -75,12 +76,4 @@ def _check_validation(model: Recognizer, train: Split, val: Split) -> list[str]:
         notes.append(f"There is no data.val, so {len(val.rows):,} samples are held out for it.")
     if found.problems:
         notes.append(f"Hard or impossible to get right in validation:\n{found.describe()}")
-    seen = np.isin(
-        val.dataset.column("fingerprint"), train.dataset.column("fingerprint")[train.rows]
-    )
-    if len(repeated := val.rows[(seen & val.dataset.readable)[val.rows]]):
-        notes.append(
-            f"{len(repeated):,} validation images are in the training data too, which flatters "
-            f"the scores. The first: {val.dataset.origin(repeated[0])}"
-        )
-    return notes
+    return notes + describe_overlap(train, val)

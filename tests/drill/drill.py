@@ -169,7 +169,9 @@ def safety():
 
 
 def job():
-    forward = subprocess.Popen([RAY, "dashboard", "cluster/gpu.yaml"], cwd=PROJECT, stdout=subprocess.DEVNULL)
+    forward = subprocess.Popen(
+        [RAY, "dashboard", "cluster/gpu.yaml"], cwd=PROJECT, stdout=subprocess.DEVNULL
+    )
     wait_until(lambda: listens("127.0.0.1", 8265))
     script = f"python experiments/svtr_tune.py name=job {TINY} train.steps=20 tune.trials=2"
     ray(f"job submit --address http://127.0.0.1:8265 --working-dir . -- {script}", "job")
@@ -195,7 +197,9 @@ def faults():
     client, (recorded,) = mlflow_runs(server.folder, "broken")
 
     def curve():
-        return {point.step for point in client.get_metric_history(recorded.info.run_id, "train/loss")}
+        return {
+            point.step for point in client.get_metric_history(recorded.info.run_id, "train/loss")
+        }
 
     wait_until(lambda: missed in curve(), every=1)
     record("MLflow down", f"nothing; {during / before:.2f}x the speed", time.monotonic() - began)
@@ -242,7 +246,9 @@ def faults():
     for name in ("model.safetensors", "optimizer.safetensors"):
         ours, theirs = (Path(r["last_checkpoint"], name).read_bytes() for r in (result, unbroken))
         assert ours == theirs
-    assert [r.info.run_id for r in mlflow_runs(server.folder, "broken")[1]] == [result["mlflow_run_id"]]
+    assert [r.info.run_id for r in mlflow_runs(server.folder, "broken")[1]] == [
+        result["mlflow_run_id"]
+    ]
     assert curve() == set(range(10, steps + 1, 10))
     server.kill()
     print("After all that: the bytes of an unbroken run, and one MLflow run with every record.")
@@ -263,10 +269,14 @@ def many_trials():
 
     def busy():
         titles = [p.cmdline()[0] for host in (head, worker) for p in host.processes("ray::")]
-        return [title for title in titles if not re.match("ray::(IDLE|.*Agent|_Autoscaling)", title)]
+        return [
+            title for title in titles if not re.match("ray::(IDLE|.*Agent|_Autoscaling)", title)
+        ]
 
     wait_until(lambda: not busy(), 60)
-    status = subprocess.check_output([RAY, "status", f"--address={ADDRESSES['head']}:6379"], text=True)
+    status = subprocess.check_output(
+        [RAY, "status", f"--address={ADDRESSES['head']}:6379"], text=True
+    )
     assert re.search(r" 0\.0/\S+ CPU\n", status), status
     print(f"100 trials in {time.monotonic() - began:.0f} s; the driver's MiB by trial: {memory}.")
 
@@ -276,7 +286,10 @@ def s3_and_node():
     server = s3_server()
     keys = {"access_key": S3["AWS_ACCESS_KEY_ID"], "secret_key": S3["AWS_SECRET_ACCESS_KEY"]}
     s3 = fs.S3FileSystem(
-        **keys, region="us-east-1", endpoint_override=f"http://{LAPTOP}:8333", allow_bucket_creation=True
+        **keys,
+        region="us-east-1",
+        endpoint_override=f"http://{LAPTOP}:8333",
+        allow_bucket_creation=True,
     )
     s3.create_dir("bucket")
     shell(f"{sys.executable} -m raytrain_ocr data synth {ROOT}/lines --count 100")
@@ -301,7 +314,9 @@ def s3_and_node():
     worker.lose()
     run.recovers("Node lost, without a word")
     assert run.end()["step"] == 900
-    assert [e["tags"]["resolved.hosts"] for e in run.logs() if "resolved.hosts" in e["tags"]][-1] == "head"
+    assert [e["tags"]["resolved.hosts"] for e in run.logs() if "resolved.hosts" in e["tags"]][
+        -1
+    ] == "head"
     assert S3["AWS_SECRET_ACCESS_KEY"] not in (run.folder / "journal.jsonl").read_text()
     print("The run on S3 finished on the node that was left.")
 

@@ -51,7 +51,9 @@ def listens(address, port):
 def build_network(folder):
     names = "".join(f"{address} {name}\n" for name, address in ADDRESSES.items())
     (folder / "hosts").write_text(f"127.0.0.1 localhost {socket.gethostname()}\n{names}")
-    (folder / "passwd").write_text(Path("/etc/passwd").read_text().replace(":/root:", ":/mnt/home:"))
+    (folder / "passwd").write_text(
+        Path("/etc/passwd").read_text().replace(":/root:", ":/mnt/home:")
+    )
     shell(f"""
         mount --bind {folder} {ROOT}; cd {ROOT}
         mount --bind hosts /etc/hosts
@@ -61,7 +63,9 @@ def build_network(folder):
         ip link add lan type bridge; ip addr add {LAPTOP}/24 dev lan; ip link set lan up
     """)
     checkout = Path(__file__).parents[2]
-    shell(f"cp -r raytrain_ocr experiments cluster pyproject.toml README.md {PROJECT}", cwd=checkout)
+    shell(
+        f"cp -r raytrain_ocr experiments cluster pyproject.toml README.md {PROJECT}", cwd=checkout
+    )
 
 
 class Host:
@@ -95,7 +99,11 @@ class Host:
     def start(self, command, log):
         """Runs a command as Ray's launcher would."""
         login = f"source ~/.raytrain_ocr/environment; {command}"
-        options = ["-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null", "-oLogLevel=ERROR"]
+        options = [
+            "-oStrictHostKeyChecking=no",
+            "-oUserKnownHostsFile=/dev/null",
+            "-oLogLevel=ERROR",
+        ]
         ssh = ["ssh", "-i", KEY, *options, f"root@{self.address}", f"bash -c {shlex.quote(login)}"]
         return subprocess.Popen(ssh, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log)
 
@@ -159,8 +167,17 @@ def mlflow_server():
 
 def s3_server():
     keys = {"accessKey": S3["AWS_ACCESS_KEY_ID"], "secretKey": S3["AWS_SECRET_ACCESS_KEY"]}
-    identity = {"name": "drill", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
+    identity = {
+        "name": "drill",
+        "credentials": [keys],
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
     (ROOT / "s3.json").write_text(json.dumps({"identities": [identity]}))
     command = [shutil.which("weed"), "server", "-dir=.", f"-ip={LAPTOP}", "-master.telemetry=false"]
-    command += ["-master.volumeSizeLimitMB=256", "-volume.max=40", "-s3", f"-s3.config={ROOT}/s3.json"]
+    command += [
+        "-master.volumeSizeLimitMB=256",
+        "-volume.max=40",
+        "-s3",
+        f"-s3.config={ROOT}/s3.json",
+    ]
     return Server("s3", command, lambda: listens(LAPTOP, 8333))

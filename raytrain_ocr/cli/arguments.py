@@ -1,0 +1,14 @@
+"""Arguments that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+CheckpointPath = Annotated[str, typer.Argument(help="A checkpoint, or a run's or search's folder.")]
+Data = Annotated[str, typer.Argument(help="A label file, a folder, an LMDB or packed shards.")]
+NewFolder = Annotated[str, typer.Argument(help="A new folder.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optim.lr=0.002.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]

@@ -1,0 +1,79 @@
+"""`raytrain-ocr data ...`"""
+
+from typing import Annotated
+
+import typer
+
+from raytrain_ocr.cli import output
+from raytrain_ocr.cli.arguments import Data, Json, NewFolder, Overrides
+from raytrain_ocr.errors import InputError
+
+app = typer.Typer(help="Check, preview, pack or render data.", no_args_is_help=True)
+
+ConfigOption = Annotated[str | None, typer.Option(help="A YAML file with the model and data keys.")]
+
+
+@app.command()
+def check(
+    data: Data, overrides: Overrides = None, config: ConfigOption = None, as_json: Json = False
+) -> None:
+    """Count and name every sample that training would leave out."""
+    with output.command(as_json) as out:
+        from raytrain_ocr import load_config
+        from raytrain_ocr.inference.survey import check_data
+
+        found, words = check_data(data, load_config(config, overrides or ()))
+        out.result(found, [words])
+        if not found["usable"]:
+            raise InputError("No sample is usable.")
+
+
+@app.command()
+def preview(
+    data: Data,
+    overrides: Overrides = None,
+    config: ConfigOption = None,
+    out: Annotated[str, typer.Option(help="A PNG file.")] = "preview.png",
+    count: Annotated[int, typer.Option(min=1, max=500)] = 48,
+) -> None:
+    """Draw a contact sheet of exactly what the model will see."""
+    with output.command(as_json=False) as printer:
+        from raytrain_ocr import load_config
+        from raytrain_ocr.inference.survey import preview_data
+        from raytrain_ocr.location import Location
+
+        preview_data(data, load_config(config, overrides or ()), count, Location.of(out))
+        printer.result({}, [f"Wrote {out}."])
+
+
+@app.command()
+def pack(data: Data, out: NewFolder, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Pack data into shards, on a disk or S3, that any run can use as they are."""
+    with output.command(as_json) as printer:
+        from raytrain_ocr import load_config
+        from raytrain_ocr.data.dataset import Dataset
+        from raytrain_ocr.data.packing import pack_into
+        from raytrain_ocr.location import Location
+
+        packed = pack_into(data, load_config(None, overrides or ()).data, Location.of(out))
+        if packed.folder != Location.of(out):
+            raise InputError(f"{data} is packed already. To move it, copy its folder.")
+        readable = Dataset([packed]).readable
+        counts = {"samples": len(readable), "unreadable": int((~readable).sum())}
+        printer.result(counts, [output.figures(counts)])
+
+
+@app.command()
+def synth(
+    out: NewFolder,
+    overrides: Overrides = None,
+    count: Annotated[int, typer.Option(min=1)] = 1000,
+) -> None:
+    """Write rendered lines, and a labels.txt that lists them."""
+    with output.command(as_json=False) as printer:
+        from raytrain_ocr import load_config
+        from raytrain_ocr.data.synth import write_lines
+        from raytrain_ocr.location import Location
+
+        labels = write_lines(Location.of(out), count, load_config(None, overrides or ()))
+        printer.result({}, [f"Wrote {labels}."])

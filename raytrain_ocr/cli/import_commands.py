@@ -1,0 +1,37 @@
+"""`raytrain-ocr import ...`"""
+
+from typing import Annotated
+
+import typer
+
+from raytrain_ocr.cli import output
+from raytrain_ocr.cli.arguments import NewFolder
+
+app = typer.Typer(help="Bring over another trainer's config or weights.", no_args_is_help=True)
+
+PeerConfig = Annotated[str, typer.Argument(metavar="PEER.yml", help="The other trainer's config.")]
+Dictionary = Annotated[str | None, typer.Option(help="In place of the one that the config names.")]
+
+
+@app.command()
+def config(peer: PeerConfig, dictionary: Dictionary = None) -> None:
+    """Print a PaddleOCR, OpenOCR, mindocr or pix2tex config as ours."""
+    with output.command(as_json=False) as out:
+        from raytrain_ocr.interop.configs import import_config
+
+        out.result({}, [import_config(peer, dictionary).as_yaml().rstrip()])
+
+
+@app.command()
+def weights(
+    peer: PeerConfig,
+    file: Annotated[str, typer.Argument(help="OpenOCR's .pth or PaddleOCR's .pdparams.")],
+    out: NewFolder,
+    dictionary: Dictionary = None,
+) -> None:
+    """Write a checkpoint that reads as theirs does. No code in the file is run."""
+    with output.command(as_json=False) as printer:
+        from raytrain_ocr.interop.weights import import_weights
+
+        unused = import_weights(peer, file, out, dictionary)
+        printer.result({}, [f"Wrote {out}.", *(f"Not used: {name}" for name in unused)])

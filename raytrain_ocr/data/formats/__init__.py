@@ -1,0 +1,31 @@
+"""Label formats. Each is one generator of samples; `detect` says which a source is in."""
+
+from collections.abc import Callable, Iterator
+
+from raytrain_ocr.config.schema import Format
+from raytrain_ocr.data.formats import containers, folders, json_records, lists, tables
+from raytrain_ocr.data.formats.detect import detect
+from raytrain_ocr.data.formats.locate import locate_images
+from raytrain_ocr.data.formats.source import Source
+from raytrain_ocr.data.sample import Sample
+
+__all__ = ["Source", "detect", "read_samples"]
+
+_READERS: dict[Format, Callable[[Source], Iterator[Sample]]] = {
+    "tab": lists.read_tab,
+    "space": lists.read_first_space,
+    "icdar": lists.read_icdar,
+    "table": tables.read_table,
+    "json": json_records.read_json,
+    "jsonl": json_records.read_json_lines,
+    "parquet": containers.read_parquet,
+    "lmdb": containers.read_lmdb,
+    "pairs": folders.read_pairs,
+    "names": folders.read_names,
+    "numbered": folders.read_numbered,
+}
+
+
+def read_samples(source: Source) -> Iterator[Sample]:
+    assert source.format is not None, "detect it first"
+    return locate_images(_READERS[source.format](source), source)

@@ -1,0 +1,98 @@
+"""Files that hold the images themselves: Parquet and LMDB."""
+
+from collections.abc import Iterator
+
+import lmdb
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raytrain_ocr.data.formats.source import Source, files_below
+from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location
+
+_SUFFIXES = {"parquet": ".parquet", "lmdb": "data.mdb"}
+
+
+def container_files(source: Source) -> list[Location]:
+    """For a folder, all such files in and below it. For other formats, none."""
+    if source.format not in _SUFFIXES:
+        return []
+    if not source.place.is_folder():
+        return [source.place]
+    suffix = _SUFFIXES[source.format]
+    return [source.place / name for name in files_below(source.place) if name.endswith(suffix)]
+
+
+def read_parquet(source: Source) -> Iterator[Sample]:
+    files = container_files(source)
+    splits = {s for s in ("train", "val", "test") for file in files if file.name.startswith(s)}
+    if len(splits) > 1:
+        raise InputError(f"{source.place} mixes {' and '.join(sorted(splits))}. List one's files.")
+    for file in files:
+        try:
+            yield from _parquet_rows(source, file)
+        except (pa.ArrowInvalid, OSError) as error:
+            raise InputError(f"{file} is not a whole Parquet file: {error}") from None
+
+
+def _parquet_rows(source: Source, file: Location) -> Iterator[Sample]:
+    filesystem, path = file.filesystem
+    table = pq.ParquetFile(path, filesystem=filesystem)
+    image, label = source.columns_of(table.schema_arrow.names)
+    rows = (
+        row
+        for batch in table.iter_batches(256, columns=[image, label])
+        for row in batch.to_pylist()
+    )
+    for number, row in enumerate(rows, start=1):
+        name, content, text = f"{file.name}, row {number}", row[image], row[label]
+        if not isinstance(text, str | None):
+            raise InputError(
+                f"{file}: the column {label!r} holds {type(text).__name__} values, in which a "
+                "label such as 007 is lost. Store it as text."
+            )
+        if isinstance(content, dict):  # Hugging Face's image type.
+            content = content.get("bytes") or content.get("path")
+        if isinstance(content, str):
+            yield Sample(content, text or "")
+        else:
+            yield Sample(name, text or "", image=content if isinstance(content, bytes) else b"")
+
+
+def read_lmdb(source: Source) -> Iterator[Sample]:
+    if source.place.remote:
+        raise InputError(f"{source.place}: an LMDB must be on a disk. `data pack` it onto S3.")
+    for file in container_files(source):
+        try:
+            with lmdb.open(str(file), subdir=False, readonly=True, lock=False) as database:
+                yield from _lmdb_records(source, file, database)
+        except lmdb.Error as error:
+            raise InputError(f"{file} is empty, half written or no LMDB ({error}).") from None
+
+
+def _lmdb_records(source: Source, file: Location, database: lmdb.Environment) -> Iterator[Sample]:
+    # Reading a mapped page beyond the end of the file would crash the process.
+    if file.info().size < (database.info()["last_pgno"] + 1) * database.stat()["psize"]:
+        raise InputError(f"{file} is cut short. Copy it again.")
+    with database.begin() as records:
+        stated = records.get(b"num-samples", b"").strip()
+        if not stated.isdigit() or not int(stated):
+            raise InputError(f"{file} is empty or half written: it has no count in `num-samples`.")
+        first = 0 if records.get(b"image-000000000") is not None else 1
+        end = first + int(stated)
+        if records.get(b"image-%09d" % end) is not None:
+            raise InputError(f"{file} holds more records than the {int(stated):,} it counts.")
+        for number in range(first, end):
+            image, label = (records.get(b"%s-%09d" % (k, number)) for k in (b"image", b"label"))
+            if image is None or label is None:
+                raise InputError(
+                    f"{file} counts {int(stated):,} records, but lacks number {number}."
+                )
+            try:
+                text = label.decode(source.encoding)
+            except UnicodeError:
+                raise InputError(
+                    f"{file}: label {number} is not {source.encoding} text. Set data.encoding."
+                ) from None
+            yield Sample(f"{file.parent.name}/image-{number:09d}", text, image=image)

@@ -1,0 +1,91 @@
+"""Tells a source's format from its name and shape. Where that could go two ways, it asks."""
+
+import posixpath
+import re
+from dataclasses import replace
+from itertools import islice
+
+from raytrain_ocr.config.schema import Format
+from raytrain_ocr.data.formats.folders import label_in_name, numbered_folders
+from raytrain_ocr.data.formats.lists import IMAGE_NAME
+from raytrain_ocr.data.formats.source import Source, files_below, is_image
+from raytrain_ocr.data.formats.tables import find_layout
+from raytrain_ocr.errors import InputError
+
+_FOLDER_FORMATS = ("lmdb", "parquet", "pairs", "names")
+_BY_SUFFIX: dict[str, Format] = {".parquet": "parquet", ".mdb": "lmdb", ".csv": "table"}
+_LABEL_FILE = re.compile(r"[^/]+\.(txt|tsv|csv|json|jsonl|ndjson|lst)", re.IGNORECASE)
+# `val.matching.txt` only repeats that line N labels N.png.
+_OTHER_TEXT = re.compile(r"readme|licen[cs]e|dataset_info|.*\.matching\.", re.IGNORECASE)
+# `img_001.png` has a number, but no label.
+_NOT_LABELS = {"img", "image", "word", "line", "crop", "sample", "train", "val", "test"}
+
+
+def detect(source: Source) -> Source:
+    """With its format filled in and, for a folder with a label file, pointing at that file."""
+    if not source.place.exists():
+        raise InputError(f"{source.place} does not exist.")
+    if source.place.is_folder() and source.format not in _FOLDER_FORMATS:
+        return _in_folder(source)
+    return replace(source, format=source.format or _of_file(source))
+
+
+def _in_folder(source: Source) -> Source:
+    folder, files = source.place, files_below(source.place)
+    images = list(filter(is_image, files))
+    lists = [name for name in files if _LABEL_FILE.fullmatch(name) and not _OTHER_TEXT.match(name)]
+    texts = {name.removesuffix(".txt") for name in files if name.endswith(".txt")}
+    paired = sum(posixpath.splitext(name)[0] in texts for name in images)
+    labels = set(map(label_in_name, images))
+    shapes: dict[Format, bool] = {
+        "lmdb": any(name.endswith("data.mdb") for name in files),
+        "parquet": any(name.endswith(".parquet") for name in files),
+        "pairs": paired > len(images) / 2 or any(name.endswith(".gt.txt") for name in files),
+        "names": not lists and len(labels) > 1 and not labels & {None, *_NOT_LABELS},
+    }
+    if source.format is None and (found := next((k for k, v in shapes.items() if v), None)):
+        return replace(source, format=found)
+    if len(lists) == 1:
+        return detect(replace(source, place=folder / lists[0]))
+    if lists:
+        raise InputError(f"{folder} has several label files ({', '.join(lists[:6])}). Give one.")
+    raise InputError(
+        f"{folder} holds no label file, LMDB, Parquet or .gt.txt files. If each image's name is "
+        "its label, set data.format=names."
+    )
+
+
+def _of_file(source: Source) -> Format:
+    suffix = posixpath.splitext(source.place.name)[1].lower()
+    if suffix in _BY_SUFFIX:
+        return _BY_SUFFIX[suffix]
+    if is_image(suffix) or suffix in (".xlsx", ".xls", ".ods", ".pkl", ".zip", ".gz", ".tar"):
+        raise InputError(f"{source.place} is no label file. Unpack it, or save it as CSV.")
+    lines = [line[:5000] for _, line in islice(source.lines(), 20)]
+    if not lines:
+        raise InputError(f"{source.place} holds no samples.")
+    if suffix in (".json", ".jsonl", ".ndjson") or lines[0].startswith('{"'):
+        one_a_line = len(lines) > 1 and all(line.lstrip().startswith("{") for line in lines)
+        return "jsonl" if one_a_line or suffix in (".jsonl", ".ndjson") else "json"
+
+    separators = (re.match(rf'{IMAGE_NAME}( *\t|,\s*"|[,;]| )', line) for line in lines)
+    separator = next((found[1] for found in separators if found), "")
+    layout = find_layout(source, "\n".join(lines))
+    if layout and layout.delimiter == "\t":
+        # Two columns in the usual order are a list with a header row, and have no quoting.
+        is_list = (layout.image, layout.named) == (0, 2) and layout.skipped_rows <= 1
+        return "tab" if is_list and not (layout.skipped_rows and suffix == ".tsv") else "table"
+    if separator.endswith('"'):
+        return "icdar"
+    if separator == " ":
+        return "space"
+    if separator.endswith("\t") or (not layout and all("\t" in line for line in lines[:2])):
+        return "tab"
+    if layout or separator:
+        return "table"
+    if not any(map(is_image, lines)) and numbered_folders(source):
+        return "numbered"
+    raise InputError(
+        f"Cannot tell the format of {source.place}, which begins {lines[0][:60]!r}. Expected an "
+        "image path, a tab and the label; for other layouts, set data.format."
+    )

@@ -1,0 +1,83 @@
+"""Formats in which the images' own names say what their labels are."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+
+from raytrain_ocr.data.formats.source import Source, files_below, is_image
+from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location
+
+# MJSynth's `12_LABEL_345`, and `LABEL_345`.
+_NUMBERED_NAME = re.compile(r"\d+_([^\W\d_]+)_\d+|(.+)_\d+")
+
+
+def read_pairs(source: Source) -> Iterator[Sample]:
+    """`X.gt.txt` or `X.txt`, beside `X.png` or an image such as `X.nrm.png`."""
+    files = files_below(source.place)
+    suffix = ".gt.txt" if any(name.endswith(".gt.txt") for name in files) else ".txt"
+    texts = {name.removesuffix(suffix): name for name in files if name.endswith(suffix)}
+    unpaired = dict(texts)
+
+    def label_in(name: str) -> str:
+        label = source.text(source.place / name).strip("\r\n")
+        if "\n" in label:
+            raise InputError(f"{source.place / name} holds several lines; a label is one.")
+        return label
+
+    for image in filter(is_image, files):
+        stem = posixpath.splitext(image)[0]
+        stem = stem if stem in texts else posixpath.splitext(stem)[0]
+        unpaired.pop(stem, None)
+        # Half a pair still makes a sample, so that the audit counts and names it.
+        yield Sample(
+            image, label_in(texts[stem]) if stem in texts else "", image=source.place / image
+        )
+    for stem, name in unpaired.items():
+        yield Sample(name, label_in(name), image=source.place / f"{stem}.png")
+
+
+def label_in_name(name: str) -> str | None:
+    found = _NUMBERED_NAME.fullmatch(_stem(name))
+    return found and (found[1] or found[2])
+
+
+def read_names(source: Source) -> Iterator[Sample]:
+    """The name less a trailing `_number` or, if not all names have one, the whole name."""
+    images = list(filter(is_image, files_below(source.place)))
+    label_of = label_in_name if all(map(label_in_name, images)) else _stem
+    for name in images:
+        yield Sample(name, label_of(name) or "", image=source.place / name)
+
+
+def read_numbered(source: Source) -> Iterator[Sample]:
+    """Line N, from 0, labels N.png. Other lines may belong to another split's folder."""
+    folders = numbered_folders(source)
+    if len(folders) != 1:
+        found = (
+            f": {', '.join(folder.name for folder in folders)} could each be it" if folders else ""
+        )
+        raise InputError(
+            f"Set data.root to the folder of numbered images that {source.place} labels{found}."
+        )
+    lines = source.text().removesuffix("\n").split("\n")
+    images = [file for file in folders[0].children() if _is_numbered(file.name)]
+    for number, image in sorted(((int(_stem(i.name)), i) for i in images), key=lambda p: p[0]):
+        if number >= len(lines):
+            raise InputError(f"{image} has no line in {source.place}, which has {len(lines):,}.")
+        yield Sample(image.name, lines[number].rstrip("\r"), number + 1, image)
+
+
+def numbered_folders(source: Source) -> list[Location]:
+    here = source.place.parent
+    nearby = [source.root] if source.root else [here, *here.folders()]
+    return [folder for folder in nearby if any(_is_numbered(f.name) for f in folder.children())]
+
+
+def _is_numbered(name: str) -> bool:
+    return is_image(name) and _stem(name).isdecimal()
+
+
+def _stem(name: str) -> str:
+    return posixpath.splitext(posixpath.basename(name))[0]

@@ -1,0 +1,98 @@
+"""Turns any source into shards, once."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from raytrain_ocr.config.schema import SYNTHETIC, DataConfig, SourceConfig
+from raytrain_ocr.data import shards
+from raytrain_ocr.data.dictionary import read_dictionary
+from raytrain_ocr.data.formats import Source, detect, read_samples
+from raytrain_ocr.data.formats.containers import container_files
+from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.data.scan import scan
+from raytrain_ocr.location import Location, require_empty
+
+log = logging.getLogger(__name__)
+
+MAX_SYNTHETIC_VALIDATION = 1000
+
+
+@dataclass(frozen=True)
+class Pack:
+    source: str  # As the user knows it.
+    folder: Location
+    weight: float = 1.0
+
+
+def cached_pack(
+    given: SourceConfig, data: DataConfig, cache: Location, validation: bool = False
+) -> Pack:
+    """Packs into `cache`, unless the source is there already and none of its files has changed."""
+    if _is_packed(given):
+        return Pack(given.path, Location.of(given.path), given.weight)
+    name, samples = _open(given, data, validation)
+    if given.path == SYNTHETIC:
+        state = repr(
+            (data.synthetic_samples, validation, data.dictionary and read_dictionary(data))
+        )
+    else:
+        state = _state_of(detect(Source.of(given, data)))
+    folder = cache / hashlib.sha256(f"{shards.FORMAT_VERSION} {state}".encode()).hexdigest()[:24]
+    if not (folder / shards.MANIFEST).exists():
+        log.info("Rendering text." if name == SYNTHETIC else f"Checking and packing {name}.")
+        shards.write_shards(scan(samples, name, keep_images=True), folder, name)
+    return Pack(name, folder, given.weight)
+
+
+def pack_into(
+    path: str,
+    data: DataConfig,
+    folder: Location,
+    keep_images: bool = True,
+    validation: bool = False,
+) -> Pack:
+    """Into a new folder, of which nothing is left if packing fails. Shards stay where they are."""
+    given = SourceConfig(path=path)
+    if _is_packed(given):
+        return Pack(path, Location.of(path))
+    require_empty(folder)
+    name, samples = _open(given, data, validation)
+    try:
+        shards.write_shards(scan(samples, name, keep_images), folder, name)
+    except BaseException:
+        folder.delete()
+        raise
+    return Pack(name, folder)
+
+
+def _is_packed(given: SourceConfig) -> bool:
+    return given.path != SYNTHETIC and (Location.of(given.path) / shards.MANIFEST).exists()
+
+
+def _open(given: SourceConfig, data: DataConfig, validation: bool) -> tuple[str, Iterator[Sample]]:
+    if given.path != SYNTHETIC:
+        source = detect(Source.of(given, data))
+        return str(source.place), read_samples(source)
+    from raytrain_ocr.data.synth import render_lines  # matplotlib is slow to import.
+
+    count = data.synthetic_samples
+    count = min(count, MAX_SYNTHETIC_VALIDATION) if validation else count
+    tokens = read_dictionary(data) if data.dictionary else None
+    return SYNTHETIC, render_lines(count, int(validation), tokens)
+
+
+def _state_of(source: Source) -> str:
+    """Changes with any label, and with any file's size or time, without reading an image."""
+    digest = hashlib.sha256(repr(source).encode())
+    files = container_files(source)
+    for sample in (Sample("", "", image=file) for file in files) if files else read_samples(source):
+        assert isinstance(sample.image, Location)
+        try:
+            info = sample.image.info()
+            state = (info.size, info.mtime_ns)
+        except OSError:
+            state = None  # Packing says what is wrong with it.
+        digest.update(ascii((sample.image.uri, sample.label, sample.line, state)).encode())
+    return digest.hexdigest()

@@ -1,0 +1,31 @@
+"""A contact sheet of images with their labels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from raytrain_ocr.data.images import Pixels
+from raytrain_ocr.data.synth import caption_font
+
+WIDTH, GAP, CAPTION = 1200, 12, 20
+
+
+def contact_sheet(tiles: Sequence[tuple[Pixels, str]]) -> Image.Image:
+    font, glyphs = caption_font(13)
+    width = max(WIDTH, *(pixels.shape[1] + 2 * GAP for pixels, _ in tiles))
+    sheet = Image.new(
+        "RGB", (width, sum(p.shape[0] + CAPTION + GAP for p, _ in tiles) + GAP), "#dde6f0"
+    )
+    x, y, bottom = GAP, GAP, GAP
+    for pixels, label in tiles:
+        # An escape says more than an empty box.
+        caption = "".join(c if c in glyphs else ascii(c)[1:-1] for c in label[:100])
+        height, image_width, _ = pixels.shape
+        tile_width = max(image_width, int(font.getlength(caption)))
+        if x > GAP and x + tile_width > width - GAP:
+            x, y = GAP, bottom
+        sheet.paste(Image.fromarray(np.broadcast_to(pixels, (height, image_width, 3))), (x, y))
+        ImageDraw.Draw(sheet).text((x, y + height + 2), caption, "#102a56", font)
+        x, bottom = x + tile_width + GAP, max(bottom, y + height + CAPTION + GAP)
+    return sheet.crop((0, 0, width, bottom))

@@ -1,0 +1,78 @@
+"""A look at data through a model's eyes, before any training."""
+
+import io
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrain_ocr.config import Config
+from raytrain_ocr.data.audit import Audit, audit, describe_overlap
+from raytrain_ocr.data.augment import DRAWS, augment
+from raytrain_ocr.data.batch import ImageStore
+from raytrain_ocr.data.dataset import Dataset
+from raytrain_ocr.data.packing import pack_into
+from raytrain_ocr.data.splits import vocabulary_of
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location
+from raytrain_ocr.models import build_model
+from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.vocab import Vocabulary
+
+
+@contextmanager
+def opened(
+    path: str, config: Config, keep_images: bool = True, validation: bool = False
+) -> Iterator[Dataset]:
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Dataset([pack_into(path, config.data, Location.of(scratch), keep_images, validation)])
+
+
+def check_data(path: str, config: Config) -> tuple[dict[str, Any], str]:
+    """The findings as values, and in words."""
+    with opened(path, config, keep_images=False) as dataset:
+        _, found = _audited(dataset, config)
+        alphabet = Vocabulary.from_labels(dataset.labels(), config.model.tokenizer).tokens
+        lines = [
+            f"{found.samples:,} samples, of which {config.model.name} can use {len(found.usable):,}."
+        ]
+        lines += [found.describe()] if found.problems else []
+        for source in config.data.val or ():
+            with opened(source.path, config, keep_images=False, validation=True) as val:
+                lines += describe_overlap(dataset.whole(), val.whole())
+    joiner = "" if config.model.tokenizer == "characters" else " "
+    lines.append(f"{len(alphabet):,} tokens: {joiner.join(alphabet[:500])!r}")
+    values = {
+        "samples": found.samples,
+        "usable": len(found.usable),
+        "problems": dict(found.problems),
+    }
+    return values | {"cases": found.cases, "alphabet": list(alphabet)}, "\n".join(lines)
+
+
+def preview_data(path: str, config: Config, count: int, out: Location) -> None:
+    """Usable samples after bucketing, augmentation and normalisation, as training has them."""
+    from raytrain_ocr.data.preview import contact_sheet
+
+    chance, tiles = np.random.default_rng(config.seed), []
+    with opened(path, config) as dataset:
+        model, found = _audited(dataset, config)
+        if not len(found.usable):
+            raise InputError(f"No sample is usable.\n{found.describe()}")
+        store = ImageStore(dataset, model.image, cache_bytes=0)
+        for row in chance.permutation(found.usable)[:count]:
+            draws = torch.from_numpy(chance.random((1, DRAWS))).float()
+            seen = model.normalize(augment(store.gather(row[None]), draws, config.data.augment))[0]
+            shown = (seen / seen.abs().max().clamp(min=1) + 1) * 127.5  # 0 is mid-grey.
+            tiles.append((shown.round().byte().numpy(), dataset.value("label", row)))
+    file = io.BytesIO()
+    contact_sheet(tiles).save(file, "PNG")
+    out.write(file.getvalue())
+
+
+def _audited(dataset: Dataset, config: Config) -> tuple[Recognizer, Audit]:
+    model = build_model(config.model, vocabulary_of(dataset, config))
+    return model, audit(dataset.whole(), model.vocab, model.image, model.too_long)

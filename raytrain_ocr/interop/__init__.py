@@ -1,0 +1,1 @@
+"""Configs and weights of PaddleOCR, OpenOCR, mindocr and pix2tex."""

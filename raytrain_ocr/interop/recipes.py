@@ -1,0 +1,115 @@
+"""The data, optimizer and length of a run, from a PaddleOCR, OpenOCR or mindocr config."""
+
+import os
+import re
+from typing import Any
+
+from raytrain_ocr.interop.peer_file import PeerFile
+
+_SCHEDULES = {"cosine": "cosine", "onecycle": "onecycle", "step": "step", "const": "constant"}
+_OPTIMIZERS = {"adamw": "adamw", "adam": "adamw", "sgd": "sgd", "momentum": "sgd"}
+
+
+def translate_recipe(peer: PeerFile) -> dict[str, Any]:
+    epochs = peer.take("Global.epoch_num", "scheduler.num_epochs", default=30)
+    batch_size = peer.take(
+        "Train.loader.batch_size_per_card", "Train.sampler.first_bs", "train.loader.batch_size",
+        "common.batch_size",
+    )  # fmt: skip
+    peer.notes.append(
+        "train.batch_size is that of one card. Ours is global: multiply it by the number of cards "
+        "that the rate was chosen for."
+    )
+    validations = peer.take("Global.eval_batch_step", default=[])
+    train = {
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "log_every": peer.take("Global.print_batch_step", "system.log_interval"),
+        "validate_every": validations[-1]
+        if isinstance(validations, list) and validations
+        else None,
+    }
+    if peer.take("Metric.main_indicator", "metric.main_indicator") == "acc":
+        train["metric"] = "accuracy"
+        peer.notes.append("Scoring is strict here: case and spaces count, so scores may be lower.")
+    for key in ("Global.pretrained_model", "Global.checkpoints", "model.pretrained"):
+        if isinstance(weights := peer.values.get(key), str) and "/" in weights:
+            peer.notes.append(f"For train.init_from, run `import weights` on {peer.file(weights)}.")
+    seed = peer.take("Global.seed", "system.seed")
+    return {"seed": seed, "data": _data(peer), "train": train, "optim": _optim(peer, int(epochs))}
+
+
+def dictionary_of(peer: PeerFile) -> tuple[str | None, bool]:
+    """The file's name, and whether a space is added. OpenOCR's `Global` beats the transforms."""
+
+    def everywhere(name: str) -> list[str]:
+        keys = peer.keys(suffix=f".{name}")
+        return sorted(keys, key=lambda key: not key.startswith(("Global", "common")))
+
+    path = peer.take(*everywhere("character_dict_path"))
+    return path, peer.flag(*everywhere("use_space_char"), default=False)
+
+
+def _data(peer: PeerFile) -> dict[str, Any]:
+    augmentations = [
+        key for key in peer.values if re.match(r"train\.dataset\.trans\w+\.\w*aug\w*$", key, re.I)
+    ]
+    peer.take(*augmentations)
+    return {
+        "train": _sources(peer, "Train.dataset", "train.dataset"),
+        "val": _sources(peer, "Eval.dataset", "eval.dataset"),
+        "augment": "strong" if augmentations else "none",
+    }
+
+
+def _sources(peer: PeerFile, *sections: str) -> list[dict[str, Any]] | None:
+    def listed(*names: str) -> list[str]:
+        value = peer.take(*(f"{at}.{name}" for at in sections for name in names), default=[])
+        return value if isinstance(value, list) else [value]
+
+    base = "".join(listed("dataset_root"))
+    folders = [os.path.join(base, name) for name in listed("data_dir_list", "data_dir")]
+    files = [os.path.join(base, name) for name in listed("label_file_list", "label_file")]
+    listed("name", "type")  # The format is found from the files.
+    sources: list[dict[str, Any]] = [{"path": peer.file(path)} for path in files or folders]
+    for source, folder in zip(sources, folders * len(files), strict=False):
+        source["root"] = peer.file(folder)
+    weights = listed("ratio_list", "sample_ratio") if sections[0].startswith("Train") else []
+    for source, weight in zip(sources, weights * len(sources), strict=False):
+        source["weight"] = weight if float(weight) != 1 else None
+    return sources or None
+
+
+def _optim(peer: PeerFile, epochs: int) -> dict[str, Any]:
+    def ours(table: dict[str, str], *keys: str) -> str | None:
+        theirs = str(next((peer.values[key] for key in keys if key in peer.values), "")).lower()
+        name = next((name for word, name in table.items() if word in theirs), None)
+        peer.take(*(keys if name else ()))
+        return name
+
+    warmup = peer.take(
+        "LRScheduler.warmup_epoch",
+        "Optimizer.lr.warmup_epoch",
+        "scheduler.warmup_epochs",
+        default=0,
+    )
+    if float(warmup) >= epochs:
+        peer.notes.append(
+            f"Its warm-up of {warmup} epochs outlasts the run; it is now a tenth of it."
+        )
+        warmup = epochs / 10
+    clips = peer.flag("train.clip_grad", default=not peer.keys("train.clip_norm"))
+    clip = peer.take("Global.grad_clip_val", "Optimizer.clip_norm_global", "train.clip_norm")
+    decay = ("Optimizer.weight_decay", "optimizer.weight_decay", "Optimizer.regularizer.factor")
+    return {
+        "name": ours(_OPTIMIZERS, "Optimizer.name", "optimizer.opt"),
+        "lr": peer.take("Optimizer.lr", "Optimizer.lr.learning_rate", "scheduler.lr"),
+        "momentum": peer.take("Optimizer.beta1", "Optimizer.momentum", "optimizer.momentum"),
+        "beta2": peer.take("Optimizer.beta2", default=0.999),
+        "weight_decay": peer.take(*decay, default=0),
+        "clip": clip if clips and float(clip or 0) > 0 else None,
+        "schedule": ours(
+            _SCHEDULES, "LRScheduler.name", "Optimizer.lr.name", "scheduler.scheduler"
+        ),
+        "warmup": float(warmup) / epochs,
+    }

@@ -1,0 +1,127 @@
+"""An OpenOCR or PaddleOCR SVTR checkpoint, as one of ours that gives the same outputs."""
+
+import re
+
+from torch import Tensor
+
+from raytrain_ocr import checkpoint
+from raytrain_ocr.config import SvtrConfig
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.interop.configs import import_config
+from raytrain_ocr.interop.networks import reads_bgr
+from raytrain_ocr.interop.unpickle import read_tensors
+from raytrain_ocr.location import Location, require_empty
+from raytrain_ocr.models import build_model
+from raytrain_ocr.vocab import Vocabulary
+
+# Applied in order to each of the peer's names.
+_RENAMES = {
+    r"^backbone\.": "encoder.",
+    r"^(head|decoder)\.fc\.": "classifier.",
+    r"\._mean$": ".running_mean",
+    r"\._variance$": ".running_var",
+    r"(patch_embed\.proj|pope\.patch_embed)\.": "stem.",
+    r"pos_embed$": "positions",
+    r"^encoder\.(stages\.\d+\.)?last_conv": "head.project",
+    r"^decoder\.w_atten_block\.(attn(?=\.))?": lambda m: "head.rows." + ("mixer" if m[1] else ""),
+    r"^decoder\.fc_kv": "head.key_value",
+    r"^decoder\.char_token": "head.query",
+    r"^decoder\.svtr_encoder\.svtr_block": "head.blocks",
+    r"^decoder\.svtr_encoder\.norm": "head.norm",
+    r"^decoder\.svtr_encoder\.conv(1x1|\d)": lambda m: "head." + _CONTEXT_UNITS[m[1]],
+    r"^((?:encoder\.stem|head\.(?:narrow|widen|merge))[.\d]*)\.conv\.": r"\1.0.",
+    r"^((?:encoder\.stem|head\.(?:narrow|widen|merge))[.\d]*)\.norm\.": r"\1.1.",
+    r"mixer\.local_mixer": "mixer.0",
+    r"mlp\.fc1": "mlp.0",
+    r"mlp\.fc2": "mlp.2",
+    r"^transform\.stn_head\.stn_convnet\.(\d+)": lambda m: (
+        f"rectifier.convolutions.{int(m[1]) // 2}"
+    ),
+    r"^transform\.stn_head\.stn_fc1\.0": "rectifier.hidden",
+    r"^transform\.stn_head\.stn_fc1\.1": "rectifier.norm",
+    r"^transform\.stn_head\.stn_fc2": "rectifier.points",
+}
+_CONTEXT_UNITS = {"1": "narrow.0", "2": "narrow.1", "3": "widen", "4": "merge.0", "1x1": "merge.1"}
+# Constants that we compute ourselves.
+_DERIVED = re.compile(r"\.mask$|^transform\.tps\.|num_batches_tracked$")
+
+
+def import_weights(config_file: str, weights: str, out: str, dictionary: str | None) -> list[str]:
+    """Writes a checkpoint. Returns the names of the peer's tensors that have no part in it."""
+    imported, file, folder = (
+        import_config(config_file, dictionary),
+        Location.of(weights),
+        Location.of(out),
+    )
+    config, peer = imported.config, imported.peer
+    if not isinstance(config.model, SvtrConfig) or not peer.keys("Architecture."):
+        raise peer.error("only the weights of OpenOCR and PaddleOCR can be imported.")
+    if imported.tokens is None:
+        raise peer.error(f"its dictionary, {config.data.dictionary}, is absent. Give --dictionary.")
+    require_empty(folder)
+
+    model = build_model(config.model, Vocabulary(tuple(imported.tokens)))
+    own, from_paddle = model.state_dict(), file.name.endswith(".pdparams")
+    theirs = _renamed(read_tensors(file), config.model, from_paddle)
+    for name, tensor in own.items():
+        if _DERIVED.search(name):
+            continue
+        if name not in theirs or theirs[name].numel() != tensor.numel():
+            raise InputError(_mismatch(file, name, theirs.get(name), tensor))
+        tensor.copy_(theirs.pop(name).reshape(tensor.shape))
+
+    for unit in (
+        "encoder.stem.0",
+        "encoder.stem.1",
+    ):  # A bias before BatchNorm only shifts its mean.
+        own[f"{unit}.1.running_mean"] -= theirs.pop(f"{unit}.0.bias", 0)
+    if reads_bgr(peer):
+        for name in {"encoder.stem.0.0.weight", "rectifier.convolutions.0.0.weight"} & set(own):
+            own[name].copy_(own[name].flip(1))
+    if from_paddle:  # Its last dropout scales down at inference, not up in training.
+        own["classifier.weight"] *= 1 - config.model.dropout
+    checkpoint.save(folder, config, model.vocab, checkpoint.Progress(), {checkpoint.WEIGHTS: own})
+    return list(theirs)
+
+
+def _renamed(tensors: dict[str, Tensor], model: SvtrConfig, from_paddle: bool) -> dict[str, Tensor]:
+    renamed = {}
+    for name, tensor in tensors.items():
+        if not _DERIVED.search(name):
+            for pattern, replacement in _RENAMES.items():
+                name = re.sub(pattern, replacement, name)  # type: ignore[call-overload]
+            renamed[name] = tensor.T if from_paddle and tensor.ndim == 2 else tensor
+    return _with_our_stages(renamed, model)
+
+
+def _with_our_stages(tensors: dict[str, Tensor], model: SvtrConfig) -> dict[str, Tensor]:
+    """A stage is its blocks and then its merge. SVTRv2 skips a number where it flattens."""
+    prefixes = {}
+    for stage, depth in enumerate(model.depths):
+        ours = f"encoder.stages.{stage}"
+        block = re.compile(rf"encoder\.(blocks{stage + 1}|stages\.{stage}\.blocks)\.(\d+)\.")
+        blocks = {int(found[2]): found[0] for found in map(block.match, tensors) if found}
+        prefixes |= {
+            blocks[n]: f"{ours}.{index}." for index, n in enumerate(sorted(blocks)[:depth])
+        }
+        for merge in (f"encoder.sub_sample{stage + 1}", f"{ours}.downsample"):
+            prefixes |= {
+                f"{merge}.conv.": f"{ours}.{depth}.0.",
+                f"{merge}.norm.": f"{ours}.{depth}.1.",
+            }
+
+    def moved(name: str) -> str:
+        old = next((old for old in prefixes if name.startswith(old)), None)
+        return name.replace(old, prefixes[old], 1) if old else name
+
+    return {moved(name): tensor for name, tensor in tensors.items()}
+
+
+def _mismatch(file: Location, name: str, theirs: Tensor | None, ours: Tensor) -> str:
+    if theirs is not None and name.startswith("classifier") and len(theirs) != len(ours):
+        return (
+            f"{file} has {len(theirs):,} classes, but the dictionary and use_space_char make "
+            f"{len(ours):,}. Give the --dictionary that it was trained with."
+        )
+    found = "nothing" if theirs is None else f"the shape {tuple(theirs.shape)}"
+    return f"{file} does not fit its config: for {name}, {tuple(ours.shape)}, it has {found}."
