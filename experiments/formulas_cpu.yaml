@@ -16,15 +16,18 @@ model:
   ctc_weight: 0.3
   beam: 3
   image:
+    # A CPU pays for padding and not for shapes, so the buckets are many and tight.
+    scale: 0.95
     sizes: [
-      [24, 128], [24, 192], [24, 256], [24, 352], [24, 496],
-      [40, 128], [40, 176], [40, 224], [40, 272], [40, 320], [40, 384], [40, 496],
-      [48, 160], [48, 224], [48, 288], [48, 368], [48, 496],
-      [64, 256], [64, 496], [136, 496],
+      [24, 96], [24, 128], [24, 160], [24, 192], [24, 232], [24, 280], [24, 344],
+      [24, 464], [32, 128], [32, 192], [32, 256], [32, 336], [32, 464], [40, 128],
+      [40, 160], [40, 192], [40, 224], [40, 256], [40, 288], [40, 328], [40, 376],
+      [40, 464], [48, 176], [48, 240], [48, 304], [48, 376], [48, 464], [64, 280],
+      [64, 464], [128, 464],
     ]
 data:
   train: formulas/train.txt
   val: formulas/val.txt
   augment: none
-train: {steps: 3750, batch_size: 16, metric: bleu, validate_every: 1250}
+train: {steps: 3600, batch_size: 16, metric: bleu, validate_every: 1800}
 optim: {name: muon, lr: 4.0e-3, warmup: 0.03, clip: 1.0}

@@ -7,5 +7,5 @@ model:
 data:
   train: receipts/train.txt
   val: receipts/val.txt
-train: {epochs: 6, batch_size: 64}
-optim: {name: muon, lr: 6.0e-3}
+train: {epochs: 4, batch_size: 32}
+optim: {name: muon, lr: 4.0e-3}

@@ -125,7 +125,7 @@ def saved_steps(run: Location) -> list[int]:
 
 def newest_whole(run: Location) -> tuple[Checkpoint | None, list[str]]:
     """The checkpoint to resume from, and what is wrong with any newer ones."""
-    faults = []
+    faults: list[str] = []
     for step in reversed(saved_steps(run)):
         folder = step_folder(run, step)
         if folder.remote and not (folder / MANIFEST).exists():

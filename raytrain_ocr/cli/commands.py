@@ -30,7 +30,7 @@ def train(config: ConfigFile, overrides: Overrides = None, as_json: Json = False
         loaded = load_config(config, overrides or ())
         from raytrain_ocr import train
 
-        with output.live_progress() as watch:
+        with output.live_progress(loaded) as watch:
             result = train(loaded, watch)
         out.result(asdict(result), output.describe_run(result, loaded))
     raise typer.Exit(result.status != "finished")
@@ -136,7 +136,7 @@ def run_search(on_cpu: Mapping[str, Any], on_gpu: Mapping[str, Any]) -> None:
 def _search(config: Any, out: output.Output) -> None:
     from raytrain_ocr import tune
 
-    with output.live_progress() as watch:
+    with output.live_progress(config) as watch:
         result = tune(config, watch)
     out.result(asdict(result), output.describe_search(result, config))
     if result.best is None:

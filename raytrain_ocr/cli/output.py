@@ -82,7 +82,7 @@ def command(as_json: bool) -> Iterator[Output]:
 
 
 @contextmanager
-def live_progress() -> Iterator[Callable[[str, Report], None]]:
+def live_progress(config: Config) -> Iterator[Callable[[str, Report], None]]:
     """A bar for each running trial on a terminal; elsewhere, a line now and then."""
     text = TextColumn("{task.fields[text]}", markup=False)
     columns = TextColumn("{task.description}", markup=False), BarColumn(12), TimeRemainingColumn()
@@ -90,7 +90,7 @@ def live_progress() -> Iterator[Callable[[str, Report], None]]:
     printed_at: dict[str, float] = {}
 
     def watch(name: str, report: Report) -> None:
-        line = _progress_line(report)
+        line = _progress_line(report, config)
         if name not in bars:
             bars[name], printed_at[name] = progress.add_task(name, text=line), time.monotonic()
         if report.metrics:
@@ -108,17 +108,19 @@ def live_progress() -> Iterator[Callable[[str, Report], None]]:
         yield watch
 
 
-def _progress_line(report: Report) -> str:
+def _progress_line(report: Report, config: Config) -> str:
     formats = {
         "train/loss": "loss {:.3g}",
         "train/samples_per_second": "{:,.0f} samples/s",
         "train/data_wait_share": "data wait {:.0%}",
-        "val/accuracy": "exact {:.1%}",
-        "val/cer": "CER {:.1%}",
-        "val/bleu": "BLEU {:.3f}",
-    }
+    } | {f"val/{name}": form for name, form in _score_formats(config).items()}
     shown = (form.format(report.metrics[k]) for k, form in formats.items() if k in report.metrics)
     return "  ".join([f"step {report.step}/{report.steps}", *shown])
+
+
+def _score_formats(config: Config) -> dict[str, str]:
+    formats = {"accuracy": "exact {:.1%}", "cer": "CER {:.1%}"}
+    return formats if config.model.tokenizer == "characters" else formats | {"bleu": "BLEU {:.3f}"}
 
 
 def figures(values: dict[str, Any]) -> str:
@@ -155,9 +157,9 @@ def _next_steps(result: RunResult, config: Config) -> list[str]:
     lines = []
     if best := result.best_checkpoint:
         near = best.removeprefix(os.getcwd() + os.sep)
+        scores = (form.format(result.metrics[k]) for k, form in _score_formats(config).items())
         lines += [
-            "Best checkpoint: {accuracy:.1%} of the validation samples read exactly, "
-            "CER {cer:.1%}, BLEU {bleu:.3f}.".format(**result.metrics),
+            f"Best on the validation data: {', '.join(scores)}.",
             f"Read with it:  {_program()} predict {shlex.quote(near)} IMAGES",
         ]
     storage = "" if config.storage == "runs" else f" --storage {shlex.quote(config.storage)}"

@@ -67,7 +67,7 @@ def with_values(config: Config, changes: Mapping[str, Any]) -> Config:
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Values by dotted key. The search space stays one value."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping) and prefix + key != SPACE:
             flat |= flatten(value, f"{prefix}{key}.")

@@ -165,6 +165,10 @@ class Dimension(Section):
     def options(self) -> list[Any] | None:
         return self.choice or self.grid
 
+    @model_serializer(mode="wrap")
+    def _only_its_kind(self, serialize: Any) -> Any:
+        return {kind: values for kind, values in serialize(self).items() if values}
+
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if [self.uniform, self.loguniform, self.choice, self.grid].count(None) != 3:
@@ -218,7 +222,7 @@ class Config(Section):
         name = given.get("name", DEFAULT_MODEL)
         if not isinstance(name, str) or name not in PRESETS:
             raise ValueError(f"model.name {name!r} is not one of {', '.join(PRESETS)}")
-        keys = PRESETS[name].model_dump() | {"name": name}
+        keys: dict[str, Any] = PRESETS[name].model_dump() | {"name": name}
         image = given.get("image", {})
         image = keys["image"] | image if isinstance(image, dict) else image
         return type(PRESETS[name]).model_validate(keys | given | {"image": image})

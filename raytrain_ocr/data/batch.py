@@ -48,9 +48,11 @@ class Labels(NamedTuple):
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    # Only a copy from pinned memory lets the host run ahead of the device.
-    pinned = tensor.pin_memory() if device.type == "cuda" else tensor
-    return pinned.to(device, non_blocking=device.type == "cuda")
+    if device.type != "cuda":
+        return tensor.to(device)
+    with torch.cuda.device(device):  # Or a loader thread would open a context on the first card.
+        # Only a copy from pinned memory lets the host run ahead of the device.
+        return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def stack(placed: Sequence[tuple[Pixels, Size]]) -> Images:

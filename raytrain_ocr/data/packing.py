@@ -34,9 +34,7 @@ def cached_pack(
         return Pack(given.path, Location.of(given.path), given.weight)
     name, samples = _open(given, data, validation)
     if given.path == SYNTHETIC:
-        state = repr(
-            (data.synthetic_samples, validation, data.dictionary and read_dictionary(data))
-        )
+        state = repr((data.synthetic_samples, validation, read_dictionary(data)))
     else:
         state = _state_of(detect(Source.of(given, data)))
     folder = cache / hashlib.sha256(f"{shards.FORMAT_VERSION} {state}".encode()).hexdigest()[:24]
@@ -79,8 +77,7 @@ def _open(given: SourceConfig, data: DataConfig, validation: bool) -> tuple[str,
 
     count = data.synthetic_samples
     count = min(count, MAX_SYNTHETIC_VALIDATION) if validation else count
-    tokens = read_dictionary(data) if data.dictionary else None
-    return SYNTHETIC, render_lines(count, int(validation), tokens)
+    return SYNTHETIC, render_lines(count, int(validation), read_dictionary(data))
 
 
 def _state_of(source: Source) -> str:

@@ -1,6 +1,8 @@
 """The training and validation data of a config, and the vocabulary that they imply."""
 
 import hashlib
+import logging
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +15,8 @@ from raytrain_ocr.data.shards import read_manifest
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.vocab import Vocabulary
+
+log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 5000
@@ -50,8 +54,7 @@ class PackedData:
 
 def pack_data(config: Config, cache: Location) -> PackedData:
     data = config.data
-    if data.dictionary:
-        read_dictionary(data)  # A fault in it is found before the images are read.
+    read_dictionary(data)  # A fault in it is found before the images are read.
     train = [cached_pack(source, data, cache) for source in data.train]
     val = [cached_pack(source, data, cache, validation=True) for source in data.val or ()]
     return PackedData(train, val, vocabulary_of(Dataset(train), config))
@@ -59,7 +62,10 @@ def pack_data(config: Config, cache: Location) -> PackedData:
 
 def vocabulary_of(dataset: Dataset, config: Config) -> Vocabulary:
     data, found = config.data, Vocabulary.from_labels(dataset.labels(), config.model.tokenizer)
-    tokens = read_dictionary(data) if data.dictionary else list(found.tokens)
+    entries = Counter(read_dictionary(data) or found.tokens)
+    if repeated := [token for token, count in entries.items() if count > 1]:
+        log.warning(f"{data.dictionary} has duplicates, which count once: {repeated[:20]}")
+    tokens = list(entries)
     if found.tokenizer == "characters":
         if long := [token for token in tokens if len(token) > 1]:
             raise InputError(

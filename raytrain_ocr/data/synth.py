@@ -46,7 +46,7 @@ def render_lines(count: int, seed: int, tokens: Sequence[str] | None) -> Iterato
 def write_lines(folder: Location, count: int, config: Config) -> Location:
     """Returns the label list."""
     require_empty(folder)
-    tokens, rows = read_dictionary(config.data) if config.data.dictionary else None, []
+    tokens, rows = read_dictionary(config.data), []
     for sample in render_lines(count, config.seed, tokens):
         assert isinstance(sample.image, bytes)
         (folder / sample.name).write(sample.image)

@@ -36,9 +36,7 @@ def check_data(path: str, config: Config) -> tuple[dict[str, Any], str]:
     with opened(path, config, keep_images=False) as dataset:
         _, found = _audited(dataset, config)
         alphabet = Vocabulary.from_labels(dataset.labels(), config.model.tokenizer).tokens
-        lines = [
-            f"{found.samples:,} samples, of which {config.model.name} can use {len(found.usable):,}."
-        ]
+        lines = [f"{found.samples:,} samples; {config.model.name} can use {len(found.usable):,}."]
         lines += [found.describe()] if found.problems else []
         for source in config.data.val or ():
             with opened(source.path, config, keep_images=False, validation=True) as val:

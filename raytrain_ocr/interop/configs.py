@@ -89,7 +89,7 @@ def _carry_dictionary(peer: PeerFile, data: dict[str, Any], given: str | None) -
                 f"Give --dictionary to check the {int(declared):,} classes it declares."
             )
         return None
-    entries = read_dictionary(DataConfig(dictionary=file))
+    entries = read_dictionary(DataConfig(dictionary=file)) or []
     # The peers add a space even to a dictionary that has one.
     tokens = [*entries, " "] if space else entries
     if declared and int(declared) != len(tokens) + 1:

@@ -25,7 +25,7 @@ def translate_model(peer: PeerFile) -> dict[str, Any]:
     name = peer.take(f"{at}.name")
     if name not in ("SVTRNet", "SVTRv2LNConvTwo33"):
         raise peer.error(
-            f"its network, {name}, is not SVTR or SVTRv2: SVTRNet and SVTRv2LNConvTwo33 can be imported."
+            f"its network, {name}, is not SVTR (SVTRNet) or SVTRv2 (SVTRv2LNConvTwo33)."
         )
     for key, supported in {"qkv_bias": "true", "act": "nn.GELU", "sub_num": "2"}.items():
         peer.require(f"{at}.{key}", supported)
@@ -63,7 +63,7 @@ def _svtrv2(peer: PeerFile, at: str) -> dict[str, Any]:
 
     def by_block(key: str, usual: int) -> list[list[int]]:
         """A stage's list counts only if it has an entry for each block."""
-        given = [*peer.take(f"{at}.{key}", default=[]), *[[]] * len(stages)]
+        given: list[Any] = [*peer.take(f"{at}.{key}", default=[]), *[[]] * len(stages)]
         return [
             [int(n) for n in values] if len(values) == len(stage) else [usual] * len(stage)
             for stage, values in zip(stages, given, strict=False)

@@ -14,6 +14,7 @@ from raytrain_ocr.location import Location, require_empty
 from raytrain_ocr.models import build_model
 from raytrain_ocr.vocab import Vocabulary
 
+_CONTEXT_UNITS = {"1": "narrow.0", "2": "narrow.1", "3": "widen", "4": "merge.0", "1x1": "merge.1"}
 # Applied in order to each of the peer's names.
 _RENAMES = {
     r"^backbone\.": "encoder.",
@@ -41,7 +42,6 @@ _RENAMES = {
     r"^transform\.stn_head\.stn_fc1\.1": "rectifier.norm",
     r"^transform\.stn_head\.stn_fc2": "rectifier.points",
 }
-_CONTEXT_UNITS = {"1": "narrow.0", "2": "narrow.1", "3": "widen", "4": "merge.0", "1x1": "merge.1"}
 # Constants that we compute ourselves.
 _DERIVED = re.compile(r"\.mask$|^transform\.tps\.|num_batches_tracked$")
 
@@ -96,7 +96,7 @@ def _renamed(tensors: dict[str, Tensor], model: SvtrConfig, from_paddle: bool) -
 
 def _with_our_stages(tensors: dict[str, Tensor], model: SvtrConfig) -> dict[str, Tensor]:
     """A stage is its blocks and then its merge. SVTRv2 skips a number where it flattens."""
-    prefixes = {}
+    prefixes: dict[str, str] = {}
     for stage, depth in enumerate(model.depths):
         ours = f"encoder.stages.{stage}"
         block = re.compile(rf"encoder\.(blocks{stage + 1}|stages\.{stage}\.blocks)\.(\d+)\.")

@@ -53,7 +53,10 @@ class Vit(Recognizer):
         return Loss(total, counted.sum())
 
     def decode(self, features: Features) -> list[Prediction]:
-        found = beam_search(self.decoder, *features, self.config.beam, self.config.max_tokens)
+        patches, visible = features
+        found = beam_search(
+            self.decoder, patches, visible, self.config.beam, self.config.max_tokens
+        )
         return [Prediction(self.vocab.decode(ids), probability) for ids, probability in found]
 
     def too_long(self, ids: list[int], canvas: Size) -> str | None:

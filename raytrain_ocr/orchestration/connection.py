@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import tempfile
 import time
 from collections.abc import Iterator
@@ -39,6 +40,7 @@ def connected() -> Iterator[None]:
         return
     if len(tempfile.gettempdir()) > _LONGEST_TEMPORARY_PATH:
         os.environ.setdefault("RAY_TMPDIR", "/tmp")
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         # `ray submit` and `ray rsync-up` reach only the head; this takes its code to every node.
         code = {"py_modules": [str(PACKAGE)], "excludes": ["__pycache__"]}
@@ -48,6 +50,8 @@ def connected() -> Iterator[None]:
             f"Cannot reach the Ray cluster: {error} If it has gone, `ray stop` forgets it."
         ) from None
     try:
+        if signal.getsignal(signal.SIGTERM) != on_sigterm:  # Ray's own would exit at once.
+            signal.signal(signal.SIGTERM, on_sigterm)
         _wait_for_listed_nodes()
         yield
     finally:

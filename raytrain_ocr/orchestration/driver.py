@@ -4,13 +4,14 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
 from urllib.parse import urlsplit
 
 from raytrain_ocr.checkpoint import MANIFEST, Checkpoint
 from raytrain_ocr.config import Config, with_values
+from raytrain_ocr.config.schema import redact
 from raytrain_ocr.data import shards
 from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.errors import InputError
@@ -49,6 +50,8 @@ def prepared(config: Config, run: Location) -> Iterator[Prepared]:
             "In a Ray job, the working directory is deleted when the job ends, and the run would "
             "go with it. Set storage to an absolute path or to s3://."
         )
+    # Ray stores what it hands to trials, and they have no use for the password.
+    config = with_values(config, {"tracking.uri": uri and redact(uri)})
     if config.train.init_from:  # Workers have another working directory.
         source = Checkpoint.find(config.train.init_from).folder
         config = with_values(config, {"train.init_from": str(source)})
@@ -78,7 +81,7 @@ def tracked(config: Config, run: Location) -> Iterator[Tracker]:
         tracker.journal.end_all("KILLED", {"status": "interrupted"})
         raise
     except BaseException as error:
-        tracker.journal.end_all("FAILED", {"status": "failed", "reason": str(error)})
+        tracker.journal.end_all("FAILED", {"status": "failed", "reason": redact(str(error))})
         raise
     finally:
         tracker.close()
@@ -93,8 +96,9 @@ def on_cluster(ready: Prepared, run: Location, trials: int | None = None) -> Ite
     with connected():
         layout = lay_out(config.cluster, node_resources(), trials, config.tune.concurrency)
         check_nodes(run, needed)
-        (run / "ray").delete()  # Ray's own files of earlier attempts; we resume without them.
         yield layout
+    with suppress(OSError):
+        (run / "ray").delete()  # Ray's own files; a run resumes without them.
 
 
 @contextmanager

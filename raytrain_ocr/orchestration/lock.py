@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -46,7 +47,7 @@ def _leased(run: Location) -> Iterator[None]:
     holder = identity.read_text()
 
     def refuse_if_taken() -> None:
-        held = json.loads(lease.read()) if lease.exists() else {"holder": holder}
+        held: dict[str, Any] = json.loads(lease.read()) if lease.exists() else {"holder": holder}
         if held["holder"] != holder and time.time() < held["until"]:
             raise RunInUse(run, f", on {held['holder']},")
 

@@ -21,7 +21,7 @@ from raytrain_ocr.training.report import Report
 log = logging.getLogger(__name__)
 
 # A trial that differs only in other keys shares the search's packed data.
-_DATA_KEYS = ("data.", "model.tokenizer", "model.name")
+_DATA_KEYS = ("data.", "model.tokenizer", "model.direction", "model.name")
 
 
 class Search:
@@ -72,7 +72,7 @@ class Search:
             self.watch(trial.name, report)
         if report.saved and "val/samples" in report.metrics:
             trial.curve.append(
-                (report.step / report.steps, trial.error(self.ready.config.train.metric))
+                (100 * report.step / report.steps, trial.error(self.ready.config.train.metric))
             )
             trial.store(self.parent.run)
         if trial.settled:
@@ -122,7 +122,7 @@ class TrialSource(_Adapter, Searcher):
         super().__init__("error", "min")
         self.search, self.layout = search, layout
 
-    def suggest(self, trial_id: str) -> dict[str, Any] | str:
+    def suggest(self, trial_id: str) -> Any:
         begun = self.search.begin_next(self.layout)
         return {"number": begun[0], "job": begun[1]} if begun else Searcher.FINISHED
 

@@ -39,7 +39,7 @@ def train(config: Config, watch: Watcher | None = None) -> RunResult:
         with tracked(config, run) as tracker:
             recording = Recording(tracker.journal, key, run)
             recording.start(config.name, ready.config)
-            if saved.step == ready.steps and saved.best_step:
+            if saved.step == ready.steps:
                 log.info(f"{run} has finished already. For more, raise train.epochs or steps.")
                 outcome.status = "finished"
             else:
@@ -51,7 +51,7 @@ def train(config: Config, watch: Watcher | None = None) -> RunResult:
 
 
 def _resumption(saved: Progress, steps: int) -> Resumption:
-    if steps < saved.step:
+    if steps < saved.step or (steps == saved.step and not saved.best_step):
         raise InputError(
             f"This run has trained {saved.step:,} steps already, and the config asks for "
             f"{steps:,}. Raise train.epochs or train.steps, or start afresh with another name=."

@@ -23,7 +23,7 @@ def run_trial(arguments: dict[str, Any]) -> None:
     device = torch.device("cuda", 0) if job.layout.gpus else torch.device("cpu")
     reports = job.fit_here(device) if job.layout.workers == 1 else fit_on_workers(job)
     # ASHA's clock is the share of the run that is done: `training_iteration` restarts on resume.
-    score = {"share": 0.0, "error": WORST_ERROR}
+    score = {"percent": 0.0, "error": WORST_ERROR}
     waiting: list[Report] = []
     relayed_at = time.monotonic()
     try:
@@ -32,7 +32,7 @@ def run_trial(arguments: dict[str, Any]) -> None:
                 waiting.append(report)
                 if report.saved and report.saved.best_step and report.status != "diverged":
                     error = error_of(report.saved.best_metrics, job.config.train.metric)
-                    score = {"share": report.saved.step / report.steps, "error": error}
+                    score = {"percent": 100 * report.saved.step / report.steps, "error": error}
                 # Each `tune.report` waits for Tune's loop, so plain logs go in bundles.
                 if report.saved or time.monotonic() - relayed_at > RELAY_SECONDS:
                     ray.tune.report(score | {"reports": waiting})

@@ -18,7 +18,7 @@ class Trial:
     number: int
     params: Params
     outcome: Outcome = field(default_factory=Outcome)
-    # The share of the run done at each validation, and the lowest error until then.
+    # The percentage of the run done at each validation, and the lowest error until then.
     curve: list[tuple[float, float]] = field(default_factory=list)
 
     @property

@@ -13,7 +13,7 @@ from ray.tune.schedulers import ASHAScheduler
 
 from raytrain_ocr.checkpoint import WINNER
 from raytrain_ocr.config import Config, with_values
-from raytrain_ocr.errors import InputError
+from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.driver import Watcher, interruptible, on_cluster, prepared, tracked
 from raytrain_ocr.orchestration.identity import Resumption, as_yaml, claim
@@ -82,7 +82,12 @@ def _run(search: Search) -> None:
             f"Running {search.remaining} trials, {layout.concurrency} at a time, each on "
             f"{layout.workers} worker(s) of {layout.cpus:g} CPU and {layout.gpus:g} GPU."
         )
-        _tuner(search, layout, interrupted).fit()
+        try:
+            _tuner(search, layout, interrupted).fit()
+        except ray.tune.TuneError as error:  # Its text is a whole traceback.
+            raise RunError(
+                f"The search broke off: {str(error).strip().splitlines()[-1]}"
+            ) from error
     for number in list(search.running):
         search.end(number, "interrupted")
     if interrupted.is_set():
@@ -122,15 +127,16 @@ def _short_name(trial: Any) -> str:
 
 def _pruner(search: Search) -> ASHAScheduler:
     tune = search.ready.config.tune
+    first_rung = round(100 * tune.prune_after)
     pruner = ASHAScheduler(
-        "share", "error", "min", 1, tune.prune_after, tune.prune_factor, stop_last_trials=False
+        "percent", "error", "min", 100, first_rung, tune.prune_factor, stop_last_trials=False
     )
     for trial in search.trials:  # A resumed search prunes against the trials of before.
         if trial.settled:
             stand_in: Any = SimpleNamespace(trial_id=trial.name)
             pruner.on_trial_add(stand_in, stand_in)
-            for share, error in trial.curve:
-                pruner.on_trial_result(stand_in, stand_in, {"share": share, "error": error})
+            for percent, error in trial.curve:
+                pruner.on_trial_result(stand_in, stand_in, {"percent": percent, "error": error})
     return pruner
 
 

@@ -126,8 +126,9 @@ class Launcher:
 
     def launch(self, job: Job, launcher: Any) -> str:
         """Returns only if the workers end before the driver has had their last report."""
-        from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+        from ray.train import TrainingFailedError
         from ray.train.torch import TorchConfig, TorchTrainer
+        from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 
         os.environ.update(_TRAIN_ENVIRONMENT)
         layout = job.layout
@@ -178,9 +179,9 @@ def _work(job: Job, launcher: Any) -> None:
     stop = threading.Event()
     try:
         for report in job.fit_here(get_device(), stop.is_set):
-            if get_context().get_world_rank() == 0:
-                # A search decides on a score; running on might delete the checkpoint that had it.
-                if ray.get(launcher.send.remote(report, wait=report.saved is not None)):
-                    stop.set()
+            # A search decides on a score; running on might delete the checkpoint that had it.
+            wait = report.saved is not None
+            if get_context().get_world_rank() == 0 and ray.get(launcher.send.remote(report, wait)):
+                stop.set()
     except (InputError, RunError) as error:  # Restarting would not mend these.
         ray.get(launcher.send.remote(error, wait=True))

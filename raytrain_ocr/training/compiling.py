@@ -18,6 +18,7 @@ def compile_blocks(model: Recognizer, sample: MicroBatch, precision: str) -> str
     """Returns why the model stays uncompiled, if it does."""
     # All blocks share one `forward`, and each stage and shape is another variant of it.
     torch._dynamo.config.recompile_limit = 128
+    torch._dynamo.config.suppress_errors = False
     trial = copy.deepcopy(model).train()
     for module in trial.modules():
         if isinstance(module, DropPath):
@@ -30,6 +31,8 @@ def compile_blocks(model: Recognizer, sample: MicroBatch, precision: str) -> str
     difference = float((compiled - plain).norm() / plain.norm())
     if plain.isfinite().all() and not difference <= _TOLERANCES[precision]:
         return f"the compiled gradient differs from the plain one by {difference:.1%}"
+    # A later shape that fails to compile runs uncompiled; it must not end the run.
+    torch._dynamo.config.suppress_errors = True
     _compile(model)
     return None
 

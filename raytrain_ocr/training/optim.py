@@ -20,8 +20,10 @@ def build_optimizer(model: nn.Module, optim: OptimConfig) -> torch.optim.Optimiz
     for name, parameter in model.named_parameters():
         if parameter.ndim < 2 or name.endswith("positions"):
             plain.append(parameter)
+        elif name.endswith(PER_CLASS):
+            per_class.append(parameter)
         else:
-            (per_class if name.endswith(PER_CLASS) else hidden).append(parameter)
+            hidden.append(parameter)
     groups: list[dict[str, Any]] = [
         {"params": hidden, "weight_decay": decay, "orthogonal": True},
         {"params": per_class, "weight_decay": decay},

@@ -8,6 +8,7 @@ import torch
 from raytrain_ocr.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint, Progress
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.loader import Loader
+from raytrain_ocr.models.ctc import kernel_fault
 from raytrain_ocr.training.compiling import compile_blocks
 from raytrain_ocr.training.group import Group
 from raytrain_ocr.training.hardware import prepare_process, resolve_precision
@@ -34,6 +35,9 @@ def set_up(config: Config, plan: Plan, resumed: Checkpoint | None, group: Group)
         plan.model.load_state_dict(resumed.tensors(WEIGHTS))
         notes.append(f"Resuming from step {progress.step:,}.")
     model = plan.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    if device.type == "cuda" and (fault := kernel_fault(device)):
+        notes.append(f"Using PyTorch's CTC loss, which is slower, since ours failed: {fault}")
 
     micro = config.train.micro_batch_size
     if micro == "auto":

@@ -20,16 +20,17 @@ def container_files(source: Source) -> list[Location]:
         return []
     if not source.place.is_folder():
         return [source.place]
-    suffix = _SUFFIXES[source.format]
-    return [source.place / name for name in files_below(source.place) if name.endswith(suffix)]
+    names = [name for name in files_below(source.place) if name.endswith(_SUFFIXES[source.format])]
+    splits = [
+        split for split in ("train", "val", "test") if any(n.startswith(split) for n in names)
+    ]
+    if len(splits) > 1:
+        raise InputError(f"{source.place} holds {' and '.join(splits)} data. Give one of them.")
+    return [source.place / name for name in names]
 
 
 def read_parquet(source: Source) -> Iterator[Sample]:
-    files = container_files(source)
-    splits = {s for s in ("train", "val", "test") for file in files if file.name.startswith(s)}
-    if len(splits) > 1:
-        raise InputError(f"{source.place} mixes {' and '.join(sorted(splits))}. List one's files.")
-    for file in files:
+    for file in container_files(source):
         try:
             yield from _parquet_rows(source, file)
         except (pa.ArrowInvalid, OSError) as error:

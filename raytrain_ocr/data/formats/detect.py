@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from raytrain_ocr.config.schema import Format
-from raytrain_ocr.data.formats.folders import label_in_name, numbered_folders
+from raytrain_ocr.data.formats.folders import MATCHING, label_in_name, numbered_folders
 from raytrain_ocr.data.formats.lists import IMAGE_NAME
 from raytrain_ocr.data.formats.source import Source, files_below, is_image
 from raytrain_ocr.data.formats.tables import find_layout
@@ -15,8 +15,7 @@ from raytrain_ocr.errors import InputError
 _FOLDER_FORMATS = ("lmdb", "parquet", "pairs", "names")
 _BY_SUFFIX: dict[str, Format] = {".parquet": "parquet", ".mdb": "lmdb", ".csv": "table"}
 _LABEL_FILE = re.compile(r"[^/]+\.(txt|tsv|csv|json|jsonl|ndjson|lst)", re.IGNORECASE)
-# `val.matching.txt` only repeats that line N labels N.png.
-_OTHER_TEXT = re.compile(r"readme|licen[cs]e|dataset_info|.*\.matching\.", re.IGNORECASE)
+_OTHER_TEXT = re.compile(r"readme|licen[cs]e|dataset_info|.*\.matching\.txt", re.IGNORECASE)
 # `img_001.png` has a number, but no label.
 _NOT_LABELS = {"img", "image", "word", "line", "crop", "sample", "train", "val", "test"}
 
@@ -61,6 +60,8 @@ def _of_file(source: Source) -> Format:
         return _BY_SUFFIX[suffix]
     if is_image(suffix) or suffix in (".xlsx", ".xls", ".ods", ".pkl", ".zip", ".gz", ".tar"):
         raise InputError(f"{source.place} is no label file. Unpack it, or save it as CSV.")
+    if source.place.name.endswith(MATCHING):
+        raise InputError(f"{source.place} holds line numbers. Give the formulas file beside it.")
     lines = [line[:5000] for _, line in islice(source.lines(), 20)]
     if not lines:
         raise InputError(f"{source.place} holds no samples.")

@@ -9,6 +9,7 @@ from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
+MATCHING = ".matching.txt"
 # MJSynth's `12_LABEL_345`, and `LABEL_345`.
 _NUMBERED_NAME = re.compile(r"\d+_([^\W\d_]+)_\d+|(.+)_\d+")
 
@@ -62,8 +63,15 @@ def read_numbered(source: Source) -> Iterator[Sample]:
             f"Set data.root to the folder of numbered images that {source.place} labels{found}."
         )
     lines = source.text().removesuffix("\n").split("\n")
-    images = [file for file in folders[0].children() if _is_numbered(file.name)]
-    for number, image in sorted(((int(_stem(i.name)), i) for i in images), key=lambda p: p[0]):
+    numbers = {f.name: int(_stem(f.name)) for f in folders[0].children() if _is_numbered(f.name)}
+    # im2latex's `val.matching.txt`, beside `val.formulas.txt`, gives each image's line.
+    matching = source.place.parent / f"{source.place.name.split('.')[0]}{MATCHING}"
+    for name, line in re.findall(
+        r"(\S+) (\d+)", source.text(matching) if matching.exists() else ""
+    ):
+        numbers[name] = int(line)
+    for name in sorted(numbers, key=numbers.__getitem__):
+        number, image = numbers[name], folders[0] / name
         if number >= len(lines):
             raise InputError(f"{image} has no line in {source.place}, which has {len(lines):,}.")
         yield Sample(image.name, lines[number].rstrip("\r"), number + 1, image)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -86,4 +87,7 @@ def _top(text: str, delimiter: str) -> list[list[str]]:
 
 
 def _rows(text: str, delimiter: str, strict: bool) -> Iterator[list[str]]:
-    return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=strict)
+    # Typed by hand, a quoted cell has a space before it. Elsewhere a space may be the label's.
+    typed = bool(re.search(rf'\.\w+{re.escape(delimiter)} +"', text[:100_000]))
+    file = io.StringIO(text, newline="")
+    return csv.reader(file, delimiter=delimiter, strict=strict, skipinitialspace=typed)

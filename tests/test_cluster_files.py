@@ -1,0 +1,45 @@
+"""The files in cluster/. `make drill` launches gpu.yaml for real."""
+
+import json
+from pathlib import Path
+
+import jsonschema
+import kubernetes_validate
+import pytest
+import ray.autoscaler
+import yaml
+
+ROOT = Path(__file__).parent.parent
+
+
+def cluster_file(name):
+    return yaml.safe_load((ROOT / "cluster" / name).read_text())
+
+
+@pytest.mark.parametrize("name", ["gpu.yaml", "aws.yaml"])
+def test_a_launcher_config_fits_rays_schema_and_is_closed_to_the_world(name):
+    config = cluster_file(name)
+    schema = Path(ray.autoscaler.__file__).with_name("ray-schema.json")
+    jsonschema.validate(config, json.loads(schema.read_text()))
+    assert config["auth_mode"] == "token"
+    assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
+    assert all((ROOT / local).exists() for local in config["file_mounts"].values())
+
+
+def test_the_aws_config_has_what_the_schema_does_not_check():
+    config = cluster_file("aws.yaml")
+    assert config["provider"]["region"]
+    assert config["head_node_type"] in config["available_node_types"]
+    # Without a group, Ray opens SSH to the world.
+    assert all(
+        n["node_config"]["SecurityGroupIds"] for n in config["available_node_types"].values()
+    )
+
+
+def test_the_rayjobs_pods_fit_kubernetes_schema():
+    cluster = cluster_file("rayjob.yaml")["spec"]["rayClusterSpec"]
+    assert cluster["authOptions"] == {"mode": "token"}
+    assert cluster["rayVersion"].split(".")[:2] == ray.__version__.split(".")[:2]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}} | group["template"]
+        kubernetes_validate.validate(pod, "1.33", strict=True)

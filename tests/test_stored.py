@@ -1,0 +1,40 @@
+"""What a release wrote must open in every later one. Add a folder for each new format version."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support import fitting, packed
+
+from raytrain_ocr import Reader, load_config
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.identity import Resumption, claim
+from raytrain_ocr.orchestration.trials import stored_trials
+
+STORED = Path(__file__).parent / "stored/v1"
+
+
+@pytest.mark.parametrize("family", ["svtr", "vit"])
+def test_a_stored_run_reads_its_stored_shards_and_resumes(tmp_path, monkeypatch, family):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+    assert Reader(f"runs/{family}").evaluate("shards")["accuracy"] == 1
+
+    record = json.loads(Path(f"runs/{family}/run.json").read_text())
+    config = load_config(record["config"], ["train.steps=301"])
+    longer = Resumption(begun=True, may_change=("train.steps",))
+    assert (
+        claim(Location.of(f"runs/{family}"), config, packed(config).digests(), longer)
+        == record["id"]
+    )
+    opening, last = fitting(config)
+    assert (opening.step, last.status, last.metrics["val/accuracy"]) == (300, "finished", 1)
+
+
+def test_a_stored_trial_opens():
+    (trial,) = stored_trials(Location.of(STORED / "runs/svtr/search"))
+    assert (trial.params, trial.outcome.status, trial.error("cer")) == (
+        {"optim.lr": 0.02},
+        "finished",
+        0,
+    )
