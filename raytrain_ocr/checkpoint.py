@@ -1,6 +1,7 @@
 """A checkpoint: a folder with all that prediction and resuming need, and nothing pickled."""
 
 import json
+import logging
 import os
 import re
 import zlib
@@ -14,6 +15,8 @@ from raytrain_ocr.config import Config, load_config
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import PARTIAL, Location
 from raytrain_ocr.vocab import Vocabulary
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -68,14 +71,17 @@ class Checkpoint:
             folder /= (folder / WINNER).read().decode().strip()
         if (folder / MANIFEST).exists() or (folder / WEIGHTS).exists():
             return cls.open(folder)
-        saved = saved_steps(folder) if folder.is_folder() else []
-        if not saved:
-            raise InputError(
-                f"There is no checkpoint at {folder}. Give a folder that holds {MANIFEST}, "
-                "or the folder of a run, a trial or a finished search."
-            )
-        newest = cls.open(step_folder(folder, saved[-1]))
-        return cls.open(step_folder(folder, newest.progress.best_step or saved[-1]))
+        for step in reversed(saved_steps(folder) if folder.is_folder() else []):
+            try:
+                newest = cls.open(step_folder(folder, step))
+            except DamagedCheckpoint as fault:
+                log.warning(f"{fault} Trying the one before.")
+                continue
+            return cls.open(step_folder(folder, newest.progress.best_step or step))
+        raise InputError(
+            f"There is no checkpoint at {folder}. Give a folder that holds {MANIFEST}, "
+            "or the folder of a run, a trial or a finished search."
+        )
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         return safetensors.torch.load(self.read(name))

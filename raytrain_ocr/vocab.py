@@ -14,15 +14,20 @@ Direction = Literal["ltr", "rtl"]
 BLANK = 0
 
 _LATEX_TOKEN = re.compile(r"\\(?:begin|end)\s*\{[^{}]{1,40}\}|\\[a-zA-Z]+|\\\S|\\|\S")
-_LATEX_TEXT = re.compile(r"(\\(?:text[a-z]{0,6}|[mh]box)\{)((?:[^{}]|\{[^{}]*\})*)")
+_LATEX_TEXT = re.compile(r"(\\(?:text(?!style)[a-z]{0,6}|[mh]box)\{)((?:[^{}]|\{[^{}]*\})*)")
+_LATEX_SPACE = re.compile(r"(\\[a-zA-Z]+ *|\\\S)|\\? +")
 _LATEX_WORD = re.compile(r"\\[a-zA-Z]+")
 
 
 def _split_latex(text: str) -> list[str]:
     # Spaces mean nothing in a formula, except in `\text{if x}`, where they become `\ `.
     # `\text { i f }`, with a space before its brace, has been split into tokens already.
-    text = _LATEX_TEXT.sub(lambda found: found[1] + re.sub(r"\\? +", r"\\ ", found[2]), text)
+    text = _LATEX_TEXT.sub(lambda found: found[1] + _LATEX_SPACE.sub(_kept, found[2]), text)
     return ["".join(token.split()) for token in _LATEX_TOKEN.findall(text)]
+
+
+def _kept(found: re.Match[str]) -> str:
+    return found[1] or "\\ "  # A space that only ends a command is not seen.
 
 
 def _join_latex(tokens: Sequence[str]) -> str:

@@ -69,7 +69,8 @@ def test_the_audit_counts_and_names_every_problem(tmp_path):
     found, words = check_data(str(lines), config)
     assert (found["samples"], found["usable"], found["alphabet"]) == (8, 2, list("!?ab"))
     assert found["problems"] == {
-        "label_too_long": 1, "empty_label": 1, "unknown_character": 2, "unreadable_image": 2
+        "label_too_long": 1, "empty_label": 1, "unknown_character": 2, "unreadable_image": 2,
+        "in_both_splits": 6,
     }  # fmt: skip
     for part in [
         "labels.txt, line 2 (images/1.png): CTC needs 17 frames for it and has 16",
@@ -238,5 +239,22 @@ def test_fine_tuning_adapts_the_position_table_and_lists_what_it_left(tmp_path, 
     assert new.shape == (4, 32, 8)
     assert np.corrcoef(new[:, ::2].detach().flatten(), old.detach().flatten())[0, 1] > 0.9
     assert plan.notes[-1].endswith("head.project.weight, classifier.weight")
+    assert "it was trained with model.image.sizes=[(16, 64)], model.out_dim=16" in "".join(
+        plan.notes
+    )
     with pytest.raises(InputError, match="most weights"):
         plan_of(small_config(tmp_path, lines, SMALL_VIT, train__init_from=tmp_path / "run"))
+
+
+def test_a_fine_tuning_run_resumes_without_its_source(tmp_path, lines):
+    list(fitting(small_config(tmp_path, lines)))
+    config = small_config(tmp_path, lines, name="tuned", train__init_from=tmp_path / "run")
+    list(fitting(config))
+    (tmp_path / "run").rename(tmp_path / "gone")
+    assert list(fitting(with_values(config, {"train.steps": 9})))[-1].step == 9
+
+
+def test_the_latex_tokenizer_refuses_to_drop_the_spaces_of_prose(tmp_path):
+    config = small_config(tmp_path, write_lines(tmp_path, ["ab c", "ba"]), SMALL_VIT)
+    with pytest.raises(InputError, match=r"model\.tokenizer=characters"):
+        plan_of(with_values(config, {"model.tokenizer": "latex"}))

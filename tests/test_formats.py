@@ -147,6 +147,7 @@ def test_numbers_in_json_stay_as_written(folder):
 def test_commas_spill_over_from_a_last_column(folder):
     text = f"filename,words\n{NAMES[0]},1,234.50\n"
     assert read(saved(folder, "easyocr.csv", text)) == [(IMAGES[0], "1,234.50")]
+    assert read(saved(folder, "end.csv", f"file,text\n{NAMES[0]},a,\n")) == [(IMAGES[0], "a,")]
     typed = f'file, text\n{NAMES[0]}, "a, b"\n'
     assert read(saved(folder, "typed.csv", typed)) == [(IMAGES[0], "a, b")]
 
@@ -254,10 +255,30 @@ def test_pairs(tmp_path, image, text):
     assert read(tmp_path) == CLEAN
 
 
-def test_labels_in_names(tmp_path):
-    for name in ["12_Lube_45484.png", "a_b c_7.png", "漢_1.PNG"]:
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        (["11_Lube_454.png", "12_3RD_5.png"], ["Lube", "3RD"]),
+        (["a_b c_7.png", "b_2.png", "漢_1.PNG"], ["a_b c", "b", "漢"]),
+        (["wire_1_crop_0.png", "wire_2_crop_0.png"], None),
+        (["img_1.png", "img_2.png"], None),
+    ],
+)
+def test_labels_in_names(tmp_path, names, labels):
+    for name in names:
         (tmp_path / name).write_bytes(IMAGES[0])
-    assert [label for _, label in read(tmp_path)] == ["Lube", "a_b c", "漢"]
+    if labels:
+        assert [label for _, label in read(tmp_path)] == labels
+    else:
+        with pytest.raises(InputError, match="holds no label file"):
+            read(tmp_path)
+
+
+def test_a_folder_of_several_splits_is_not_merged(tmp_path):
+    for split in ("train", "test"):
+        write_lmdb(tmp_path / "lmdb" / split, CLEAN, 10)
+    with pytest.raises(InputError, match="holds test and train data"):
+        read(tmp_path)
 
 
 def test_blank_lines_keep_their_number_and_an_image_with_no_line_is_named(tmp_path):

@@ -33,7 +33,10 @@ Train:
     data_dir: images
     label_file_list: [a.txt, b.txt]
     ratio_list: [1, 0.25]
-    transforms: [{RecAug: }, {RecConAug: {image_shape: [48, 320, 3]}}, {RecResizeImg: {image_shape: [3, 32, 64]}}]
+    transforms:
+      - RecAug:
+      - RecConAug: {image_shape: [48, 320, 3]}
+      - RecResizeImg: {image_shape: [3, 32, 64]}
   loader: {batch_size_per_card: 64}
 """
 

@@ -281,6 +281,17 @@ def test_the_micro_batch_shrinks_to_fit_and_a_resume_keeps_it(tmp_path, lines, m
     assert next(fitting(with_values(config, {"train.steps": 9}))).settings == opening.settings
 
 
+def test_a_micro_batch_that_runs_out_of_memory_is_halved():
+    def forward(samples, room=20):
+        if samples > room:
+            raise torch.OutOfMemoryError
+        return torch.ones((), requires_grad=True)
+
+    assert memory.shrink_to_fit(forward, 100) == 12
+    with pytest.raises(InputError, match="Not even one sample"):
+        memory.shrink_to_fit(lambda samples: forward(samples, room=0), 100)
+
+
 @every_family
 def test_compiled_blocks_train_like_plain_ones(tmp_path, lines, model):
     def run(compiled):

@@ -27,6 +27,7 @@ GPUS = [{"CPU": 4}, {"CPU": 24, "GPU": 4}, {"CPU": 24, "GPU": 4}]
         ({"workers": 3}, LAPTOP, None, Layout(3, 2, 0)),
         ({}, LAPTOP, 4, Layout(1, 2, 0, concurrency=4)),
         ({"workers": 2}, [{"CPU": 2}], 16, Layout(2, 1, 0, concurrency=1)),
+        ({}, [{"CPU": 8, "memory": 7e9}], 16, Layout(1, 4, 0, concurrency=2)),
         ({}, GPUS, None, Layout(8, 6, 1)),
         ({"workers": 2}, GPUS, 16, Layout(2, 6, 1, concurrency=4)),
         ({"gpus_per_worker": 0.4}, GPUS, 99, Layout(1, 3, 0.4, concurrency=16)),

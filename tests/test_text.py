@@ -30,6 +30,7 @@ def test_any_text_survives_the_round_trip(labels):
         (r"\frac{a}{b}", r"\frac { a } { b }"),
         (r"\alpha x^{12}\,\ y", r"\alpha x ^ { 1 2 } \, \ y"),
         (r"\begin{array}{c}a\\b\end{array}", r"\begin{array} { c } a \\ b \end {array}"),
+        (r"\mbox{\boldmath A}", r"\mbox { \boldmath A }"),
         (r"\left(\text{ab}\right\}", r"\left ( \text { a b } \right \}"),
     ],
 )

@@ -83,3 +83,12 @@ def test_a_killed_run_is_closed_and_a_deleted_experiment_gets_everything_again(t
     tracker.close()
     assert tracker.run_id("key") != first
     assert steps_logged(client, tracker.run_id("key")) == [1, 2]
+
+
+def test_a_store_that_takes_no_files_still_gets_the_rest(tmp_path, caplog):
+    (tmp_path / "mlflow-artifacts").write_text("A file, where the folder should be.")
+    tracker = begin(tmp_path)
+    tracker.journal.log("key", 1, {"loss": 1.0}, {})
+    tracker.close()
+    assert steps_logged(MlflowClient(tracker.uri), tracker.run_id("key")) == [1]
+    assert "took no copy" in caplog.text

@@ -85,6 +85,7 @@ class DataConfig(Section):
     columns: tuple[str, str] | None = None
     encoding: str = "utf-8"
     dictionary: Place | None = None
+    dictionary_encoding: str = "utf-8"
     space: bool | Auto = "auto"
     augment: Literal["light", "strong", "none"] = "light"
     max_unreadable: Annotated[float, Field(ge=0, le=1)] = 0.05
@@ -97,7 +98,7 @@ class DataConfig(Section):
             raise ValueError("validation counts each sample once, so a weight has no place here")
         return sources
 
-    @field_validator("encoding")
+    @field_validator("encoding", "dictionary_encoding")
     @classmethod
     def _known_encoding(cls, name: str) -> str:
         try:

@@ -79,12 +79,15 @@ def audit(split: Split, vocab: Vocabulary, image: ImageConfig, too_long: LengthC
     return result
 
 
-def describe_overlap(train: Split, val: Split) -> list[str]:
+def overlap(train: Split, val: Split) -> Rows:
     trained_on = train.dataset.column("fingerprint")[train.rows]
     seen = np.isin(val.dataset.column("fingerprint"), trained_on) & val.dataset.readable
-    if not len(repeated := val.rows[seen[val.rows]]):
-        return []
+    return val.rows[seen[val.rows]]
+
+
+def describe_overlap(repeated: Rows, val: Split) -> list[str]:
     return [
         f"{len(repeated):,} validation images are in the training data too, which flatters the "
-        f"scores. The first: {val.dataset.origin(repeated[0])}"
+        f"scores. The first: {val.dataset.origin(row)}"
+        for row in repeated[:1]
     ]

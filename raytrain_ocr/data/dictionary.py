@@ -10,7 +10,7 @@ def read_dictionary(data: DataConfig) -> list[str] | None:
     if not data.dictionary:
         return None
     file = Location.of(data.dictionary)
-    lines = read_text(file, data.encoding, "data.encoding").split("\n")
+    lines = read_text(file, data.dictionary_encoding, "data.dictionary_encoding").split("\n")
     entries = [entry for line in lines if (entry := line.removesuffix("\r"))]
     if not "".join(entries).strip():
         raise InputError(f"{file} holds no characters.")

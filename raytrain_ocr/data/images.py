@@ -13,6 +13,7 @@ Pixels = NDArray[np.uint8]
 
 MAX_PIXELS = 40_000_000
 MAX_FILE_BYTES = 128 * 2**20
+CANNOT_OPEN = "cannot be opened"
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".pgm", ".ppm")
 # Pillow would hand some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
@@ -34,7 +35,7 @@ def read_image_file(file: Location) -> bytes:
             raise UnreadableImage(f"is over the limit of {MAX_FILE_BYTES >> 20} MiB")
         return file.read()
     except (OSError, ValueError) as error:
-        raise UnreadableImage(f"cannot be opened ({str(error)[-200:]})") from None
+        raise UnreadableImage(f"{CANNOT_OPEN} ({str(error)[-200:]})") from None
 
 
 def decode(data: bytes, channels: int) -> Pixels:

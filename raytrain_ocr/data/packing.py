@@ -3,13 +3,18 @@
 import hashlib
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
+
+import pyarrow.compute as pc
 
 from raytrain_ocr.config.schema import SYNTHETIC, DataConfig, SourceConfig
 from raytrain_ocr.data import shards
 from raytrain_ocr.data.dictionary import read_dictionary
 from raytrain_ocr.data.formats import Source, detect, read_samples
 from raytrain_ocr.data.formats.containers import container_files
+from raytrain_ocr.data.images import CANNOT_OPEN
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.data.scan import scan
 from raytrain_ocr.location import Location, require_empty
@@ -38,23 +43,23 @@ def cached_pack(
     else:
         state = _state_of(detect(Source.of(given, data)))
     folder = cache / hashlib.sha256(f"{shards.FORMAT_VERSION} {state}".encode()).hexdigest()[:24]
-    if not (folder / shards.MANIFEST).exists():
+    if not (folder / shards.MANIFEST).exists() or _had_passing_faults(folder):
         log.info("Rendering text." if name == SYNTHETIC else f"Checking and packing {name}.")
         shards.write_shards(scan(samples, name, keep_images=True), folder, name)
     return Pack(name, folder, given.weight)
 
 
 def pack_into(
-    path: str,
+    source: SourceConfig | str,
     data: DataConfig,
     folder: Location,
     keep_images: bool = True,
     validation: bool = False,
 ) -> Pack:
     """Into a new folder, of which nothing is left if packing fails. Shards stay where they are."""
-    given = SourceConfig(path=path)
+    given = SourceConfig.model_validate(source)
     if _is_packed(given):
-        return Pack(path, Location.of(path))
+        return Pack(given.path, Location.of(given.path))
     require_empty(folder)
     name, samples = _open(given, data, validation)
     try:
@@ -80,16 +85,28 @@ def _open(given: SourceConfig, data: DataConfig, validation: bool) -> tuple[str,
     return SYNTHETIC, render_lines(count, int(validation), read_dictionary(data))
 
 
+def _had_passing_faults(folder: Location) -> bool:
+    """Mending a permission or a mount changes no file's size or time."""
+    return bool(pc.any(pc.starts_with(shards.map_shards(folder)["fault"], CANNOT_OPEN)).as_py())
+
+
 def _state_of(source: Source) -> str:
     """Changes with any label, and with any file's size or time, without reading an image."""
     digest = hashlib.sha256(repr(source).encode())
     files = container_files(source)
-    for sample in (Sample("", "", image=file) for file in files) if files else read_samples(source):
-        assert isinstance(sample.image, Location)
-        try:
-            info = sample.image.info()
-            state = (info.size, info.mtime_ns)
-        except OSError:
-            state = None  # Packing says what is wrong with it.
-        digest.update(ascii((sample.image.uri, sample.label, sample.line, state)).encode())
+    samples = (Sample("", "", image=file) for file in files) if files else read_samples(source)
+    with ThreadPoolExecutor(32) as threads:  # On network storage, each answer is a round trip.
+        while some := list(islice(samples, 2048)):
+            shares = [some[start : start + 64] for start in range(0, len(some), 64)]
+            for states in threads.map(lambda share: list(map(_file_state, share)), shares):
+                digest.update(ascii(states).encode())
     return digest.hexdigest()
+
+
+def _file_state(sample: Sample) -> object:
+    assert isinstance(sample.image, Location)
+    try:
+        info = sample.image.info()
+    except OSError:
+        return sample  # Packing says what is wrong with it.
+    return sample.image.uri, sample.label, sample.line, info.size, info.mtime_ns

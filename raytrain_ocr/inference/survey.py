@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,8 @@ import numpy as np
 import torch
 
 from raytrain_ocr.config import Config
-from raytrain_ocr.data.audit import Audit, audit, describe_overlap
+from raytrain_ocr.config.schema import SourceConfig
+from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.augment import DRAWS, augment
 from raytrain_ocr.data.batch import ImageStore
 from raytrain_ocr.data.dataset import Dataset
@@ -25,10 +27,12 @@ from raytrain_ocr.vocab import Vocabulary
 
 @contextmanager
 def opened(
-    path: str, config: Config, keep_images: bool = True, validation: bool = False
+    source: SourceConfig | str, config: Config, keep_images: bool = True, validation: bool = False
 ) -> Iterator[Dataset]:
     with tempfile.TemporaryDirectory() as scratch:
-        yield Dataset([pack_into(path, config.data, Location.of(scratch), keep_images, validation)])
+        yield Dataset(
+            [pack_into(source, config.data, Location.of(scratch), keep_images, validation)]
+        )
 
 
 def check_data(path: str, config: Config) -> tuple[dict[str, Any], str]:
@@ -39,8 +43,10 @@ def check_data(path: str, config: Config) -> tuple[dict[str, Any], str]:
         lines = [f"{found.samples:,} samples; {config.model.name} can use {len(found.usable):,}."]
         lines += [found.describe()] if found.problems else []
         for source in config.data.val or ():
-            with opened(source.path, config, keep_images=False, validation=True) as val:
-                lines += describe_overlap(dataset.whole(), val.whole())
+            with opened(source, config, keep_images=False, validation=True) as val:
+                repeated = overlap(dataset.whole(), val.whole())
+                lines += describe_overlap(repeated, val.whole())
+                found.problems += Counter(in_both_splits=len(repeated))
     joiner = "" if config.model.tokenizer == "characters" else " "
     lines.append(f"{len(alphabet):,} tokens: {joiner.join(alphabet[:500])!r}")
     values = {

@@ -1,4 +1,4 @@
-"""CTC's lattice in Triton. PyTorch's own loss reads the lengths on the host, and so waits for it."""
+"""CTC's lattice in Triton. PyTorch's own loss makes the host wait, to read the lengths."""
 
 from typing import Any
 

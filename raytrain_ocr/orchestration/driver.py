@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import FrameType
 from urllib.parse import urlsplit
 
-from raytrain_ocr.checkpoint import MANIFEST, Checkpoint
+from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, newest_whole
 from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.config.schema import redact
 from raytrain_ocr.data import shards
@@ -37,6 +37,7 @@ class Prepared:
     config: Config
     data: PackedData
     steps: int
+    newest: Checkpoint | None
 
 
 @contextmanager
@@ -52,20 +53,29 @@ def prepared(config: Config, run: Location) -> Iterator[Prepared]:
         )
     # Ray stores what it hands to trials, and they have no use for the password.
     config = with_values(config, {"tracking.uri": uri and redact(uri)})
-    if config.train.init_from:  # Workers have another working directory.
-        source = Checkpoint.find(config.train.init_from).folder
-        config = with_values(config, {"train.init_from": str(source)})
     with locked(run):
+        newest, _ = newest_whole(run)
+        if newest and newest.config.train.init_from and config.train.init_from:
+            log.info("This run has weights of its own by now, so train.init_from is not read.")
+            config = with_values(config, {"train.init_from": newest.config.train.init_from})
+        else:
+            config = with_absolute_source(config)
         data = pack_data(config, packs_folder(config))
-        yield Prepared(config, data, _announce_plan(config, data))
+        yield Prepared(config, data, _announce_plan(config, data, bool(newest)), newest)
+
+
+def with_absolute_source(config: Config) -> Config:
+    """Workers have another working directory."""
+    source = config.train.init_from
+    return with_values(config, {"train.init_from": source and str(Checkpoint.find(source).folder)})
 
 
 def packs_folder(config: Config) -> Location:
     return Location.of(config.storage) / ".packs"
 
 
-def _announce_plan(config: Config, data: PackedData) -> int:
-    plan = make_plan(config, data)
+def _announce_plan(config: Config, data: PackedData, resuming: bool) -> int:
+    plan = make_plan(config, data, resuming)
     for note in plan.notes:
         log.info(note)
     return plan.steps
@@ -91,7 +101,7 @@ def tracked(config: Config, run: Location) -> Iterator[Tracker]:
 def on_cluster(ready: Prepared, run: Location, trials: int | None = None) -> Iterator[Layout]:
     config = ready.config
     needed = [pack.folder / shards.MANIFEST for pack in ready.data.train + ready.data.val]
-    if config.train.init_from:
+    if config.train.init_from and not ready.newest:
         needed.append(Location.of(config.train.init_from) / MANIFEST)
     with connected():
         layout = lay_out(config.cluster, node_resources(), trials, config.tune.concurrency)

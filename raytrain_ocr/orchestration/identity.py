@@ -22,6 +22,7 @@ OPERATIONAL = (
     *("name", "storage", "cluster", "tracking", "tune.concurrency", "tune.trials"),
     *("data.train", "data.val", "data.root", "data.encoding", "data.dictionary", "data.space"),
     *(
+        "data.dictionary_encoding",
         "data.format",
         "data.columns",
         "data.max_unreadable",

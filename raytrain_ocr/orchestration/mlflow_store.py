@@ -3,7 +3,8 @@
 import logging
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -12,8 +13,11 @@ from filelock import FileLock
 
 from raytrain_ocr.checkpoint import saved_steps, step_folder
 from raytrain_ocr.config import flatten
+from raytrain_ocr.config.schema import redact
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.journal import Event
+
+log = logging.getLogger(__name__)
 
 KEY_TAG = "raytrain_ocr.key"
 ENVIRONMENT = {
@@ -73,7 +77,8 @@ class MlflowStore:
         self._tag(run_id, event["tags"] | changed)
         self._client.update_run(run_id, "RUNNING")
         text = yaml.safe_dump(event["config"], sort_keys=False, allow_unicode=True)
-        self._client.log_text(run_id, text, "config.yaml")
+        with self._uploading(run_id):
+            self._client.log_text(run_id, text, "config.yaml")
 
     def log(self, events: Sequence[Event]) -> None:
         """Events of one run, in as few calls as may be."""
@@ -93,7 +98,18 @@ class MlflowStore:
             self._tag(run_id, event["tags"])
             self._client.set_terminated(run_id, event["status"], event["time"])
             if event["checkpoints"]:
-                self._upload_checkpoints(run_id, Location.of(event["checkpoints"]))
+                with self._uploading(run_id):
+                    self._upload_checkpoints(run_id, Location.of(event["checkpoints"]))
+
+    @contextmanager
+    def _uploading(self, run_id: str) -> Iterator[None]:
+        """A store that works but takes no files must still get all other records."""
+        try:
+            yield
+        except Exception as error:
+            self._client.get_run(run_id)  # If it is down, this raises and all is tried again.
+            cause = redact(str(error))[:200]
+            log.warning(f"MLflow took no copy of a file ({cause}); the run's folder has it.")
 
     def _tag(self, run_id: str, tags: Event) -> None:
         from mlflow.entities import RunTag

@@ -11,6 +11,7 @@ Nodes = list[dict[str, float]]
 
 MAX_CPUS_PER_GPU_WORKER = 8
 AUTOSCALED_CONCURRENCY = 4
+WORKER_BYTES = 3 * 2**30  # PyTorch, activations and decoded images.
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ def lay_out(
     room = max(capacity // workers, AUTOSCALED_CONCURRENCY if cluster.autoscale else 1)
     if isinstance(concurrency, int):
         room = concurrency if cluster.autoscale else min(concurrency, room)
+    elif not cluster.autoscale and (memory := sum(node.get("memory", 0) for node in nodes)):
+        room = min(room, max(int(memory / WORKER_BYTES / workers), 1))
     layout = replace(smallest, workers=workers, concurrency=min(room, trials or 1))
     if cluster.cpus_per_worker != "auto":
         return layout

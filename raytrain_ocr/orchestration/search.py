@@ -10,7 +10,7 @@ from raytrain_ocr.checkpoint import keep_only
 from raytrain_ocr.config import flatten, with_values
 from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.orchestration.driver import Prepared, Watcher, packs_folder
+from raytrain_ocr.orchestration.driver import Prepared, Watcher, packs_folder, with_absolute_source
 from raytrain_ocr.orchestration.recording import Recording, Status
 from raytrain_ocr.orchestration.resources import Layout
 from raytrain_ocr.orchestration.space import Space
@@ -50,7 +50,7 @@ class Search:
             self.running[trial.number] = trial
             recording, config, data = self.recording(trial), self.ready.config, self.ready.data
             try:
-                config = with_values(config, trial.params)
+                config = with_absolute_source(with_values(config, trial.params))
                 if any(key.startswith(_DATA_KEYS) for key in flatten(trial.params)):
                     data = pack_data(config, packs_folder(config))
             except InputError as error:  # Values that are fine alone may clash together.

@@ -3,7 +3,9 @@
 import difflib
 import json
 import math
+import operator
 from collections.abc import Iterable
+from functools import reduce
 from itertools import product
 from typing import Any
 
@@ -90,7 +92,8 @@ class Space:
     def _typed(self, key: str, value: Any) -> Any:
         """The value as the config would hold it, which also checks it."""
         try:
-            return flatten(with_values(self.config, {key: value}).model_dump(mode="json"))[key]
+            values = with_values(self.config, {key: value}).model_dump(mode="json")
+            return reduce(operator.getitem, key.split("."), values)
         except InputError as error:
             cause = str(error).removeprefix("The overrides: ")
             raise InputError(f"tune.space gives {key} {json.dumps(value)}, but {cause}") from None

@@ -3,7 +3,7 @@
 import logging
 from contextlib import closing
 
-from raytrain_ocr.checkpoint import Progress, newest_whole
+from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.config import Config
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
@@ -32,8 +32,7 @@ def train(config: Config, watch: Watcher | None = None) -> RunResult:
     """Trains in `<storage>/<name>`, or resumes there. If interrupted, raises KeyboardInterrupt."""
     run = Location.of(config.storage) / config.name
     with prepared(config, run) as ready:
-        newest, _ = newest_whole(run)
-        saved = newest.progress if newest else Progress()
+        saved = ready.newest.progress if ready.newest else Progress()
         key = claim(run, ready.config, ready.data.digests(), _resumption(saved, ready.steps))
         outcome = Outcome(step=saved.step, saved=saved)
         with tracked(config, run) as tracker:

@@ -23,6 +23,8 @@ def compile_blocks(model: Recognizer, sample: MicroBatch, precision: str) -> str
     for module in trial.modules():
         if isinstance(module, DropPath):
             module.keep.fill_(1)  # Compiled code draws other random numbers.
+        elif isinstance(module, torch.nn.Dropout):
+            module.p = 0
     plain = _gradient(trial, sample, precision)
     try:
         compiled = _gradient(_compile(trial), sample, precision)

@@ -5,12 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
+from raytrain_ocr.config import ModelConfig, flatten
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.models.recognizer import PER_CLASS, Recognizer
 from raytrain_ocr.vocab import BLANK
 
 
-def initialize_from(model: Recognizer, source: Checkpoint) -> list[str]:
+def initialize_from(model: Recognizer, config: ModelConfig, source: Checkpoint) -> list[str]:
     """Returns notes that list whatever was not loaded."""
     stored, own = source.tensors(WEIGHTS), model.state_dict()
     shared = [token for token in model.vocab.tokens if token in source.vocab.ids]
@@ -35,6 +36,9 @@ def initialize_from(model: Recognizer, source: Checkpoint) -> list[str]:
         )
 
     notes = [f"Starting from the weights of {source.folder}."]
+    before, after = (flatten(c.model_dump(), "model.") for c in (source.config.model, config))
+    if changed := [f"{key}={value}" for key, value in before.items() if after.get(key) != value]:
+        notes.append(f"Unlike this model, it was trained with {', '.join(changed)}.")
     if new := [token for token in model.vocab.tokens if token not in source.vocab.ids]:
         notes.append(f"{len(new):,} tokens are new to it: {' '.join(map(repr, new[:40]))}")
     if lost := [token for token in source.vocab.tokens if token not in model.vocab.ids]:

@@ -36,8 +36,8 @@ def fit(
     should_stop: Callable[[], bool] = lambda: False,
 ) -> Generator[Report]:
     """Trains in `run`, from its newest checkpoint. The first rank's last report has the outcome."""
-    plan = make_plan(config, data)
     resumed, damage = newest_whole(run)
+    plan = make_plan(config, data, resuming=resumed is not None)
     setup = set_up(config, plan, resumed, group)
     step, progress, steps = setup.step, setup.progress, plan.steps
     notes = (*(f"Skipping a damaged checkpoint: {fault}" for fault in damage), *setup.report.notes)

@@ -1,8 +1,9 @@
 """Finds, before training, a micro-batch that fits."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,44 +20,53 @@ HEADROOM = 1.6
 
 
 def largest_micro_batch(
-    model: Recognizer, longest_labels: dict[Size, int], precision: str, gpu_share: float
+    model: Recognizer, longest_labels: dict[Size, int], precision: str, most: int, gpu_share: float
 ) -> int:
-    """Measures what autograd keeps for a sample of each bucket, with its longest label."""
+    """Measures what autograd keeps for a sample of each bucket; on a GPU, then tries the worst."""
     probe = copy.deepcopy(model).train()  # BatchNorm must not learn from these images.
-    per_sample = max(
-        _kept_bytes(probe, canvas, length, 3, precision)
-        - _kept_bytes(probe, canvas, length, 2, precision)
-        for canvas, length in longest_labels.items()
+    forwards = [partial(_loss, probe, *bucket, precision) for bucket in longest_labels.items()]
+    per_sample, worst = max(
+        ((_kept_bytes(forward, 3) - _kept_bytes(forward, 2), forward) for forward in forwards),
+        key=lambda measured: measured[0],
     )
-    del probe
     if model.device.type != "cuda":
-        return max(CPU_ACTIVATION_BYTES // per_sample, 1)
+        return min(max(CPU_ACTIVATION_BYTES // per_sample, 1), most)
 
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(model.device)
     # Gradients, their buckets, two optimizer moments and the weights' half-precision copy.
     budget = min(free, total * gpu_share) - 4.5 * sum(p.nbytes for p in model.parameters())
-    if budget < per_sample * HEADROOM:
-        raise InputError(
-            f"Not even one sample fits in the GPU's {free / 2**30:.1f} GiB of free memory. "
-            "Choose a smaller model.name or smaller model.image.sizes."
-        )
-    return int(budget / (per_sample * HEADROOM))
+    return shrink_to_fit(worst, min(max(int(budget / (per_sample * HEADROOM)), 1), most))
 
 
-def _kept_bytes(model: Recognizer, canvas: Size, length: int, samples: int, precision: str) -> int:
+def shrink_to_fit(forward: Callable[[int], Tensor], samples: int) -> int:
+    while samples:
+        try:
+            forward(samples).backward()
+            return samples
+        except torch.OutOfMemoryError:
+            samples //= 2
+    raise InputError(
+        "Not even one sample fits in the GPU's free memory. Choose a smaller model.name or "
+        "smaller model.image.sizes."
+    )
+
+
+def _loss(model: Recognizer, canvas: Size, length: int, precision: str, samples: int) -> Tensor:
+    pixels = torch.zeros(samples, *canvas, model.image.channels, dtype=torch.uint8)
+    images = Images(pixels, torch.tensor([canvas] * samples)).to(model.device)
+    labels = Labels.of([[1] * length] * samples, [True] * samples).to(model.device)
+    with autocast(precision, model.device):
+        return model(images, labels).total
+
+
+def _kept_bytes(forward: Callable[[int], Tensor], samples: int) -> int:
     storages: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    pixels = torch.zeros(samples, *canvas, model.image.channels, dtype=torch.uint8)
-    images = Images(pixels, torch.tensor([canvas] * samples)).to(model.device)
-    labels = Labels.of(np.ones((samples, length), int).tolist(), [True] * samples)
-    with (
-        torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
-        autocast(precision, model.device),
-    ):
-        model(images, labels.to(model.device))
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward(samples)
     return sum(storages.values())

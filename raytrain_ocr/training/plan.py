@@ -1,12 +1,15 @@
 """What a config and its data come to: the model, the usable samples and the length of the run."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 
 from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.config import Config
-from raytrain_ocr.data.audit import audit, describe_overlap
+from raytrain_ocr.data.audit import audit, describe_overlap, overlap
 from raytrain_ocr.data.batch import ImageStore
 from raytrain_ocr.data.canvas import Size
 from raytrain_ocr.data.dataset import Rows, Split
@@ -30,7 +33,7 @@ class Plan:
     notes: list[str]  # What the user should know before any time is spent.
 
 
-def make_plan(config: Config, data: PackedData) -> Plan:
+def make_plan(config: Config, data: PackedData, resuming: bool = False) -> Plan:
     """Raises InputError if the data cannot be trained on."""
     train, val = data.open()
     torch.manual_seed(config.seed)
@@ -58,11 +61,22 @@ def make_plan(config: Config, data: PackedData) -> Plan:
     ]
     if found.problems:
         notes.append(f"Left out of training:\n{found.describe()}")
+    if data.vocab.tokenizer == "latex" and _is_prose(train.dataset.labels()):
+        raise InputError(
+            "The labels have spaces but no LaTeX, and the latex tokenizer would drop the spaces. "
+            "For text lines, set model.tokenizer=characters."
+        )
     notes += _check_validation(model, train, val)
-    if config.train.init_from:
-        notes += initialize_from(model, Checkpoint.find(config.train.init_from))
+    if config.train.init_from and not resuming:
+        notes += initialize_from(model, config.model, Checkpoint.find(config.train.init_from))
     val_store = ImageStore(val.dataset, model.image)
     return Plan(model, store, val_store, val.rows, sampler, steps, found.longest_labels, notes)
+
+
+def _is_prose(labels: Iterator[str]) -> bool:
+    some = list(islice(labels, 5000))
+    with_words = sum(bool(re.search(r"\w\w \w|\w \w\w", label)) for label in some)
+    return with_words > 10 * sum(bool(re.search(r"[\\{}^_=]", label)) for label in some)
 
 
 def _check_validation(model: Recognizer, train: Split, val: Split) -> list[str]:
@@ -76,4 +90,4 @@ def _check_validation(model: Recognizer, train: Split, val: Split) -> list[str]:
         notes.append(f"There is no data.val, so {len(val.rows):,} samples are held out for it.")
     if found.problems:
         notes.append(f"Hard or impossible to get right in validation:\n{found.describe()}")
-    return notes + describe_overlap(train, val)
+    return notes + describe_overlap(overlap(train, val), val)

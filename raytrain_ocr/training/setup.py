@@ -41,12 +41,11 @@ def set_up(config: Config, plan: Plan, resumed: Checkpoint | None, group: Group)
 
     micro = config.train.micro_batch_size
     if micro == "auto":
-        gpu_share = config.cluster.gpus_per_worker
-        fits = min(
-            group.gather(largest_micro_batch(model, plan.longest_labels, precision, gpu_share))
-        )
         # BatchNorm and dropout depend on it, so a resumed run keeps it unless it has to shrink.
-        micro = min(fits, progress.micro_batch_size or config.train.batch_size)
+        most = progress.micro_batch_size or config.train.batch_size
+        share = config.cluster.gpus_per_worker
+        fits = largest_micro_batch(model, plan.longest_labels, precision, most, share)
+        micro = min(group.gather(fits))
     loader = Loader(plan.train, plan.sampler, model.vocab, micro, device, group.rank, group.size)
 
     compiled = device.type == "cuda" if config.train.compile == "auto" else config.train.compile

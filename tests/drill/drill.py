@@ -173,7 +173,7 @@ def job():
         [RAY, "dashboard", "cluster/gpu.yaml"], cwd=PROJECT, stdout=subprocess.DEVNULL
     )
     wait_until(lambda: listens("127.0.0.1", 8265))
-    script = f"python experiments/svtr_tune.py name=job {TINY} train.steps=20 tune.trials=2"
+    script = f"python experiments/svtr_tune.py name=job {TINY} train.steps=20 tune.trials=1"
     ray(f"job submit --address http://127.0.0.1:8265 --working-dir . -- {script}", "job")
     forward.kill()
     assert (RUNS / "job/search/best.yaml").exists()
@@ -182,7 +182,7 @@ def job():
 
 def faults():
     server = mlflow_server()
-    steps = 2400
+    steps = 3000
     arguments = f"{ACROSS_HOSTS} {SERVER} train.steps={steps} train.validate_every={EVERY}"
     run = Run("broken", arguments).start()
     run.advance()
@@ -256,7 +256,12 @@ def faults():
 
 def many_trials():
     space = "'tune.space.optim.lr={grid: [0.002, 0.004, 1e6]}' tune.trials=100 train.steps=20"
-    run = Run("many", f"{space} tune.concurrency=2", "tune", RUNS / "many/search").start()
+    run = Run(
+        "many",
+        f"{space} tune.concurrency=2 cluster.cpus_per_worker=1",
+        "tune",
+        RUNS / "many/search",
+    ).start()
     began, memory = time.monotonic(), {}
     for count in (25, 50, 75, 99):
         wait_until((run.folder / f"trial-{count:03d}").exists, 900)

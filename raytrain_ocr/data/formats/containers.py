@@ -1,5 +1,6 @@
 """Files that hold the images themselves: Parquet and LMDB."""
 
+import re
 from collections.abc import Iterator
 
 import lmdb
@@ -21,9 +22,9 @@ def container_files(source: Source) -> list[Location]:
     if not source.place.is_folder():
         return [source.place]
     names = [name for name in files_below(source.place) if name.endswith(_SUFFIXES[source.format])]
-    splits = [
-        split for split in ("train", "val", "test") if any(n.startswith(split) for n in names)
-    ]
+    # The first such word in each path: `train/real/COCO/val` is training data.
+    words = (re.search(r"(?<![a-z])(train|val|test)", name.lower()) for name in names)
+    splits = sorted({word[1] for word in words if word})
     if len(splits) > 1:
         raise InputError(f"{source.place} holds {' and '.join(splits)} data. Give one of them.")
     return [source.place / name for name in names]
@@ -55,10 +56,9 @@ def _parquet_rows(source: Source, file: Location) -> Iterator[Sample]:
             )
         if isinstance(content, dict):  # Hugging Face's image type.
             content = content.get("bytes") or content.get("path")
-        if isinstance(content, str):
-            yield Sample(content, text or "")
-        else:
-            yield Sample(name, text or "", image=content if isinstance(content, bytes) else b"")
+        if not isinstance(content, bytes | None):
+            raise InputError(f"{file}: the column {image!r} holds no image bytes. Save it as CSV.")
+        yield Sample(name, text or "", image=content or b"")
 
 
 def read_lmdb(source: Source) -> Iterator[Sample]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from raytrain_ocr.config.schema import Format
-from raytrain_ocr.data.formats.folders import MATCHING, label_in_name, numbered_folders
+from raytrain_ocr.data.formats.folders import MATCHING, looks_labelled, numbered_folders
 from raytrain_ocr.data.formats.lists import IMAGE_NAME
 from raytrain_ocr.data.formats.source import Source, files_below, is_image
 from raytrain_ocr.data.formats.tables import find_layout
@@ -16,8 +16,6 @@ _FOLDER_FORMATS = ("lmdb", "parquet", "pairs", "names")
 _BY_SUFFIX: dict[str, Format] = {".parquet": "parquet", ".mdb": "lmdb", ".csv": "table"}
 _LABEL_FILE = re.compile(r"[^/]+\.(txt|tsv|csv|json|jsonl|ndjson|lst)", re.IGNORECASE)
 _OTHER_TEXT = re.compile(r"readme|licen[cs]e|dataset_info|.*\.matching\.txt", re.IGNORECASE)
-# `img_001.png` has a number, but no label.
-_NOT_LABELS = {"img", "image", "word", "line", "crop", "sample", "train", "val", "test"}
 
 
 def detect(source: Source) -> Source:
@@ -35,12 +33,11 @@ def _in_folder(source: Source) -> Source:
     lists = [name for name in files if _LABEL_FILE.fullmatch(name) and not _OTHER_TEXT.match(name)]
     texts = {name.removesuffix(".txt") for name in files if name.endswith(".txt")}
     paired = sum(posixpath.splitext(name)[0] in texts for name in images)
-    labels = set(map(label_in_name, images))
     shapes: dict[Format, bool] = {
         "lmdb": any(name.endswith("data.mdb") for name in files),
         "parquet": any(name.endswith(".parquet") for name in files),
         "pairs": paired > len(images) / 2 or any(name.endswith(".gt.txt") for name in files),
-        "names": not lists and len(labels) > 1 and not labels & {None, *_NOT_LABELS},
+        "names": not lists and looks_labelled(images),
     }
     if source.format is None and (found := next((k for k, v in shapes.items() if v), None)):
         return replace(source, format=found)

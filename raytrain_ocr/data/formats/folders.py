@@ -10,8 +10,8 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
 MATCHING = ".matching.txt"
-# MJSynth's `12_LABEL_345`, and `LABEL_345`.
-_NUMBERED_NAME = re.compile(r"\d+_([^\W\d_]+)_\d+|(.+)_\d+")
+# MJSynth's `12_LABEL_345`, `LABEL_345`, and the whole name.
+_NAME_PATTERNS = (r"\d+_([^_]+)_\d+", r"(.+)_\d+", r"(.*)")
 
 
 def read_pairs(source: Source) -> Iterator[Sample]:
@@ -39,17 +39,25 @@ def read_pairs(source: Source) -> Iterator[Sample]:
         yield Sample(name, label_in(name), image=source.place / f"{stem}.png")
 
 
-def label_in_name(name: str) -> str | None:
-    found = _NUMBERED_NAME.fullmatch(_stem(name))
-    return found and (found[1] or found[2])
+def labels_in_names(images: list[str]) -> list[str]:
+    """By the first pattern that fits every name."""
+    for pattern in map(re.compile, _NAME_PATTERNS):
+        if all(pattern.fullmatch(_stem(name)) for name in images):
+            return [pattern.sub(r"\1", _stem(name), count=1) for name in images]
+    return list(map(_stem, images))
+
+
+def looks_labelled(images: list[str]) -> bool:
+    """`cat_1.png` beside `dog_2.png` does; `img_1.png`, `7.png` and `page_3_crop_0.png` do not."""
+    labels = labels_in_names(images)
+    numbered = labels != list(map(_stem, images))
+    return numbered and len(set(labels)) > 1 and sum("_" in x for x in labels) < len(labels) / 2
 
 
 def read_names(source: Source) -> Iterator[Sample]:
-    """The name less a trailing `_number` or, if not all names have one, the whole name."""
     images = list(filter(is_image, files_below(source.place)))
-    label_of = label_in_name if all(map(label_in_name, images)) else _stem
-    for name in images:
-        yield Sample(name, label_of(name) or "", image=source.place / name)
+    for name, label in zip(images, labels_in_names(images), strict=True):
+        yield Sample(name, label, image=source.place / name)
 
 
 def read_numbered(source: Source) -> Iterator[Sample]:
@@ -66,10 +74,11 @@ def read_numbered(source: Source) -> Iterator[Sample]:
     numbers = {f.name: int(_stem(f.name)) for f in folders[0].children() if _is_numbered(f.name)}
     # im2latex's `val.matching.txt`, beside `val.formulas.txt`, gives each image's line.
     matching = source.place.parent / f"{source.place.name.split('.')[0]}{MATCHING}"
-    for name, line in re.findall(
-        r"(\S+) (\d+)", source.text(matching) if matching.exists() else ""
-    ):
-        numbers[name] = int(line)
+    if matching.exists():
+        listed = {name: int(n) for name, n in re.findall(r"(\S+) (\d+)", source.text(matching))}
+        if unlisted := numbers.keys() - listed.keys():
+            raise InputError(f"{folders[0] / min(unlisted)} has no line in {matching}.")
+        numbers = listed
     for name in sorted(numbers, key=numbers.__getitem__):
         number, image = numbers[name], folders[0] / name
         if number >= len(lines):

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 
@@ -21,6 +20,8 @@ Rule = tuple[Location, int]
 def locate_images(samples: Iterator[Sample], source: Source) -> Iterator[Sample]:
     """One rule serves the whole file, so a missing image is never replaced by a namesake."""
     first = list(islice(samples, _TRIED_NAMES))
+    if first and source.format == "names":
+        log.info(f"Taking the labels from the names: {first[0].name} is {first[0].label!r}.")
     rule = _find_rule([_tidy(sample.name) for sample in first if sample.image is None], source)
     for sample in chain(first, samples):
         image = _apply(rule, _tidy(sample.name)) if sample.image is None else sample.image
@@ -39,8 +40,7 @@ def _find_rule(names: list[str], source: Source) -> Rule:
         nearby = [*base.folders(), base.parent, Location.of(".")]
         attempts.insert(0, [(folder, 0) for folder in dict.fromkeys(nearby)])
     for rules in attempts:
-        counts = Counter({rule: _found(rule, names) for rule in rules})
-        best = [rule for rule, count in counts.items() if count == max(counts.values()) > 0]
+        best = [rule for rule in rules if _found(rule, names)]
         if len(best) > 1:
             folders = " and ".join(str(folder) for folder, _ in best)
             raise InputError(f"The images of {source.place} could be in {folders}. Set data.root.")

@@ -60,16 +60,21 @@ def find_layout(source: Source, text: str) -> Layout | None:
             if images and len(cells) > 1:
                 # No header that we know came first. With two columns, none is needed.
                 plain = named <= 2 and len(images) == 1 and images[0] < 2 and not source.columns
-                return Layout(delimiter, index, images[0], 1 - images[0], 2, 2) if plain else None
+                return (
+                    Layout(delimiter, index, images[0], 1 - images[0], 2, len(cells))
+                    if plain
+                    else None
+                )
     return None
 
 
 def _sample(source: Source, layout: Layout, cells: list[str], line: int) -> Sample:
     cells += [""] * (layout.width - len(cells))
     label = cells[layout.label]
-    if "".join(cells[layout.named :]).strip():
-        if layout.label != layout.named - 1:
-            raise source.error(line, "it has more cells than the header. Put its label in quotes.")
+    spills, comes_last = "".join(cells[layout.named :]).strip(), layout.label == layout.named - 1
+    if spills and not comes_last:
+        raise source.error(line, "it has more cells than the header. Put its label in quotes.")
+    if comes_last and (spills or len(cells) > layout.width):
         # The label comes last, so what spills over is its own, as in EasyOCR's files.
         label = layout.delimiter.join(cells[layout.label :])
         label = label.removesuffix(layout.delimiter * (layout.width - layout.named))
