@@ -76,7 +76,7 @@ def _sources(peer: PeerFile, *sections: str) -> list[dict[str, Any]] | None:
         source["root"] = peer.file(folder)
     weights = listed("ratio_list", "sample_ratio") if sections[0].startswith("Train") else []
     for source, weight in zip(sources, weights * len(sources), strict=False):
-        source["weight"] = weight if float(weight) != 1 else None
+        source["weight"] = weight
     return sources or None
 
 

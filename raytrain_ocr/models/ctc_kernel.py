@@ -42,7 +42,13 @@ class _Lattice(torch.autograd.Function):
 
 
 @triton.jit
-def _arrivals(scores: Any, one_away: Any, two_away: Any, may_step: Any, may_skip: Any) -> Any:
+def _arrivals(
+    scores: tl.tensor,
+    one_away: tl.tensor,
+    two_away: tl.tensor,
+    may_step: tl.tensor,
+    may_skip: tl.tensor,
+) -> tl.tensor:
     """The log-sum of staying, stepping from a neighbour, and skipping a blank."""
     step = tl.where(may_step, tl.gather(scores, one_away, 0), _NEVER)
     skip = tl.where(may_skip, tl.gather(scores, two_away, 0), _NEVER)
@@ -52,13 +58,13 @@ def _arrivals(scores: Any, one_away: Any, two_away: Any, may_step: Any, may_skip
 
 @triton.jit
 def _walk(
-    emissions: Any,
-    states: Any,
-    lengths: Any,
-    losses: Any,
-    gradients: Any,
-    frames: Any,
-    width: Any,
+    emissions: tl.tensor,
+    states: tl.tensor,
+    lengths: tl.tensor,
+    losses: tl.tensor,
+    gradients: tl.tensor,
+    frames: tl.tensor,
+    width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """One program a sample: forwards for the loss, then backwards for its gradient."""
