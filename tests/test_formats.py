@@ -89,6 +89,7 @@ WRITERS = {
     "gt.txt": lines_of(icdar),
     "plain.csv": lambda rows: table([("filename", "words"), *rows]),
     "headerless.csv": table,
+    "quoted.txt": lambda rows: table(rows, "\t", quoting=csv.QUOTE_ALL),
     "quoted.csv": lambda rows: table([("Image Path", "Text"), *rows], quoting=csv.QUOTE_ALL),
     "spreadsheet.csv": lambda rows: (
         "sep=;\nMy labels;;\n;;\n"
@@ -165,6 +166,7 @@ def test_another_encoding_is_named_and_never_guessed(folder, encoding):
     [
         ("a.txt", "0.png\tone\n\n1.png two\n", "line 3: expected an image path, a tab"),
         ("a.txt", '0.png\t[{"transcription": "a", "points": []}]', "text detection"),
+        ("a.txt", "0.png\tone\tchecked\n" * 3, "three columns"),
         ("a.txt", "\n\n", "holds no samples"),
         ("a.csv", "file,text,label\n0.png,a,b\n", "both 'text' and 'label'"),
         ("a.csv", "0.png,Latin,a\n", r"data\.columns"),

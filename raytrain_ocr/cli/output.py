@@ -103,7 +103,12 @@ def live_progress(config: Config) -> Iterator[Callable[[str, Report], None]]:
             progress.remove_task(bars.pop(name))
 
     with Progress(
-        *columns, text, console=_messages, transient=True, disable=not _messages.is_terminal
+        *columns,
+        text,
+        console=_messages,
+        transient=True,
+        refresh_per_second=2,
+        disable=not _messages.is_terminal,
     ) as progress:
         yield watch
 

@@ -64,20 +64,32 @@ def _of_file(source: Source) -> Format:
         raise InputError(f"{source.place} holds no samples.")
     if suffix in (".json", ".jsonl", ".ndjson") or lines[0].startswith('{"'):
         one_a_line = len(lines) > 1 and all(line.lstrip().startswith("{") for line in lines)
-        return "jsonl" if one_a_line or suffix in (".jsonl", ".ndjson") else "json"
+        by_name = suffix in (".jsonl", ".ndjson") and not lines[0].startswith("[")
+        return "jsonl" if one_a_line or by_name else "json"
+    return _of_lines(source, lines, suffix)
 
-    separators = (re.match(rf'{IMAGE_NAME}( *\t|,\s*"|[,;]| )', line) for line in lines)
+
+def _of_lines(source: Source, lines: list[str], suffix: str) -> Format:
+    """By what follows the first image's name, and by the header if there is one."""
+    separators = (re.match(rf'{IMAGE_NAME}( *\t|, +"|[,;"]| )', line) for line in lines)
     separator = next((found[1] for found in separators if found), "")
     layout = find_layout(source, "\n".join(lines))
+    if separator.startswith(", "):
+        return "icdar"
+    if separator == '"':
+        return "table"
     if layout and layout.delimiter == "\t":
         # Two columns in the usual order are a list with a header row, and have no quoting.
         is_list = (layout.image, layout.named) == (0, 2) and layout.skipped_rows <= 1
         return "tab" if is_list and not (layout.skipped_rows and suffix == ".tsv") else "table"
-    if separator.endswith('"'):
-        return "icdar"
     if separator == " ":
         return "space"
     if separator.endswith("\t") or (not layout and all("\t" in line for line in lines[:2])):
+        if len(lines) > 2 and all(line.strip().count("\t") > 1 for line in lines):
+            raise InputError(
+                f"{source.place} has three columns or more. Give it a header row that names "
+                "`image` and `text` or, if the tabs belong to the labels, set data.format=tab."
+            )
         return "tab"
     if layout or separator:
         return "table"
