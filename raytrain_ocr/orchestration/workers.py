@@ -127,8 +127,9 @@ class Launcher:
     def launch(self, job: Job, launcher: Any) -> str:
         """Returns only if the workers end before the driver has had their last report."""
         from ray.train import TrainingFailedError
-        from ray.train.torch import TorchConfig, TorchTrainer
+        from ray.train.torch import TorchConfig
         from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+        from ray.train.v2.torch.torch_trainer import TorchTrainer
 
         os.environ.update(_TRAIN_ENVIRONMENT)
         layout = job.layout
