@@ -39,7 +39,7 @@ def connected() -> Iterator[None]:
         yield
         return
     if len(tempfile.gettempdir()) > _LONGEST_TEMPORARY_PATH:
-        os.environ.setdefault("RAY_TMPDIR", "/tmp")
+        os.environ["TMPDIR"] = "/tmp"  # Not RAY_TMPDIR, which the dashboard's sockets ignore.
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         # `ray submit` and `ray rsync-up` reach only the head; this takes its code to every node.
