@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -37,11 +37,8 @@ def cached_pack(
     """Packs into `cache`, unless the source is there already and none of its files has changed."""
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path), given.weight)
-    name, samples = _open(given, data, validation)
-    if given.path == SYNTHETIC:
-        state = repr((data.synthetic_samples, validation, read_dictionary(data)))
-    else:
-        state = _state_of(detect(Source.of(given, data)))
+    name, samples, state_now = _open(given, data, validation)
+    state = state_now()
     folder = cache / hashlib.sha256(f"{shards.FORMAT_VERSION} {state}".encode()).hexdigest()[:24]
     if not (folder / shards.MANIFEST).exists() or _had_passing_faults(folder):
         log.info("Rendering text." if name == SYNTHETIC else f"Checking and packing {name}.")
@@ -61,7 +58,7 @@ def pack_into(
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path))
     require_empty(folder)
-    name, samples = _open(given, data, validation)
+    name, samples, _ = _open(given, data, validation)
     try:
         shards.write_shards(scan(samples, name, keep_images), folder, name)
     except BaseException:
@@ -74,15 +71,20 @@ def _is_packed(given: SourceConfig) -> bool:
     return given.path != SYNTHETIC and (Location.of(given.path) / shards.MANIFEST).exists()
 
 
-def _open(given: SourceConfig, data: DataConfig, validation: bool) -> tuple[str, Iterator[Sample]]:
+def _open(
+    given: SourceConfig, data: DataConfig, validation: bool
+) -> tuple[str, Iterator[Sample], Callable[[], str]]:
+    """A source's name, its samples, and a way to tell whether it has changed."""
     if given.path != SYNTHETIC:
         source = detect(Source.of(given, data))
-        return str(source.place), read_samples(source)
+        return str(source.place), read_samples(source), lambda: _state_of(source)
     from raytrain_ocr.data.synth import render_lines  # matplotlib is slow to import.
 
     count = data.synthetic_samples
     count = min(count, MAX_SYNTHETIC_VALIDATION) if validation else count
-    return SYNTHETIC, render_lines(count, int(validation), read_dictionary(data))
+    tokens = read_dictionary(data)
+    state = repr((data.synthetic_samples, validation, tokens))
+    return SYNTHETIC, render_lines(count, int(validation), tokens), lambda: state
 
 
 def _had_passing_faults(folder: Location) -> bool:

@@ -21,15 +21,8 @@ FILE = "run.json"
 OPERATIONAL = (
     *("name", "storage", "cluster", "tracking", "tune.concurrency", "tune.trials"),
     *("data.train", "data.val", "data.root", "data.encoding", "data.dictionary", "data.space"),
-    *(
-        "data.dictionary_encoding",
-        "data.format",
-        "data.columns",
-        "data.max_unreadable",
-        "train.micro_batch_size",
-        "train.compile",
-        "train.log_every",
-    ),
+    *("data.dictionary_encoding", "data.format", "data.columns", "data.max_unreadable"),
+    *("train.micro_batch_size", "train.compile", "train.log_every"),
     *("train.validate_every", "train.checkpoint_minutes"),
 )
 
