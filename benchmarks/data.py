@@ -25,12 +25,12 @@ from raytrain_ocr.location import Location
 START_UP = """
 import sys, time, torch
 from raytrain_ocr import load_config
-from raytrain_ocr.data.loader import Loader
 from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.training.group import Group
 from raytrain_ocr.training.plan import make_plan
 config = load_config({"model": {"name": "svtrv2-nano"}, "data": {"train": sys.argv[1]}})
 plan = make_plan(config, pack_data(config, None))
-Loader(plan.train, plan.sampler, plan.model.vocab, 256, torch.device("cpu")).batch(0)
+plan.loader(256, Group(torch.device("cpu"))).batch(0)
 """
 
 

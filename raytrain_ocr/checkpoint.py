@@ -11,14 +11,15 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from raytrain_ocr.config import Config, load_config
+from raytrain_ocr.config import Config
+from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import PARTIAL, Location
 from raytrain_ocr.vocab import Vocabulary
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 WEIGHTS = "model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
@@ -50,7 +51,7 @@ class Checkpoint:
         try:
             manifest = json.loads((folder / MANIFEST).read())
             check_format(manifest, FORMAT_VERSION, folder)
-            config = load_config(manifest["config"])
+            config = stored_config(manifest["config"])
             vocab = Vocabulary(
                 tuple(manifest["tokens"]), config.model.tokenizer, config.model.direction
             )

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from raytrain_ocr.cli import data_commands, import_commands, output
-from raytrain_ocr.cli.arguments import CheckpointPath, ConfigFile, Data, Json, Overrides
+from raytrain_ocr.cli import bench_command, data_commands, import_commands, model_commands, output
+from raytrain_ocr.cli.arguments import ConfigFile, Json, Overrides
 from raytrain_ocr.errors import RunError
 
 app = typer.Typer(
@@ -17,6 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+app.add_typer(model_commands.app)
+app.add_typer(bench_command.app)
 app.add_typer(data_commands.app, name="data")
 app.add_typer(import_commands.app, name="import")
 
@@ -43,57 +45,6 @@ def tune(config: ConfigFile, overrides: Overrides = None, as_json: Json = False)
         from raytrain_ocr import load_config
 
         _search(load_config(config, overrides or ()), out)
-
-
-@app.command("eval")
-def evaluate(
-    checkpoint: CheckpointPath,
-    data: Data,
-    overrides: Overrides = None,
-    as_json: Json = False,
-) -> None:
-    """Score a checkpoint strictly: case and spaces count."""
-    with output.command(as_json) as out:
-        from raytrain_ocr import Reader
-
-        scores = Reader(checkpoint, overrides or ()).evaluate(data)
-        out.result(scores, [output.figures(scores)])
-
-
-@app.command()
-def predict(
-    checkpoint: CheckpointPath,
-    images: Annotated[list[str], typer.Argument(help="Images, or folders of them.")],
-    beam: Annotated[int | None, typer.Option(help="Beam width, for a ViT.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Read images. Prints the file, the text and its confidence, separated by tabs."""
-    with output.command(as_json) as out:
-        from raytrain_ocr.inference.reader import Reader, image_files
-
-        files = image_files(images)
-        read = Reader(checkpoint, [f"model.beam={beam}"] if beam else []).read(files)
-        rows = [{"image": file, **found._asdict()} for file, found in zip(files, read, strict=True)]
-        lines = ["{image}\t{text}\t{confidence:.3f}".format(**row) for row in rows]
-        out.result({"predictions": rows}, lines)
-
-
-@app.command()
-def bench(
-    config: ConfigFile,
-    overrides: Overrides = None,
-    seconds: Annotated[float, typer.Option(min=0.01, help="How long to measure.")] = 15,
-    as_json: Json = False,
-) -> None:
-    """Time one worker's training on the configured data. No run is stored."""
-    with output.command(as_json) as out:
-        from raytrain_ocr import load_config
-
-        loaded = load_config(config, overrides or ())
-        from raytrain_ocr.orchestration.bench import bench_one_worker
-
-        measured = bench_one_worker(loaded, seconds)
-        out.result(measured, [output.figures(measured)])
 
 
 @app.command()

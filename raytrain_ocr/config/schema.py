@@ -87,7 +87,9 @@ class DataConfig(Section):
     dictionary: Place | None = None
     dictionary_encoding: str = "utf-8"
     space: bool | Auto = "auto"
-    augment: Literal["light", "strong", "none"] = "light"
+    augment: Literal["light", "strong", "document", "scene", "formula", "none"] = "light"
+    join: Annotated[float, Field(ge=0, le=1)] = 0.0
+    cache_gib: Annotated[float, Field(ge=0)] = 2.0
     max_unreadable: Annotated[float, Field(ge=0, le=1)] = 0.05
     synthetic_samples: PositiveInt = 16_000
 

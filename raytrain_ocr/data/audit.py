@@ -9,6 +9,7 @@ import numpy as np
 from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.canvas import Size, buckets_of
 from raytrain_ocr.data.dataset import Rows, Split
+from raytrain_ocr.data.store import LabelStore
 from raytrain_ocr.vocab import Vocabulary
 
 CASES_NAMED = 3
@@ -32,6 +33,7 @@ class Audit:
     cases: dict[str, list[str]] = field(default_factory=dict)
     unknown: Counter[str] = field(default_factory=Counter)
     longest_labels: dict[Size, int] = field(default_factory=dict)  # Of the usable, by canvas.
+    labels: LabelStore = field(default_factory=LabelStore)  # Empty for a row that is not usable.
 
     def describe(self) -> str:
         lines = []
@@ -52,7 +54,7 @@ def audit(split: Split, vocab: Vocabulary, image: ImageConfig, too_long: LengthC
     usable = np.zeros(len(dataset), bool)
     usable[rows] = True
 
-    def problem(row: int, label: str) -> tuple[str, str] | None:
+    def ids_or_problem(row: int, label: str) -> list[int] | tuple[str, str]:
         if not dataset.readable[row]:
             return "unreadable_image", f"the image {dataset.value('fault', row)}"
         try:
@@ -66,10 +68,12 @@ def audit(split: Split, vocab: Vocabulary, image: ImageConfig, too_long: LengthC
         if reason := too_long(ids, canvas):
             return "label_too_long", reason
         result.longest_labels[canvas] = max(result.longest_labels.get(canvas, 0), len(ids))
-        return None
+        return ids
 
     for row, label in enumerate(dataset.labels()):
-        if usable[row] and (found := problem(row, label)):
+        found = ids_or_problem(row, label) if usable[row] else []
+        result.labels.append(found if isinstance(found, list) else [])
+        if isinstance(found, tuple):
             kind, detail = found
             usable[row] = False
             result.problems[kind] += 1

@@ -1,5 +1,6 @@
 """Augments a whole batch on its device. A sample's fate depends on its own draws alone."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from raytrain_ocr.data.batch import Images
 
-DRAWS = 14
+DRAWS = 20
 _NOISE_VALUES = 1_000_003
+_BLOCK = 8  # JPEG's.
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,18 @@ class Strength:
     blur: float  # 1 is a 3x3 mean. It sharpens as often as it blurs.
     gamma: float  # The logarithm of the exponent.
     noise: float  # As a share of the image's own contrast.
+    ink: float = 0  # 1 makes strokes a pixel thicker or thinner.
+    fade: float = 0  # The share of its contrast that one end of the line loses.
+    compression: float = 0  # JPEG's quantisation step, as a share of the contrast.
 
 
 STRENGTHS = {
     "light": Strength(shrink=0.2, slant=0.15, tilt=0.12, blur=0.9, gamma=0.6, noise=0.2),
     "strong": Strength(shrink=0.3, slant=0.4, tilt=0.35, blur=1.0, gamma=0.9, noise=0.4),
+    "document": Strength(0.2, 0.15, 0.12, 0.9, 0.6, 0.2, ink=0.8, fade=0.6, compression=1.0),
+    "scene": Strength(0.3, 0.4, 0.35, 1.0, 0.9, 0.4, ink=0.8, fade=0.7, compression=1.5),
+    # A formula's meaning is in its sizes and baselines, and its strokes are one pixel wide.
+    "formula": Strength(0.1, 0.03, 0.03, 0.5, 0.4, 0.1, ink=0.3, fade=0.3, compression=0.5),
 }
 
 
@@ -35,24 +44,37 @@ def augment(images: Images, draws: Tensor, preset: str) -> Images:
     if preset not in STRENGTHS:
         return images
     strength = STRENGTHS[preset]
-    mask = images.mask().permute(0, 3, 1, 2)
+    mask = images.mask().permute(0, 3, 1, 2).float()
     pixels = images.pixels.permute(0, 3, 1, 2).float()
-    area = images.extents.prod(1)[:, None, None, None]
-    mean = pixels.sum((2, 3), keepdim=True) / area
-    contrast = ((pixels - mean).square() * mask).sum((2, 3), keepdim=True).div(area).sqrt()
-
-    # What a change uncovers is paper, which is whichever side of the mean most pixels are on.
-    light = (pixels > mean) & mask
-    on_paper = torch.where(light.sum((2, 3), keepdim=True) * 2 > area, light, ~light & mask)
-    paper = (pixels * on_paper).sum((2, 3), keepdim=True) / on_paper.sum((2, 3), keepdim=True)
+    paper, contrast = _paper_and_contrast(pixels, mask)
     ink = _warp((pixels - paper) * mask, images.extents, draws[:, :7], strength)
 
-    chosen, amounts = draws[:, 7:13, None, None, None].unflatten(1, (2, 3)).unbind(1)
-    blur, gamma, noise = ((2 * amounts - 1) * (chosen < 0.5)).unbind(1)
-    ink = ink + blur * strength.blur * (_mean_3x3(ink) - ink)
-    pixels = 255 * ((ink + paper) / 255).clamp(1e-3, 1) ** (gamma * strength.gamma).exp()
-    pixels = pixels + noise * strength.noise * contrast * _noise(pixels, draws[:, 13])
+    chosen, amounts = draws[:, 7:19, None, None, None].unflatten(1, (2, 6)).unbind(1)
+    blur, gamma, noise, thickness, fade, loss = ((2 * amounts - 1) * (chosen < 0.5)).unbind(1)
+    if strength.ink:
+        ink = _thicken(ink, thickness * strength.ink)
+    if strength.fade:
+        ink = _fade(ink, images.extents, fade * strength.fade)
+    ink = ink.lerp(_mean_3x3(ink), blur * strength.blur)
+    shade = ((ink + paper) / 255).clamp_(1e-3, 1)
+    pixels = 255 * (shade.log_() * (gamma * strength.gamma).exp()).exp_()
+    pixels = pixels.addcmul_(noise * strength.noise * contrast, _noise(pixels, draws[:, 19]))
+    if strength.compression:
+        pixels = _compress(pixels, loss.abs() * strength.compression * contrast)
     return Images(pixels.clamp(0, 255).permute(0, 2, 3, 1), images.extents)
+
+
+def _paper_and_contrast(pixels: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """What a change uncovers is paper, which is whichever side of the mean most pixels are on."""
+
+    def total(values: Tensor) -> Tensor:
+        return values.sum((2, 3), keepdim=True)
+
+    area = total(mask)
+    centred = (pixels - total(pixels) / area) * mask
+    light = centred.sign().clamp_(min=0)
+    on_paper = light.lerp(mask - light, (total(light) * 2 <= area).float())
+    return total(pixels * on_paper) / total(on_paper), (total(centred.square()) / area).sqrt()
 
 
 def _warp(ink: Tensor, extents: Tensor, draws: Tensor, strength: Strength) -> Tensor:
@@ -73,15 +95,47 @@ def _warp(ink: Tensor, extents: Tensor, draws: Tensor, strength: Strength) -> Te
 
     x = axis(ink.shape[3], width, reach_x, shift_x, slant)[:, None, :]
     y = axis(ink.shape[2], height, reach_y, shift_y, tilt)[:, :, None]
-    source_x = (x - slant[:, None, None] * y + 1) * (width / ink.shape[3])[:, None, None] - 1
-    source_y = (y - tilt[:, None, None] * x + 1) * (height / ink.shape[2])[:, None, None] - 1
+    across, down = (width / ink.shape[3])[:, None, None], (height / ink.shape[2])[:, None, None]
+    source_x = (x + 1) * across - (slant[:, None, None] * across * y + 1)
+    source_y = (y + 1) * down - (tilt[:, None, None] * down * x + 1)
     return F.grid_sample(ink, torch.stack([source_x, source_y], -1), align_corners=False)
+
+
+def _thicken(ink: Tensor, amount: Tensor) -> Tensor:
+    """Towards the darkest pixel of each 2x2 or, for a negative amount, the lightest."""
+    sign = amount.sign()
+    padded = F.pad(ink * sign, (0, 1, 0, 1))
+    rows = padded[..., :-1, :].minimum(padded[..., 1:, :])
+    return ink.lerp(rows[..., :-1].minimum(rows[..., 1:]) * sign, amount.abs())
+
+
+def _fade(ink: Tensor, extents: Tensor, amount: Tensor) -> Tensor:
+    along = torch.arange(ink.shape[3], device=ink.device) / extents[:, 1, None, None, None]
+    return ink * (1 - amount.abs() * torch.where(amount > 0, along, 1 - along).clamp(0, 1))
 
 
 def _mean_3x3(ink: Tensor) -> Tensor:
     padded = F.pad(ink, (1, 1, 1, 1))
     rows = padded[..., :-2, :] + padded[..., 1:-1, :] + padded[..., 2:, :]
     return (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]) / 9
+
+
+def _compress(pixels: Tensor, step: Tensor) -> Tensor:
+    """Rounds the cosine transform of each block, as JPEG does."""
+    height, width = pixels.shape[2:]
+    padded = F.pad(pixels, (0, -width % _BLOCK, 0, -height % _BLOCK), "replicate")
+    blocks = padded.unflatten(3, (-1, _BLOCK)).unflatten(2, (-1, _BLOCK)).transpose(3, 4)
+    basis, step = _cosine_basis(pixels.device), step[..., None] + 1e-3
+    rounded = (blocks.flatten(4) @ basis.T / step).round_() * step
+    restored = (rounded @ basis).view(blocks.shape).transpose(3, 4).reshape(padded.shape)
+    return restored[..., :height, :width]
+
+
+@cache
+def _cosine_basis(device: torch.device) -> Tensor:
+    places = torch.arange(_BLOCK)
+    waves = F.normalize(torch.cos(places[:, None] * (places + 0.5) * math.pi / _BLOCK))
+    return torch.kron(waves, waves).to(device)
 
 
 def _noise(like: Tensor, draw: Tensor) -> Tensor:

@@ -5,18 +5,25 @@ from collections import deque
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from raytrain_ocr.data.augment import DRAWS
-from raytrain_ocr.data.batch import Images, ImageStore, Labels, to_device
+from raytrain_ocr.data.batch import Images, Labels
 from raytrain_ocr.data.canvas import Size
 from raytrain_ocr.data.dataset import Rows
+from raytrain_ocr.data.joining import Joiner
 from raytrain_ocr.data.sampler import Sampler
-from raytrain_ocr.vocab import Vocabulary
+from raytrain_ocr.data.store import ImageStore, LabelStore
+
+T = TypeVar("T")
+
+GPU_LABEL_MULTIPLE = 32  # Labels are padded to it, so that few shapes are compiled and recorded.
 
 
 class MicroBatch(NamedTuple):
@@ -33,34 +40,44 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Loader:
-    store: ImageStore
+    images: ImageStore
+    labels: LabelStore
     sampler: Sampler
-    vocab: Vocabulary
+    joiner: Joiner | None
     micro_batch_size: int
+    longest_label: int
     device: torch.device
     rank: int = 0
     ranks: int = 1
 
     def batch(self, step: int) -> Batch:
         bucket, rows = self.sampler.batch(step)
-        draws = np.random.default_rng([self.sampler.seed, 1, step]).random((len(rows), DRAWS))
+        chance = np.random.default_rng([self.sampler.seed, 1, step])
+        draws = chance.random((len(rows), DRAWS), np.float32)
+        joined = self._joined(rows, chance.random((len(rows), 3)))
+        # Over all ranks' samples, so that every rank has the same shapes at every step.
+        longest = max([self.labels.lengths(rows).max(), *(len(j[2]) for j in joined.values())])
+        multiple = GPU_LABEL_MULTIPLE if self.device.type == "cuda" else 1
+        width = min(math.ceil(longest / multiple) * multiple, max(longest, self.longest_label))
+
+        def micro_batch(slots: Rows) -> MicroBatch:
+            taken = slots % len(rows)
+            images = self.images.gather(rows[taken])
+            ids, lengths = self.labels.gather(rows[taken], width), self.labels.lengths(rows[taken])
+            for index in np.flatnonzero(np.isin(taken, list(joined))) if joined else ():
+                pixels, extent, label = joined[taken[index]]
+                images.pixels.numpy()[index], images.extents.numpy()[index] = pixels, extent
+                ids[index, : len(label)], lengths[index] = label, len(label)
+            weights = (slots < len(rows)).astype(np.float32)
+            labels = Labels(*map(torch.from_numpy, (ids, lengths, weights)))
+            return MicroBatch(images, labels, torch.from_numpy(draws[taken]))
+
         share = math.ceil(self.sampler.batch_size(bucket) / self.ranks)
         count = math.ceil(share / self.micro_batch_size)
         # Every micro-batch of a bucket has one shape. Spare slots repeat samples at weight 0.
         slots = np.arange(self.ranks * count * math.ceil(share / count))
-        parts = [
-            self.micro_batch(rows[part % len(rows)], part < len(rows), draws[part % len(rows)])
-            for part in slots.reshape(self.ranks, count, -1)[self.rank]
-        ]
-        return Batch(parts, len(rows), self.store.image.sizes[bucket])
-
-    def micro_batch(self, rows: Rows, counted: np.ndarray, draws: np.ndarray) -> MicroBatch:
-        encoded = [self.vocab.encode(self.store.dataset.value("label", row)) for row in rows]
-        return MicroBatch(
-            self.store.gather(rows).to(self.device),
-            Labels.of(encoded, counted.tolist()).to(self.device),
-            to_device(torch.from_numpy(draws).float(), self.device),
-        )
+        parts = [micro_batch(own) for own in slots.reshape(self.ranks, count, -1)[self.rank]]
+        return Batch(_copied(parts, self.device), len(rows), self.images.image.sizes[bucket])
 
     def batches(self, steps: range, threads: int) -> Generator[Batch]:
         """Threads, not processes: no shared memory to run out of, and no child to lose."""
@@ -71,3 +88,27 @@ class Loader:
                 yield ahead.popleft().result()
             while ahead:
                 yield ahead.popleft().result()
+
+    def _joined(self, rows: Rows, draws: np.ndarray) -> dict[int, tuple[np.ndarray, Size, list]]:
+        if self.joiner is None:
+            return {}
+        chosen = np.flatnonzero(draws[:, 0] < self.joiner.share)
+        return {i: pair for i in chosen if (pair := self.joiner.join(rows[i], draws[i, 1:]))}
+
+
+def _copied(tensors: T, device: torch.device) -> T:
+    """From pinned memory, on a stream of its own, so that the copy overlaps the step before."""
+    if device.type != "cuda":
+        return tensors
+    stream = _copy_stream(device)
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        copies = tree_map(lambda t: t.pin_memory().to(device, non_blocking=True), tensors)
+    stream.synchronize()  # Only this loader thread waits.
+    for copy in tree_leaves(copies):  # Or its memory would be reused while the step still reads it.
+        copy.record_stream(torch.cuda.default_stream(device))
+    return copies
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrain_ocr.data.batch import ImageStore, Labels
+from raytrain_ocr.data.batch import Labels
 from raytrain_ocr.data.canvas import Size
 from raytrain_ocr.data.dataset import Rows
+from raytrain_ocr.data.store import ImageStore
 from raytrain_ocr.metrics import Tally
 from raytrain_ocr.models.recognizer import Recognizer
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
 from raytrain_ocr.config import flatten, with_overrides, with_values
-from raytrain_ocr.data.batch import ImageStore, stack
+from raytrain_ocr.data.batch import stack
 from raytrain_ocr.data.canvas import Size, buckets_of, place
 from raytrain_ocr.data.images import (
     SUFFIXES,
@@ -22,6 +22,7 @@ from raytrain_ocr.data.images import (
     read_image_file,
     to_pixels,
 )
+from raytrain_ocr.data.store import ImageStore
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.evaluate import BATCH_SIZE, evaluate
 from raytrain_ocr.inference.survey import opened
@@ -86,7 +87,7 @@ class Reader:
                 if len(unreadable) == len(dataset):
                     raise InputError(f"No image is readable. {first}. Is data.root needed?")
                 log.warning(f"{len(unreadable):,} unreadable images count as wrong. {first}.")
-            store = ImageStore(dataset, self.model.image, cache_bytes=0)
+            store = ImageStore(dataset, self.model.image)
             rates = evaluate(self.model, store, np.arange(len(dataset))).rates()
         return rates | {"unreadable": len(unreadable)}
 

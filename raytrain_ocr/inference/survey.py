@@ -14,10 +14,10 @@ from raytrain_ocr.config import Config
 from raytrain_ocr.config.schema import SourceConfig
 from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.augment import DRAWS, augment
-from raytrain_ocr.data.batch import ImageStore
 from raytrain_ocr.data.dataset import Dataset
 from raytrain_ocr.data.packing import pack_into
 from raytrain_ocr.data.splits import vocabulary_of
+from raytrain_ocr.data.store import ImageStore
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.models import build_model
@@ -66,7 +66,7 @@ def preview_data(path: str, config: Config, count: int, out: Location) -> None:
         model, found = _audited(dataset, config)
         if not len(found.usable):
             raise InputError(f"No sample is usable.\n{found.describe()}")
-        store = ImageStore(dataset, model.image, cache_bytes=0)
+        store = ImageStore(dataset, model.image)
         for row in chance.permutation(found.usable)[:count]:
             draws = torch.from_numpy(chance.random((1, DRAWS))).float()
             seen = model.normalize(augment(store.gather(row[None]), draws, config.data.augment))[0]

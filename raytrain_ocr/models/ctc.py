@@ -6,7 +6,7 @@ from itertools import groupby
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from raytrain_ocr.data.batch import Labels
 from raytrain_ocr.models.recognizer import Prediction
@@ -16,6 +16,13 @@ from raytrain_ocr.vocab import BLANK, Vocabulary
 def frames_needed(ids: list[int]) -> int:
     """A blank must part each pair of equal neighbours."""
     return len(ids) + sum(map(operator.eq, ids, ids[1:]))
+
+
+def classified_losses(
+    frames: Tensor, classifier: nn.Linear, labels: Labels, skip_unalignable: bool = False
+) -> Tensor:
+    """Each sample's loss, from features of (batch, frames, dim)."""
+    return ctc_losses(classifier(frames), labels, skip_unalignable)
 
 
 def ctc_losses(logits: Tensor, labels: Labels, skip_unalignable: bool = False) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from raytrain_ocr.config import SvtrConfig
 from raytrain_ocr.data.batch import Images, Labels
 from raytrain_ocr.data.canvas import Size
-from raytrain_ocr.models.ctc import best_path, ctc_losses, frames_needed
+from raytrain_ocr.models.ctc import best_path, classified_losses, frames_needed
 from raytrain_ocr.models.layers import (
     Attention,
     Block,
@@ -41,13 +41,14 @@ class Svtr(Recognizer):
     def encode(self, images: Images) -> Features:
         grid = self.encoder(self.rectifier(self.normalize(images)))
         frames = self.head(grid, self.frames(images.pixels.shape[2]))
-        return (self.classifier(self.dropout(frames)),)
+        return (self.dropout(frames),)
 
     def loss(self, features: Features, labels: Labels) -> Loss:
-        return Loss((ctc_losses(features[0], labels) * labels.weights).sum(), labels.weights.sum())
+        losses = classified_losses(features[0], self.classifier, labels)
+        return Loss((losses * labels.weights).sum(), labels.weights.sum())
 
     def decode(self, features: Features) -> list[Prediction]:
-        return best_path(features[0], self.vocab)
+        return best_path(self.classifier(features[0]), self.vocab)
 
     def frames(self, width: int) -> int:
         config = self.config

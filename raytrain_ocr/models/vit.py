@@ -10,7 +10,7 @@ from raytrain_ocr.config import VitConfig
 from raytrain_ocr.data.batch import Images, Labels
 from raytrain_ocr.data.canvas import Size
 from raytrain_ocr.models.beam import beam_search
-from raytrain_ocr.models.ctc import ctc_losses
+from raytrain_ocr.models.ctc import classified_losses
 from raytrain_ocr.models.decoder import Decoder, sinusoids
 from raytrain_ocr.models.layers import Attention, Block, Conv, Repeated, conv_unit
 from raytrain_ocr.models.recognizer import Features, Loss, Prediction, Recognizer
@@ -48,7 +48,7 @@ class Vit(Recognizer):
         total = (losses * counted.flatten()).sum()
         if self.ctc_classifier and self.training:
             # Only a guide for the encoder: a label with more tokens than patches goes without.
-            guide = ctc_losses(self.ctc_classifier(patches), labels, skip_unalignable=True)
+            guide = classified_losses(patches, self.ctc_classifier, labels, skip_unalignable=True)
             total = total + self.config.ctc_weight * (guide * labels.weights).sum()
         return Loss(total, counted.sum())
 

@@ -17,6 +17,7 @@ from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.connection import connected, node_resources
+from raytrain_ocr.orchestration.identity import with_defaults_of
 from raytrain_ocr.orchestration.lock import locked
 from raytrain_ocr.orchestration.preflight import check_nodes
 from raytrain_ocr.orchestration.resources import Layout, lay_out
@@ -54,6 +55,7 @@ def prepared(config: Config, run: Location) -> Iterator[Prepared]:
     # Ray stores what it hands to trials, and they have no use for the password.
     config = with_values(config, {"tracking.uri": uri and redact(uri)})
     with locked(run):
+        config = with_defaults_of(run, config)
         newest, _ = newest_whole(run)
         if newest and newest.config.train.init_from and config.train.init_from:
             log.info("This run has weights of its own by now, so train.init_from is not read.")

@@ -4,17 +4,19 @@ import json
 import logging
 import uuid
 from dataclasses import dataclass
+from typing import Any
 
 import yaml
 
 from raytrain_ocr.checkpoint import check_format
-from raytrain_ocr.config import Config, flatten, load_config
+from raytrain_ocr.config import Config, flatten, with_values
+from raytrain_ocr.config.stored import EARLIER_DEFAULTS, stored_config
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE = "run.json"
 
 # Where and how a run is carried out. The data's files count by what they hold.
@@ -22,6 +24,7 @@ OPERATIONAL = (
     *("name", "storage", "cluster", "tracking", "tune.concurrency", "tune.trials"),
     *("data.train", "data.val", "data.root", "data.encoding", "data.dictionary", "data.space"),
     *("data.dictionary_encoding", "data.format", "data.columns", "data.max_unreadable"),
+    "data.cache_gib",
     *("train.micro_batch_size", "train.compile", "train.log_every"),
     *("train.validate_every", "train.checkpoint_minutes"),
 )
@@ -37,16 +40,9 @@ class Resumption:
 
 def claim(run: Location, config: Config, digests: dict[str, str], resumption: Resumption) -> str:
     """Records the config as that of the folder, and returns the run's lasting id."""
-    run_id = uuid.uuid4().hex
-    if (run / FILE).exists():
-        try:
-            stored = json.loads((run / FILE).read())
-        except ValueError:
-            raise InputError(
-                f"{run / FILE} is damaged. Restore it, or use another name=."
-            ) from None
-        check_format(stored, FORMAT_VERSION, run)
-        before, after = flatten(load_config(stored["config"]).public()), flatten(config.public())
+    run_id, began_in = uuid.uuid4().hex, FORMAT_VERSION
+    if stored := _record(run):
+        before, after = flatten(stored_config(stored["config"]).public()), flatten(config.public())
         changes = {
             key: f"{key} was {before.get(key)} and is now {value}"
             for key, value in after.items()
@@ -63,13 +59,34 @@ def claim(run: Location, config: Config, digests: dict[str, str], resumption: Re
         if refused:
             log.info(f"{run} holds no trained weights yet, so it starts afresh.")
         else:
-            run_id = stored["id"]
+            run_id, began_in = stored["id"], stored["began_in"]
             for change in changes.values():
                 log.info(f"Applying a change: {change}.")
-    record = {"format_version": FORMAT_VERSION, "id": run_id, "data": digests}
+    record = {"format_version": FORMAT_VERSION, "began_in": began_in, "id": run_id, "data": digests}
     (run / FILE).write(json.dumps(record | {"config": config.public()}, indent=1).encode())
     (run / "config.yaml").write(as_yaml(config).encode())
     return run_id
+
+
+def with_defaults_of(run: Location, config: Config) -> Config:
+    """A run keeps the defaults that it began with, so that its command still resumes it."""
+    stored = _record(run)
+    if not stored or stored["began_in"] == FORMAT_VERSION:
+        return config
+    before, given = flatten(stored_config(stored["config"]).public()), flatten(config.public())
+    today = flatten(Config().public())
+    return with_values(config, {k: before[k] for k in EARLIER_DEFAULTS if given[k] == today[k]})
+
+
+def _record(run: Location) -> dict[str, Any] | None:
+    if not (run / FILE).exists():
+        return None
+    try:
+        stored = json.loads((run / FILE).read())
+    except ValueError:
+        raise InputError(f"{run / FILE} is damaged. Restore it, or use another name=.") from None
+    check_format(stored, FORMAT_VERSION, run)
+    return {"began_in": stored["format_version"]} | stored
 
 
 def under(key: str, sections: tuple[str, ...]) -> bool:

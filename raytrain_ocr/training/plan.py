@@ -10,27 +10,37 @@ import torch
 from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.audit import audit, describe_overlap, overlap
-from raytrain_ocr.data.batch import ImageStore
 from raytrain_ocr.data.canvas import Size
 from raytrain_ocr.data.dataset import Rows, Split
+from raytrain_ocr.data.joining import Joiner
+from raytrain_ocr.data.loader import Loader
 from raytrain_ocr.data.sampler import Sampler
 from raytrain_ocr.data.splits import PackedData
+from raytrain_ocr.data.store import ImageStore, LabelStore
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.models import build_model
 from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.training.finetune import initialize_from
+from raytrain_ocr.training.group import Group
 
 
 @dataclass(frozen=True)
 class Plan:
     model: Recognizer
     train: ImageStore
+    labels: LabelStore
+    joiner: Joiner | None
     val: ImageStore
     val_rows: Rows
     sampler: Sampler
     steps: int
     longest_labels: dict[Size, int]
     notes: list[str]  # What the user should know before any time is spent.
+
+    def loader(self, micro_batch_size: int, group: Group) -> Loader:
+        longest = max(self.longest_labels.values())
+        data = (self.train, self.labels, self.sampler, self.joiner)
+        return Loader(*data, micro_batch_size, longest, group.device, group.rank, group.size)
 
 
 def make_plan(config: Config, data: PackedData, resuming: bool = False) -> Plan:
@@ -48,7 +58,11 @@ def make_plan(config: Config, data: PackedData, resuming: bool = False) -> Plan:
     if not len(found.usable):
         raise InputError(f"No training sample is usable.\n{found.describe()}")
 
-    store = ImageStore(train.dataset, model.image)
+    store = ImageStore(train.dataset, model.image, config.data.cache_gib * 2**30)
+    joiner = None
+    if config.data.join:
+        space = [data.vocab.ids[" "]] if " " in data.vocab.ids else []
+        joiner = Joiner(config.data.join, store, found.labels, found.usable, space, model.too_long)
     sampler = Sampler(
         found.usable, store.buckets, train.dataset.weights(), config.train.batch_size, config.seed
     )
@@ -69,8 +83,9 @@ def make_plan(config: Config, data: PackedData, resuming: bool = False) -> Plan:
     notes += _check_validation(model, train, val)
     if config.train.init_from and not resuming:
         notes += initialize_from(model, config.model, Checkpoint.find(config.train.init_from))
-    val_store = ImageStore(val.dataset, model.image)
-    return Plan(model, store, val_store, val.rows, sampler, steps, found.longest_labels, notes)
+    val_store = ImageStore(val.dataset, model.image, config.data.cache_gib * 2**30)
+    training = (store, found.labels, joiner)
+    return Plan(model, *training, val_store, val.rows, sampler, steps, found.longest_labels, notes)
 
 
 def _is_prose(labels: Iterator[str]) -> bool:

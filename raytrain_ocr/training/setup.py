@@ -46,7 +46,7 @@ def set_up(config: Config, plan: Plan, resumed: Checkpoint | None, group: Group)
         share = config.cluster.gpus_per_worker
         fits = largest_micro_batch(model, plan.longest_labels, precision, most, share)
         micro = min(group.gather(fits))
-    loader = Loader(plan.train, plan.sampler, model.vocab, micro, device, group.rank, group.size)
+    loader = plan.loader(micro, group)
 
     compiled = device.type == "cuda" if config.train.compile == "auto" else config.train.compile
     if compiled and (fault := compile_blocks(model, loader.batch(0).parts[0], precision)):

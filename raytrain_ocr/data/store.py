@@ -1,0 +1,69 @@
+"""A dataset in the form that a model takes, kept so that a batch costs no Python per sample."""
+
+from array import array
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from raytrain_ocr.config import ImageConfig
+from raytrain_ocr.data.batch import Images
+from raytrain_ocr.data.canvas import buckets_of, place
+from raytrain_ocr.data.dataset import Dataset, Rows
+from raytrain_ocr.data.images import decode
+from raytrain_ocr.vocab import BLANK
+
+
+class ImageStore:
+    """Images on their canvases. Those that fit in `cache_bytes` are decoded once."""
+
+    def __init__(self, dataset: Dataset, image: ImageConfig, cache_bytes: float = 0) -> None:
+        self.dataset, self.image = dataset, image
+        self.buckets = buckets_of(dataset.column("height"), dataset.column("width"), image)
+        canvas_bytes = np.prod(image.sizes, axis=1) * image.channels
+        kept = np.cumsum(canvas_bytes[self.buckets]) <= cache_bytes
+        self._slots = np.full(len(dataset), -1, np.int32)
+        self._extents = np.zeros((len(dataset), 2), np.int16)  # 0 until it is in its slot.
+        self._canvases = []
+        for bucket, size in enumerate(image.sizes):
+            members = np.flatnonzero(kept & (self.buckets == bucket))
+            self._slots[members] = np.arange(len(members))
+            # The system hands over each page only when it is first written.
+            self._canvases.append(np.empty((len(members) + 1, *size, image.channels), np.uint8))
+
+    def gather(self, rows: Rows) -> Images:
+        """The rows must share a bucket."""
+        bucket, slots = self.buckets[rows[0]], self._slots[rows]
+        extents = self._extents[rows].astype(np.int64)  # First: another thread may be filling in.
+        pixels = self._canvases[bucket].take(slots, axis=0)
+        for index in np.flatnonzero(extents[:, 0] == 0):
+            decoded = decode(self.dataset.value("image", rows[index]), self.image.channels)
+            pixels[index], extents[index] = place(decoded, self.image.sizes[bucket], self.image)
+            if slots[index] >= 0:
+                self._canvases[bucket][slots[index]] = pixels[index]
+                self._extents[rows[index]] = extents[index]
+        return Images(torch.from_numpy(pixels), torch.from_numpy(extents))
+
+
+@dataclass
+class LabelStore:
+    """Every row's class ids, end to end."""
+
+    _ids: "array[int]" = field(default_factory=lambda: array("i", [BLANK]))
+    _starts: "array[int]" = field(default_factory=lambda: array("q", [1]))
+
+    def append(self, ids: list[int]) -> None:
+        self._ids.extend(ids)
+        self._starts.append(len(self._ids))
+
+    def lengths(self, rows: Rows) -> NDArray[np.int64]:
+        starts = np.asarray(self._starts)
+        return starts[rows + 1] - starts[rows]
+
+    def gather(self, rows: Rows, width: int) -> NDArray[np.int64]:
+        """(rows, width), padded with BLANK."""
+        places = np.arange(width)
+        within = places < self.lengths(rows)[:, None]
+        indices = (np.asarray(self._starts)[rows, None] + places) * within
+        return np.asarray(self._ids)[indices].astype(np.int64)
