@@ -13,6 +13,7 @@ from raytrain_ocr.data.images import decode
 from raytrain_ocr.models import build_model
 from raytrain_ocr.models.ctc import best_path, ctc_losses, frames_needed
 from raytrain_ocr.models.layers import Attention, LocalAttention
+from raytrain_ocr.training.muon import Muon
 from raytrain_ocr.training.optim import build_optimizer
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
@@ -166,3 +167,22 @@ def test_decoding_a_diverged_model_is_bounded(beam, bias, length):
     model = untrained_vit(beam=beam)
     model.decoder.classifier.bias[BLANK] = bias
     assert [len(read.text) for read in model.read(random_images(2, (16, 32)))] == [length] * 2
+
+
+def test_muon_updates_weights_of_one_shape_as_it_would_each_alone():
+    torch.manual_seed(0)
+    starts = [torch.randn(6, 4, 3, 3), torch.randn(6, 4, 3, 3), torch.randn(9, 5)]
+    starts[0] = starts[0].contiguous(memory_format=torch.channels_last)
+    weights = [torch.nn.Parameter(start.clone()) for start in starts]
+    gradients = [torch.randn(start.shape) * 10**index for index, start in enumerate(starts)]
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.grad = gradient.clone()
+    muon = Muon([{"params": weights, "orthogonal": True}], torch.tensor(0.5), weight_decay=0)
+    muon.grad_scale, muon.found_inf = torch.tensor(1.0), torch.tensor(0.0)
+    muon.step()
+    for weight, start, gradient in zip(weights, starts, gradients, strict=True):
+        x = gradient.flatten(1).double() / gradient.norm()
+        for _ in range(5):
+            x = 3.4445 * x - 4.775 * x @ x.T @ x + 2.0315 * x @ x.T @ x @ x.T @ x
+        expected = 0.5 * 0.2 * max(x.shape) ** 0.5 * x.float()
+        torch.testing.assert_close((start - weight).flatten(1), expected, rtol=1e-3, atol=1e-4)

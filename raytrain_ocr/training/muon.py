@@ -1,5 +1,6 @@
 """Muon (Jordan et al., 2024) for hidden weight matrices, and fused AdamW for all else."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 # Of a polynomial that, iterated, takes every singular value close to 1.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
 # The size of a typical AdamW update, so that one rate suits both.
 _UPDATE_RMS = 0.2
 
@@ -19,28 +21,59 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        applies = 1 - self.found_inf
         for group in (group for group in self.param_groups if group.get("orthogonal")):
-            momentum, rate = group["betas"][0], group["lr"] * applies
+            by_shape = defaultdict(list)
             for parameter in group["params"]:
-                gradient = (parameter.grad / self.grad_scale).nan_to_num_(0, 0, 0).mul_(applies)
-                state = self.state[parameter]
-                if not state:
-                    state["momentum_buffer"] = torch.zeros_like(parameter)
-                average = state["momentum_buffer"].lerp_(gradient, (1 - momentum) * applies)
-                update = orthogonalize(gradient.lerp_(average, momentum).flatten(1))
-                update *= rate * _UPDATE_RMS * max(update.shape) ** 0.5
-                parameter.mul_(1 - rate * group["weight_decay"]).sub_(update.view(parameter.shape))
-                parameter.grad = None  # So AdamW leaves it alone.
+                by_shape[parameter.shape].append(parameter)
+                if not self.state[parameter]:
+                    self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+            for parameters in by_shape.values():
+                self._update_together(parameters, group)
         return super().step(closure)
 
+    def _update_together(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        applies = 1 - self.found_inf
+        momentum, rate = group["betas"][0], group["lr"] * applies
+        weights = _channels_last(parameters)
+        buffers = _channels_last([self.state[p]["momentum_buffer"] for p in parameters])
+        gradients = torch.stack(_channels_last([p.grad for p in parameters]))
+        gradients.mul_(applies / self.grad_scale).nan_to_num_(0, 0, 0)
+        averages = torch.stack(buffers).lerp_(gradients, (1 - momentum) * applies)
+        torch._foreach_copy_(buffers, averages.unbind())
 
-def orthogonalize(matrix: Tensor) -> Tensor:
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalize(matrix.T).T.contiguous()
+        updates = orthogonalize(gradients.lerp_(averages, momentum).flatten(2))
+        updates *= rate * (_UPDATE_RMS * max(updates.shape[1:]) ** 0.5)
+        torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
+        torch._foreach_sub_(weights, updates.view(gradients.shape).unbind())
+        for parameter in parameters:
+            parameter.grad = None  # So AdamW leaves it alone.
+
+
+def _channels_last(tensors: list[Tensor]) -> list[Tensor]:
+    """Views in the order of memory. The order of a matrix's columns does not change its update."""
+    return [tensor.movedim(1, -1) for tensor in tensors]
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Of (count, rows, columns).
+
+    Each iteration multiplies by a polynomial of the Gram matrix. So only that small square is
+    iterated, and the wide matrix is multiplied once. This needs fp32.
+    """
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalize(matrices.mT).mT.contiguous()
+    x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)
+    gram = x @ x.mT
+    product = factor = _polynomial(gram)
+    for _ in range(_ITERATIONS - 1):
+        gram = factor @ gram @ factor
+        factor = _polynomial(gram)
+        product = factor @ product
+    return product @ x
+
+
+def _polynomial(gram: Tensor) -> Tensor:
     a, b, c = _NEWTON_SCHULZ
-    x = matrix / (matrix.norm() + 1e-12)
-    for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+    result = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    result.diagonal(dim1=1, dim2=2).add_(a)
+    return result
