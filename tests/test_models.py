@@ -11,7 +11,7 @@ from raytrain_ocr.data.batch import Images, Labels, stack
 from raytrain_ocr.data.canvas import place
 from raytrain_ocr.data.images import decode
 from raytrain_ocr.models import build_model
-from raytrain_ocr.models.ctc import best_path, ctc_losses, frames_needed
+from raytrain_ocr.models.ctc import best_path, classified_losses, ctc_losses, frames_needed
 from raytrain_ocr.models.layers import Attention, LocalAttention
 from raytrain_ocr.training.muon import Muon
 from raytrain_ocr.training.optim import build_optimizer
@@ -74,13 +74,14 @@ def test_every_model_can_overfit_one_batch(name):
         assert [prediction.text for prediction in model.eval().read(images)] == texts
 
 
-@pytest.mark.parametrize("width", [5, 25, 40, 43])
-def test_local_attention_equals_attention_under_a_full_mask(width):
+@pytest.mark.parametrize(("width", "reach"), [(5, 2), (25, 2), (40, 2), (43, 5), (57, 9)])
+def test_local_attention_equals_attention_under_a_full_mask(width, reach):
     torch.manual_seed(0)
-    local, x = LocalAttention(16, 2, (3, 5)), torch.randn(2, 4, width, 16, requires_grad=True)
+    local = LocalAttention(16, 2, (3, 2 * reach + 1))
+    x = torch.randn(2, 4, width, 16, requires_grad=True)
     places = list(itertools.product(range(4), range(width)))
     mask = torch.tensor(
-        [[abs(a - c) <= 1 and abs(b - d) <= 2 for c, d in places] for a, b in places]
+        [[abs(a - c) <= 1 and abs(b - d) <= reach for c, d in places] for a, b in places]
     )
     ours, reference = local(x), Attention.forward(local, x, mask)
     torch.testing.assert_close(ours, reference)
@@ -102,6 +103,19 @@ def test_ctc_equals_the_sum_over_every_path():
     vocab = Vocabulary(("a", "b"))
     (read,) = best_path(logits, vocab)
     assert read.confidence == pytest.approx(probabilities[tuple(vocab.encode(read.text))], rel=1e-4)
+
+
+@pytest.mark.parametrize("texts", [[[], [7, 7, 1000], [3] * 4], [[1, 2]] * 3, [[9] * 5] * 3])
+def test_the_loss_over_many_classes_equals_that_of_their_full_logits(texts):
+    torch.manual_seed(0)
+    classifier, frames = torch.nn.Linear(8, 1001), (4 * torch.randn(3, 7, 8)).requires_grad_()
+    labels, inputs = Labels.of(texts, [True] * 3), [frames, *classifier.parameters()]
+    both = (
+        classified_losses(frames, classifier, labels, skip_unalignable=True),
+        ctc_losses(classifier(frames), labels, skip_unalignable=True),
+    )
+    results = [(losses, *torch.autograd.grad(losses.sum(), inputs)) for losses in both]
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
 def untrained_vit(**changes):
@@ -177,7 +191,8 @@ def test_muon_updates_weights_of_one_shape_as_it_would_each_alone():
     gradients = [torch.randn(start.shape) * 10**index for index, start in enumerate(starts)]
     for weight, gradient in zip(weights, gradients, strict=True):
         weight.grad = gradient.clone()
-    muon = Muon([{"params": weights, "orthogonal": True}], torch.tensor(0.5), weight_decay=0)
+    group = {"params": weights, "orthogonal": True, "weight_decay": 0}
+    muon = Muon([group], torch.tensor(0.5), fused=True)
     muon.grad_scale, muon.found_inf = torch.tensor(1.0), torch.tensor(0.0)
     muon.step()
     for weight, start, gradient in zip(weights, starts, gradients, strict=True):

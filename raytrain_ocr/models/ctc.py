@@ -3,6 +3,7 @@
 import operator
 from functools import cache
 from itertools import groupby
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,9 @@ from torch import Tensor, nn
 from raytrain_ocr.data.batch import Labels
 from raytrain_ocr.models.recognizer import Prediction
 from raytrain_ocr.vocab import BLANK, Vocabulary
+
+# Above this, most of the time of PyTorch's loss on a CPU goes to classes that no label holds.
+_MANY_CLASSES = 1000
 
 
 def frames_needed(ids: list[int]) -> int:
@@ -22,12 +26,19 @@ def classified_losses(
     frames: Tensor, classifier: nn.Linear, labels: Labels, skip_unalignable: bool = False
 ) -> Tensor:
     """Each sample's loss, from features of (batch, frames, dim)."""
+    if _takes_kernels(frames):
+        from raytrain_ocr.models.ctc_kernel import fused_losses
+
+        losses = fused_losses(frames, classifier, labels)
+        return losses.masked_fill(losses.isinf(), 0) if skip_unalignable else losses
+    if frames.is_cpu and classifier.out_features > _MANY_CLASSES:
+        return ctc_losses(*_with_other_classes_as_one(frames, classifier, labels), skip_unalignable)
     return ctc_losses(classifier(frames), labels, skip_unalignable)
 
 
 def ctc_losses(logits: Tensor, labels: Labels, skip_unalignable: bool = False) -> Tensor:
     """Each sample's loss, from logits of (batch, frames, classes)."""
-    if not (logits.is_cuda and logits.requires_grad) or kernel_fault(logits.device):
+    if not _takes_kernels(logits):
         return _plain_losses(logits, labels, skip_unalignable)
     from raytrain_ocr.models.ctc_kernel import lattice_losses
 
@@ -35,21 +46,77 @@ def ctc_losses(logits: Tensor, labels: Labels, skip_unalignable: bool = False) -
     return losses.masked_fill(losses.isinf(), 0) if skip_unalignable else losses
 
 
+def _takes_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cuda and tensor.requires_grad and not kernel_fault(tensor.device)
+
+
 @cache
 def kernel_fault(device: torch.device) -> str | None:
-    """Tries the Triton kernel against PyTorch's loss. Says why it must not be used, if so."""
-    logits = torch.randn(4, 48, 9, generator=torch.Generator().manual_seed(0))
-    logits = logits.to(device).requires_grad_()
-    labels = Labels.of([[], [1, 1, 2], [3] * 24, [1, 2, 3, 4] * 10], [True] * 4).to(device)
+    """Tries the Triton kernels against PyTorch's loss. Says why they must not be used, if so."""
+    dtypes = [torch.float32, torch.float16]
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        dtypes.append(torch.bfloat16)
     try:
-        from raytrain_ocr.models.ctc_kernel import lattice_losses
-
-        both = lattice_losses(logits, labels), _plain_losses(logits, labels, False)
-        results = [(losses, *torch.autograd.grad(losses.sum(), logits)) for losses in both]
-        torch.testing.assert_close(results[0], results[1], rtol=1e-3, atol=1e-3)
+        with torch.enable_grad(), torch.autocast(device.type, enabled=False):
+            for dtype in dtypes:
+                _compare_kernels(device, dtype)
     except Exception as error:  # No Triton, no C compiler, an old card, a wrong result.
         return str(error).strip().partition("\n")[0][:200] or type(error).__name__
     return None
+
+
+def _compare_kernels(device: torch.device, dtype: torch.dtype) -> None:
+    from raytrain_ocr.models.ctc_kernel import fused_losses
+
+    chance = torch.Generator().manual_seed(0)
+    frames, weight, bias = (
+        torch.randn(shape, generator=chance).div(2).to(device, dtype).float()
+        for shape in [(3, 24, 48), (150, 48), (150,)]
+    )
+    frames.requires_grad_()
+    classifier = nn.Linear(48, 150, device="meta")
+    classifier.weight, classifier.bias = nn.Parameter(weight), nn.Parameter(bias)
+    labels = Labels.of([[], [3] * 12, [1, 1, 2, 149] * 4], [True] * 3).to(device)
+    fused = fused_losses(frames.to(dtype), classifier, labels)
+    plain = _plain_losses(classifier(frames), labels, False)
+    inputs = (frames, *classifier.parameters())
+    results = [(losses, *torch.autograd.grad(losses.sum(), inputs)) for losses in (fused, plain)]
+    for ours, expected in zip(*results, strict=True):
+        difference = float((ours - expected).detach().norm() / expected.detach().norm())
+        if not difference < 1e-3 + 2 * torch.finfo(dtype).eps:
+            raise ArithmeticError(f"in {dtype} it differs from PyTorch's by {difference:.1%}")
+
+
+def _with_other_classes_as_one(
+    frames: Tensor, classifier: nn.Linear, labels: Labels
+) -> tuple[Tensor, Labels]:
+    """The same loss over fewer classes: those that the batch holds, and one for all the rest."""
+    own, ids = F.pad(labels.ids, (1, 0), value=BLANK).unique(return_inverse=True)
+    logits = F.linear(frames, classifier.weight[own], classifier.bias[own])
+    # Not -inf, which gives NaN if the batch holds every class.
+    others = classifier.bias.index_fill(0, own, -1e30)
+    with torch.autocast("cpu", enabled=False):
+        rest = _LogSum.apply(frames.flatten(0, 1).float(), classifier.weight, others)
+    logits = torch.cat([logits.float(), rest.view(*frames.shape[:2], 1)], 2)
+    return logits, labels._replace(ids=ids[:, 1:])
+
+
+class _LogSum(torch.autograd.Function):
+    """A linear layer's log-sum-exp, in one buffer that the backward pass only multiplies."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        logits = F.linear(rows, weight, bias)
+        top = logits.amax(1, keepdim=True)
+        sums = logits.sub_(top).exp_().sum(1, keepdim=True)
+        context.save_for_backward(rows, weight, logits, sums)
+        return top + sums.log()
+
+    @staticmethod
+    def backward(context: Any, *outer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        rows, weight, terms, sums = context.saved_tensors
+        scales = outer[0] / sums
+        return terms @ weight * scales, terms.T @ (rows * scales), (scales.T @ terms)[0]
 
 
 def _plain_losses(logits: Tensor, labels: Labels, skip_unalignable: bool) -> Tensor:

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, nn
 
 from raytrain_ocr.data.batch import Labels
+from raytrain_ocr.models.classifier_kernel import own_log_probs
 from raytrain_ocr.vocab import BLANK
 
 # The logarithm of 0, kept finite so that differences of it are not NaN.
@@ -16,14 +17,23 @@ _NEVER = tl.constexpr(-1e30)
 
 def lattice_losses(logits: Tensor, labels: Labels) -> Tensor:
     """Each sample's loss. One that cannot be aligned is infinite, and has no gradient."""
-    batch, frames, _ = logits.shape
-    # The lattice's states: the label, with a blank before, between and after its tokens.
-    states = labels.ids.new_full((batch, 2 * labels.ids.shape[1] + 1), BLANK)
-    states[:, 1::2] = labels.ids
-    logits = logits.float()
-    own_columns = logits.gather(2, states[:, None].expand(-1, frames, -1))
+    states, logits = _states(labels), logits.float()
+    own_columns = logits.gather(2, states[:, None].expand(-1, logits.shape[1], -1))
     emissions = own_columns - logits.logsumexp(2, keepdim=True)
     return _Lattice.apply(emissions.contiguous(), states, labels.lengths)
+
+
+def fused_losses(frames: Tensor, classifier: nn.Linear, labels: Labels) -> Tensor:
+    """`lattice_losses` of `classifier(frames)`, without those logits."""
+    states = _states(labels)
+    return _Lattice.apply(own_log_probs(frames, classifier, states), states, labels.lengths)
+
+
+def _states(labels: Labels) -> Tensor:
+    """The label, with a blank before, between and after its tokens."""
+    states = labels.ids.new_full((len(labels.ids), 2 * labels.ids.shape[1] + 1), BLANK)
+    states[:, 1::2] = labels.ids
+    return states
 
 
 class _Lattice(torch.autograd.Function):
