@@ -4,40 +4,86 @@ from typing import Annotated
 
 import typer
 
-from raytrain_ocr.cli import output
+from raytrain_ocr.cli import output, reading_output
 from raytrain_ocr.cli.arguments import CheckpointPath, Data, Json, Overrides
+from raytrain_ocr.errors import InputError
 
 app = typer.Typer()
+
+Model = Annotated[
+    str,
+    typer.Argument(help="A checkpoint, a run's or search's folder, an MLflow run id, or a .onnx."),
+]
 
 
 @app.command("eval")
 def evaluate(
-    checkpoint: CheckpointPath,
+    checkpoint: Model,
     data: Data,
     overrides: Overrides = None,
+    report: Annotated[
+        str | None, typer.Option(metavar="FILE.html", help="Write a page about the errors.")
+    ] = None,
+    protocol: Annotated[
+        str,
+        typer.Option(
+            help="strict, paddleocr (ignores spaces), openocr (and case), "
+            "or alphanumeric (and all but a-z and 0-9)."
+        ),
+    ] = "strict",
     as_json: Json = False,
 ) -> None:
-    """Score a checkpoint strictly: case and spaces count."""
+    """Score a model, with confidence intervals. By default, case and spaces count."""
     with output.command(as_json) as out:
         from raytrain_ocr import Reader
 
-        scores = Reader(checkpoint, overrides or ()).evaluate(data)
-        out.result(scores, [output.figures(scores)])
+        reader = Reader(checkpoint, overrides or ())
+        with reading_output.progress() as watch:
+            scores = reader.evaluate(data, protocol, intervals=True, report=report, watch=watch)
+        scores |= {"protocol": protocol} | ({"report": report} if report else {})
+        out.result(scores, reading_output.score_lines(scores))
 
 
 @app.command()
 def predict(
-    checkpoint: CheckpointPath,
-    images: Annotated[list[str], typer.Argument(help="Images, or folders of them.")],
+    checkpoint: Model,
+    images: Annotated[list[str], typer.Argument(help="Images, folders of them, or .npy arrays.")],
     beam: Annotated[int | None, typer.Option(help="Beam width, for a ViT.")] = None,
+    as_csv: Annotated[
+        bool, typer.Option("--csv", help="Print CSV that is safe to open in a spreadsheet.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Read images. Prints the file, the text and its confidence, separated by tabs."""
     with output.command(as_json) as out:
+        if as_csv and as_json:
+            raise InputError("Give --csv or --json, not both.")
         from raytrain_ocr.inference.reader import Reader, image_files
 
         files = image_files(images)
-        read = Reader(checkpoint, [f"model.beam={beam}"] if beam else []).read(files)
+        reader = Reader(checkpoint, [f"model.beam={beam}"] if beam else [])
+        with reading_output.progress() as watch:
+            read = reader.read(files, watch)
         rows = [{"image": file, **found._asdict()} for file, found in zip(files, read, strict=True)]
         lines = ["{image}\t{text}\t{confidence:.3f}".format(**row) for row in rows]
-        out.result({"predictions": rows}, lines)
+        out.result({"predictions": rows}, [reading_output.as_csv(rows)] if as_csv else lines)
+
+
+@app.command()
+def export(
+    checkpoint: CheckpointPath,
+    file: Annotated[str, typer.Argument(metavar="OUT", help="A new file, such as model.onnx.")],
+    overrides: Overrides = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Replace OUT if it exists.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a model as one ONNX file, after checking it against the checkpoint."""
+    with output.command(as_json) as out:
+        from raytrain_ocr.inference.export import export
+
+        written = export(checkpoint, file, overrides or (), replace)
+        summary = (
+            f"Wrote {file} ({written['bytes'] / 1e6:.1f} MB). In {len(written['checked_shapes'])} "
+            f"trial batches it was within {written['largest_difference']:.1g} of the checkpoint."
+        )
+        out.result(written, [summary])

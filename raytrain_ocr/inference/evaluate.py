@@ -1,6 +1,6 @@
 """Scores a model on labelled data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,27 +10,48 @@ from raytrain_ocr.data.batch import Labels
 from raytrain_ocr.data.canvas import Size
 from raytrain_ocr.data.dataset import Rows
 from raytrain_ocr.data.store import ImageStore
+from raytrain_ocr.inference.exported import Exported
 from raytrain_ocr.metrics import Tally
-from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.models.recognizer import Prediction, Recognizer
 
 BATCH_SIZE = 64
 
 
 @torch.no_grad()
 def evaluate(
-    model: Recognizer, store: ImageStore, rows: Rows, rank: int = 0, ranks: int = 1
+    model: Recognizer | Exported,
+    store: ImageStore,
+    rows: Rows,
+    rank: int = 0,
+    ranks: int = 1,
+    fold: Callable[[str], str] = str,
+    record: Callable[[int, Prediction | None], None] = lambda row, prediction: None,
 ) -> Tally:
-    """One rank's share of the counts. The batches are the same on any number of ranks."""
-    model.eval()
+    """One rank's share of the counts. The batches are the same on any number of ranks.
+
+    Texts are compared as `fold` leaves them. `record` is told what was read in each row.
+    """
     tally, dataset = Tally(), store.dataset
-    for row in rows[~dataset.readable[rows]][rank::ranks]:
-        tally.score(dataset.value("label", row), None, model.vocab)
+
+    def score(some: Iterable[int], predictions: Iterable[Prediction | None]) -> None:
+        for row, prediction in zip(some, predictions, strict=True):
+            text = fold(prediction.text) if prediction else None
+            tally.score(fold(dataset.value("label", row)), text, model.vocab)
+            record(row, prediction)
+
+    if isinstance(model, Recognizer):
+        model.eval()
+    unreadable = rows[~dataset.readable[rows]][rank::ranks]
+    score(unreadable, [None] * len(unreadable))
     for bucket, batch in list(_batches(store, rows[dataset.readable[rows]]))[rank::ranks]:
-        truths = [dataset.value("label", row) for row in batch]
-        features = model.encode(store.gather(batch).to(model.device))
-        for truth, prediction in zip(truths, model.decode(features), strict=True):
-            tally.score(truth, prediction.text, model.vocab)
+        images = store.gather(batch).to(model.device)
+        if isinstance(model, Exported):  # It has no loss.
+            score(batch, model.read(images))
+            continue
+        features = model.encode(images)
+        score(batch, model.decode(features))
         if len(batch) > 1:
+            truths = [dataset.value("label", row) for row in batch]
             labels = _writable_labels(model, truths, model.image.sizes[bucket])
             loss = model.loss(features, labels)
             # Each label against its neighbour's image: no worse, if the model ignores images.

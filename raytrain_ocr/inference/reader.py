@@ -1,9 +1,12 @@
-"""Reads images with a checkpoint. Needs neither Ray nor MLflow."""
+"""Reads images with a checkpoint or an exported model. Needs neither Ray nor MLflow."""
 
+import io
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -11,7 +14,7 @@ import torch
 from PIL import Image
 
 from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
-from raytrain_ocr.config import flatten, with_overrides, with_values
+from raytrain_ocr.config import Config, flatten, with_overrides, with_values
 from raytrain_ocr.data.batch import stack
 from raytrain_ocr.data.canvas import Size, buckets_of, place
 from raytrain_ocr.data.images import (
@@ -25,14 +28,19 @@ from raytrain_ocr.data.images import (
 from raytrain_ocr.data.store import ImageStore
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.evaluate import BATCH_SIZE, evaluate
+from raytrain_ocr.inference.exported import Exported, is_exported
+from raytrain_ocr.inference.findings import Findings
+from raytrain_ocr.inference.report import check_replaceable, report_page
 from raytrain_ocr.inference.survey import opened
 from raytrain_ocr.location import Location
+from raytrain_ocr.metrics import PROTOCOLS
 from raytrain_ocr.models import build_model
-from raytrain_ocr.models.recognizer import Prediction
+from raytrain_ocr.models.recognizer import Prediction, Recognizer
 
 log = logging.getLogger(__name__)
 
 ImageLike = str | os.PathLike | bytes | Image.Image | np.ndarray
+Watch = Callable[[int, int], None]  # Is told how many images are read, and of how many.
 _CHANNELS = ((), (1,), (3,), (4,))
 
 # These describe the files that a run trained on, not the ones that it is now given.
@@ -43,23 +51,24 @@ _OF_THE_TRAINING_FILES = {
     "data.encoding": "utf-8",
 }
 _SETTINGS = {*_OF_THE_TRAINING_FILES, "model.beam", "model.image.scale", "cluster.device"}
+_OF_THE_GRAPH = {"model.beam", "cluster.device"}
 
 
 class Reader:
     """`Reader("runs/receipts").read(["line.png"])` gives a text and confidence for each image."""
 
     def __init__(self, checkpoint: str | os.PathLike[str], overrides: Iterable[str] = ()) -> None:
+        self.source = os.fspath(checkpoint)
+        self.model: Recognizer | Exported
+        if is_exported(checkpoint) and not Location.of(checkpoint).is_folder():
+            self.model = Exported.open(Location.of(checkpoint))
+            stored = with_values(self.model.config, {"cluster.device": "cpu"})
+            self.config = _changed(stored, overrides, _SETTINGS - _OF_THE_GRAPH, "export")
+            self.model.image = self.config.model.image
+            return
         found = Checkpoint.find(checkpoint)
         stored = with_values(found.config, _OF_THE_TRAINING_FILES | {"cluster.device": "auto"})
-        self.config = with_overrides(stored, overrides)
-        before, after = flatten(stored.model_dump()), flatten(self.config.model_dump())
-        if fixed := [
-            key for key in after if after[key] != before.get(key) and key not in _SETTINGS
-        ]:
-            raise InputError(
-                f"{fixed[0]} cannot change after training. "
-                f"These can: {', '.join(sorted(_SETTINGS & set(after)))}."
-            )
+        self.config = _changed(stored, overrides, _SETTINGS, "training")
         if self.config.cluster.device == "gpu" and not torch.cuda.is_available():
             raise InputError("cluster.device is gpu, but PyTorch finds no GPU on this machine.")
         on_gpu = self.config.cluster.device != "cpu" and torch.cuda.is_available()
@@ -67,19 +76,32 @@ class Reader:
         self.model.load_state_dict(found.tensors(WEIGHTS))
         self.model.to("cuda" if on_gpu else "cpu")
 
-    def read(self, images: Iterable[ImageLike]) -> list[Prediction]:
+    def read(self, images: Iterable[ImageLike], watch: Watch | None = None) -> list[Prediction]:
         """Files, their bytes, Pillow images, or uint8 arrays in grey, RGB or RGBA; in order."""
-        if isinstance(images, ImageLike):
+        stacked = isinstance(images, np.ndarray) and images.ndim == 4
+        if isinstance(images, ImageLike) and not stacked:
             raise TypeError("read takes a list of images; for one, write read([image])")
-        predictions: dict[int, Prediction] = {}
+        total, predictions = length_hint(images), dict[int, Prediction]()
         for batch in self._batches(images):
             with torch.no_grad():
                 read = self.model.read(stack(list(batch.values())).to(self.model.device))
             predictions.update(zip(batch, read, strict=True))
+            if watch:
+                watch(len(predictions), total)
         return [predictions[index] for index in range(len(predictions))]
 
-    def evaluate(self, data: str | os.PathLike[str]) -> dict[str, Any]:
-        """Strict scores on labelled data. An unreadable image counts as wrong."""
+    def evaluate(
+        self,
+        data: str | os.PathLike[str],
+        protocol: str = "strict",
+        intervals: bool = False,
+        report: str | os.PathLike[str] | None = None,
+        watch: Watch | None = None,
+    ) -> dict[str, Any]:
+        """Scores on labelled data, where an unreadable image is wrong. `report` is an HTML file."""
+        fold = self._fold(protocol)
+        if report is not None:
+            check_replaceable(Location.of(report))
         with opened(os.fspath(data), self.config, validation=True) as dataset:
             if len(unreadable := np.flatnonzero(~dataset.readable)):
                 first = f"{dataset.origin(unreadable[0])}: the image "
@@ -87,9 +109,27 @@ class Reader:
                 if len(unreadable) == len(dataset):
                     raise InputError(f"No image is readable. {first}. Is data.root needed?")
                 log.warning(f"{len(unreadable):,} unreadable images count as wrong. {first}.")
-            store = ImageStore(dataset, self.model.image)
-            rates = evaluate(self.model, store, np.arange(len(dataset))).rates()
-        return rates | {"unreadable": len(unreadable)}
+            findings, done = Findings(dataset, self.model.vocab, fold), count(1)
+
+            def record(row: int, prediction: Prediction | None) -> None:
+                findings.record(row, prediction)
+                if watch:
+                    watch(next(done), len(dataset))
+
+            store, rows = ImageStore(dataset, self.model.image), np.arange(len(dataset))
+            rates = evaluate(self.model, store, rows, fold=fold, record=record).rates()
+            if report is not None:
+                page = report_page(findings, rates, self.source, os.fspath(data), protocol)
+                Location.of(report).write(page.encode(errors="replace"))
+        scores: dict[str, Any] = rates | {"unreadable": len(unreadable)}
+        return scores | {"intervals": findings.intervals} if intervals else scores
+
+    def _fold(self, protocol: str) -> Callable[[str], str]:
+        if protocol not in PROTOCOLS:
+            raise InputError(f"There is no protocol {protocol}. Use one of {', '.join(PROTOCOLS)}.")
+        if protocol != "strict" and self.model.vocab.tokenizer == "latex":
+            raise InputError(f"The protocol {protocol} is for text. Formulas are scored strictly.")
+        return PROTOCOLS[protocol]
 
     def _batches(self, images: Iterable[ImageLike]) -> Iterator[dict[int, tuple[Pixels, Size]]]:
         waiting: dict[int, dict[int, tuple[Pixels, Size]]] = defaultdict(dict)
@@ -101,6 +141,17 @@ class Reader:
             if len(waiting[bucket]) == BATCH_SIZE:
                 yield waiting.pop(bucket)
         yield from waiting.values()
+
+
+def _changed(stored: Config, overrides: Iterable[str], settings: set[str], event: str) -> Config:
+    config = with_overrides(stored, overrides)
+    before, after = flatten(stored.model_dump()), flatten(config.model_dump())
+    if fixed := [key for key in after if after[key] != before.get(key) and key not in settings]:
+        raise InputError(
+            f"{fixed[0]} cannot change after {event}. "
+            f"These can: {', '.join(sorted(settings & set(after)))}."
+        )
+    return config
 
 
 def image_files(places: Sequence[str]) -> list[str]:
@@ -124,8 +175,11 @@ def image_files(places: Sequence[str]) -> list[str]:
 def _pixels(image: ImageLike, channels: int, index: int) -> Pixels:
     name = os.fspath(image) if isinstance(image, str | os.PathLike) else f"at index {index}"
     try:
+        if name.lower().endswith(".npy"):
+            image = _array(read_image_file(Location.of(name)))
         if isinstance(image, np.ndarray):
-            if image.dtype != np.uint8 or not image.size or image.shape[2:] not in _CHANNELS:
+            shaped = image.ndim > 1 and image.size and image.shape[2:] in _CHANNELS
+            if image.dtype != np.uint8 or not shaped:
                 raise UnreadableImage("must be a uint8 array of (height, width[, channels])")
             image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
         if isinstance(image, Image.Image):
@@ -135,3 +189,10 @@ def _pixels(image: ImageLike, channels: int, index: int) -> Pixels:
         )
     except UnreadableImage as fault:
         raise InputError(f"The image {name} {fault}.") from None
+
+
+def _array(data: bytes) -> np.ndarray:
+    try:
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    except (ValueError, MemoryError):
+        raise UnreadableImage("is not a whole NumPy array of numbers") from None
