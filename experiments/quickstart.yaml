@@ -2,7 +2,7 @@
 #   data.train=my/train.txt data.val=my/val.txt
 name: quickstart
 model: {name: svtrv2-nano}
-data: {train: synthetic}
+data: {train: synthetic, synthetic_style: plain}
 train: {steps: 600, batch_size: 32}
 optim: {name: muon, lr: 5.0e-3}
 tune:

@@ -23,6 +23,7 @@ FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 WEIGHTS = "model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
+LANGUAGE = "language.safetensors"  # If the model has n-grams or a lexicon.
 WINNER = "best-trial.txt"  # In the folder of a search.
 
 

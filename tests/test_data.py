@@ -15,9 +15,9 @@ from raytrain_ocr import InputError, Reader
 from raytrain_ocr.config import DataConfig, with_values
 from raytrain_ocr.data import scan, shards
 from raytrain_ocr.data.dataset import Dataset
-from raytrain_ocr.data.dictionary import read_dictionary
 from raytrain_ocr.data.packing import pack_into
 from raytrain_ocr.data.synth import render_lines
+from raytrain_ocr.data.text_files import read_dictionary
 from raytrain_ocr.inference.survey import check_data, preview_data
 from raytrain_ocr.location import Location
 from raytrain_ocr.training.plan import make_plan

@@ -72,7 +72,7 @@ def synth(
     """Write rendered lines, and a labels.txt that lists them."""
     with output.command(as_json=False) as printer:
         from raytrain_ocr import load_config
-        from raytrain_ocr.data.synth import write_lines
+        from raytrain_ocr.data.synth.writing import write_lines
         from raytrain_ocr.location import Location
 
         labels = write_lines(Location.of(out), count, load_config(None, overrides or ()))

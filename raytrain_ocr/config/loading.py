@@ -142,7 +142,7 @@ def _explain(key: str, errors: list[ErrorDetails], values: dict[str, Any]) -> st
     if errors[0]["type"] == "extra_forbidden":
         return f"unknown key `{key}`. {_suggest(key, values)}"
     if errors[0]["type"] == "value_error":
-        return f"{key}: {errors[0]['ctx']['error']}."
+        return f"{key}: {errors[0]['ctx']['error']}.".removeprefix(": ")
     if errors[0]["type"] == "model_type":
         return f"{key} is a section; write its keys inside it, as in `{key}: {{key: value}}`."
     wanted = " or ".join(dict.fromkeys(e["msg"].removeprefix("Input should be ") for e in errors))

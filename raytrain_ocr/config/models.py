@@ -11,6 +11,7 @@ Positive = Annotated[float, Field(gt=0)]
 Margin = Annotated[float, Field(ge=0, lt=0.5)]
 Pair = tuple[PositiveInt, PositiveInt]
 Side = Annotated[int, Field(ge=4, le=4096)]
+Beam = Annotated[int, Field(ge=1, le=64)]
 Mixer = Literal["global", "local", "conv", "conv2", "residual"]
 
 
@@ -67,6 +68,11 @@ class SvtrConfig(RecognizerConfig):
     mlp_ratio: Positive = 4.0
     drop_path: Share = 0.1
     dropout: Share = 0.1
+    guidance: Annotated[float, Field(ge=0)] = 0.0
+    beam: Beam | Literal["auto"] = "auto"
+    ngram: Annotated[int, Field(ge=0, le=10)] = 0
+    ngram_weight: Annotated[float, Field(ge=0, le=10)] = 0.4
+    ngram_bonus: Annotated[float, Field(ge=-10, le=10)] = 0.8
 
     @model_validator(mode="after")
     def _stages_agree(self) -> Self:
@@ -101,7 +107,7 @@ class VitConfig(RecognizerConfig):
     drop_path: Share = 0.0
     label_smoothing: Share = 0.1
     ctc_weight: Annotated[float, Field(ge=0)] = 0.0
-    beam: Annotated[int, Field(ge=1, le=64)] = 1
+    beam: Beam = 1
 
     @property
     def convolution_stride(self) -> int:

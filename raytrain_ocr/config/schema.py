@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from raytrain_ocr.config.models import ModelConfig, Positive, Section, Share
+from raytrain_ocr.config.models import ModelConfig, Positive, Section, Share, SvtrConfig
 from raytrain_ocr.config.presets import PRESETS
 
 Auto = Literal["auto"]
@@ -70,11 +70,8 @@ class SourceConfig(Section):
         return given if len(given) > 1 else self.path
 
 
-Sources = Annotated[
-    list[SourceConfig],
-    Field(min_length=1),
-    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
-]
+_ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+Sources = Annotated[list[SourceConfig], Field(min_length=1), _ONE_OR_MORE]
 
 
 class DataConfig(Section):
@@ -91,7 +88,14 @@ class DataConfig(Section):
     join: Annotated[float, Field(ge=0, le=1)] = 0.0
     cache_gib: Annotated[float, Field(ge=0)] = 2.0
     max_unreadable: Annotated[float, Field(ge=0, le=1)] = 0.05
+    corpus: Place | None = None
+    lexicon: Place | None = None
     synthetic_samples: PositiveInt = 16_000
+    synthetic_share: Share = 0.0
+    synthetic_style: Literal["document", "scene", "plain"] = "document"
+    synthetic_fonts: Annotated[list[Place], _ONE_OR_MORE] = Field(
+        ["bundled", "system"], min_length=1
+    )
 
     @field_validator("val")
     @classmethod
@@ -117,6 +121,9 @@ class TrainConfig(Section):
     micro_batch_size: PositiveInt | Auto = "auto"
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     compile: bool | Auto = "auto"
+    graph: bool = True
+    ema: Share = 0.0
+    refine: Annotated[float, Field(ge=0, le=1)] = 0.0
     freeze_batch_norm: bool = False
     init_from: Place | None = None
     metric: Metric = "cer"
@@ -229,6 +236,18 @@ class Config(Section):
         image = given.get("image", {})
         image = keys["image"] | image if isinstance(image, dict) else image
         return type(PRESETS[name]).model_validate(keys | given | {"image": image})
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if not isinstance(self.model, SvtrConfig) and (self.train.refine or self.data.lexicon):
+            raise ValueError("train.refine and data.lexicon are for SVTR models, which use CTC")
+        if self.model.tokenizer != "characters" and (
+            self.data.synthetic_share or self.data.lexicon
+        ):
+            raise ValueError(
+                "data.synthetic_share and data.lexicon need model.tokenizer=characters"
+            )
+        return self
 
     def public(self) -> dict[str, Any]:
         """The config as it may be stored or logged: with no credential."""

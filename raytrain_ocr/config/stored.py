@@ -7,7 +7,7 @@ from raytrain_ocr.config.loading import flatten, load_config
 from raytrain_ocr.config.schema import Config
 
 # The defaults of format 1 that have changed since, or what it did before a key existed.
-EARLIER_DEFAULTS: dict[str, Any] = {}
+EARLIER_DEFAULTS: dict[str, Any] = {"data.synthetic_style": "plain"}
 
 
 def stored_config(values: Mapping[str, Any]) -> Config:

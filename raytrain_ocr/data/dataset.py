@@ -37,6 +37,9 @@ class Dataset:
     def weights(self) -> NDArray[np.float32]:
         return np.repeat(np.array([pack.weight for pack in self.packs], np.float32), self._sizes)
 
+    def real(self) -> NDArray[np.bool_]:
+        return np.repeat([not pack.imitation for pack in self.packs], self._sizes)
+
     def column(self, name: str) -> NDArray[Any]:
         return np.asarray(self._columns[name].to_numpy())
 
@@ -57,3 +60,9 @@ class Dataset:
 class Split(NamedTuple):
     dataset: Dataset
     rows: Rows
+
+    def distinct_labels(self, most: int) -> list[str]:
+        """Of the real rows. Where there are more, rows from all over the data."""
+        rows = self.rows[self.dataset.real()[self.rows]]
+        rows = rows[:: len(rows) // most + 1]
+        return list(dict.fromkeys(self.dataset.value("label", row) for row in rows))

@@ -6,7 +6,7 @@ from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -79,8 +79,9 @@ class Loader:
         parts = [micro_batch(own) for own in slots.reshape(self.ranks, count, -1)[self.rank]]
         return Batch(_copied(parts, self.device), len(rows), self.images.image.sizes[bucket])
 
-    def batches(self, steps: range, threads: int) -> Generator[Batch]:
+    def batches(self, steps: range) -> Generator[Batch]:
         """Threads, not processes: no shared memory to run out of, and no child to lose."""
+        threads = 1 if self.device.type == "cpu" else min(max(torch.get_num_threads(), 2), 8)
         with ThreadPoolExecutor(threads, "loader") as pool:
             ahead = deque(pool.submit(self.batch, step) for step in steps[: threads + 1])
             for step in steps[threads + 1 :]:
@@ -100,15 +101,15 @@ def _copied(tensors: T, device: torch.device) -> T:
     """From pinned memory, on a stream of its own, so that the copy overlaps the step before."""
     if device.type != "cuda":
         return tensors
-    stream = _copy_stream(device)
+    stream = stream_of(device, "copy")
     with torch.cuda.device(device), torch.cuda.stream(stream):
         copies = tree_map(lambda t: t.pin_memory().to(device, non_blocking=True), tensors)
     stream.synchronize()  # Only this loader thread waits.
     for copy in tree_leaves(copies):  # Or its memory would be reused while the step still reads it.
-        copy.record_stream(torch.cuda.default_stream(device))
+        copy.record_stream(stream_of(device, "step"))
     return copies
 
 
 @cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+def stream_of(device: torch.device, purpose: Literal["copy", "step"]) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 
 from raytrain_ocr.config.schema import SYNTHETIC, DataConfig, SourceConfig
 from raytrain_ocr.data import shards
-from raytrain_ocr.data.dictionary import read_dictionary
 from raytrain_ocr.data.formats import Source, detect, read_samples
 from raytrain_ocr.data.formats.containers import container_files
 from raytrain_ocr.data.images import CANNOT_OPEN
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.data.scan import scan
+from raytrain_ocr.data.text_files import read_corpus, read_dictionary
 from raytrain_ocr.location import Location, require_empty
 
 log = logging.getLogger(__name__)
@@ -29,21 +29,30 @@ class Pack:
     source: str  # As the user knows it.
     folder: Location
     weight: float = 1.0
+    imitation: bool = False  # Rendered after the real labels, and so never held out.
 
 
 def cached_pack(
-    given: SourceConfig, data: DataConfig, cache: Location, validation: bool = False
+    given: SourceConfig,
+    data: DataConfig,
+    cache: Location,
+    validation: bool = False,
+    labels: Sequence[str] = (),
 ) -> Pack:
-    """Packs into `cache`, unless the source is there already and none of its files has changed."""
+    """Packs into `cache`, unless the source is there already and none of its files has changed.
+
+    `labels` are what a synthetic source imitates.
+    """
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path), given.weight)
-    name, samples, state_now = _open(given, data, validation)
+    name, samples, state_now = _open(given, data, validation, labels)
     state = state_now()
     folder = cache / hashlib.sha256(f"{shards.FORMAT_VERSION} {state}".encode()).hexdigest()[:24]
     if not (folder / shards.MANIFEST).exists() or _had_passing_faults(folder):
-        log.info("Rendering text." if name == SYNTHETIC else f"Checking and packing {name}.")
+        if name != SYNTHETIC:
+            log.info(f"Checking and packing {name}.")
         shards.write_shards(scan(samples, name, keep_images=True), folder, name)
-    return Pack(name, folder, given.weight)
+    return Pack(name, folder, given.weight, imitation=bool(labels))
 
 
 def pack_into(
@@ -72,19 +81,22 @@ def _is_packed(given: SourceConfig) -> bool:
 
 
 def _open(
-    given: SourceConfig, data: DataConfig, validation: bool
+    given: SourceConfig, data: DataConfig, validation: bool, labels: Sequence[str] = ()
 ) -> tuple[str, Iterator[Sample], Callable[[], str]]:
     """A source's name, its samples, and a way to tell whether it has changed."""
     if given.path != SYNTHETIC:
         source = detect(Source.of(given, data))
         return str(source.place), read_samples(source), lambda: _state_of(source)
-    from raytrain_ocr.data.synth import render_lines  # matplotlib is slow to import.
+    from raytrain_ocr.data.synth import fonts, render_lines  # matplotlib is slow to import.
 
     count = data.synthetic_samples
     count = min(count, MAX_SYNTHETIC_VALIDATION) if validation else count
-    tokens = read_dictionary(data)
-    state = repr((data.synthetic_samples, validation, tokens))
-    return SYNTHETIC, render_lines(count, int(validation), tokens), lambda: state
+    tokens, texts = read_dictionary(data), [*labels, *read_corpus(data)]
+    # Not the system's fonts: installing one must not change the data of a run that is under way.
+    own = [file.name for p in data.synthetic_fonts if p != "system" for file in fonts.files_in(p)]
+    style = (data.synthetic_style, data.synthetic_fonts, own)
+    state = repr((data.synthetic_samples, validation, tokens, texts, style))
+    return SYNTHETIC, render_lines(count, int(validation), data, tokens, texts), lambda: state
 
 
 def _had_passing_faults(folder: Location) -> bool:

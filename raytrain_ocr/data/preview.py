@@ -6,13 +6,14 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from raytrain_ocr.data.images import Pixels
-from raytrain_ocr.data.synth import caption_font
+from raytrain_ocr.data.synth import fonts
 
 WIDTH, GAP, CAPTION = 1200, 12, 20
 
 
 def contact_sheet(tiles: Sequence[tuple[Pixels, str]]) -> Image.Image:
-    font, glyphs = caption_font(13)
+    (face,) = fonts.find([str(fonts.BUNDLED / "DejaVuSans.ttf")])
+    font, glyphs = face.at(13), face.characters
     width = max(WIDTH, *(pixels.shape[1] + 2 * GAP for pixels, _ in tiles))
     sheet = Image.new(
         "RGB", (width, sum(p.shape[0] + CAPTION + GAP for p, _ in tiles) + GAP), "#dde6f0"

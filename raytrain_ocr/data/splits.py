@@ -3,15 +3,16 @@
 import hashlib
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from raytrain_ocr.config import Config
+from raytrain_ocr.config.schema import SYNTHETIC, SourceConfig
 from raytrain_ocr.data.dataset import Dataset, Split
-from raytrain_ocr.data.dictionary import read_dictionary
 from raytrain_ocr.data.packing import Pack, cached_pack
 from raytrain_ocr.data.shards import read_manifest
+from raytrain_ocr.data.text_files import read_corpus, read_dictionary, read_lexicon
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.vocab import Vocabulary
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 5000
+MAX_LABELS_IMITATED = 100_000
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,11 @@ class PackedData:
     train: list[Pack]
     val: list[Pack]
     vocab: Vocabulary
+    corpus: list[str] = field(default_factory=list)
+    lexicon: list[str] = field(default_factory=list)
 
     def open(self) -> tuple[Split, Split]:
-        train = Dataset(self.train)
-        if self.val:
-            return train.whole(), Dataset(self.val).whole()
-        held_out = _hold_out(train)
-        return Split(train, np.flatnonzero(~held_out)), Split(train, np.flatnonzero(held_out))
+        return _splits(self.train, self.val)
 
     def digests(self) -> dict[str, str]:
         """What the data holds, wherever its files lie."""
@@ -49,15 +49,31 @@ class PackedData:
             ),
             "data.val": digest([read_manifest(pack.folder)["digest"] for pack in self.val]),
             "data.dictionary": digest([token.encode() for token in self.vocab.tokens]),
+            "data.corpus": digest(self.corpus),
+            "data.lexicon": digest(self.lexicon),
         }
 
 
 def pack_data(config: Config, cache: Location) -> PackedData:
     data = config.data
-    read_dictionary(data)  # A fault in it is found before the images are read.
-    train = [cached_pack(source, data, cache) for source in data.train]
+    # A fault in any of these is found before the images are read.
+    _, corpus, lexicon = read_dictionary(data), read_corpus(data), read_lexicon(data)
+    real = {s: cached_pack(s, data, cache) for s in data.train if s.path != SYNTHETIC}
     val = [cached_pack(source, data, cache, validation=True) for source in data.val or ()]
-    return PackedData(train, val, vocabulary_of(Dataset(train), config))
+    labels = labels_to_imitate(list(real.values()), val, config)
+    train = [real.get(s) or cached_pack(s, data, cache, labels=labels) for s in data.train]
+    if data.synthetic_share and len(real) == len(set(data.train)):
+        added = cached_pack(SourceConfig(path=SYNTHETIC), data, cache, labels=labels)
+        lines = Dataset(train).weights().sum() * data.synthetic_share / (1 - data.synthetic_share)
+        train.append(replace(added, weight=float(lines / data.synthetic_samples)))
+    return PackedData(train, val, vocabulary_of(Dataset(train), config), corpus, lexicon)
+
+
+def labels_to_imitate(real: list[Pack], val: list[Pack], config: Config) -> list[str]:
+    """Never those that are held out, or validation would be of lines that the model has seen."""
+    if not real or config.data.synthetic_style == "plain" or config.model.tokenizer != "characters":
+        return []
+    return _splits(real, val)[0].distinct_labels(MAX_LABELS_IMITATED)
 
 
 def vocabulary_of(dataset: Dataset, config: Config) -> Vocabulary:
@@ -79,11 +95,19 @@ def vocabulary_of(dataset: Dataset, config: Config) -> Vocabulary:
     return Vocabulary(tuple(tokens), found.tokenizer, config.model.direction)
 
 
+def _splits(train_packs: list[Pack], val_packs: list[Pack]) -> tuple[Split, Split]:
+    train = Dataset(train_packs)
+    if val_packs:
+        return train.whole(), Dataset(val_packs).whole()
+    held_out = _hold_out(train)
+    return Split(train, np.flatnonzero(~held_out)), Split(train, np.flatnonzero(held_out))
+
+
 def _hold_out(dataset: Dataset) -> np.ndarray:
     """Chosen by each image's pixels: copies stay together, and order does not matter."""
-    fingerprints = dataset.column("fingerprint")
-    distinct = np.unique(fingerprints[dataset.readable])
+    fingerprints, eligible = dataset.column("fingerprint"), dataset.readable & dataset.real()
+    distinct = np.unique(fingerprints[eligible])
     if len(distinct) < 2:
         return np.zeros(len(dataset), bool)
     limit = np.uint64(min(HELD_OUT_SHARE, MAX_HELD_OUT / len(distinct)) * 2**64)
-    return dataset.readable & (fingerprints <= np.clip(limit, distinct[0], distinct[-2]))
+    return eligible & (fingerprints <= np.clip(limit, distinct[0], distinct[-2]))

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from raytrain_ocr.config import Config, DataConfig, flatten, load_config
-from raytrain_ocr.data.dictionary import read_dictionary
+from raytrain_ocr.data.text_files import read_dictionary
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.interop.networks import BACKBONES, translate_model
 from raytrain_ocr.interop.peer_file import PeerFile

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.batch import Images, Labels
 from raytrain_ocr.data.canvas import Size
+from raytrain_ocr.models.language import Language
 from raytrain_ocr.vocab import Vocabulary
 
 # What an encoder makes of a batch. Every tensor has the batch as its first dimension.
@@ -34,6 +35,8 @@ class Recognizer(nn.Module, ABC):
     def __init__(self, image: ImageConfig, vocab: Vocabulary) -> None:
         super().__init__()
         self.image, self.vocab = image, vocab
+        self.language = Language()
+        self.refining = False  # Whether training has reached the stage that `train.refine` sets.
 
     @abstractmethod
     def encode(self, images: Images) -> Features: ...

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from raytrain_ocr.config import SvtrConfig
 from raytrain_ocr.data.batch import Images, Labels
 from raytrain_ocr.data.canvas import Size
-from raytrain_ocr.models.ctc import best_path, classified_losses, frames_needed
+from raytrain_ocr.models.ctc import classified_losses, frames_needed
+from raytrain_ocr.models.ctc_search import read_logits
+from raytrain_ocr.models.guidance import Guidance
 from raytrain_ocr.models.layers import (
     Attention,
     Block,
@@ -19,6 +21,7 @@ from raytrain_ocr.models.layers import (
 )
 from raytrain_ocr.models.recognizer import Features, Loss, Prediction, Recognizer
 from raytrain_ocr.models.rectifier import Rectifier
+from raytrain_ocr.models.risk import risk_losses
 from raytrain_ocr.models.svtr_heads import HEADS
 from raytrain_ocr.vocab import Vocabulary
 
@@ -37,18 +40,25 @@ class Svtr(Recognizer):
         self.dropout = nn.Dropout(config.dropout)
         dim = config.dims[-1] if config.head == "columns" else config.out_dim
         self.classifier = nn.Linear(dim, vocab.classes)
+        self.guidance = Guidance(config.dims[-1], vocab.classes) if config.guidance else None
 
     def encode(self, images: Images) -> Features:
         grid = self.encoder(self.rectifier(self.normalize(images)))
         frames = self.head(grid, self.frames(images.pixels.shape[2]))
-        return (self.dropout(frames),)
+        return self.dropout(frames), grid
 
     def loss(self, features: Features, labels: Labels) -> Loss:
-        losses = classified_losses(features[0], self.classifier, labels)
+        frames, grid = features
+        if self.refining and self.training:
+            losses = risk_losses(self.classifier(frames), labels)
+        else:
+            losses = classified_losses(frames, self.classifier, labels)
+        if self.guidance and self.training:
+            losses = losses + self.config.guidance * self.guidance(grid, labels)
         return Loss((losses * labels.weights).sum(), labels.weights.sum())
 
     def decode(self, features: Features) -> list[Prediction]:
-        return best_path(self.classifier(features[0]), self.vocab)
+        return read_logits(self.classifier(features[0]), self.config, self.vocab, self.language)
 
     def frames(self, width: int) -> int:
         config = self.config
@@ -73,7 +83,7 @@ class Svtr(Recognizer):
         return f"CTC needs {needed} frames for it and has {frames}; for more, {fix}"
 
     def chance_loss(self, canvas: Size) -> float:
-        return self.frames(canvas[1]) * math.log(self.vocab.classes)
+        return self.frames(canvas[1]) * math.log(self.vocab.classes) * (1 + self.config.guidance)
 
 
 def _largest_input(config: SvtrConfig) -> Size:

@@ -24,7 +24,7 @@ OPERATIONAL = (
     *("name", "storage", "cluster", "tracking", "tune.concurrency", "tune.trials"),
     *("data.train", "data.val", "data.root", "data.encoding", "data.dictionary", "data.space"),
     *("data.dictionary_encoding", "data.format", "data.columns", "data.max_unreadable"),
-    "data.cache_gib",
+    *("data.cache_gib", "data.corpus", "data.lexicon", "data.synthetic_fonts", "train.graph"),
     *("train.micro_batch_size", "train.compile", "train.log_every"),
     *("train.validate_every", "train.checkpoint_minutes"),
 )
@@ -50,7 +50,7 @@ def claim(run: Location, config: Config, digests: dict[str, str], resumption: Re
         }
         free = OPERATIONAL + resumption.may_change
         refused = [change for key, change in changes.items() if not under(key, free)]
-        refused += [f"{k} holds other data" for k, v in digests.items() if v != stored["data"][k]]
+        refused += [f"{k} holds other data" for k, v in stored["data"].items() if v != digests[k]]
         if refused and resumption.begun:
             raise InputError(
                 f"{run} holds work that this config cannot carry on: {'; '.join(refused[:4])}. "

@@ -22,6 +22,11 @@ class Group:
             return cls(device)
         return cls(device, dist.get_rank(), dist.get_world_size())
 
+    @property
+    def can_be_recorded(self) -> bool:
+        """Gloo, which workers that share a card must use, reduces on the host."""
+        return self.size == 1 or dist.get_backend() == "nccl"
+
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import torch
@@ -40,38 +40,39 @@ def fit(
     plan = make_plan(config, data, resuming=resumed is not None)
     setup = set_up(config, plan, resumed, group)
     step, progress, steps = setup.step, setup.progress, plan.steps
-    notes = (*(f"Skipping a damaged checkpoint: {fault}" for fault in damage), *setup.report.notes)
+    notes = (*(f"Skipping a damaged checkpoint: {fault}" for fault in damage), *setup.take_notes())
     status = _status(finished=progress.step >= steps, stopped=False)
-    yield replace(setup.report, notes=notes, status=status, saved=progress)
+    yield Report(progress.step, steps, {}, notes, setup.settings, status, saved=progress)
 
     validate_every = config.train.validate_every
     if validate_every == "auto":
         validate_every = max(math.ceil(steps / VALIDATIONS), config.train.log_every)
     health, saved_at = Health(scales_loss=step.precision == "fp16"), time.monotonic()
-    batches = setup.loader.batches(range(progress.step, steps), threads=_loader_threads(group))
+    batches = setup.loader.batches(range(progress.step, steps))
     with closing(batches), closing(Saver(run, progress)) as saver:
         window = Window()
         for done in range(progress.step + 1, steps + 1):
             with window.waiting_for_data():
                 batch = next(batches)
             lr = learning_rate(config.optim, done - 1, steps)
-            window.add(
-                step(batch, done - 1, lr), batch.samples, plan.model.chance_loss(batch.canvas)
-            )
+            plan.model.refining = done > steps * (1 - config.train.refine)
+            result = setup.update(batch, done - 1, lr)
+            window.add(result, batch.samples, plan.model.chance_loss(batch.canvas))
             yield from saver.collect()
             validates = done % validate_every == 0 or done == steps
             if done % config.train.log_every and not validates:
                 continue
 
-            report = Report(done, steps, _train_metrics(window.close(health), step, lr))
+            metrics = _train_metrics(window.close(health), step, lr)
+            report = Report(done, steps, metrics, setup.take_notes())
             window = Window()
             reason = health.verdict(float(step.loss_scale), final=done == steps)
             if validates and not reason:
                 scores = _validate(plan, step)
                 if math.isfinite(scores.get("loss", 0)):
                     progress = _ranked(progress, done, scores, config.train.metric)
-                    metrics = report.metrics | {f"val/{name}": v for name, v in scores.items()}
-                    notes = health.warnings(scores, done / steps)
+                    metrics = metrics | {f"val/{name}": v for name, v in scores.items()}
+                    notes = report.notes + health.warnings(scores, done / steps)
                     report = replace(report, metrics=metrics, notes=notes)
                 else:
                     reason = "the validation loss is NaN or infinite"
@@ -99,12 +100,11 @@ def _status(finished: bool, stopped: bool) -> Status:
     return "finished" if finished else "stopped" if stopped else "running"
 
 
-def _loader_threads(group: Group) -> int:
-    return 1 if group.device.type == "cpu" else min(max(torch.get_num_threads(), 2), 8)
-
-
 def _train_metrics(measured: dict[str, float], step: Step, lr: float) -> dict[str, float]:
     measured |= {"lr": lr, "peak_memory_bytes": peak_memory_bytes(step.group.device)}
+    if step.group.device.type == "cuda":
+        with suppress(Exception):  # NVIDIA's library may be absent, or not answer for a MIG slice.
+            measured["gpu_utilization"] = torch.cuda.utilization(step.group.device) / 100
     if step.precision == "fp16":
         measured["loss_scale"] = float(step.loss_scale)
     return {f"train/{name}": value for name, value in measured.items()}
@@ -114,8 +114,11 @@ def _validate(plan: Plan, step: Step) -> dict[str, float]:
     """In fp32 and uncompiled, so that the scores are the ones that `eval` gives."""
     group, tally = step.group, Tally()
     group.copy_from_first(step.statistics)  # The first rank's are the ones that are saved.
-    with torch.compiler.set_stance("force_eager"):
-        share = evaluate(plan.model, plan.val, plan.val_rows, group.rank, group.size)
+    with step.average.applied(), torch.compiler.set_stance("force_eager"):
+        group.copy_from_first(step.statistics)  # And their average.
+        share = evaluate(
+            plan.model, plan.material.val, plan.material.val_rows, group.rank, group.size
+        )
     for counts in group.gather(share.counts):
         tally.add(**counts)
     return tally.rates()

@@ -14,7 +14,8 @@ from raytrain_ocr.training.muon import Muon
 _WEIGHT_DECAY = {"adamw": 0.05, "muon": 0.05, "sgd": 1e-4}
 
 
-def build_optimizer(model: nn.Module, optim: OptimConfig) -> torch.optim.Optimizer:
+def build_optimizer(model: nn.Module, optim: OptimConfig, lr: Tensor) -> torch.optim.Optimizer:
+    """`lr` is on the device and changed in place, so that a recorded step follows it."""
     decay = _WEIGHT_DECAY[optim.name] if optim.weight_decay == "auto" else optim.weight_decay
     hidden, per_class, plain = [], [], []
     for name, parameter in model.named_parameters():
@@ -31,8 +32,8 @@ def build_optimizer(model: nn.Module, optim: OptimConfig) -> torch.optim.Optimiz
     ]
     if optim.name != "sgd":
         kind = Muon if optim.name == "muon" else torch.optim.AdamW
-        return kind(groups, optim.lr, (optim.momentum, optim.beta2), fused=True)
-    optimizer = torch.optim.SGD(groups, optim.lr, optim.momentum, fused=True)
+        return kind(groups, lr, (optim.momentum, optim.beta2), fused=True, capturable=lr.is_cuda)
+    optimizer = torch.optim.SGD(groups, lr, optim.momentum, fused=True)
     # Fused SGD leaves these uninitialised if its first step is skipped.
     for parameter in model.parameters():
         optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
@@ -71,7 +72,9 @@ def load_optimizer_tensors(
     model: nn.Module, optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]
 ) -> None:
     for key, value in tensors.items():
-        name, slot = key.split("/")
+        name, _, slot = key.partition("/")
+        if not slot:
+            continue  # Not the optimizer's.
         parameter = model.get_parameter(name)
         # A fused kernel pairs elements by address, so a slot must have its parameter's layout.
         like = parameter if value.ndim else parameter.new_empty(())

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from raytrain_ocr import checkpoint
-from raytrain_ocr.checkpoint import OPTIMIZER, WEIGHTS, Progress
+from raytrain_ocr.checkpoint import LANGUAGE, OPTIMIZER, WEIGHTS, Progress
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.location import Location
 from raytrain_ocr.training.report import Report
@@ -24,7 +24,11 @@ class Saver:
     def save(self, step: Step, progress: Progress, report: Report) -> list[Report]:
         """Returns the report of the save before, if that had not been collected."""
         earlier = self.collect(wait=True)
-        tensors = {WEIGHTS: _snapshot(step.model.state_dict()), OPTIMIZER: _snapshot(step.state())}
+        with step.average.applied():
+            tensors = {WEIGHTS: _snapshot(step.model.state_dict())}
+        tensors[OPTIMIZER] = _snapshot(step.state())
+        if language := step.model.language.tensors():
+            tensors[LANGUAGE] = language
         self._pending = self._thread.submit(self._write, step, progress, tensors, report)
         return earlier
 

@@ -1,5 +1,6 @@
 """One update. Loss, gradient norm and the decision to skip all stay on the device."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import numpy as np
@@ -9,8 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.augment import augment
-from raytrain_ocr.data.loader import Batch
+from raytrain_ocr.data.loader import Batch, MicroBatch
 from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.training.average import Average
 from raytrain_ocr.training.group import Group
 from raytrain_ocr.training.hardware import autocast, seed_device
 from raytrain_ocr.training.optim import build_optimizer, load_optimizer_tensors, optimizer_tensors
@@ -22,7 +24,10 @@ LOSS_SCALE_PATIENCE = 1000
 class Step:
     def __init__(self, model: Recognizer, config: Config, precision: str, group: Group) -> None:
         self.model, self.config, self.precision, self.group = model, config, precision, group
-        self.optimizer = build_optimizer(model, config.optim)
+        self.lr = torch.tensor(config.optim.lr, device=group.device)
+        self.optimizer = build_optimizer(model, config.optim, self.lr)
+        self.average = Average(model, config.train.ema)
+        self.lap: Callable[[str], None] = lambda phase: None  # Told when each phase has ended.
         self.parallel = None
         if group.size > 1:
             self.parallel = DistributedDataParallel(
@@ -37,14 +42,22 @@ class Step:
 
     def __call__(self, batch: Batch, step: int, lr: float) -> Tensor:
         """Returns the loss, the gradient's norm, and 1 if the update was skipped."""
+        self.prepare(step, lr)
+        return self.compute(batch.parts)
+
+    def prepare(self, step: int, lr: float) -> None:
+        """The host's part: all that differs from one step to the next, the batch aside."""
         self._enter_training()
         seed = np.random.SeedSequence([self.config.seed, 2, step, self.group.rank])
         seed_device(int(seed.generate_state(1)[0]), self.group.device)
-        statistics = self._flat_statistics()
+        self.lr.fill_(lr)
 
+    def compute(self, parts: list[MicroBatch]) -> Tensor:
+        """The device's part. It is the same work at every step, and so can be recorded."""
+        statistics = self._flat_statistics()
         # Any constant that keeps fp16 in range would do here: the exact divisor follows.
-        factor = self.loss_scale / batch.samples
-        total, units, broken_statistics = self.group.sum(self._backward(batch, factor))
+        factor = self.loss_scale / self.config.train.batch_size
+        total, units, broken_statistics = self.group.sum(self._backward(parts, factor))
         loss, divisor = total / units, factor * units / self.group.size
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
         norm = nn.utils.get_total_norm(gradients, foreach=True) / divisor
@@ -53,21 +66,31 @@ class Step:
         if self.config.optim.clip:
             divisor = divisor * (norm / self.config.optim.clip).clamp(min=1)
 
-        self._update(lr, divisor, skip)
+        self._update(divisor, skip)
         self._restore_statistics(statistics, skip)
+        self.average.update(skip)
         if self._scales:
             self._adapt_loss_scale(skip, overflowed=skip & loss.isfinite())
+        self.lap("optimizer")
         return torch.stack([loss, norm, skip.float()])
 
     def state(self) -> dict[str, Tensor]:
-        own = {"loss_scale": self.loss_scale, "steps_at_this_scale": self.steps_at_this_scale}
-        return optimizer_tensors(self.model, self.optimizer) | (own if self._scales else {})
+        """What a resumed run needs beside the weights."""
+        return optimizer_tensors(self.model, self.optimizer) | self._own_state()
 
     def load_state(self, tensors: dict[str, Tensor]) -> None:
-        for name in ("loss_scale", "steps_at_this_scale"):
-            if (value := tensors.pop(name, None)) is not None and self._scales:
-                getattr(self, name).copy_(value)
+        for name, tensor in self._own_state().items():
+            tensor.copy_(tensors.get(name, tensor))  # The precision may have changed.
         load_optimizer_tensors(self.model, self.optimizer, tensors)
+
+    def changing_tensors(self) -> list[Tensor]:
+        own = [self.loss_scale, self.steps_at_this_scale, *self.average.tensors()]
+        slots = optimizer_tensors(self.model, self.optimizer)
+        return [*self.model.state_dict().values(), *slots.values(), *own]
+
+    def _own_state(self) -> dict[str, Tensor]:
+        scaling = {"loss_scale": self.loss_scale, "steps_at_this_scale": self.steps_at_this_scale}
+        return (scaling if self._scales else {}) | self.average.state()
 
     @property
     def _scales(self) -> bool:
@@ -79,23 +102,24 @@ class Step:
         for norm in self._norms:
             norm.training = not self.config.train.freeze_batch_norm
 
-    def _backward(self, batch: Batch, factor: Tensor) -> Tensor:
+    def _backward(self, parts: list[MicroBatch], factor: Tensor) -> Tensor:
         sums = torch.zeros(2, device=self.group.device)
-        for index, part in enumerate(batch.parts, start=1):
+        for index, part in enumerate(parts, start=1):
             images = augment(part.images, part.draws, self.config.data.augment)
+            self.lap("augment")
             # Gradients are reduced once a step, while the last backward pass is running.
-            local = self.parallel is not None and index < len(batch.parts)
+            local = self.parallel is not None and index < len(parts)
             with self.parallel.no_sync() if self.parallel and local else nullcontext():
                 with autocast(self.precision, self.group.device):
                     loss = (self.parallel or self.model)(images, part.labels)
+                self.lap("forward")
                 (loss.total * factor).backward()
+                self.lap("backward")
             sums += torch.stack(loss).detach()
         # A variance can overflow while the loss stays finite. Times 0, only that shows.
         return torch.cat([sums, (self._flat_statistics() * 0).sum()[None]])
 
-    def _update(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+    def _update(self, divisor: Tensor, skip: Tensor) -> None:
         # The attributes by which GradScaler has a fused optimizer unscale and skip by itself.
         vars(self.optimizer).update(grad_scale=divisor, found_inf=skip.float())
         self.optimizer.step()

@@ -1,0 +1,63 @@
+"""The `synthetic` source: lines of text that are rendered, not read."""
+
+import io
+import logging
+import random
+from collections.abc import Iterator, Sequence
+
+from raytrain_ocr.config import DataConfig
+from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.data.synth import fonts, plain, worn
+from raytrain_ocr.data.synth.texts import Writer
+from raytrain_ocr.errors import InputError
+
+log = logging.getLogger(__name__)
+
+TRIES = 200
+
+
+def render_lines(
+    count: int, seed: int, data: DataConfig, dictionary: Sequence[str] | None, texts: Sequence[str]
+) -> Iterator[Sample]:
+    """Lines like `texts`; without any, strings of the dictionary's entries, or else English."""
+    is_plain = data.synthetic_style == "plain"
+    available = fonts.find(["bundled"] if is_plain else data.synthetic_fonts)
+    writer = Writer(dictionary, texts)
+    _check_coverage(writer.alphabet, available, data)
+    log.info(f"Rendering {count:,} lines of text in {len(available):,} fonts.")
+    for index in range(count):
+        chance = random.Random(f"{seed}/{index}")
+        label, shown, able = _drawable_line(writer, available, chance)
+        if is_plain:
+            image, quality = plain.draw(shown, chance.choice(able), chance), chance.randint(50, 95)
+        else:
+            font, scene = fonts.choose(able, chance), data.synthetic_style == "scene"
+            image, quality = worn.draw(shown, font, chance, scene), chance.randint(30, 90)
+        file = io.BytesIO()
+        image.save(file, "JPEG", quality=quality)
+        yield Sample(f"images/{index:07d}.jpg", label, image=file.getvalue())
+
+
+def _drawable_line(
+    writer: Writer, available: list[fonts.Font], chance: random.Random
+) -> tuple[str, str, list[fonts.Font]]:
+    for _ in range(TRIES):
+        label, shown = writer.line(chance)
+        if able := fonts.able_to_draw(shown, available):
+            return label, shown, able
+    raise InputError(
+        f"No one font has all the characters of lines such as {label[:40]!r}. Add a folder of "
+        "fonts that do to data.synthetic_fonts."
+    )
+
+
+def _check_coverage(alphabet: list[str], available: list[fonts.Font], data: DataConfig) -> None:
+    missing = [token for token in alphabet if not fonts.able_to_draw(token, available)]
+    if not missing:
+        return
+    fact = f"No font can draw {len(missing):,} of the characters, such as {' '.join(missing[:5])}."
+    if data.synthetic_style == "plain":
+        raise InputError(f"{fact} Set data.synthetic_style=document, which takes more fonts.")
+    if len(missing) > len(alphabet) / 2:
+        raise InputError(f"{fact} Install one that can, or add its folder to data.synthetic_fonts.")
+    log.warning(f"{fact} Synthetic lines go without them.")

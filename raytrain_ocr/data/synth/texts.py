@@ -1,0 +1,90 @@
+"""What synthetic lines say."""
+
+import random
+import re
+import string
+from collections.abc import Sequence
+from functools import cache
+from pydoc_data.topics import topics
+
+LONGEST_LINE = 48
+
+
+class Writer:
+    """Varies `texts`, so that a model learns their kind of line and not the lines by heart."""
+
+    def __init__(self, dictionary: Sequence[str] | None, texts: Sequence[str]) -> None:
+        self._spaces = " " in (dictionary or "".join(texts))
+        self.alphabet = [t for t in dictionary or sorted(set("".join(texts))) if t.strip()]
+        known = {*self.alphabet, " "}
+        self._texts = [line for text in texts if (line := _within(text, known, self._spaces))]
+        self._words = sorted({word for text in self._texts for word in text.split()})
+        self._digits = [token for token in self.alphabet if token in string.digits]
+        # Labels all in one case usually stand for print in any.
+        joined = "".join(self.alphabet)
+        self._fold = str.upper if joined.isupper() else str.lower if joined.islower() else str
+        cased = (case(word) for word in _english_words() for case in (str, str.title, str.upper))
+        self._english = [word for word in cased if known.issuperset(word)]
+
+    def line(self, chance: random.Random) -> tuple[str, str]:
+        """A label, and the text that its image shows."""
+        if self._texts:
+            label = self._varied(chance)
+            return label, self._in_any_case(label, chance)
+        label = self._random_words(chance) if self.alphabet else _english_line(chance)
+        return label, label
+
+    def _varied(self, chance: random.Random) -> str:
+        text = chance.choice(self._texts)
+        start = chance.randrange(max(len(text) - LONGEST_LINE, 0) + 1)
+        words = text[start : start + LONGEST_LINE].split()
+        change = chance.choice([0, 0.3, 0.7])
+        words = [self._word(chance) if chance.random() < change else word for word in words]
+        line = " ".join(words or [self._word(chance)])
+        return re.sub("[0-9]", lambda digit: self._digit(digit[0], chance), line)
+
+    def _word(self, chance: random.Random) -> str:
+        kind = chance.random()
+        if kind < 0.35:
+            return chance.choice(self._words)[:LONGEST_LINE]
+        if kind < 0.7 and self._english:
+            return chance.choice(self._english)
+        return self._random_word(chance)
+
+    def _digit(self, digit: str, chance: random.Random) -> str:
+        return chance.choice(self._digits) if chance.random() < 0.5 else digit
+
+    def _random_word(self, chance: random.Random) -> str:
+        return "".join(chance.choices(self.alphabet, k=chance.randint(2, 7)))
+
+    def _random_words(self, chance: random.Random) -> str:
+        count = chance.randint(1, 2) if self._spaces else 1
+        return " ".join(self._random_word(chance) for _ in range(count))
+
+    def _in_any_case(self, label: str, chance: random.Random) -> str:
+        shown = chance.choice([str, str, str, str.title, str.title, str.swapcase])(label)
+        return shown if self._fold(shown) == label else label
+
+
+def _within(text: str, known: set[str], spaces: bool) -> str:
+    return (" " * spaces).join(word for word in text.split() if known.issuperset(word))
+
+
+def _english_line(chance: random.Random) -> str:
+    def word() -> str:
+        kind = chance.random()
+        if kind < 0.15:
+            return f"{chance.randrange(10 ** chance.randint(1, 3))}.{chance.randrange(100):02d}"
+        if kind < 0.3:
+            alphabet = string.ascii_letters + string.digits * 3 + "-/:$%&#()"
+            return "".join(chance.choices(alphabet, k=chance.randint(3, 7)))
+        case = chance.choice([str.lower, str.lower, str.title, str.upper])
+        return case(chance.choice(_english_words())) + chance.choice([""] * 12 + list(",.!?"))
+
+    return " ".join(word() for _ in range(chance.choice([1, 1, 1, 2, 2, 3])))
+
+
+@cache
+def _english_words() -> list[str]:
+    # Python's own help texts are the one body of English that every installation has.
+    return sorted(set(re.findall(r"\b[a-z]{2,9}\b", " ".join(topics.values()))))

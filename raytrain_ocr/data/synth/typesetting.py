@@ -1,0 +1,64 @@
+"""Sets a line of text as ink, from 0 to 1, in one of many cuts of a font."""
+
+import random
+import unicodedata
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, features
+
+from raytrain_ocr.data.synth.fonts import Font
+from raytrain_ocr.errors import InputError
+
+Ink = NDArray[np.float32]
+
+EM = 32  # The font's size in pixels, and the room left on either side.
+HEIGHT, BASELINE = 2 * EM, 42
+
+
+def typeset(text: str, font: Font, chance: random.Random) -> Ink:
+    if _needs_shaping(text):
+        if not features.check("raqm"):
+            raise InputError(
+                f"Text such as {text[:20]!r} must be shaped, and Pillow finds no FriBiDi to do "
+                "that with. Install it (on Debian, libfribidi0)."
+            )
+        return _drawn(text, font, shaped=True)[0]
+    glyphs = [_glyph(character, font) for character in text]
+    # As a till prints: any font, with each character in the middle of a cell of one width.
+    cell = EM * chance.uniform(0.55, 0.7) if chance.random() < 0.3 else 0
+    tracking = EM * chance.choice([0, 0, chance.uniform(-0.03, 0.1)])
+    space = chance.choice([1, 1, chance.uniform(1, 2.2)])
+    advances = [
+        (max(advance, cell) + tracking) * (space if character == " " else 1)
+        for character, (_, advance) in zip(text, glyphs, strict=True)
+    ]
+    line, x = np.zeros((HEIGHT, int(sum(advances)) + 4 * EM), np.float32), float(EM)
+    for (ink, own), advance in zip(glyphs, advances, strict=True):
+        left = max(round(x + (advance - own) / 2), 0)
+        under = line[:, left : left + ink.shape[1]]
+        np.maximum(under, ink[:, : under.shape[1]], out=under)
+        x += advance
+    return line
+
+
+def _needs_shaping(text: str) -> bool:
+    """Marks, joined letters and right-to-left scripts cannot be set one glyph after another."""
+    return not text.isascii() and any(
+        unicodedata.category(c)[0] == "M" or unicodedata.bidirectional(c) in ("R", "AL")
+        for c in text
+    )
+
+
+@lru_cache(maxsize=2**13)
+def _glyph(character: str, font: Font) -> tuple[Ink, float]:
+    return _drawn(character, font, shaped=False)
+
+
+def _drawn(text: str, font: Font, shaped: bool) -> tuple[Ink, float]:
+    face = font.at(EM, shaped)
+    advance = face.getlength(text)
+    image = Image.new("L", (int(advance) + EM, HEIGHT))
+    ImageDraw.Draw(image).text((EM // 2, BASELINE), text, 255, face, anchor="ls")
+    return np.asarray(image, np.float32) / 255, advance

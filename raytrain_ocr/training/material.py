@@ -1,0 +1,90 @@
+"""The data as one kind of model can use it. The next trial in the same process reuses it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from raytrain_ocr.config import Config, SvtrConfig
+from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
+from raytrain_ocr.data.dataset import Rows, Split
+from raytrain_ocr.data.splits import MAX_LABELS_IMITATED, PackedData
+from raytrain_ocr.data.store import ImageStore
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.models.language import Language, Lexicon, Ngrams
+from raytrain_ocr.models.recognizer import Recognizer
+
+
+@dataclass(frozen=True)
+class Material:
+    train: ImageStore
+    audit: Audit
+    val: ImageStore
+    val_rows: Rows
+    language: Language
+    notes: list[str]
+
+
+_latest: dict[str, Material] = {}
+
+
+def material_for(model: Recognizer, config: Config, data: PackedData) -> Material:
+    """Raises InputError if the data cannot be trained on."""
+    limits = (config.data.max_unreadable, config.data.cache_gib)
+    key = repr((data.train, data.val, data.digests(), config.model, limits))
+    if key not in _latest:
+        _latest.clear()
+        _latest[key] = _examined(model, config, data)
+    return _latest[key]
+
+
+def _examined(model: Recognizer, config: Config, data: PackedData) -> Material:
+    train, val = data.open()
+    found = audit(train, data.vocab, model.image, model.too_long)
+    if found.problems["unreadable_image"] > config.data.max_unreadable * found.samples:
+        raise InputError(
+            f"Over {config.data.max_unreadable:.0%} of the {found.samples:,} training images are "
+            "unreadable. If their paths start elsewhere, set data.root; to train without them, "
+            f"raise data.max_unreadable.\n{found.describe()}"
+        )
+    if not len(found.usable):
+        raise InputError(f"No training sample is usable.\n{found.describe()}")
+    if data.vocab.tokenizer == "latex" and _is_prose(train.dataset.labels()):
+        raise InputError(
+            "The labels have spaces but no LaTeX, and the latex tokenizer would drop the spaces. "
+            "For text lines, set model.tokenizer=characters."
+        )
+    notes = [f"Left out of training:\n{found.describe()}"] if found.problems else []
+    notes += _check_validation(model, train, val)
+
+    language = Language()
+    if isinstance(config.model, SvtrConfig) and config.model.ngram:
+        texts = [*train.distinct_labels(MAX_LABELS_IMITATED), *data.corpus]
+        language.ngrams = Ngrams.count(texts, config.model.ngram, data.vocab)
+    if data.lexicon:
+        language.lexicon = Lexicon.of(data.lexicon, data.vocab)
+    images, val_images = (
+        ImageStore(split.dataset, model.image, config.data.cache_gib * 2**30)
+        for split in (train, val)
+    )
+    return Material(images, found, val_images, val.rows, language, notes)
+
+
+def _is_prose(labels: Iterator[str]) -> bool:
+    some = list(islice(labels, 5000))
+    with_words = sum(bool(re.search(r"\w\w \w|\w \w\w", label)) for label in some)
+    return with_words > 10 * sum(bool(re.search(r"[\\{}^_=]", label)) for label in some)
+
+
+def _check_validation(model: Recognizer, train: Split, val: Split) -> list[str]:
+    if not len(val.rows):
+        raise InputError("data.train has too few images to hold any out. Give data.val.")
+    found = audit(val, model.vocab, model.image, model.too_long)
+    if found.problems["unreadable_image"] == found.samples:
+        raise InputError(f"No validation image is readable.\n{found.describe()}")
+    notes = []
+    if val.dataset is train.dataset:
+        notes.append(f"There is no data.val, so {len(val.rows):,} samples are held out for it.")
+    if found.problems:
+        notes.append(f"Hard or impossible to get right in validation:\n{found.describe()}")
+    return notes + describe_overlap(overlap(train, val), val)
