@@ -1,5 +1,6 @@
 import itertools
 import math
+from functools import partialmethod
 
 import pytest
 import torch
@@ -10,9 +11,11 @@ from raytrain_ocr.config.presets import PRESETS
 from raytrain_ocr.data.batch import Images, Labels, stack
 from raytrain_ocr.data.canvas import place
 from raytrain_ocr.data.images import decode
+from raytrain_ocr.data.loader import MicroBatch
 from raytrain_ocr.models import build_model
 from raytrain_ocr.models.ctc import best_path, classified_losses, ctc_losses, frames_needed
-from raytrain_ocr.models.layers import Attention, LocalAttention
+from raytrain_ocr.models.layers import Attention, LocalAttention, Repeated
+from raytrain_ocr.training import compiling
 from raytrain_ocr.training.muon import Muon
 from raytrain_ocr.training.optim import build_optimizer
 from raytrain_ocr.vocab import BLANK, Vocabulary
@@ -201,3 +204,23 @@ def test_muon_updates_weights_of_one_shape_as_it_would_each_alone():
             x = 3.4445 * x - 4.775 * x @ x.T @ x + 2.0315 * x @ x.T @ x @ x.T @ x
         expected = 0.5 * 0.2 * max(x.shape) ** 0.5 * x.float()
         torch.testing.assert_close((start - weight).flatten(1), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_a_second_model_of_one_config_is_neither_proven_nor_compiled_again(monkeypatch):
+    graphs, proofs, prove = [], [], compiling._fault
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(Repeated, "compile", partialmethod(Repeated.compile, backend=backend))
+    monkeypatch.setattr(compiling, "_fault", lambda *given: proofs.append(1) or prove(*given))
+    monkeypatch.setattr(compiling, "_proven", set())
+    shape = {"dims": [8, 8, 8], "depths": [1, 1, 1], "heads": [1, 1, 1], "mixers": ["local"] * 3}
+    config = {"name": "svtr-tiny", **shape, "image": {"sizes": [[16, 160]], "channels": 1}}
+    sample = MicroBatch(random_images(2, (16, 160)), Labels.of([[1], [2]], [True] * 2), None)
+    for _ in range(2):
+        model = build(config)
+        assert compiling.compile_blocks(model, sample, "fp32") is None
+        model(sample.images, sample.labels).total.backward()
+        assert (len(graphs), len(proofs)) == (3, 1)  # A whole graph for each block.

@@ -26,7 +26,8 @@ def classified_losses(
     frames: Tensor, classifier: nn.Linear, labels: Labels, skip_unalignable: bool = False
 ) -> Tensor:
     """Each sample's loss, from features of (batch, frames, dim)."""
-    if _takes_kernels(frames):
+    # Before Ampere, Triton leaves the tensor cores idle, and the plain classifier is the faster.
+    if _takes_kernels(frames) and torch.cuda.get_device_capability(frames.device) >= (8, 0):
         from raytrain_ocr.models.ctc_kernel import fused_losses
 
         losses = fused_losses(frames, classifier, labels)

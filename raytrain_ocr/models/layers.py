@@ -1,5 +1,7 @@
 """Building blocks. Activations are (batch, height, width, channels) throughout."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -133,25 +135,20 @@ class LocalAttention(Attention):
         self.reach = (window[0] // 2, window[1] // 2)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        batch, height, width, dim = x.shape
+        batch, height, width, _ = x.shape
         if width <= 2 * (self.STRIP + 2 * self.reach[1]):
             allowed = self._allowed(height, width, width, 0, x.device)
             return super().forward(x.transpose(1, 2), allowed).transpose(1, 2)
 
         halo, spare = self.reach[1], -width % self.STRIP
-        # (3, batch * heads, columns, height * head_dim)
-        qkv = self.qkv(x).unflatten(3, (3, self.heads, -1)).permute(3, 0, 4, 2, 1, 5)
-        query, key, value = qkv.flatten(1, 2).flatten(3).unbind()
-
-        def strips(columns: Tensor, halo: int) -> Tensor:
-            padded = F.pad(columns, (0, 0, halo, halo + spare)).flatten(1)
-            column = columns.shape[2]
-            cut = padded.unfold(1, (self.STRIP + 2 * halo) * column, self.STRIP * column)
-            return cut.unflatten(2, (-1, dim // self.heads))
-
-        allowed = self._allowed(height, width, self.STRIP, halo, x.device)
+        # Each is (batch, heads, columns, height, head_dim).
+        parts = self.qkv(x).unflatten(3, (3, self.heads, -1)).unbind(3)
+        query, key, value = (part.permute(0, 3, 2, 1, 4) for part in parts)
         mixed = F.scaled_dot_product_attention(
-            strips(query, 0), strips(key, halo), strips(value, halo), allowed
+            _Strips.apply(query, self.STRIP, 0),
+            _Strips.apply(key, self.STRIP, halo),
+            _Strips.apply(value, self.STRIP, halo),
+            self._allowed(height, width, self.STRIP, halo, x.device),
         )
         mixed = mixed.reshape(batch, self.heads, width + spare, height, -1)[:, :, :width]
         return self.proj(mixed.permute(0, 3, 2, 1, 4).flatten(3))
@@ -170,3 +167,31 @@ class LocalAttention(Attention):
         rows = (row[:, None] - row).abs() <= self.reach[0]
         allowed = columns[:, :, None, :, None] & rows[:, None, :]
         return allowed.flatten(3).flatten(1, 2)[None]
+
+
+class _Strips(torch.autograd.Function):
+    """(batch, heads, columns, height, dim) to (batch * heads, strips, positions, dim).
+
+    The strips overlap by their halos. Their gradient is a few shifted sums, where that of `unfold`
+    goes element by element, and with atomic additions once it is compiled for a GPU.
+    """
+
+    @staticmethod
+    def forward(context: Any, columns: Tensor, strip: int, halo: int) -> Tensor:
+        context.sizes = (*columns.shape, strip, halo)
+        batch, heads, width, height, dim = columns.shape
+        padded = columns.new_zeros(batch, heads, width + -width % strip + 2 * halo, height, dim)
+        padded[:, :, halo : halo + width] = columns
+        column = height * dim
+        cut = padded.view(batch * heads, -1).unfold(1, (strip + 2 * halo) * column, strip * column)
+        return cut.unflatten(2, (-1, dim))
+
+    @staticmethod
+    def backward(context: Any, *outer: Tensor) -> tuple[Tensor, None, None]:
+        batch, heads, width, height, dim, strip, halo = context.sizes
+        count = outer[0].shape[1]
+        pieces = outer[0].reshape(batch, heads, count, -1, height, dim).split(strip, 3)
+        total = outer[0].new_zeros(batch, heads, count + len(pieces) - 1, strip, height, dim)
+        for shift, piece in enumerate(pieces):
+            total[:, :, shift : shift + count, : piece.shape[3]].add_(piece)
+        return total.flatten(2, 3)[:, :, halo : halo + width], None, None

@@ -12,12 +12,27 @@ from raytrain_ocr.training.hardware import autocast, seed_device
 
 # On the relative difference of the gradients. Half precision rounds at other places when fused.
 _TOLERANCES = {"fp32": 1e-2, "bf16": 0.2, "fp16": 0.2}
+# Compiled code outlives its model, so the next trial in this process needs no second proof.
+_proven: set[tuple[str, str, torch.device]] = set()
 
 
 def compile_blocks(model: Recognizer, sample: MicroBatch, precision: str) -> str | None:
     """Returns why the model stays uncompiled, if it does."""
     # All blocks share one `forward`, and each stage and shape is another variant of it.
     torch._dynamo.config.recompile_limit = 128
+    # Code for any size spares many buckets a compile each. With few, it would only be slower.
+    torch._dynamo.config.automatic_dynamic_shapes = len(model.image.sizes) > 2
+    variant = (repr(model.config), precision, model.device)
+    if variant not in _proven and (fault := _fault(model, sample, precision)):
+        return fault
+    _proven.add(variant)
+    # A later shape that fails to compile runs uncompiled; it must not end the run.
+    torch._dynamo.config.suppress_errors = True
+    _compile(model)
+    return None
+
+
+def _fault(model: Recognizer, sample: MicroBatch, precision: str) -> str | None:
     torch._dynamo.config.suppress_errors = False
     trial = copy.deepcopy(model).train()
     for module in trial.modules():
@@ -33,9 +48,6 @@ def compile_blocks(model: Recognizer, sample: MicroBatch, precision: str) -> str
     difference = float((compiled - plain).norm() / plain.norm())
     if plain.isfinite().all() and not difference <= _TOLERANCES[precision]:
         return f"the compiled gradient differs from the plain one by {difference:.1%}"
-    # A later shape that fails to compile runs uncompiled; it must not end the run.
-    torch._dynamo.config.suppress_errors = True
-    _compile(model)
     return None
 
 
