@@ -15,6 +15,8 @@ from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.location import Location
 from raytrain_ocr.training.group import Group
 from raytrain_ocr.training.loop import fit
+from raytrain_ocr.training.plan import make_plan
+from raytrain_ocr.training.setup import set_up
 
 CPU = torch.device("cpu")
 
@@ -97,6 +99,10 @@ def folder_of(config):
 def fitting(config, **options):
     """The loop in this process, without Ray."""
     return fit(config, packed(config), folder_of(config), Group.current(CPU), **options)
+
+
+def set_up_here(config):
+    return set_up(config, make_plan(config, packed(config)), None, Group(CPU))
 
 
 def weights_at(config, step):

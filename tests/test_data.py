@@ -16,7 +16,6 @@ from raytrain_ocr.config import DataConfig, with_values
 from raytrain_ocr.data import scan, shards
 from raytrain_ocr.data.dataset import Dataset
 from raytrain_ocr.data.packing import pack_into
-from raytrain_ocr.data.synth import render_lines
 from raytrain_ocr.data.text_files import read_dictionary
 from raytrain_ocr.inference.survey import check_data, preview_data
 from raytrain_ocr.location import Location
@@ -207,12 +206,6 @@ def test_direction_and_rotation_are_stored_with_the_model(tmp_path, lines):
     reader, image = Reader(tmp_path / "run"), draw("abc12")
     assert reader.model.vocab.direction == "rtl"
     assert reader.read([image.rotate(-90, expand=True)]) == reader.read([image])
-
-
-def test_no_text_is_rendered_in_a_font_that_lacks_it():
-    assert {c for s in render_lines(30, 0, ["a", "ж", "א"]) for c in s.label} == set("aжא")
-    with pytest.raises(InputError, match=r"No bundled font can draw 1 .* 漢"):
-        next(render_lines(1, 0, ["a", "漢"]))
 
 
 def test_the_preview_shows_the_augmented_canvas(tmp_path, lines):

@@ -12,13 +12,13 @@ from pathlib import Path
 import pytest
 import torch
 from support import (
-    CPU,
     FAMILIES,
     SMALL_SVTR,
     SMALL_VIT,
     fitting,
     folder_of,
     packed,
+    set_up_here,
     small_config,
     weights_at,
     write_lines,
@@ -27,18 +27,12 @@ from support import (
 from raytrain_ocr import InputError, Reader, RunError, checkpoint
 from raytrain_ocr.config import OptimConfig, with_values
 from raytrain_ocr.training import compiling, loop, memory
-from raytrain_ocr.training.group import Group
 from raytrain_ocr.training.health import Health
 from raytrain_ocr.training.muon import Muon
 from raytrain_ocr.training.optim import learning_rate
 from raytrain_ocr.training.plan import make_plan
-from raytrain_ocr.training.setup import set_up
 
 every_family = pytest.mark.parametrize("model", FAMILIES.values(), ids=FAMILIES)
-
-
-def set_up_here(config):
-    return set_up(config, make_plan(config, packed(config)), None, Group(CPU))
 
 
 @pytest.mark.parametrize("name", ["adamw", "sgd"])

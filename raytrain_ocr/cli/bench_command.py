@@ -15,14 +15,25 @@ def bench(
     config: ConfigFile,
     overrides: Overrides = None,
     seconds: Annotated[float, typer.Option(min=0.01, help="How long to measure.")] = 15,
+    trace: Annotated[
+        str | None, typer.Option(metavar="FILE.json", help="Write a profiler trace, for Perfetto.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Time one worker's training on the configured data. No run is stored."""
+    """Time training on the configured data, and say where the time goes. No run is stored."""
     with output.command(as_json) as out:
         from raytrain_ocr import load_config
 
         loaded = load_config(config, overrides or ())
-        from raytrain_ocr.orchestration.bench import bench_one_worker
+        from raytrain_ocr.location import Location
+        from raytrain_ocr.orchestration.bench import bench_here
 
-        measured = bench_one_worker(loaded, seconds)
-        out.result(measured, [output.figures(measured)])
+        measured = bench_here(loaded, seconds, Location.of(trace) if trace else None)
+        plain = {k: v for k, v in measured.items() if k not in ("phase_seconds", "advice")}
+        step = sum(measured["phase_seconds"].values())
+        phases = [
+            f"  {phase:<14}{1000 * value:>9,.1f} ms{value / step:>6.0%}"
+            for phase, value in measured["phase_seconds"].items()
+        ]
+        heading = "\nOne step, with nothing overlapped:"
+        out.result(measured, [output.figures(plain), heading, *phases, "", *measured["advice"]])

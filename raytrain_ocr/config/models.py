@@ -70,9 +70,8 @@ class SvtrConfig(RecognizerConfig):
     dropout: Share = 0.1
     guidance: Annotated[float, Field(ge=0)] = 0.0
     beam: Beam | Literal["auto"] = "auto"
-    ngram: Annotated[int, Field(ge=0, le=10)] = 0
-    ngram_weight: Annotated[float, Field(ge=0, le=10)] = 0.4
-    ngram_bonus: Annotated[float, Field(ge=-10, le=10)] = 0.8
+    ngram: Annotated[int, Field(ge=0, le=10)] = 6
+    ngram_weight: Annotated[float, Field(ge=0, le=10)] = 0.35
 
     @model_validator(mode="after")
     def _stages_agree(self) -> Self:

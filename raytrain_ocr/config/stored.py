@@ -3,13 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from raytrain_ocr.config.loading import flatten, load_config
+from raytrain_ocr.config.loading import flatten, load_config, with_values
 from raytrain_ocr.config.schema import Config
 
 # The defaults of format 1 that have changed since, or what it did before a key existed.
-EARLIER_DEFAULTS: dict[str, Any] = {"data.synthetic_style": "plain"}
+EARLIER_DEFAULTS: dict[str, Any] = {
+    "model.ngram": 0,
+    "data.augment": "light",
+    "data.synthetic_style": "plain",
+}
 
 
 def stored_config(values: Mapping[str, Any]) -> Config:
     """A stored config names every key of its time, so one that is absent came later."""
-    return load_config(EARLIER_DEFAULTS | flatten(values))
+    config = load_config(values)
+    later = (flatten(config.public()).keys() - flatten(values).keys()) & EARLIER_DEFAULTS.keys()
+    return with_values(config, {key: EARLIER_DEFAULTS[key] for key in later})

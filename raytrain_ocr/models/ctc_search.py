@@ -1,10 +1,10 @@
 """Decodes CTC: by its best path, or by a prefix beam search that a language may steer."""
 
 import heapq
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import groupby
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -21,46 +21,55 @@ Prior = Callable[[Ids, int], float]
 Frame = list[tuple[int, float]]
 
 AUTO_WIDTH = 8
-# These bound the work at frames x width x CANDIDATES, whatever the logits are.
-CANDIDATES = 12
-NEGLIGIBLE = 1e-4
-NEGLIGIBLE_WITH_LEXICON = 1e-9
+SURE = 0.99  # N-grams do not overturn a reading as likely as this, so it is not searched.
+
+
+class Breadth(NamedTuple):
+    """Bounds the work at frames x width x tokens, whatever the logits are."""
+
+    tokens: int  # Of each frame.
+    floor: float  # On a token's probability, and on a prefix's beside the best one's.
+
+
+PLAUSIBLE, POSSIBLE = Breadth(5, 2e-4), Breadth(16, 1e-9)
 
 
 def read_logits(
     logits: Tensor, config: SvtrConfig, vocab: Vocabulary, language: Language
 ) -> list[Prediction]:
     """From logits of (batch, frames, classes)."""
-    steered = bool(language.ngrams or language.lexicon)
-    width = (AUTO_WIDTH if steered else 1) if config.beam == "auto" else config.beam
     # Only indices and a few numbers a frame leave the device, however many classes there are.
     readings = [[i for i, _ in groupby(path) if i != BLANK] for path in logits.argmax(2).tolist()]
-    if width > 1:
-        floor = NEGLIGIBLE_WITH_LEXICON if language.lexicon else NEGLIGIBLE
-        found = n_best(logits, width, _prior(config, language), floor)
-        # If nothing in the lexicon is remotely like the image, the plain reading stands.
-        readings = [list(n[0]) if n else plain for n, plain in zip(found, readings, strict=True)]
-    labels = Labels.of(readings, [True] * len(readings)).to(logits.device)
-    confidences = ctc_losses(logits, labels).neg().exp().nan_to_num(0).clamp(max=1).tolist()
+    confidences = _probabilities(logits, readings)
+    steered = language.ngrams or language.lexicon
+    width = (AUTO_WIDTH if steered else 1) if config.beam == "auto" else config.beam
+    doubtful = [index for index, p in enumerate(confidences) if p < SURE or language.lexicon]
+    if width > 1 and doubtful:
+        breadth = POSSIBLE if language.lexicon else PLAUSIBLE
+        searched = n_best(logits[doubtful], width, _prior(config, language), breadth)
+        for index, found in zip(doubtful, searched, strict=True):
+            if found:  # If no word of the lexicon is remotely like the image, the best path stands.
+                readings[index] = list(found[0])
+        confidences = _probabilities(logits, readings)
     return [Prediction(vocab.decode(ids), p) for ids, p in zip(readings, confidences, strict=True)]
 
 
 def n_best(
-    logits: Tensor, width: int, prior: Prior = lambda *_: 1.0, floor: float = NEGLIGIBLE
+    logits: Tensor, width: int, prior: Prior = lambda *_: 1.0, breadth: Breadth = PLAUSIBLE
 ) -> list[list[Ids]]:
     """Each sample's likeliest readings, best first. NaN logits have none."""
-    probabilities = logits.detach().float().softmax(2)
-    top, tokens = probabilities.topk(min(CANDIDATES, logits.shape[2]))
-    kept = (top > floor).sum(2).tolist()
-    return [
-        _search(
-            [list(zip(t[:n], p[:n], strict=True)) for t, p, n in zip(*sample, strict=True)],
-            width,
-            prior,
-            floor,
-        )
-        for sample in zip(tokens.tolist(), top.tolist(), kept, strict=True)
-    ]
+    top, tokens = logits.detach().float().softmax(2).topk(min(breadth.tokens, logits.shape[2]))
+    kept = (top > breadth.floor).sum(2)
+    found = []
+    for sample in zip(tokens.tolist(), top.tolist(), kept.tolist(), strict=True):
+        frames = [list(zip(t[:n], p[:n], strict=True)) for t, p, n in zip(*sample, strict=True)]
+        found.append(_search(frames, width, prior, breadth.floor))
+    return found
+
+
+def _probabilities(logits: Tensor, readings: list[list[int]]) -> list[float]:
+    labels = Labels.of(readings, [True] * len(readings)).to(logits.device)
+    return ctc_losses(logits, labels).neg().exp().nan_to_num(0).clamp(max=1).tolist()
 
 
 def _search(frames: list[Frame], width: int, prior: Prior, floor: float) -> list[Ids]:
@@ -90,10 +99,8 @@ def _prior(config: SvtrConfig, language: Language) -> Prior:
     def prior(before: Ids, token: int) -> float:
         if language.lexicon and not language.lexicon.allows(before, token):
             return 0.0
-        if not language.ngrams:
-            return 1.0
-        # Every token costs probability, so without the bonus short readings would win.
-        log_prob = language.ngrams.log_prob(before, token)
-        return math.exp(config.ngram_weight * log_prob + config.ngram_bonus)
+        return (
+            language.ngrams.lift(before, token) ** config.ngram_weight if language.ngrams else 1.0
+        )
 
     return prior

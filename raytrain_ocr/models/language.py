@@ -1,6 +1,5 @@
 """What is known of a text before its image is seen: an n-gram model and a lexicon."""
 
-import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -17,51 +16,67 @@ from raytrain_ocr.vocab import BLANK, Vocabulary
 Ids = tuple[int, ...]
 
 DISCOUNT = 0.75
-MAX_TOKENS = 1_000_000  # Counted for the n-grams.
+MAX_TOKENS = 500_000  # Counted for the n-grams.
+# A rarer fragment is not kept, so that no one's name or number can be read out of a checkpoint.
+FEWEST_SIGHTINGS = 3
+_NONE = -1  # Pads a short gram.
 
 
 class Ngrams:
     """Interpolated Kneser-Ney. BLANK stands for a line's start and its end."""
 
-    def __init__(self, grams: Tensor, counts: Tensor, classes: int) -> None:
-        self.grams, self.counts, self.classes = grams, counts, classes
-        self._log_prob = lru_cache(2**18)(lambda *gram: math.log(self._probability(*gram)))
+    def __init__(self, grams: Tensor, shares: Tensor, classes: int) -> None:
+        """A gram's share of what follows its context. What is left goes by the shorter context."""
+        self.grams, self.shares, self._classes = grams, shares, classes
+        self._reach = grams.shape[1] - 1
+        self._probability = lru_cache(2**18)(self._interpolated)
 
     @classmethod
     def count(cls, texts: Iterable[str], order: int, vocab: Vocabulary) -> "Ngrams":
-        lines = (((BLANK,) * (order - 1) + ids + (BLANK,)) for ids in _encoded(texts, vocab))
+        lines = ((BLANK,) * (order - 1) + ids + (BLANK,) for ids in _encoded(texts, vocab))
         grams = (line[i : i + order] for line in lines for i in range(len(line) - order + 1))
-        counts = Counter(islice(grams, MAX_TOKENS))
-        if not counts:
-            raise InputError(
-                "model.ngram needs text in the model's characters. Name a file in data.corpus."
-            )
-        seen = sorted(counts)  # Their order would spell out the texts.
-        totals = torch.tensor([counts[gram] for gram in seen])
-        return cls(torch.tensor(seen).int(), totals.int(), vocab.classes)
+        counts = sightings = Counter(islice(grams, MAX_TOKENS))
+        shares = {}
+        for padding in range(order):
+            totals = _summed(counts, slice(-1))
+            shares |= {
+                (_NONE,) * padding + gram: (count - DISCOUNT) / totals[gram[:-1]]
+                for gram, count in counts.items()
+                if sightings[gram] >= FEWEST_SIGHTINGS
+            }
+            # A shorter gram counts once for each token that it has followed.
+            counts, sightings = Counter(g[1:] for g in counts), _summed(sightings, slice(1, None))
+        kept = sorted(shares)  # The order of counting would spell out the texts.
+        table = torch.tensor(kept, dtype=torch.int32).view(-1, order)
+        return cls(table, torch.tensor([shares[gram] for gram in kept]), vocab.classes)
 
-    def log_prob(self, before: Ids, token: int) -> float:
-        reach = self.grams.shape[1] - 1
-        context = (BLANK,) * (reach - len(before)) + before[max(len(before) - reach, 0) :]
-        return self._log_prob(context, token)
+    def lift(self, before: Ids, token: int) -> float:
+        """How many times likelier the context makes the token. Random text gives about 1."""
+        return self.probability(before, token) / self._probability((), token)
 
-    def _probability(self, context: Ids, token: int) -> float:
-        shorter = self._probability(context[1:], token) if context else 1 / self.classes
-        if not (after := self._followers.get(context)):
-            return shorter
-        kept = max(after.get(token, 0) - DISCOUNT, 0)
-        return (kept + DISCOUNT * len(after) * shorter) / sum(after.values())
+    def probability(self, before: Ids, token: int) -> float:
+        context = (BLANK,) * self._reach + before[-self._reach :]
+        return self._probability(context[len(context) - self._reach :], token)
+
+    def _interpolated(self, context: Ids, token: int) -> float:
+        shorter = self._probability(context[1:], token) if context else 1 / self._classes
+        after = self._followers.get(context, {})
+        return after.get(token, 0) + after.get(_NONE, 1) * shorter
 
     @cached_property
-    def _followers(self) -> dict[Ids, dict[int, int]]:
-        followers: dict[Ids, dict[int, int]] = defaultdict(dict)
-        counts = dict(zip(map(tuple, self.grams.tolist()), self.counts.tolist(), strict=True))
-        while counts:
-            for gram, count in counts.items():
-                followers[gram[:-1]][gram[-1]] = count
-            # A shorter gram counts once for each token that it has followed.
-            counts = Counter(gram[1:] for gram in counts if len(gram) > 1)
+    def _followers(self) -> dict[Ids, dict[int, float]]:
+        followers: dict[Ids, dict[int, float]] = defaultdict(lambda: {_NONE: 1.0})
+        for (*context, token), share in zip(self.grams.tolist(), self.shares.tolist(), strict=True):
+            after = followers[tuple(index for index in context if index != _NONE)]
+            after[token], after[_NONE] = share, after[_NONE] - share
         return followers
+
+
+def _summed(counts: Counter[Ids], part: slice) -> Counter[Ids]:
+    sums: Counter[Ids] = Counter()
+    for gram, count in counts.items():
+        sums[gram[part]] += count
+    return sums
 
 
 class Lexicon:
@@ -104,12 +119,12 @@ class Language:
         return self  # It is large, and training never changes it.
 
     def tensors(self) -> dict[str, Tensor]:
-        stored = {"grams": self.ngrams.grams, "counts": self.ngrams.counts} if self.ngrams else {}
+        stored = {"grams": self.ngrams.grams, "shares": self.ngrams.shares} if self.ngrams else {}
         return stored | ({"lexicon": self.lexicon.ids} if self.lexicon else {})
 
     def load(self, tensors: dict[str, Tensor], vocab: Vocabulary) -> None:
         if "grams" in tensors:
-            self.ngrams = Ngrams(tensors["grams"], tensors["counts"], vocab.classes)
+            self.ngrams = Ngrams(tensors["grams"], tensors["shares"], vocab.classes)
         if "lexicon" in tensors:
             self.lexicon = Lexicon(tensors["lexicon"], vocab.ids.get(" "))
 

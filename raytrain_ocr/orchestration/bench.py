@@ -1,22 +1,56 @@
-"""Benchmarks with the share of this machine that one worker would get, without starting Ray."""
+"""Benchmarks with the workers that a run would get here. One worker needs no Ray."""
 
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from ray._private.utils import get_num_cpus  # What Ray counts, container limits included.
 
-from raytrain_ocr.config import Config, with_values
+from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import pack_data
-from raytrain_ocr.orchestration.driver import packs_folder
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.connection import connected
+from raytrain_ocr.orchestration.driver import packs_folder, with_absolute_source
 from raytrain_ocr.orchestration.resources import lay_out
+from raytrain_ocr.orchestration.workers import Job, fit_on_workers
+from raytrain_ocr.training.advice import advise
 from raytrain_ocr.training.bench import bench
+from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.report import Report
 
 
-def bench_one_worker(config: Config, seconds: float) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Measurement(Report):
+    figures: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BenchJob(Job):
+    seconds: float = 0
+    trace: bool = False
+
+    def fit_here(
+        self, device: torch.device, should_stop: Callable[[], bool] = lambda: False
+    ) -> Generator[Report]:
+        torch.set_num_threads(self.layout.threads)
+        figures = bench(self.config, self.data, Group.current(device), self.seconds, self.trace)
+        yield Measurement(0, 0, status="finished", figures=figures)
+
+
+def bench_here(config: Config, seconds: float, trace: Location | None) -> dict[str, Any]:
     machine: dict[str, float] = {"CPU": get_num_cpus(), "GPU": torch.cuda.device_count()}
-    layout = lay_out(config.cluster, [machine])
-    torch.set_num_threads(layout.threads)
-    device = torch.device("cuda", 0) if layout.gpus else torch.device("cpu")
-    data = pack_data(config, packs_folder(config))
-    share = max(config.train.batch_size // layout.workers, 1)
-    return bench(with_values(config, {"train.batch_size": share}), data, device, seconds)
+    layout, config = lay_out(config.cluster, [machine]), with_absolute_source(config)
+    data, scratch = pack_data(config, packs_folder(config)), Location.of(config.storage) / ".bench"
+    job = BenchJob(config, data, scratch, layout, seconds, trace is not None)
+    if layout.workers == 1:
+        *_, last = job.fit_here(torch.device("cuda", 0) if layout.gpus else torch.device("cpu"))
+    else:
+        with connected(), closing(fit_on_workers(job)) as reports:
+            *_, last = reports
+        scratch.delete()
+    assert isinstance(last, Measurement)
+    if trace:
+        trace.write(last.figures.pop("trace"))
+    return last.figures | {"advice": advise(last.figures, config)}

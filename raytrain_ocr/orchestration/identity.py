@@ -75,7 +75,8 @@ def with_defaults_of(run: Location, config: Config) -> Config:
         return config
     before, given = flatten(stored_config(stored["config"]).public()), flatten(config.public())
     today = flatten(Config().public())
-    return with_values(config, {k: before[k] for k in EARLIER_DEFAULTS if given[k] == today[k]})
+    left = [key for key in EARLIER_DEFAULTS if key in before and given.get(key) == today[key]]
+    return with_values(config, {key: before[key] for key in left})
 
 
 def _record(run: Location) -> dict[str, Any] | None:

@@ -1,8 +1,11 @@
-"""Times the real loop on the configured data."""
+"""Times the real loop on the configured data, and then each phase of its step."""
 
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,46 +16,110 @@ from raytrain_ocr.errors import RunError
 from raytrain_ocr.location import Location
 from raytrain_ocr.training.group import Group
 from raytrain_ocr.training.loop import fit
+from raytrain_ocr.training.plan import make_plan
+from raytrain_ocr.training.setup import set_up
 
-WINDOW_STEPS = 5
+PHASES = ("data", "forward", "backward", "optimizer", "communication")
+NEVER = 10**9
+WINDOW_STEPS = TRACED_STEPS = 5
 
 
-def bench(config: Config, data: PackedData, device: torch.device, seconds: float) -> dict[str, Any]:
-    """Warms up for a third of `seconds`, then measures for `seconds`. Nothing is stored."""
-    never = 10**9
-    endless = {"steps": never, "validate_every": never, "checkpoint_minutes": never}
+def bench(
+    config: Config, data: PackedData, group: Group, seconds: float, trace: bool = False
+) -> dict[str, Any]:
+    """Warms up for a third of `seconds`, measures for `seconds`, and splits up a third more."""
+    endless = {"steps": NEVER, "validate_every": NEVER, "checkpoint_minutes": NEVER, "refine": 0}
     # Reading results makes the host wait, which only on a GPU costs anything.
-    endless["log_every"] = config.train.log_every if device.type == "cuda" else WINDOW_STEPS
+    endless["log_every"] = config.train.log_every if group.device.type == "cuda" else WINDOW_STEPS
     config = with_values(config, {"train": endless})
-    with tempfile.TemporaryDirectory() as scratch:
-        began = time.perf_counter()
-        once = with_values(config, {"train.log_every": 1})
-        with closing(fit(once, data, Location.of(scratch), Group(device))) as reports:
-            settings = next(reports).settings
-            next(reports)
-        first_step_seconds = time.perf_counter() - began
 
-        windows: list[dict[str, float]] = []
-        warm_up = seconds / 3
-        with closing(fit(config, data, Location.of(scratch), Group(device))) as reports:
-            next(reports)
-            while _total(windows, "seconds") < seconds:
-                report = next(reports)
-                if report.reason:
-                    raise RunError(f"The run diverged while being timed: {report.reason}.")
-                if warm_up > 0:
-                    warm_up -= report.metrics["train/seconds"]
-                else:
-                    windows.append(report.metrics)
+    began = time.perf_counter()
+    phases = PhasedStep(config, data, group)
+    phases.run(0)
+    first_step_seconds = time.perf_counter() - began
+    speed = _speed(config, data, group, seconds)
+    split = {"phase_seconds": phases.measure(seconds / 3)}
+    traced = {"trace": phases.trace()} if trace else {}
+    return speed | {"first_step_seconds": first_step_seconds} | split | traced
+
+
+def _speed(config: Config, data: PackedData, group: Group, seconds: float) -> dict[str, Any]:
+    windows: list[dict[str, float]] = []
+
+    def total(name: str) -> float:
+        return sum(window[f"train/{name}"] for window in windows)
+
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        closing(fit(config, data, Location.of(scratch), group)) as reports,
+    ):
+        settings, warm_up = next(reports).settings, seconds / 3
+        while total("seconds") < seconds:
+            report = next(reports)
+            if report.reason:
+                raise RunError(f"The run diverged while being timed: {report.reason}.")
+            metrics = group.gather(report.metrics)[0]  # One clock, so that all ranks stop together.
+            if warm_up > 0:
+                warm_up -= metrics["train/seconds"]
+            else:
+                windows.append(metrics)
     waited = sum(window["train/data_wait_share"] * window["train/seconds"] for window in windows)
     return {
-        "samples_per_second": _total(windows, "samples") / _total(windows, "seconds"),
-        "data_wait_share": waited / _total(windows, "seconds"),
+        "samples_per_second": total("samples") / total("seconds"),
+        "data_wait_share": waited / total("seconds"),
         "peak_memory_bytes": int(windows[-1]["train/peak_memory_bytes"]),
-        "first_step_seconds": first_step_seconds,
         **settings,
     }
 
 
-def _total(windows: list[dict[str, float]], name: str) -> float:
-    return sum(window[f"train/{name}"] for window in windows)
+@dataclass
+class Stopwatch:
+    synchronize: Callable[[], None]
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    _last: float = field(default_factory=time.perf_counter)
+
+    def lap(self, phase: str) -> None:
+        self.synchronize()
+        before, self._last = self._last, time.perf_counter()
+        self.seconds[phase] += self._last - before
+
+
+class PhasedStep:
+    """A worker's step with nothing overlapped or replayed, so that each phase can be timed."""
+
+    def __init__(self, config: Config, data: PackedData, group: Group) -> None:
+        self._group, self._lr = group, config.optim.lr / NEVER
+        plan = make_plan(config, data)
+        alone = set_up(config, plan, None, Group(group.device))
+        self._step = alone.step
+        self._loader = plan.loader(alone.loader.micro_batch_size, group)
+        self._gradients = torch.nn.utils.parameters_to_vector(
+            parameter.detach().contiguous() * 0 for parameter in plan.model.parameters()
+        )
+
+    def run(self, number: int) -> dict[str, float]:
+        watch = Stopwatch(torch.get_device_module(self._group.device).synchronize)
+        self._step.lap = watch.lap
+        self._step(self._loader.batch(number), number, self._lr)
+        if self._group.size > 1:
+            self._group.sum(self._gradients)
+            watch.lap("communication")
+        return watch.seconds
+
+    def measure(self, seconds: float) -> dict[str, float]:
+        """The mean of each phase, over steps whose shapes have been run once before."""
+        began, steps = time.perf_counter(), 0
+        while self._group.gather(not steps or time.perf_counter() - began < seconds / 2)[0]:
+            self.run(steps)
+            steps += 1
+        runs = [self.run(number) for number in range(steps)]
+        return {phase: sum(run[phase] for run in runs) / steps for phase in PHASES}
+
+    def trace(self) -> bytes:
+        """In Chrome's format, which Perfetto opens."""
+        with torch.profiler.profile(record_shapes=True) as profile:
+            for number in range(TRACED_STEPS):
+                self.run(number)
+        with tempfile.NamedTemporaryFile(suffix=".json") as file:
+            profile.export_chrome_trace(file.name)
+            return Location.of(file.name).read()

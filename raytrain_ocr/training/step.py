@@ -106,7 +106,7 @@ class Step:
         sums = torch.zeros(2, device=self.group.device)
         for index, part in enumerate(parts, start=1):
             images = augment(part.images, part.draws, self.config.data.augment)
-            self.lap("augment")
+            self.lap("data")
             # Gradients are reduced once a step, while the last backward pass is running.
             local = self.parallel is not None and index < len(parts)
             with self.parallel.no_sync() if self.parallel and local else nullcontext():

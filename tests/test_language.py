@@ -1,0 +1,113 @@
+"""CTC's search, its n-grams and lexicon, and the loss over its n-best list."""
+
+import itertools
+import math
+import random
+from collections import Counter
+
+import pytest
+import torch
+from rapidfuzz.distance import Levenshtein
+from support import SMALL_SVTR
+
+from raytrain_ocr import InputError, load_config
+from raytrain_ocr.data.batch import Labels
+from raytrain_ocr.models import risk
+from raytrain_ocr.models.ctc_search import POSSIBLE, n_best, read_logits
+from raytrain_ocr.models.language import Language, Lexicon, Ngrams
+from raytrain_ocr.vocab import BLANK, Vocabulary
+
+VOCAB = Vocabulary(tuple(" 0ALOT"))
+
+
+def every_reading(logits):
+    """Each reading's probability, summed over all paths."""
+    probabilities, totals = logits.softmax(1).tolist(), Counter()
+    for path in itertools.product(range(logits.shape[1]), repeat=len(logits)):
+        reading = tuple(token for token, _ in itertools.groupby(path) if token != BLANK)
+        totals[reading] += math.prod(p[t] for p, t in zip(probabilities, path, strict=True))
+    return totals
+
+
+def read(frames, ngrams=None, lexicon=None, **settings):
+    """Each frame gives its characters' probabilities; `_` is the blank."""
+    rows = [[frame.get(token, 1e-12) for token in ("_", *VOCAB.tokens)] for frame in frames]
+    language = Language()
+    language.ngrams, language.lexicon = ngrams, lexicon
+    stored = Language()
+    stored.load(language.tensors(), VOCAB)
+    config = load_config({"model": SMALL_SVTR | settings}).model
+    return read_logits(torch.tensor([rows]).log(), config, VOCAB, stored)[0]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_wide_search_ranks_readings_as_the_sum_over_all_paths_does(seed):
+    logits = torch.randn(5, 3, generator=torch.Generator().manual_seed(seed))
+    (found,) = n_best(logits[None], 64, breadth=POSSIBLE)
+    assert found == [reading for reading, _ in every_reading(logits).most_common()]
+
+
+def test_a_search_finds_what_the_best_path_misses():
+    frames = [{"_": 0.6, "A": 0.4}] * 2
+    assert read(frames) == ("", pytest.approx(0.36))
+    assert read(frames, beam=4) == ("A", pytest.approx(0.64))
+
+
+DOUBTFUL = [{"T": 1}, {"0": 0.6, "O": 0.4}, {"T": 1}, {"A": 1}, {"L": 1}]
+
+
+def test_ngrams_settle_a_doubt_and_do_not_overrule_the_image():
+    ngrams = Ngrams.count([f"TOTAL {'0' * n}" for n in range(1, 9)], 4, VOCAB)
+    assert read(DOUBTFUL).text == read(DOUBTFUL, ngrams, beam=1).text == "T0TAL"
+    assert read(DOUBTFUL, ngrams) == ("TOTAL", pytest.approx(0.4))
+    assert read([{"T": 1}, {"0": 0.98, "O": 0.02}, *DOUBTFUL[2:]], ngrams).text == "T0TAL"
+
+
+@pytest.mark.parametrize("order", [1, 2, 6])
+def test_ngrams_are_a_distribution_in_any_context(order):
+    chance = random.Random(0)
+    texts = ["".join(chance.choices("0ALT", k=chance.randint(1, 9))) for _ in range(300)]
+    ngrams = Ngrams.count([*texts, "not writable"], order, VOCAB)
+    for text in ["", "A", "OOO", *texts[:20]]:
+        shares = [ngrams.probability(tuple(VOCAB.encode(text)), t) for t in range(VOCAB.classes)]
+        assert min(shares) > 0
+        assert sum(shares) == pytest.approx(1)
+
+
+def test_a_rare_fragment_of_a_label_is_not_stored():
+    ngrams = Ngrams.count(["TOTAL", "TOTAL 0", "0 TOTAL", "LOLLA"], 3, VOCAB)
+    stored = {VOCAB.decode(t for t in gram if t > 0) for gram in ngrams.grams.tolist()}
+    assert "OTA" in stored
+    assert not stored & {"LOL", "OLL", "LLA", "LL"}
+
+
+def test_a_lexicon_allows_only_its_words():
+    lexicon = Lexicon.of(["TOTAL", "TO", "LOT", "unwritable"], VOCAB)
+    sure = [{"T": 1}, {"0": 0.9999, "O": 0.0001}, {" ": 1}, {"L": 1}, {"O": 1}]
+    assert read([*sure, {"_": 0.9, "T": 0.1}], lexicon=lexicon).text == "TO LOT"
+    assert read([{"A": 1}], lexicon=lexicon).text == "A"  # No word is possible at all.
+    with pytest.raises(InputError, match=r"most words of data\.lexicon, since it has no a l"):
+        Lexicon.of(["total", "lot"], VOCAB)
+
+
+def test_the_search_is_bounded_when_a_model_has_diverged():
+    asked = []
+    flat = torch.zeros(1, 200, 3000)
+    flat[..., :100] = 10
+    (found,) = n_best(flat, 4, lambda *gram: asked.append(gram) or 1.0)
+    assert len(found) == 4
+    assert len(asked) <= 201 * 4 * 5
+    assert n_best(flat * math.nan, 4) == [[]]
+    assert risk.risk_losses(flat[:, :9] * math.nan, Labels.of([[1]], [True])).isnan().all()
+
+
+def test_the_risk_is_the_expected_edit_distance_over_the_list():
+    logits = torch.tensor([[0.0, 3, 1], [2, 0, 1.5], [0, 1, 2.5]], requires_grad=True)
+    chances, truth = every_reading(logits), (2, 1)
+    listed = [truth, *(reading for reading, _ in chances.most_common(3))]
+    expected = sum(chances[r] * Levenshtein.distance(r, truth) for r in listed)
+    expected = expected / sum(chances[r] for r in listed) - 0.1 * math.log(chances[truth])
+    loss = risk.risk_losses(logits[None], Labels.of([list(truth)], [True]))
+    assert loss.item() == pytest.approx(expected, rel=1e-4)
+    loss.backward()
+    assert every_reading(logits - logits.grad)[truth] > chances[truth]
