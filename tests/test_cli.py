@@ -60,10 +60,13 @@ def test_reading_imports_neither_ray_nor_mlflow(trained, lines):
     )
 
 
-def test_bench_measures(trained):
-    measured = json.loads(
-        program("bench", trained / "config.yaml", "--seconds=0.3", "--json").stdout
-    )
+def test_bench_measures(trained, tmp_path):
+    options = ("--seconds=0.3", "--trace", tmp_path / "trace.json", "--json")
+    measured = json.loads(program("bench", trained / "config.yaml", *options).stdout)
+    *own_work, communication = measured["phase_seconds"].values()
+    assert (len(own_work), min(own_work) > 0, communication) == (4, True, 0)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert "aten::convolution_backward" in {event["name"] for event in events}
     assert 0 <= measured["data_wait_share"] < 1
     assert (
         min(measured[k] for k in ("samples_per_second", "peak_memory_bytes", "first_step_seconds"))

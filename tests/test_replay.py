@@ -14,8 +14,8 @@ from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.replay import Replay
 from raytrain_ocr.training.setup import set_up
 
-# PyTorch's CTC loss reads its lengths on the host, which is why a GPU has our own.
-WITHOUT_CTC = SMALL_VIT | {"ctc_weight": 0, "drop_path": 0.2, "image": {"sizes": [[16, 64]]}}
+ONE_SHAPE = {"drop_path": 0.2, "image": {"sizes": [[16, 64]]}}
+SVTR, VIT = SMALL_SVTR | ONE_SHAPE | {"guidance": 1}, SMALL_VIT | ONE_SHAPE
 
 
 class Tape(TorchDispatchMode):
@@ -65,14 +65,14 @@ def assert_same(replayed, plain):
     torch.testing.assert_close(replayed, plain, rtol=1e-4, atol=1e-6, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", ["adamw", "sgd", "muon"])
-def test_a_replay_accumulates_skips_and_follows_rate_and_momentum(tmp_path, lines, name):
+@pytest.mark.parametrize(("model", "name"), [(VIT, "adamw"), (SVTR, "sgd"), (SVTR, "muon")])
+def test_a_replay_accumulates_skips_and_follows_rate_and_momentum(tmp_path, lines, model, name):
     def lower_momentum(step, number):
         for group in step.optimizer.param_groups if number == 4 else ():
             group.update({"momentum": 0.5} if name == "sgd" else {"betas": (0.5, 0.99)})
 
     settings = {"micro_batch_size": 5, "ema": 0.9}
-    config = small_config(tmp_path, lines, WITHOUT_CTC, optim__name=name, train=settings)
+    config = small_config(tmp_path, lines, model, optim__name=name, train=settings)
     replayed, notes, replay = train(config, Tape, meddle=lower_momentum)
     assert notes == []
     assert len(replay.graphs) == 2
@@ -84,6 +84,11 @@ def reading_the_loss(work):
     return Tape(lambda: torch.tensor(work()[0].item()))
 
 
+def on_stale_inputs(work):
+    parts = tree_map_only(torch.Tensor, torch.clone, work.args[0])
+    return Tape(lambda: work.func(parts))
+
+
 def with_the_rate_baked_in(work):
     tape, step = Tape(work), work.func.__self__
     rate = step.lr.clone()
@@ -91,15 +96,15 @@ def with_the_rate_baked_in(work):
 
 
 @pytest.mark.parametrize(
-    ("model", "record", "fault"),
+    ("record", "fault"),
     [
-        (WITHOUT_CTC, reading_the_loss, "recording failed (operation not permitted"),
-        (WITHOUT_CTC, with_the_rate_baked_in, "the replayed update differs"),
-        (SMALL_SVTR, Tape, "the replayed loss or gradient differs"),
+        (reading_the_loss, "recording failed (operation not permitted"),
+        (with_the_rate_baked_in, "the replayed update differs"),
+        (on_stale_inputs, "the replayed loss or gradient differs"),
     ],
 )
-def test_a_faulty_graph_gives_way_and_leaves_no_trace(tmp_path, lines, model, record, fault):
-    config = small_config(tmp_path, lines, model)
+def test_a_faulty_graph_gives_way_and_leaves_no_trace(tmp_path, lines, record, fault):
+    config = small_config(tmp_path, lines, SVTR)
     replayed, (note,), _ = train(config, record)
     assert note.startswith(f"Training without CUDA graphs, and so slower: {fault}")
     assert_same(replayed, train(config, None)[0])

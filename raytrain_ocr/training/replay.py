@@ -95,9 +95,10 @@ class Replay:
             return expected
         after, fault = _copies(state), None
         try:
-            # On other images and at another rate, so that a value baked into the graph shows.
-            inputs = tree_map(lambda tensor: tensor.roll(1, 0), batch.parts)
-            inputs = [part._replace(draws=1 - part.draws) for part in inputs]
+            # On another batch and at another rate, so that a value baked into the graph shows.
+            inputs = tree_map(torch.clone, batch.parts)
+            for part in inputs:
+                part.labels.weights[::2] = 0
             step.prepare(number + 1, 3 * lr)
             graph = Graph(inputs, self._record(partial(step.compute, inputs)))
         except Exception as error:  # No memory, or something in the step that needs the host.
