@@ -15,7 +15,7 @@ from support import draw, encoded
 
 from raytrain_ocr import InputError, load_config
 from raytrain_ocr.config.schema import SourceConfig
-from raytrain_ocr.data.formats import Source, detect, read_samples
+from raytrain_ocr.data.formats import open_source, read_samples
 from raytrain_ocr.location import Location
 
 LABELS = [
@@ -37,7 +37,7 @@ CLEAN = list(zip(IMAGES, LABELS, strict=True))
 
 def read(path, **settings):
     data = load_config({"data": settings}).data
-    samples = read_samples(detect(Source.of(SourceConfig(path=str(path)), data)))
+    samples = read_samples(open_source(SourceConfig(path=str(path)), data))
     return [
         (s.image.read() if isinstance(s.image, Location) else s.image, s.label) for s in samples
     ]
@@ -313,3 +313,8 @@ def test_real_layouts(real_data, layout, count, label):
     samples = read(real_data / "layouts" / layout)
     assert len({image for image, _ in samples}) == len(samples) == count
     assert any(text.startswith(label) for _, text in samples)
+
+
+def test_an_unknown_format_is_refused_with_the_known_ones(lines):
+    with pytest.raises(InputError, match=r"data\.format cannot be 'csv'\. Use tab, .*table"):
+        open_source(SourceConfig(path=str(lines)), DataConfig(format="csv"))

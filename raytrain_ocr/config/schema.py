@@ -35,19 +35,6 @@ def _without_credentials(place: str) -> str:
 
 
 Place = Annotated[str, Field(min_length=1), AfterValidator(_without_credentials)]
-Format = Literal[
-    "tab",
-    "space",
-    "icdar",
-    "table",
-    "json",
-    "jsonl",
-    "parquet",
-    "lmdb",
-    "pairs",
-    "names",
-    "numbered",
-]
 
 
 class SourceConfig(Section):
@@ -56,7 +43,7 @@ class SourceConfig(Section):
     path: Place
     weight: Annotated[float, Field(gt=0, le=1000)] = 1.0
     root: Place | None = None
-    format: Format | None = None
+    format: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -78,7 +65,7 @@ class DataConfig(Section):
     train: Sources = Field(default_factory=lambda: [SourceConfig(path=SYNTHETIC)])
     val: Sources | None = None
     root: Place | None = None
-    format: Format | None = None
+    format: str | None = None
     columns: tuple[str, str] | None = None
     encoding: str = "utf-8"
     dictionary: Place | None = None

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from raytrain_ocr.config.schema import SYNTHETIC, DataConfig, SourceConfig
 from raytrain_ocr.data import shards
-from raytrain_ocr.data.formats import Source, detect, read_samples
+from raytrain_ocr.data.formats import Source, open_source, read_samples
 from raytrain_ocr.data.formats.containers import container_files
 from raytrain_ocr.data.images import CANNOT_OPEN
 from raytrain_ocr.data.sample import Sample
@@ -85,7 +85,7 @@ def _open(
 ) -> tuple[str, Iterator[Sample], Callable[[], str]]:
     """A source's name, its samples, and a way to tell whether it has changed."""
     if given.path != SYNTHETIC:
-        source = detect(Source.of(given, data))
+        source = open_source(given, data)
         return str(source.place), read_samples(source), lambda: _state_of(source)
     from raytrain_ocr.data.synth import fonts, render_lines  # matplotlib is slow to import.
 

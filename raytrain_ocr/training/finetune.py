@@ -10,6 +10,8 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.models.recognizer import PER_CLASS, Recognizer
 from raytrain_ocr.vocab import BLANK
 
+_OF_DECODING = ("model.beam", "model.ngram")
+
 
 def initialize_from(model: Recognizer, config: ModelConfig, source: Checkpoint) -> list[str]:
     """Returns notes that list whatever was not loaded."""
@@ -37,7 +39,8 @@ def initialize_from(model: Recognizer, config: ModelConfig, source: Checkpoint) 
 
     notes = [f"Starting from the weights of {source.folder}."]
     before, after = (flatten(c.model_dump(), "model.") for c in (source.config.model, config))
-    if changed := [f"{key}={value}" for key, value in before.items() if after.get(key) != value]:
+    shaping = {key: value for key, value in before.items() if not key.startswith(_OF_DECODING)}
+    if changed := [f"{key}={value}" for key, value in shaping.items() if after.get(key) != value]:
         notes.append(f"Unlike this model, it was trained with {', '.join(changed)}.")
     if new := [token for token in model.vocab.tokens if token not in source.vocab.ids]:
         notes.append(f"{len(new):,} tokens are new to it: {' '.join(map(repr, new[:40]))}")

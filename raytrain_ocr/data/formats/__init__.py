@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterator
 
-from raytrain_ocr.config.schema import Format
+from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.formats import containers, folders, json_records, lists, tables
 from raytrain_ocr.data.formats.detect import detect
 from raytrain_ocr.data.formats.locate import locate_images
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.errors import InputError
 
-__all__ = ["Source", "detect", "read_samples"]
+__all__ = ["Source", "open_source", "read_samples"]
 
-_READERS: dict[Format, Callable[[Source], Iterator[Sample]]] = {
+_READERS: dict[str, Callable[[Source], Iterator[Sample]]] = {
     "tab": lists.read_tab,
     "space": lists.read_first_space,
     "icdar": lists.read_icdar,
@@ -26,6 +27,13 @@ _READERS: dict[Format, Callable[[Source], Iterator[Sample]]] = {
 }
 
 
+def open_source(given: SourceConfig, data: DataConfig) -> Source:
+    source = Source.of(given, data)
+    if source.format not in (None, *_READERS):
+        raise InputError(f"data.format cannot be {source.format!r}. Use {', '.join(_READERS)}.")
+    return detect(source)
+
+
 def read_samples(source: Source) -> Iterator[Sample]:
-    assert source.format is not None, "detect it first"
+    assert source.format is not None, "open_source tells it"
     return locate_images(_READERS[source.format](source), source)

@@ -5,7 +5,6 @@ import re
 from dataclasses import replace
 from itertools import islice
 
-from raytrain_ocr.config.schema import Format
 from raytrain_ocr.data.formats.folders import MATCHING, looks_labelled, numbered_folders
 from raytrain_ocr.data.formats.lists import IMAGE_NAME
 from raytrain_ocr.data.formats.source import Source, files_below, is_image
@@ -13,7 +12,7 @@ from raytrain_ocr.data.formats.tables import find_layout
 from raytrain_ocr.errors import InputError
 
 _FOLDER_FORMATS = ("lmdb", "parquet", "pairs", "names")
-_BY_SUFFIX: dict[str, Format] = {".parquet": "parquet", ".mdb": "lmdb", ".csv": "table"}
+_BY_SUFFIX = {".parquet": "parquet", ".mdb": "lmdb", ".csv": "table"}
 _LABEL_FILE = re.compile(r"[^/]+\.(txt|tsv|csv|json|jsonl|ndjson|lst)", re.IGNORECASE)
 _OTHER_TEXT = re.compile(r"readme|licen[cs]e|dataset_info|.*\.matching\.txt", re.IGNORECASE)
 
@@ -33,7 +32,7 @@ def _in_folder(source: Source) -> Source:
     lists = [name for name in files if _LABEL_FILE.fullmatch(name) and not _OTHER_TEXT.match(name)]
     texts = {name.removesuffix(".txt") for name in files if name.endswith(".txt")}
     paired = sum(posixpath.splitext(name)[0] in texts for name in images)
-    shapes: dict[Format, bool] = {
+    shapes = {
         "lmdb": any(name.endswith("data.mdb") for name in files),
         "parquet": any(name.endswith(".parquet") for name in files),
         "pairs": paired > len(images) / 2 or any(name.endswith(".gt.txt") for name in files),
@@ -51,7 +50,7 @@ def _in_folder(source: Source) -> Source:
     )
 
 
-def _of_file(source: Source) -> Format:
+def _of_file(source: Source) -> str:
     suffix = posixpath.splitext(source.place.name)[1].lower()
     if suffix in _BY_SUFFIX:
         return _BY_SUFFIX[suffix]
@@ -69,7 +68,7 @@ def _of_file(source: Source) -> Format:
     return _of_lines(source, lines, suffix)
 
 
-def _of_lines(source: Source, lines: list[str], suffix: str) -> Format:
+def _of_lines(source: Source, lines: list[str], suffix: str) -> str:
     """By what follows the first image's name, and by the header if there is one."""
     separators = (re.match(rf'{IMAGE_NAME}( *\t|, +"|[,;"]| )', line) for line in lines)
     separator = next((found[1] for found in separators if found), "")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from raytrain_ocr.config.schema import DataConfig, Format, SourceConfig
+from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.images import SUFFIXES
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location, read_text
@@ -25,7 +25,7 @@ _LABEL_COLUMNS = {
 @dataclass(frozen=True)
 class Source:
     place: Location
-    format: Format | None = None
+    format: str | None = None
     root: Location | None = None
     encoding: str = "utf-8"
     columns: tuple[str, str] | None = None
