@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import yaml
 
-FOLDER = Path(os.environ["RAYTRAIN_OCR_PEERS"])
+FOLDER = Path(os.environ.get("RAYTRAIN_OCR_PEERS", "peers")).absolute()
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 sys.path += [str(FOLDER), str(FOLDER / "openocr")]
 
@@ -26,7 +26,7 @@ def openocr_svtr(encoder: dict[str, Any], classes: int) -> tuple[torch.nn.Module
     return model.to(DEVICE), CTCLoss(zero_infinity=True)
 
 
-def pix2tex_vit() -> Any:
+def pix2tex_vit(**changes: object) -> Any:
     """Its pure ViT, at the published size."""
     from munch import Munch
 
@@ -35,7 +35,7 @@ def pix2tex_vit() -> Any:
     from pix2tex.models import get_model
 
     settings = yaml.safe_load((FOLDER / "pix2tex/model/settings/config-vit.yaml").read_text())
-    return get_model(Munch(settings, device=DEVICE, wandb=False))
+    return get_model(Munch(settings | changes, device=DEVICE, wandb=False))
 
 
 def calls_per_second(call: Callable[[], object], seconds: float, warm_up: int) -> float:

@@ -1,44 +1,46 @@
-"""Training speed beside the peers', each side in a process of its own.
+"""The bare training step beside the peers'. Both get the same batches, already on the device."""
 
-Ours is `raytrain-ocr bench`: the whole loop, loader included. The peer's is its bare step on a
-batch that is already on the device, with AMP on a GPU.
-
-    python benchmarks/step.py [WORKLOAD ...] [key=value ...]
-"""
-
-import json
 import random
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
-import yaml
+import torch.nn.functional as F
+from harness import Options, apart, as_overrides
 from peers import DEVICE, calls_per_second, openocr_svtr, pix2tex_vit
 from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
+
+from raytrain_ocr import load_config
+from raytrain_ocr.config import Config, with_values
+from raytrain_ocr.data.loader import Batch
+from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.orchestration.driver import packs_folder
+from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.hardware import peak_memory_bytes
+from raytrain_ocr.training.plan import Plan, make_plan
+from raytrain_ocr.training.setup import set_up
 
 SECONDS = 15
 ON_GPU = DEVICE.type == "cuda"
+TWO_CORES = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "2"}
 
 
 @dataclass(frozen=True)
 class Workload:
+    """Lines of noise, for which the speed is that of real ones."""
+
     size: tuple[int, int]
     classes: int
     label_length: int
     gpu_batch: int
     cpu_batch: int
     ours: dict[str, Any]
-    openocr: dict[str, Any] | None  # None stands for pix2tex.
-
-    @property
-    def batch(self) -> int:
-        return self.gpu_batch if ON_GPU else self.cpu_batch
+    openocr: dict[str, Any]
 
 
 _LARGE = {"dims": [192, 256, 512], "depths": [6, 6, 9], "heads": [6, 8, 16]}
@@ -57,68 +59,141 @@ WORKLOADS = {
         {"prenorm": False, "out_channels": 96, "out_char_num": 40},
     ),
     "Ten": Workload((32, 100), 37, 8, 512, 16, {"name": "svtr-tiny"}, {"prenorm": False}),
-    "F": Workload(
-        (48, 288), 8000, 56, 64, 16,
-        {"name": "vit", "tokenizer": "characters", "label_smoothing": 0}, None,
-    ),
 }  # fmt: skip
+FORMULAS = "F"  # Real ones, by bucket, against pix2tex.
 
 
-def ours(work: Workload, overrides: list[str], folder: Path) -> float:
-    alphabet = [chr(0x4E00 + index) for index in range(work.classes - 1)]
-    (folder / "dictionary.txt").write_text("\n".join(alphabet), encoding="utf-8")
-    noise, rows = np.random.default_rng(0), []
-    for index in range(4 * work.batch):
-        Image.fromarray(noise.integers(0, 256, (*work.size, 3), np.uint8)).save(
-            folder / f"{index}.png"
-        )
-        rows.append(f"{index}.png\t{''.join(random.sample(alphabet, work.label_length))}")
-    (folder / "labels.txt").write_text("\n".join(rows), encoding="utf-8")
-    data = {"train": "labels.txt", "val": "labels.txt", "dictionary": "dictionary.txt"}
-    config = {
-        "model": work.ours | {"image": {"sizes": [list(work.size)]}},
-        "data": data | {"augment": "none"},
-        "train": {"batch_size": work.batch},
-        "cluster": {"workers": 1},
-    }
-    (folder / "config.yaml").write_text(yaml.safe_dump(config))
-    command = [sys.executable, "-m", "raytrain_ocr", "bench", "config.yaml", *overrides, "--json"]
-    printed = subprocess.check_output([*command, f"--seconds={SECONDS}"], cwd=folder)
-    return float(json.loads(printed)["samples_per_second"])
+def against_peer(name: str, options: Options, **env: str) -> str:
+    return _compared(apart(_ours, name, options, **env), apart(_theirs, name, options, **env))
 
 
-def theirs(work: Workload) -> float:
+def on_two_cores(options: Options) -> str:
+    ours, theirs = (apart(side, "Tzh", options, **TWO_CORES) for side in (_ours, _theirs))
+    work, peak = apart(_products, "Tzh", options, **TWO_CORES)
+    return (
+        f"{_compared(ours, theirs)}; its {work / 1e9:.1f} GFLOP a sample alone, at the "
+        f"{peak / 1e9:.0f} GFLOP/s of a large product, would give {peak / work / theirs[0]:.2f}x"
+    )
+
+
+def bare_step(config: Config) -> tuple[Callable[[Batch], object], Callable[[int], Batch]]:
+    """The update as training runs it, but without augmentation, and the batch of each step."""
+    config = with_values(config, {"data.augment": "none"})
+    setup, steps = set_up(config, _plan(config), None, Group(DEVICE)), count()
+
+    def update(batch: Batch) -> None:
+        setup.update(batch, next(steps), 1e-4)
+        for note in setup.take_notes():  # Of a fast path that has given way.
+            print(note, file=sys.stderr)
+
+    return update, setup.loader.batch
+
+
+def _compared(ours: tuple[float, int], theirs: tuple[float, int]) -> str:
+    return (
+        f"{ours[0] / theirs[0]:.2f}x: {ours[0]:,.1f} against {theirs[0]:,.1f} samples/s, "
+        f"in {ours[1] / 2**30:.1f} against {theirs[1] / 2**30:.1f} GiB"
+    )
+
+
+def _ours(name: str, options: Options) -> tuple[float, int]:
+    update, batch_of = bare_step(_config(name, options))
+    batches = [batch_of(step) for step in _steps(name)]
+    return _measure(update, batches, sum(batch.samples for batch in batches), options)
+
+
+def _theirs(name: str, options: Options) -> tuple[float, int]:
     torch.backends.cudnn.benchmark = True
-    images = torch.randn(work.batch, 3 if work.openocr else 1, *work.size, device=DEVICE)
-    ids = torch.randint(3, work.classes, (work.batch, work.label_length + 2), device=DEVICE)
-    lengths = torch.full((work.batch,), work.label_length, device=DEVICE)
-    loss: Callable[[], torch.Tensor]
-    if work.openocr:
-        model, ctc = openocr_svtr(work.openocr | {"img_size": work.size}, work.classes)
-        loss = lambda: ctc(model(images), (images, ids, lengths))["loss"]  # noqa: E731
+    config = _config(name, options)
+    plan = _plan(config)
+    loader, batches = plan.loader(config.train.batch_size, Group(DEVICE)), []
+    for step in _steps(name):
+        ((images, labels, *_),) = loader.batch(step).parts
+        floats = plan.model.normalize(images).permute(0, 3, 1, 2).contiguous()
+        batches.append((floats, labels.ids[:, : int(labels.lengths.max())], labels.lengths))
+    classes = plan.model.vocab.classes
+    if name == FORMULAS:
+        model = pix2tex_vit(num_tokens=classes)
+        batches = [(images, F.pad(ids, (1, 1)), lengths) for images, ids, lengths in batches]
+
+        def loss(images: torch.Tensor, ids: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+            written = torch.arange(ids.shape[1], device=DEVICE) < lengths[:, None] + 2
+            return model(images, ids, mask=written)
     else:
-        model = pix2tex_vit()
-        loss = lambda: model(images, ids, mask=torch.ones_like(ids, dtype=torch.bool))  # noqa: E731
+        work = WORKLOADS[name]
+        model, ctc = openocr_svtr(work.openocr | {"img_size": work.size}, classes)
+
+        def loss(images: torch.Tensor, ids: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+            return ctc(model(images), (images, ids, lengths))["loss"]
+
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 
-    def step() -> None:
+    def update(batch: tuple[torch.Tensor, ...]) -> None:
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
-            value = loss()
+            value = loss(*batch)
         value.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    return work.batch * calls_per_second(step, SECONDS, warm_up=10 if ON_GPU else 2)
+    return _measure(update, batches, sum(len(batch[0]) for batch in batches), options)
 
 
-if __name__ == "__main__":
-    print("| Workload | Batch | Peer, samples/s | Ours | Ratio |\n|---|---|---|---|---|")
-    for name in [argument for argument in sys.argv[1:] if "=" not in argument] or WORKLOADS:
+def _measure(
+    update: Callable[[Any], object], batches: list[Any], samples: int, options: Options
+) -> tuple[float, int]:
+    """Samples a second over whole rounds of the batches, and the peak of memory."""
+    seconds, warm_up = (0, 0) if options.tiny else (SECONDS, 10 if ON_GPU else 2)
+    rounds = calls_per_second(lambda: [update(batch) for batch in batches], seconds, warm_up)
+    return samples * rounds, peak_memory_bytes(DEVICE)
+
+
+def _products(name: str, options: Options) -> tuple[float, float]:
+    """The operations a sample in our matrix products and convolutions, and this CPU's best rate."""
+
+    def attention(query: torch.Size, key: torch.Size, *_: object, **__: object) -> int:
+        return 3 * 4 * query.numel() * key[2]  # The backward pass has twice the forward's.
+
+    update, batch_of = bare_step(with_values(_config(name, options), {"train.compile": False}))
+    uncounted = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
+    with FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
+        update(batch := batch_of(0))
+    square = torch.randn(2048, 2048)
+    best = max(calls_per_second(lambda: square @ square, 0, warm_up=0) for _ in range(10))
+    return counter.get_total_flops() / batch.samples, 2 * 2048**3 * best
+
+
+def _steps(name: str) -> range:
+    return range(32 if name == FORMULAS and ON_GPU else 1)
+
+
+def _plan(config: Config) -> Plan:
+    return make_plan(config, pack_data(config, packs_folder(config)))
+
+
+def _config(name: str, options: Options) -> Config:
+    if name == FORMULAS:
+        model: dict[str, Any] = {"name": "vit", "label_smoothing": 0}
+        batch, lists = 64 if ON_GPU else 16, options.lists("formulas")
+    else:
         work = WORKLOADS[name]
-        with tempfile.TemporaryDirectory() as folder:
-            own = ours(work, [argument for argument in sys.argv if "=" in argument], Path(folder))
-        peer = theirs(work)
-        torch.cuda.empty_cache()
-        print(
-            f"| {name} | {work.batch} | {peer:,.1f} | {own:,.1f} | {own / peer:.2f} |", flush=True
-        )
+        model = work.ours | {"image": {"sizes": [work.size]}}
+        batch, lists = work.gpu_batch if ON_GPU else work.cpu_batch, _noise(name, options)
+    size = 2 if options.tiny else batch
+    config = {"storage": str(options.scratch), "model": model, "train": {"batch_size": size}}
+    return load_config(config, [*as_overrides(lists), *options.overrides])
+
+
+def _noise(name: str, options: Options) -> dict[str, str]:
+    work, folder = WORKLOADS[name], options.scratch / name
+    labels, dictionary = folder / "labels.txt", folder / "dictionary.txt"
+    if not folder.exists():
+        folder.mkdir()
+        alphabet = [chr(0x4E00 + index) for index in range(work.classes - 1)]
+        dictionary.write_text("\n".join(alphabet), encoding="utf-8")
+        noise, rows = np.random.default_rng(0), []
+        for index in range(work.gpu_batch):
+            pixels = noise.integers(0, 256, (*work.size, 3), np.uint8)
+            Image.fromarray(pixels).save(folder / f"{index}.png")
+            rows.append(f"{index}.png\t{''.join(random.sample(alphabet, work.label_length))}")
+        labels.write_text("\n".join(rows), encoding="utf-8")
+    return {"data.train": str(labels), "data.val": str(labels), "data.dictionary": str(dictionary)}
