@@ -51,8 +51,11 @@ class Findings:
         if edits := Levenshtein.editops(wanted, got):
             self.misreadings.append(Misreading(row, text, prediction.confidence, len(edits)))
             self.confusions.update(
-                ("" if kind == "insert" else wanted[i], "" if kind == "delete" else got[j])
-                for kind, i, j in edits.as_list()
+                (
+                    "" if edit.tag == "insert" else wanted[edit.src_pos],
+                    "" if edit.tag == "delete" else got[edit.dest_pos],
+                )
+                for edit in edits
             )
 
     @cached_property
