@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import draw, encoded
 
 from raytrain_ocr import InputError, load_config
-from raytrain_ocr.config.schema import SourceConfig
+from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.formats import open_source, read_samples
 from raytrain_ocr.location import Location
 
