@@ -143,3 +143,16 @@ def test_a_missing_extra_is_named(files, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(InputError, match=r"pip install onnxruntime$"):
         Reader(files["svtr"])
+
+
+def test_a_lexicon_and_ngrams_given_after_training_travel_in_the_file(tmp_path):
+    (tmp_path / "words.txt").write_text("abb\nc1\n")
+    (tmp_path / "corpus.txt").write_text("abc1\nabc2\nabcc\n")
+    lexicon, corpus = f"data.lexicon={tmp_path}/words.txt", f"data.corpus={tmp_path}/corpus.txt"
+    exporting.export(RUNS / "svtr", tmp_path / "model.onnx", [lexicon, corpus, "model.ngram=3"])
+    (tmp_path / "words.txt").unlink()
+    steered, plain = (Reader(tmp_path / "model.onnx", [f"model.beam={n}"]) for n in ("auto", 1))
+    assert [reader.read([draw("abc")])[0].text for reader in (steered, plain)] == ["abb", "abc"]
+    assert steered.model.vocab.encode("abc") in steered.model.language.ngrams.grams.tolist()
+    with pytest.raises(InputError, match=r"need both model\.ngram"):
+        Reader(RUNS / "svtr", [corpus])

@@ -32,10 +32,7 @@ def every_reading(logits):
 def read(frames, ngrams=None, lexicon=None, **settings):
     """Each frame gives its characters' probabilities; `_` is the blank."""
     rows = [[frame.get(token, 1e-12) for token in ("_", *VOCAB.tokens)] for frame in frames]
-    language = Language()
-    language.ngrams, language.lexicon = ngrams, lexicon
-    stored = Language()
-    stored.load(language.tensors(), VOCAB)
+    stored = Language.stored(Language(ngrams, lexicon).tensors(), VOCAB)
     config = load_config({"model": SMALL_SVTR | settings}).model
     return read_logits(torch.tensor([rows]).log(), config, VOCAB, stored)[0]
 

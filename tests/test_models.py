@@ -13,7 +13,7 @@ from raytrain_ocr.data.canvas import place
 from raytrain_ocr.data.images import decode
 from raytrain_ocr.data.loader import MicroBatch
 from raytrain_ocr.models import build_model
-from raytrain_ocr.models.ctc import best_path, classified_losses, ctc_losses, frames_needed
+from raytrain_ocr.models.ctc import classified_losses, ctc_losses, frames_needed
 from raytrain_ocr.models.layers import Attention, LocalAttention, Repeated
 from raytrain_ocr.training import compiling
 from raytrain_ocr.training.muon import Muon
@@ -103,9 +103,6 @@ def test_ctc_equals_the_sum_over_every_path():
         loss = ctc_losses(logits, Labels.of([list(label)], [True]))
         assert math.exp(-loss) == pytest.approx(probabilities.get(label, 0), rel=1e-4)
         assert (frames_needed(list(label)) <= 4) == (label in probabilities)
-    vocab = Vocabulary(("a", "b"))
-    (read,) = best_path(logits, vocab)
-    assert read.confidence == pytest.approx(probabilities[tuple(vocab.encode(read.text))], rel=1e-4)
 
 
 @pytest.mark.parametrize("texts", [[[], [7, 7, 1000], [3] * 4], [[1, 2]] * 3, [[9] * 5] * 3])

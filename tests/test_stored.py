@@ -9,7 +9,7 @@ from support import fitting, packed
 
 from raytrain_ocr import Reader, load_config
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.identity import Resumption, claim
+from raytrain_ocr.orchestration.identity import Resumption, claim, with_defaults_of
 from raytrain_ocr.orchestration.trials import stored_trials
 
 STORED = Path(__file__).parent / "stored/v1"
@@ -21,12 +21,12 @@ def test_a_stored_run_reads_its_stored_shards_and_resumes(tmp_path, monkeypatch,
     assert Reader(f"runs/{family}").evaluate("shards")["accuracy"] == 1
 
     record = json.loads(Path(f"runs/{family}/run.json").read_text())
-    config = load_config(record["config"], ["train.steps=301"])
+    # As the command of that time gives it: the keys that came later are at today's defaults.
+    run = Location.of(f"runs/{family}")
+    config = with_defaults_of(run, load_config(record["config"], ["train.steps=301"]))
     longer = Resumption(begun=True, may_change=("train.steps",))
-    assert (
-        claim(Location.of(f"runs/{family}"), config, packed(config).digests(), longer)
-        == record["id"]
-    )
+    assert claim(run, config, packed(config).digests(), longer) == record["id"]
+    assert with_defaults_of(run, load_config(record["config"], ["train.steps=301"])) == config
     opening, last = fitting(config)
     assert (opening.step, last.status, last.metrics["val/accuracy"]) == (300, "finished", 1)
 

@@ -48,7 +48,10 @@ def evaluate(
 def predict(
     checkpoint: Model,
     images: Annotated[list[str], typer.Argument(help="Images, folders of them, or .npy arrays.")],
-    beam: Annotated[int | None, typer.Option(help="Beam width, for a ViT.")] = None,
+    beam: Annotated[int | None, typer.Option(help="Beam width; 1 is the fastest.")] = None,
+    lexicon: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Read only these words, with an SVTR.")
+    ] = None,
     as_csv: Annotated[
         bool, typer.Option("--csv", help="Print CSV that is safe to open in a spreadsheet.")
     ] = False,
@@ -61,7 +64,8 @@ def predict(
         from raytrain_ocr.inference.reader import Reader, image_files
 
         files = image_files(images)
-        reader = Reader(checkpoint, [f"model.beam={beam}"] if beam else [])
+        settings = {"model.beam": beam, "data.lexicon": lexicon}
+        reader = Reader(checkpoint, [f"{key}={value}" for key, value in settings.items() if value])
         with reading_output.progress() as watch:
             read = reader.read(files, watch)
         rows = [{"image": file, **found._asdict()} for file, found in zip(files, read, strict=True)]

@@ -9,7 +9,6 @@ from raytrain_ocr.config.schema import Config
 # The defaults of format 1 that have changed since, or what it did before a key existed.
 EARLIER_DEFAULTS: dict[str, Any] = {
     "model.ngram": 0,
-    "data.augment": "light",
     "data.synthetic_style": "plain",
 }
 

@@ -93,7 +93,7 @@ class Loader:
     def _joined(self, rows: Rows, draws: np.ndarray) -> dict[int, tuple[np.ndarray, Size, list]]:
         if self.joiner is None:
             return {}
-        chosen = np.flatnonzero(draws[:, 0] < self.joiner.share)
+        chosen = np.flatnonzero(draws[:, 0] < self.joiner.share).tolist()
         return {i: pair for i in chosen if (pair := self.joiner.join(rows[i], draws[i, 1:]))}
 
 

@@ -1,5 +1,6 @@
 """Writes a checkpoint as one ONNX file, once the file has shown that it reads the same."""
 
+import base64
 import json
 import logging
 import math
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 
@@ -83,6 +85,7 @@ def to_onnx(model: Svtr | Vit) -> bytes:
         "format_version": FORMAT_VERSION,
         "tokens": model.vocab.tokens,
         "model": model.config.model_dump(mode="json"),
+        "language": base64.b64encode(safetensors.torch.save(model.language.tensors())).decode(),
     }
     graph.metadata_props.add(key=METADATA, value=json.dumps(about))
     return bytes(graph.SerializeToString())

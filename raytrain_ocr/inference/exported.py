@@ -1,5 +1,6 @@
 """An exported model, on ONNX Runtime."""
 
+import base64
 import json
 import os
 from importlib.util import find_spec
@@ -7,16 +8,18 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from numpy.typing import NDArray
 
 from raytrain_ocr.checkpoint import check_format
-from raytrain_ocr.config import SvtrConfig
+from raytrain_ocr.config import ImageConfig, SvtrConfig
 from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.data.batch import Images
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
-from raytrain_ocr.models.ctc import best_path
+from raytrain_ocr.models.ctc_search import read_logits
+from raytrain_ocr.models.language import Language
 from raytrain_ocr.models.recognizer import Prediction
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
@@ -47,11 +50,16 @@ class Exported:
             self.config = stored_config({"model": about["model"]})
             model = self.config.model
             self.vocab = Vocabulary(tuple(about["tokens"]), model.tokenizer, model.direction)
+            tensors = safetensors.torch.load(base64.b64decode(about["language"]))
+            self.language = Language.stored(tensors, self.vocab)
         except (ValueError, KeyError, TypeError):
             raise InputError(
                 f"{file} lacks the dictionary and preprocessing that `raytrain-ocr export` stores."
             ) from None
-        self.image = model.image
+
+    @property
+    def image(self) -> ImageConfig:
+        return self.config.model.image
 
     @classmethod
     def open(cls, file: Location) -> "Exported":
@@ -66,7 +74,9 @@ class Exported:
     def read(self, images: Images) -> list[Prediction]:
         if isinstance(self.config.model, SvtrConfig):
             (logits,) = self.run(images)
-            return best_path(torch.from_numpy(logits), self.vocab)
+            return read_logits(
+                torch.from_numpy(logits), self.config.model, self.vocab, self.language
+            )
         tokens, log_probabilities = self.run(images)
         return [
             Prediction(self.vocab.decode(takewhile(lambda index: index != BLANK, ids)), confidence)

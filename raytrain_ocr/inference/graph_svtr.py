@@ -4,13 +4,11 @@ from copy import deepcopy
 
 import onnx
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raytrain_ocr.data.batch import Images
 from raytrain_ocr.inference.tracing import image_inputs, trace
 from raytrain_ocr.models.layers import Block, LocalAttention, attend, split_heads
-from raytrain_ocr.models.rectifier import _GLANCE, Rectifier
 from raytrain_ocr.models.svtr import Svtr
 
 
@@ -23,8 +21,6 @@ class _Logits(nn.Module):
     def __init__(self, model: Svtr) -> None:
         super().__init__()
         self.model = model = deepcopy(model)
-        if isinstance(model.rectifier, Rectifier):
-            model.rectifier = _AnyBatchRectifier(model.rectifier)
         for block in list(model.modules()):
             if isinstance(block, Block) and isinstance(block.mixer, LocalAttention):
                 block.mixer = _MaskedAttention(block.mixer)
@@ -66,22 +62,3 @@ class _MaskedAttention(nn.Module):
         allowed = (rows[:, None, :, None] & columns[:, None]).flatten(2).flatten(0, 1)
         query, key, value = split_heads(local.qkv(x.flatten(1, 2)), 3, local.heads)
         return local.proj(attend(query, key, value, allowed)).view(x.shape)
-
-
-class _AnyBatchRectifier(nn.Module):
-    """`Rectifier` without its care for training, which asks how large the batch is."""
-
-    def __init__(self, rectifier: Rectifier) -> None:
-        super().__init__()
-        self.rectifier = rectifier
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        own, image = self.rectifier, pixels.permute(0, 3, 1, 2)
-        x = F.interpolate(image, _GLANCE, mode="bilinear", align_corners=True)
-        for index, convolution in enumerate(own.convolutions):
-            x = F.relu(convolution(F.max_pool2d(x, 2) if index else x))
-        hidden = F.relu(own.norm(own.hidden(x.flatten(1))))
-        sources = own.spline @ own.points(0.1 * hidden).unflatten(1, (-1, 2))
-        grid = (2 * sources.clamp(0, 1) - 1).unflatten(1, own.config.size)
-        straight = F.grid_sample(image, grid, align_corners=own.config.align_corners)
-        return straight.permute(0, 2, 3, 1)

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
-from raytrain_ocr.config import Config, flatten, with_overrides, with_values
+from raytrain_ocr.checkpoint import LANGUAGE, WEIGHTS, Checkpoint
+from raytrain_ocr.config import Config, SvtrConfig, flatten, with_overrides, with_values
 from raytrain_ocr.data.batch import stack
 from raytrain_ocr.data.canvas import Size, buckets_of, place
 from raytrain_ocr.data.images import (
@@ -26,6 +26,7 @@ from raytrain_ocr.data.images import (
     to_pixels,
 )
 from raytrain_ocr.data.store import ImageStore
+from raytrain_ocr.data.text_files import read_corpus, read_lexicon
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.evaluate import BATCH_SIZE, evaluate
 from raytrain_ocr.inference.exported import Exported, is_exported
@@ -35,6 +36,7 @@ from raytrain_ocr.inference.survey import opened
 from raytrain_ocr.location import Location
 from raytrain_ocr.metrics import PROTOCOLS
 from raytrain_ocr.models import build_model
+from raytrain_ocr.models.language import Language
 from raytrain_ocr.models.recognizer import Prediction, Recognizer
 
 log = logging.getLogger(__name__)
@@ -49,9 +51,14 @@ _OF_THE_TRAINING_FILES = {
     "data.format": None,
     "data.columns": None,
     "data.encoding": "utf-8",
+    "data.dictionary_encoding": "utf-8",
+    "data.corpus": None,
+    "data.lexicon": None,
 }
-_SETTINGS = {*_OF_THE_TRAINING_FILES, "model.beam", "model.image.scale", "cluster.device"}
-_OF_THE_GRAPH = {"model.beam", "cluster.device"}
+_SETTINGS = {
+    *_OF_THE_TRAINING_FILES,
+    *("model.beam", "model.ngram", "model.ngram_weight", "model.image.scale", "cluster.device"),
+}
 
 
 class Reader:
@@ -59,22 +66,11 @@ class Reader:
 
     def __init__(self, checkpoint: str | os.PathLike[str], overrides: Iterable[str] = ()) -> None:
         self.source = os.fspath(checkpoint)
-        self.model: Recognizer | Exported
-        if is_exported(checkpoint) and not Location.of(checkpoint).is_folder():
-            self.model = Exported.open(Location.of(checkpoint))
-            stored = with_values(self.model.config, {"cluster.device": "cpu"})
-            self.config = _changed(stored, overrides, _SETTINGS - _OF_THE_GRAPH, "export")
-            self.model.image = self.config.model.image
-            return
-        found = Checkpoint.find(checkpoint)
-        stored = with_values(found.config, _OF_THE_TRAINING_FILES | {"cluster.device": "auto"})
-        self.config = _changed(stored, overrides, _SETTINGS, "training")
-        if self.config.cluster.device == "gpu" and not torch.cuda.is_available():
-            raise InputError("cluster.device is gpu, but PyTorch finds no GPU on this machine.")
-        on_gpu = self.config.cluster.device != "cpu" and torch.cuda.is_available()
-        self.model = build_model(self.config.model, found.vocab).eval()
-        self.model.load_state_dict(found.tensors(WEIGHTS))
-        self.model.to("cuda" if on_gpu else "cpu")
+        exported = is_exported(checkpoint) and not Location.of(checkpoint).is_folder()
+        self.config, self.model = (_exported if exported else _trained)(checkpoint, overrides)
+        texts, words = read_corpus(self.config.data), read_lexicon(self.config.data)
+        language = self.model.language.taught(self.config.model, texts, words, self.model.vocab)
+        self.model.language = language
 
     def read(self, images: Iterable[ImageLike], watch: Watch | None = None) -> list[Prediction]:
         """Files, their bytes, Pillow images, or uint8 arrays in grey, RGB or RGBA; in order."""
@@ -143,6 +139,33 @@ class Reader:
         yield from waiting.values()
 
 
+def _trained(
+    place: str | os.PathLike[str], overrides: Iterable[str]
+) -> tuple[Config, Recognizer | Exported]:
+    found = Checkpoint.find(place)
+    stored = with_values(found.config, _OF_THE_TRAINING_FILES | {"cluster.device": "auto"})
+    config = _changed(stored, overrides, _SETTINGS, "training")
+    if config.cluster.device == "gpu" and not torch.cuda.is_available():
+        raise InputError("cluster.device is gpu, but PyTorch finds no GPU on this machine.")
+    on_gpu = config.cluster.device != "cpu" and torch.cuda.is_available()
+    model = build_model(config.model, found.vocab).eval()
+    model.load_state_dict(found.tensors(WEIGHTS))
+    if LANGUAGE in found.checksums:
+        model.language = Language.stored(found.tensors(LANGUAGE), found.vocab)
+    return config, model.to("cuda" if on_gpu else "cpu")
+
+
+def _exported(
+    place: str | os.PathLike[str], overrides: Iterable[str]
+) -> tuple[Config, Recognizer | Exported]:
+    model = Exported.open(Location.of(place))
+    stored = with_values(model.config, {"cluster.device": "cpu"})
+    in_the_graph = set() if isinstance(stored.model, SvtrConfig) else {"model.beam"}
+    settings = _SETTINGS - in_the_graph - {"cluster.device"}
+    model.config = _changed(stored, overrides, settings, "export")
+    return model.config, model
+
+
 def _changed(stored: Config, overrides: Iterable[str], settings: set[str], event: str) -> Config:
     config = with_overrides(stored, overrides)
     before, after = flatten(stored.model_dump()), flatten(config.model_dump())
@@ -151,6 +174,10 @@ def _changed(stored: Config, overrides: Iterable[str], settings: set[str], event
             f"{fixed[0]} cannot change after {event}. "
             f"These can: {', '.join(sorted(settings & set(after)))}."
         )
+    order = after.get("model.ngram")
+    wants_new = config.data.corpus or order not in (0, before.get("model.ngram"))
+    if wants_new and not (order and config.data.corpus):
+        raise InputError("New n-grams need both model.ngram, such as 6, and text in data.corpus.")
     return config
 
 

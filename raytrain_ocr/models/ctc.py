@@ -1,8 +1,7 @@
-"""CTC: its loss, its limit on a label's length, and best-path decoding."""
+"""CTC's loss, and its limit on a label's length."""
 
 import operator
 from functools import cache
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -10,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raytrain_ocr.data.batch import Labels
-from raytrain_ocr.models.recognizer import Prediction
-from raytrain_ocr.vocab import BLANK, Vocabulary
+from raytrain_ocr.vocab import BLANK
 
 # Above this, most of the time of PyTorch's loss on a CPU goes to classes that no label holds.
 _MANY_CLASSES = 1000
@@ -126,12 +124,3 @@ def _plain_losses(logits: Tensor, labels: Labels, skip_unalignable: bool) -> Ten
     return F.ctc_loss(
         log_probs, labels.ids, frames, labels.lengths, BLANK, "none", skip_unalignable
     )
-
-
-def best_path(logits: Tensor, vocab: Vocabulary) -> list[Prediction]:
-    # Only indices and one number a sample leave the device, however many classes there are.
-    paths = logits.argmax(2).tolist()
-    readings = [[index for index, _ in groupby(path) if index != BLANK] for path in paths]
-    labels = Labels.of(readings, [True] * len(readings)).to(logits.device)
-    confidences = ctc_losses(logits, labels).neg().exp().nan_to_num(0).clamp(max=1).tolist()
-    return [Prediction(vocab.decode(ids), p) for ids, p in zip(readings, confidences, strict=True)]

@@ -4,12 +4,14 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain, islice, pairwise
 
 import torch
 from torch import Tensor
 
+from raytrain_ocr.config import ModelConfig, SvtrConfig
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
@@ -36,7 +38,7 @@ class Ngrams:
         lines = ((BLANK,) * (order - 1) + ids + (BLANK,) for ids in _encoded(texts, vocab))
         grams = (line[i : i + order] for line in lines for i in range(len(line) - order + 1))
         counts = sightings = Counter(islice(grams, MAX_TOKENS))
-        shares = {}
+        shares: dict[Ids, float] = {}
         for padding in range(order):
             totals = _summed(counts, slice(-1))
             shares |= {
@@ -108,25 +110,35 @@ class Lexicon:
         return index < len(self._words) and self._words[index][: len(begun)] == begun
 
 
+@dataclass(frozen=True)
 class Language:
-    """Both, or neither. A checkpoint stores them as tensors."""
+    ngrams: Ngrams | None = None
+    lexicon: Lexicon | None = None
 
-    def __init__(self) -> None:
-        self.ngrams: Ngrams | None = None
-        self.lexicon: Lexicon | None = None
-
-    def __deepcopy__(self, memo: object) -> "Language":
-        return self  # It is large, and training never changes it.
+    @classmethod
+    def stored(cls, tensors: dict[str, Tensor], vocab: Vocabulary) -> "Language":
+        grams, shares, words = map(tensors.get, ("grams", "shares", "lexicon"))
+        return cls(
+            None if grams is None or shares is None else Ngrams(grams, shares, vocab.classes),
+            None if words is None else Lexicon(words, vocab.ids.get(" ")),
+        )
 
     def tensors(self) -> dict[str, Tensor]:
         stored = {"grams": self.ngrams.grams, "shares": self.ngrams.shares} if self.ngrams else {}
         return stored | ({"lexicon": self.lexicon.ids} if self.lexicon else {})
 
-    def load(self, tensors: dict[str, Tensor], vocab: Vocabulary) -> None:
-        if "grams" in tensors:
-            self.ngrams = Ngrams(tensors["grams"], tensors["shares"], vocab.classes)
-        if "lexicon" in tensors:
-            self.lexicon = Lexicon(tensors["lexicon"], vocab.ids.get(" "))
+    def taught(
+        self, config: ModelConfig, texts: list[str], words: list[str], vocab: Vocabulary
+    ) -> "Language":
+        """With n-grams of `texts` and a lexicon of `words`, each in place of its own if given."""
+        order = config.ngram if isinstance(config, SvtrConfig) else 0
+        ngrams = Ngrams.count(texts, order, vocab) if texts and order else self.ngrams
+        return Language(
+            ngrams if order else None, Lexicon.of(words, vocab) if words else self.lexicon
+        )
+
+    def __deepcopy__(self, memo: object) -> "Language":
+        return self  # It is large, and never changes.
 
 
 def _encoded(texts: Iterable[str], vocab: Vocabulary) -> Iterator[Ids]:

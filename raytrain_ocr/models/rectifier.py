@@ -36,7 +36,8 @@ class Rectifier(nn.Module):
             x = F.relu(convolution(F.max_pool2d(x, 2) if index else x))
         # Half precision would move the points by whole pixels.
         with torch.autocast(pixels.device.type, enabled=False):
-            self.norm.training &= len(x) > 1  # One sample has no variance.
+            if self.training and len(x) == 1:  # One sample has no variance.
+                self.norm.eval()
             hidden = F.relu(self.norm(self.hidden(x.flatten(1).float())))
             sources = self.spline @ self.points(0.1 * hidden).unflatten(1, (-1, 2))
             grid = (2 * sources.clamp(0, 1) - 1).unflatten(1, self.config.size)

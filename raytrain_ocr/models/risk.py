@@ -19,7 +19,8 @@ def risk_losses(logits: Tensor, labels: Labels) -> Tensor:
         tuple(ids[:length])
         for ids, length in zip(labels.ids.tolist(), labels.lengths.tolist(), strict=True)
     ]
-    readings, distances, listed = [], [], []
+    readings: list[list[int]] = []
+    distances, listed = [], []
     for truth, found in zip(truths, n_best(logits, READINGS), strict=True):
         own = [truth, *(reading for reading in found if reading != truth)][:READINGS]
         listed += [True] * len(own) + [False] * (READINGS - len(own))

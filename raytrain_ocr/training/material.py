@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from raytrain_ocr.config import Config, SvtrConfig
+from raytrain_ocr.config import Config
 from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.dataset import Rows, Split
 from raytrain_ocr.data.splits import MAX_LABELS_IMITATED, PackedData
 from raytrain_ocr.data.store import ImageStore
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.models.language import Language, Lexicon, Ngrams
+from raytrain_ocr.models.language import Language
 from raytrain_ocr.models.recognizer import Recognizer
 
 
@@ -57,12 +57,8 @@ def _examined(model: Recognizer, config: Config, data: PackedData) -> Material:
     notes = [f"Left out of training:\n{found.describe()}"] if found.problems else []
     notes += _check_validation(model, train, val)
 
-    language = Language()
-    if isinstance(config.model, SvtrConfig) and config.model.ngram:
-        texts = [*train.distinct_labels(MAX_LABELS_IMITATED), *data.corpus]
-        language.ngrams = Ngrams.count(texts, config.model.ngram, data.vocab)
-    if data.lexicon:
-        language.lexicon = Lexicon.of(data.lexicon, data.vocab)
+    texts = [*train.distinct_labels(MAX_LABELS_IMITATED), *data.corpus]
+    language = Language().taught(config.model, texts, data.lexicon, data.vocab)
     images, val_images = (
         ImageStore(split.dataset, model.image, config.data.cache_gib * 2**30)
         for split in (train, val)

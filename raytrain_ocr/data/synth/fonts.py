@@ -63,7 +63,8 @@ def load(file: Path) -> Font | None:
     try:
         face = FT2Font(str(file))
         codes = face.get_charmap()
-        if not face.scalable or not _NAMES_OF_A.fullmatch(face.get_glyph_name(codes.get(97, 0))):
+        name_of_a = face.get_glyph_name(face.get_char_index(ord("a")))
+        if not face.scalable or not _NAMES_OF_A.fullmatch(name_of_a):
             return None
     except (OSError, RuntimeError):
         return None

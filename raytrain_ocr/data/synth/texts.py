@@ -62,7 +62,7 @@ class Writer:
         return " ".join(self._random_word(chance) for _ in range(count))
 
     def _in_any_case(self, label: str, chance: random.Random) -> str:
-        shown = chance.choice([str, str, str, str.title, str.title, str.swapcase])(label)
+        shown = chance.choice([label] * 3 + [label.title()] * 2 + [label.swapcase()])
         return shown if self._fold(shown) == label else label
 
 

@@ -61,4 +61,4 @@ def _drawn(text: str, font: Font, shaped: bool) -> tuple[Ink, float]:
     advance = face.getlength(text)
     image = Image.new("L", (int(advance) + EM, HEIGHT))
     ImageDraw.Draw(image).text((EM // 2, BASELINE), text, 255, face, anchor="ls")
-    return np.asarray(image, np.float32) / 255, advance
+    return np.asarray(image, np.float32) / np.float32(255), advance

@@ -93,8 +93,9 @@ def _coloured(
         shading = _resized(noise.uniform(0.7, 1.2, (2, 4)).astype(np.float32), *ink.shape)
         pixels = (paper + ink[..., None] * (pen - paper)) * shading[..., None]
     else:
-        paper = chance.choice([255, chance.uniform(170, 255)])
-        pixels = paper * (1 - ink * chance.uniform(0.3, 1.3))
+        pixels = chance.choice([255, chance.uniform(170, 255)]) * (
+            1 - ink * chance.uniform(0.3, 1.3)
+        )
     grain = chance.uniform(0, 0.15) * pixels.std() * noise.standard_normal(pixels.shape, np.float32)
     return Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8))
 
