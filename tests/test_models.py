@@ -63,7 +63,7 @@ def test_every_model_can_overfit_one_batch(name):
     pixels = [decode(encoded(draw(text)), model.image.channels) for text in texts]
     images = stack([place(image, (16, 32), model.image) for image in pixels])
     labels = Labels.of([model.vocab.encode(text) for text in texts], [True, True])
-    optimizer = build_optimizer(model, load_config({"optim": {"lr": 2e-4}}).optim)
+    optimizer = build_optimizer(model, load_config().optim, torch.tensor(2e-4))
     for step in range(1, 301):
         model.train()(images, labels).total.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
