@@ -31,7 +31,7 @@ class Breadth(NamedTuple):
     floor: float  # On a token's probability, and on a prefix's beside the best one's.
 
 
-PLAUSIBLE, POSSIBLE = Breadth(5, 2e-4), Breadth(16, 1e-9)
+PLAUSIBLE, POSSIBLE = Breadth(5, 2e-4), Breadth(16, 1e-30)
 
 
 def read_logits(

@@ -87,15 +87,15 @@ def _eroded(ink: Ink, chance: random.Random, noise: np.random.Generator) -> Ink:
 def _coloured(
     ink: Ink, chance: random.Random, noise: np.random.Generator, scene: bool
 ) -> Image.Image:
+    pixels: np.ndarray
     if scene:
         dark, light = noise.uniform(0, 100, 3), noise.uniform(110, 255, 3)
         paper, pen = chance.sample([dark, light], 2)
         shading = _resized(noise.uniform(0.7, 1.2, (2, 4)).astype(np.float32), *ink.shape)
         pixels = (paper + ink[..., None] * (pen - paper)) * shading[..., None]
     else:
-        pixels = chance.choice([255, chance.uniform(170, 255)]) * (
-            1 - ink * chance.uniform(0.3, 1.3)
-        )
+        white = chance.choice([255, chance.uniform(170, 255)])
+        pixels = white * (1 - ink * chance.uniform(0.3, 1.3))
     grain = chance.uniform(0, 0.15) * pixels.std() * noise.standard_normal(pixels.shape, np.float32)
     return Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8))
 
