@@ -1,4 +1,5 @@
-# The image for cluster/rayjob.yaml. In the project's folder: docker build -f cluster/Dockerfile .
+# The image for cluster/rayjob.yaml. In a checkout of raytrain-ocr:
+#   docker build -f cluster/Dockerfile .
 FROM python:3.11
 COPY pyproject.toml README.md /project/
 COPY raytrain_ocr /project/raytrain_ocr

@@ -15,6 +15,7 @@ from raytrain_ocr.config import Config
 from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import PARTIAL, Location
+from raytrain_ocr.run_ids import folder_meant_by
 from raytrain_ocr.vocab import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -63,8 +64,8 @@ class Checkpoint:
 
     @classmethod
     def find(cls, place: str | os.PathLike[str]) -> "Checkpoint":
-        """The checkpoint at `place` or, given the folder of a run or search, its best one."""
-        folder = Location.of(place)
+        """The checkpoint at `place` or, given a run's or search's folder or id, its best one."""
+        folder = folder_meant_by(place)
         if folder.name in (MANIFEST, WEIGHTS):
             folder = folder.parent
         if not (folder / "checkpoints").exists() and (folder / "search").exists():
@@ -82,7 +83,7 @@ class Checkpoint:
             return cls.open(step_folder(folder, newest.progress.best_step or step))
         raise InputError(
             f"There is no checkpoint at {folder}. Give a folder that holds {MANIFEST}, "
-            "or the folder of a run, a trial or a finished search."
+            "or the folder or MLflow run id of a run, a trial or a finished search."
         )
 
     def tensors(self, name: str) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """A file or folder, on a disk or on S3."""
 
 import os
+import re
 import shutil
 import time
 import uuid
@@ -20,7 +21,11 @@ S3 = "s3://"
 OUTAGE_SECONDS = 600
 PARTIAL = ".partial-"
 _DISK = fs.LocalFileSystem()
-_PASSING_ERRORS = ("NETWORK_CONNECTION", "SERVICE_UNAVAILABLE", "INTERNAL_FAILURE", "SLOW_DOWN")
+# Every read begins with a HEAD, whose answer has no body: Arrow then gives only the status.
+_PASSING_ERROR = re.compile(
+    r"AWS Error (NETWORK_CONNECTION|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|SLOW_DOWN|THROTTLING"
+    r"|REQUEST_TIMEOUT|UNKNOWN \(HTTP status (408|429|500|502|503|504)\))"
+)
 
 
 @dataclass(frozen=True)
@@ -156,7 +161,7 @@ class Location:
             try:
                 return action(system)
             except OSError as error:
-                passing = any(word in str(error) for word in _PASSING_ERRORS)
+                passing = _PASSING_ERROR.search(str(error))
                 if not (self.remote and passing) or time.monotonic() > deadline:
                     raise
                 time.sleep(2)
@@ -165,7 +170,7 @@ class Location:
 @cache
 def _bucket(name: str) -> fs.FileSystem:
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    endpoint = os.environ.get("AWS_ENDPOINT_URL")
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     system = fs.S3FileSystem(
         region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(name)),
         endpoint_override=endpoint,

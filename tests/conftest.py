@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from support import write_lines
+from support import small_config, write_lines
+
+from raytrain_ocr import run_ids
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -37,4 +39,29 @@ def cluster():
     from raytrain_ocr.orchestration.connection import connected
 
     with connected():
+        yield
+
+
+def sane_and_wild(storage, lines, workers):
+    space = {"optim.lr": {"grid": ["10000", "0.002"]}, "optim.momentum": {"uniform": [0.8, 0.9]}}
+    return small_config(
+        storage, lines, tune={"space": space, "trials": 2}, cluster__workers=workers,
+        train__log_every=8, train__steps=40,
+    )  # fmt: skip
+
+
+@pytest.fixture(scope="session")
+def searched(cluster, tmp_path_factory, lines):
+    """The storage and result of a real search of two one-worker trials, of which one diverges."""
+    from raytrain_ocr import tune
+
+    storage = tmp_path_factory.mktemp("searched")
+    return storage, tune(sane_and_wild(storage, lines, workers=1))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_run_ids(tmp_path_factory):
+    """Tests leave no notes in the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run_ids, "_THIS_MACHINE", str(tmp_path_factory.mktemp("home")))
         yield

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,6 +83,8 @@ def test_bench_measures(trained, tmp_path):
         (["train", "config.yaml", "data.train=absent.txt"], "absent.txt"),
         (["train", "config.yaml", "train.init_from=typo"], "no checkpoint at"),
         (["predict", "run", "config.yaml"], "config.yaml is not one of PNG"),
+        (["eval", "0" * 32, "config.yaml"], "STORAGE/000"),
+        (["init", "config.yaml"], "is a file"),
         (["ui", "--storage", "nowhere"], "holds no runs"),
     ],
 )
@@ -105,4 +108,6 @@ def test_a_search_whose_trials_all_diverge_says_so_and_exits_1(trained, tmp_path
     assert "All 2 trials diverged" in result.stderr
     printed = json.loads(result.stdout)
     assert printed["best"] is None
+    assert "Every trial diverged" in Path(printed["summary"]).read_text()
+    assert ".cc:" not in result.stderr  # Ray's own notes.
     assert [trial["status"] for trial in printed["trials"]] == ["diverged"] * 2

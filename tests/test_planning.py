@@ -12,7 +12,7 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.identity import Resumption, claim
 from raytrain_ocr.orchestration.lock import RunInUse, locked
 from raytrain_ocr.orchestration.preflight import _fault
-from raytrain_ocr.orchestration.resources import Layout, lay_out
+from raytrain_ocr.orchestration.resources import Layout, is_small, lay_out
 from raytrain_ocr.orchestration.space import Space
 from raytrain_ocr.orchestration.version import code_version
 
@@ -36,6 +36,32 @@ GPUS = [{"CPU": 4}, {"CPU": 24, "GPU": 4}, {"CPU": 24, "GPU": 4}]
 )
 def test_the_cluster_is_shared_out(cluster, nodes, trials, expected):
     assert lay_out(ClusterConfig(**cluster), nodes, trials) == expected
+
+
+@pytest.mark.parametrize(
+    ("cluster", "nodes", "trials", "concurrency", "expected"),
+    [
+        ({}, [{"CPU": 16, "GPU": 1}], 16, "auto", Layout(1, 4, 0.25, concurrency=4)),
+        ({}, [{"CPU": 16, "GPU": 1}], 3, "auto", Layout(1, 5, 0.33, concurrency=3)),
+        ({}, [{"CPU": 16, "GPU": 1}], 16, 1, Layout(1, 8, 1)),
+        ({}, [{"CPU": 2, "GPU": 1}], 16, "auto", Layout(1, 1, 0.5, concurrency=2)),
+        ({}, [{"CPU": 8, "GPU": 1, "memory": 7e9}], 16, "auto", Layout(1, 4, 0.5, concurrency=2)),
+        ({}, GPUS, 8, "auto", Layout(1, 6, 1, concurrency=8)),
+        ({}, GPUS, None, "auto", Layout(8, 6, 1)),
+        ({"workers": 2}, GPUS, 16, "auto", Layout(2, 6, 1, concurrency=4)),
+    ],
+)
+def test_small_trials_share_a_card(cluster, nodes, trials, concurrency, expected):
+    config = ClusterConfig(gpus_per_worker="auto", **cluster)
+    assert lay_out(config, nodes, trials, concurrency, small=True) == expected
+    assert lay_out(config, nodes, trials, concurrency).gpus == 1
+
+
+def test_a_trial_is_small_only_if_its_size_is_known():
+    assert is_small(load_config(), 5_000_000)
+    assert not is_small(load_config(), 20_000_000)
+    for change in ("train.micro_batch_size=256", "tune.space.model.name={choice: [svtr-large]}"):
+        assert not is_small(load_config({}, [change]), 5_000_000)
 
 
 def test_a_gpu_that_is_not_there_is_refused_with_the_numbers():

@@ -9,6 +9,7 @@ import time
 import pytest
 import ray
 import torch
+from conftest import sane_and_wild
 from mlflow import MlflowClient
 from support import FAMILIES, fitting, folder_of, packed, small_config, weights_at, write_lines
 
@@ -139,23 +140,22 @@ def test_a_run_is_interrupted_resumed_on_more_workers_and_recorded(tmp_path, lin
     assert Reader(downloaded).evaluate(lines)["cer"] == result.metrics["cer"]
 
     assert train(config) == result
+    (model,) = client.search_logged_models([run.info.experiment_id])
+    assert result.model_uri == f"models:/{model.model_id}"
     with pytest.raises(InputError, match=r"optim\.lr was 0\.01"):  # No step is left to apply it to.
         train(with_values(config, {"optim.lr": 0.5}))
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_a_search_tells_a_sane_rate_from_a_wild_one(tmp_path, lines, workers):
-    space = {"optim.lr": {"grid": ["10000", "0.002"]}}
-    config = small_config(
-        tmp_path, lines, tune__space=space, cluster__workers=workers, train__log_every=8,
-        train__steps=40,
-    )  # fmt: skip
-    result = tune(config)
+def test_a_search_tells_a_sane_rate_from_a_wild_one(tmp_path, lines, searched, workers):
+    storage, result = searched
+    if workers > 1:
+        storage, result = tmp_path, tune(sane_and_wild(tmp_path, lines, workers))
     sane, wild = result.trials
-    assert (sane.status, sane.params, result.best) == ("finished", {"optim.lr": 0.002}, sane)
-    assert (wild.status, wild.step, wild.params) == ("diverged", 8, {"optim.lr": 10000})
+    assert (sane.status, sane.params["optim.lr"], result.best) == ("finished", 0.002, sane)
+    assert (wild.status, wild.step, wild.params["optim.lr"]) == ("diverged", 8, 10000)
 
-    _, runs = mlflow_runs(tmp_path)
+    _, runs = mlflow_runs(storage)
     parent, good, bad = (runs.pop(r.mlflow_run_id) for r in (result, sane, wild))
     assert not runs
     assert [run.info.status for run in (parent, good, bad)] == ["FINISHED", "FINISHED", "FAILED"]
@@ -163,7 +163,7 @@ def test_a_search_tells_a_sane_rate_from_a_wild_one(tmp_path, lines, workers):
     assert (bad.data.tags["status"], bad.data.tags["reason"]) == ("diverged", wild.reason)
     assert good.data.tags["resolved.workers"] == str(workers)
     assert parent.data.tags["best_checkpoint"] == sane.best_checkpoint
-    assert Reader(tmp_path / "run/search").evaluate(lines)["cer"] == sane.metrics["cer"]
+    assert Reader(storage / "run/search").evaluate(lines)["cer"] == sane.metrics["cer"]
     assert_cluster_becomes_idle()
 
 

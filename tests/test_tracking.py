@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
+from pathlib import Path
 
 from mlflow import MlflowClient
 
@@ -83,6 +85,34 @@ def test_a_killed_run_is_closed_and_a_deleted_experiment_gets_everything_again(t
     tracker.close()
     assert tracker.run_id("key") != first
     assert steps_logged(client, tracker.run_id("key")) == [1, 2]
+
+
+def test_a_run_that_was_removed_for_good_holds_up_no_other(tmp_path):
+    tracker = begin(tmp_path)
+    tracker.journal.start("other", "other", None, {}, {})
+    tracker.close()
+    client = MlflowClient(tracker.uri)
+    client._tracking_client.store._hard_delete_run(tracker.run_id("other"))  # As `mlflow gc` does.
+    tracker = begin(tmp_path)
+    tracker.journal.log("other", 1, {"loss": 1.0}, {})
+    tracker.journal.log("key", 1, {"loss": 1.0}, {})
+    tracker.close()
+    assert steps_logged(client, tracker.run_id("key")) == [1]
+
+
+def test_a_model_that_cannot_be_logged_costs_nothing_else(tmp_path, caplog):
+    stored = Path(__file__).parent / "stored/v1/runs/svtr/checkpoints/step-00000300"
+    checkpoint = shutil.copytree(stored, tmp_path / "checkpoint")
+    (checkpoint / "model.safetensors").write_bytes(b"cut")
+    tracker = begin(tmp_path)
+    tracker.journal.publish("key", str(checkpoint))
+    tracker.journal.end("key", "FINISHED", {}, None)
+    tracker.close()
+    client = MlflowClient(tracker.uri)
+    run = client.get_run(tracker.run_id("key"))
+    assert (run.info.status, tracker.model_uri("key")) == ("FINISHED", None)
+    assert not client.search_logged_models([run.info.experiment_id])
+    assert "took no model" in caplog.text
 
 
 def test_a_store_that_takes_no_files_still_gets_the_rest(tmp_path, caplog):

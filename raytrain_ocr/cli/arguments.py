@@ -5,7 +5,9 @@ from typing import Annotated
 import typer
 
 ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file.")]
-CheckpointPath = Annotated[str, typer.Argument(help="A checkpoint, or a run's or search's folder.")]
+CheckpointPath = Annotated[
+    str, typer.Argument(help="A checkpoint, a run's or search's folder, or an MLflow run id.")
+]
 Data = Annotated[str, typer.Argument(help="A label file, a folder, an LMDB or packed shards.")]
 NewFolder = Annotated[str, typer.Argument(help="A new folder.")]
 Overrides = Annotated[

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -21,6 +22,15 @@ app.add_typer(model_commands.app)
 app.add_typer(bench_command.app)
 app.add_typer(data_commands.app, name="data")
 app.add_typer(import_commands.app, name="import")
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(help="By default, this one.")] = Path()) -> None:
+    """Write the starter experiment and cluster files. No file is overwritten."""
+    with output.command(as_json=False) as out:
+        from raytrain_ocr.orchestration.starter import write_starter
+
+        out.result({}, output.describe_starter(write_starter(folder), folder))
 
 
 @app.command()

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
@@ -153,7 +154,14 @@ def describe_search(result: SearchResult, config: Config) -> list[str | Table]:
             str(trial.step),
             trial.status if ranked else f"{trial.status}: {trial.reason}",
         )
-    return [table, *(_next_steps(result.best, config) if result.best else ())]
+    next_steps = _next_steps(result.best, config) if result.best else ()
+    return [table, *next_steps, f"Summary:       {_near(result.summary)}"]
+
+
+def describe_starter(written: dict[Path, bool], folder: Path) -> list[str]:
+    lines = [f"Wrote {f}" if new else f"Kept  {f}, which exists" for f, new in written.items()]
+    quickstart = shlex.quote(str(folder / "experiments" / "quickstart.yaml"))
+    return [*lines, f"Try it: {_program()} train {quickstart}"]
 
 
 def _next_steps(result: RunResult, config: Config) -> list[str]:
@@ -161,15 +169,20 @@ def _next_steps(result: RunResult, config: Config) -> list[str]:
 
     lines = []
     if best := result.best_checkpoint:
-        near = best.removeprefix(os.getcwd() + os.sep)
         scores = (form.format(result.metrics[k]) for k, form in _score_formats(config).items())
         lines += [
             f"Best on the validation data: {', '.join(scores)}.",
-            f"Read with it:  {_program()} predict {shlex.quote(near)} IMAGES",
+            f"Read with it:  {_program()} predict {shlex.quote(_near(best))} IMAGES",
         ]
+    if result.model_uri:
+        lines.append(f"MLflow model:  {result.model_uri}")
     storage = "" if config.storage == "runs" else f" --storage {shlex.quote(config.storage)}"
     mlflow = redact(config.tracking.uri) if config.tracking.uri else f"{_program()} ui{storage}"
     return [*lines, f"Open MLflow:   {mlflow}"]
+
+
+def _near(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)
 
 
 def _program() -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import tempfile
 import time
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 JOIN_SECONDS = 600
 # Ray keeps sockets in its temporary folder, and their paths may have 107 bytes at most.
 _LONGEST_TEMPORARY_PATH = 35
+_NATIVE_NOTE = re.compile(rb"\[[-\d :,]+ [IW] \d+ \d+\] ")  # Information or a warning.
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_SCHEDULER_EVENTS": "0",
@@ -28,6 +30,13 @@ _ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # With it, an interrupted search looks finished.
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",  # We check what fits ourselves.
+    "TUNE_GLOBAL_CHECKPOINT_S": "1e9",  # We never restore a Tuner.
+    # These reach only a cluster that we start. It lives for one command, on the cores that train.
+    "RAY_worker_niceness": "0",  # At Ray's 15, any other process takes the workers' time.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "30000",
 }
 
 
@@ -44,7 +53,8 @@ def connected() -> Iterator[None]:
     try:
         # `ray submit` and `ray rsync-up` reach only the head; this takes its code to every node.
         code = {"py_modules": [str(PACKAGE)], "excludes": ["__pycache__"]}
-        ray.init(runtime_env=code, log_to_driver=False, logging_level=logging.ERROR)
+        with _without_native_notes():
+            ray.init(runtime_env=code, log_to_driver=False, logging_level=logging.ERROR)
     except ConnectionError as error:
         raise RunError(
             f"Cannot reach the Ray cluster: {error} If it has gone, `ray stop` forgets it."
@@ -56,6 +66,19 @@ def connected() -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+@contextmanager
+def _without_native_notes() -> Iterator[None]:
+    """Until it has a log folder, Ray's C++ writes to the terminal, whatever its log level."""
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as terminal:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(terminal.fileno(), 2)
+            held.seek(0)
+            terminal.writelines(line for line in held if not _NATIVE_NOTE.match(line))
 
 
 def live_nodes() -> list[dict[str, Any]]:

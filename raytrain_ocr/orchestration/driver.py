@@ -20,7 +20,7 @@ from raytrain_ocr.orchestration.connection import connected, node_resources
 from raytrain_ocr.orchestration.identity import with_defaults_of
 from raytrain_ocr.orchestration.lock import locked
 from raytrain_ocr.orchestration.preflight import check_nodes
-from raytrain_ocr.orchestration.resources import Layout, lay_out
+from raytrain_ocr.orchestration.resources import Layout, is_small, lay_out
 from raytrain_ocr.orchestration.tracking import Tracker
 from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.report import Report
@@ -38,6 +38,7 @@ class Prepared:
     config: Config
     data: PackedData
     steps: int
+    parameters: int
     newest: Checkpoint | None
 
 
@@ -63,7 +64,7 @@ def prepared(config: Config, run: Location) -> Iterator[Prepared]:
         else:
             config = with_absolute_source(config)
         data = pack_data(config, packs_folder(config))
-        yield Prepared(config, data, _announce_plan(config, data, bool(newest)), newest)
+        yield Prepared(config, data, *_announce_plan(config, data, bool(newest)), newest)
 
 
 def with_absolute_source(config: Config) -> Config:
@@ -76,11 +77,12 @@ def packs_folder(config: Config) -> Location:
     return Location.of(config.storage) / ".packs"
 
 
-def _announce_plan(config: Config, data: PackedData, resuming: bool) -> int:
+def _announce_plan(config: Config, data: PackedData, resuming: bool) -> tuple[int, int]:
+    """The numbers of steps and of parameters."""
     plan = make_plan(config, data, resuming)
     for note in plan.notes:
         log.info(note)
-    return plan.steps
+    return plan.steps, sum(parameter.numel() for parameter in plan.model.parameters())
 
 
 @contextmanager
@@ -106,7 +108,8 @@ def on_cluster(ready: Prepared, run: Location, trials: int | None = None) -> Ite
     if config.train.init_from and not ready.newest:
         needed.append(Location.of(config.train.init_from) / MANIFEST)
     with connected():
-        layout = lay_out(config.cluster, node_resources(), trials, config.tune.concurrency)
+        small = is_small(config, ready.parameters)
+        layout = lay_out(config.cluster, node_resources(), trials, config.tune.concurrency, small)
         check_nodes(run, needed)
         yield layout
     with suppress(OSError):

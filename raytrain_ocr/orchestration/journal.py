@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
@@ -27,10 +28,9 @@ class Journal:
         self._unwritten, self._lock = b"", threading.Lock()
         self._open: set[str] = set()
         whole = 0
-        while entries := self.read(whole):
-            whole = entries[-1][0]
-            for _, event in entries:
-                self._track(event)
+        for offset, event in self._entries():
+            whole = offset
+            self._track(event)
         os.truncate(self.path, whole)  # A killed process may have left half a line.
         self.end_all("KILLED", {"status": "interrupted", "reason": "its process was killed"})
 
@@ -42,6 +42,18 @@ class Journal:
 
     def end(self, run: str, status: MlflowStatus, tags: Event, checkpoints: str | None) -> None:
         self._append("end", run, status=status, tags=tags, checkpoints=checkpoints)
+
+    def show_samples(self, run: str, checkpoint: str, train: list[str], val: list[str]) -> None:
+        self._append("samples", run, checkpoint=checkpoint, train=train, val=val)
+
+    def publish(self, run: str, checkpoint: str) -> None:
+        self._append("model", run, checkpoint=checkpoint)
+
+    def compare(self, run: str, keys: list[str], metric: str) -> None:
+        self._append("view", run, keys=keys, metric=metric)
+
+    def attach(self, run: str, file: str) -> None:
+        self._append("file", run, file=file)
 
     def end_all(self, status: MlflowStatus, tags: Event) -> None:
         for run in sorted(self._open):
@@ -58,6 +70,20 @@ class Journal:
         lines = text.split(b"\n")[:-1]
         ends = accumulate(len(line) + 1 for line in lines)
         return [(offset + end, json.loads(line)) for end, line in zip(ends, lines, strict=True)]
+
+    def curves(self, metric: str) -> dict[str, dict[int, float]]:
+        """Each run's values of the metric, by step."""
+        curves: dict[str, dict[int, float]] = {}
+        for _, event in self._entries():
+            if metric in event.get("metrics", ()):
+                curves.setdefault(event["run"], {})[event["step"]] = event["metrics"][metric]
+        return curves
+
+    def _entries(self) -> Iterator[tuple[int, Event]]:
+        offset = 0
+        while entries := self.read(offset):
+            offset = entries[-1][0]
+            yield from entries
 
     def _append(self, kind: str, run: str, **fields: Any) -> None:
         event = {"kind": kind, "run": run, "time": int(time.time() * 1000), **fields}

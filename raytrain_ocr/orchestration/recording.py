@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from raytrain_ocr.checkpoint import Progress, step_folder
 from raytrain_ocr.config import Config
+from raytrain_ocr.config.schema import redact
+from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.journal import Journal, MlflowStatus
 from raytrain_ocr.orchestration.version import code_version, git_commit
@@ -36,6 +38,7 @@ class RunResult:
     reason: str | None = None
     name: str = ""
     params: dict[str, Any] = field(default_factory=dict)
+    model_uri: str | None = None  # In MLflow, for a finished run and for the winner of a search.
 
 
 @dataclass
@@ -76,7 +79,8 @@ class Recording:
 
     def start(self, name: str, config: Config, parent: str | None = None) -> None:
         tags = {f"version.{part}": value for part, value in code_version().items()}
-        tags |= {"version.ray": version("ray"), "status": "running", "folder": str(self.run)}
+        tags |= {"version.ray": version("ray"), "folder": str(self.run)}
+        tags |= {"status": "running", "reason": ""}
         if commit := git_commit():
             tags["mlflow.source.git.commit"] = commit
         self.journal.start(self.key, name, parent, config.public(), tags)
@@ -92,5 +96,15 @@ class Recording:
 
     def end(self, outcome: Outcome) -> None:
         tags = {name: path for name, path in outcome.checkpoints(self.run).items() if path}
-        tags |= {"status": outcome.status, "reason": outcome.reason or ""}
+        tags |= {"status": outcome.status, "reason": redact(outcome.reason or "")}
         self.journal.end(self.key, _IN_MLFLOW[outcome.status], tags, str(self.run))
+
+    def show_samples(self, outcome: Outcome, data: PackedData) -> None:
+        best = outcome.checkpoints(self.run)["best_checkpoint"]
+        if best and outcome.status != "interrupted":  # Whoever interrupts does not want to wait.
+            real = [pack for pack in data.train if not pack.imitation]  # Only those are held out.
+            train, val = ([str(pack.folder) for pack in packs] for packs in (real, data.val))
+            self.journal.show_samples(self.key, best, train, val)
+
+    def publish(self, outcome: Outcome) -> None:
+        self.journal.publish(self.key, outcome.checkpoints(self.run)["best_checkpoint"])

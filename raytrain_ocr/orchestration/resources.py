@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from raytrain_ocr.config.schema import ClusterConfig
+from raytrain_ocr.config.schema import ClusterConfig, Config
 from raytrain_ocr.errors import InputError
 
 # Each node's resources, as Ray lists them.
@@ -11,6 +11,8 @@ Nodes = list[dict[str, float]]
 
 MAX_CPUS_PER_GPU_WORKER = 8
 AUTOSCALED_CONCURRENCY = 4
+MAX_TRIALS_PER_CARD = 4
+SMALL_PARAMETERS = 10_000_000
 WORKER_BYTES = 3 * 2**30  # PyTorch, activations and decoded images.
 
 
@@ -45,10 +47,16 @@ def uses_gpu(cluster: ClusterConfig, nodes: Nodes) -> bool:
 
 
 def lay_out(
-    cluster: ClusterConfig, nodes: Nodes, trials: int | None = None, concurrency: int | str = "auto"
+    cluster: ClusterConfig,
+    nodes: Nodes,
+    trials: int | None = None,
+    concurrency: int | str = "auto",
+    small: bool = False,
 ) -> Layout:
     """For one run or, given `trials`, a search. A search prefers many trials to many workers."""
     gpus = cluster.gpus_per_worker if uses_gpu(cluster, nodes) else 0
+    if gpus == "auto":
+        gpus = _card_share(cluster, nodes, trials, concurrency) if trials and small else 1
     fewest_cpus = cluster.cpus_per_worker
     smallest = Layout(1, (0 if gpus else 1) if fewest_cpus == "auto" else fewest_cpus, gpus)
     capacity = smallest.capacity(nodes)
@@ -77,6 +85,26 @@ def lay_out(
     most = MAX_CPUS_PER_GPU_WORKER if gpus else int(max(node.get("CPU", 0) for node in nodes))
     wider = (replace(layout, cpus=cpus) for cpus in range(most, 0, -1))
     return next((w for w in wider if w.capacity(nodes) >= workers * layout.concurrency), layout)
+
+
+def is_small(config: Config, parameters: int) -> bool:
+    """Whether a search's trials leave most of a card idle, and will fit in a part of its memory."""
+    sized_by_hand = config.train.micro_batch_size != "auto"
+    varies = any(key.startswith(("model.", "train.micro_batch")) for key in config.tune.space)
+    return parameters < SMALL_PARAMETERS and not sized_by_hand and not varies
+
+
+def _card_share(cluster: ClusterConfig, nodes: Nodes, trials: int, concurrency: int | str) -> float:
+    """Trials share only as far as they outnumber the cards, and each still gets a CPU."""
+    with_cards = [node for node in nodes if node.get("GPU")]
+    if not with_cards or cluster.autoscale or cluster.workers not in ("auto", 1):
+        return 1
+    cards, cpus, memory = (sum(n.get(k, 0) for n in with_cards) for k in ("GPU", "CPU", "memory"))
+    cpus_each = 1 if cluster.cpus_per_worker == "auto" else cluster.cpus_per_worker
+    wanted = min(trials, concurrency) if isinstance(concurrency, int) else trials
+    held = min(cpus // cpus_each, memory // WORKER_BYTES if memory else math.inf)
+    per_card = min(MAX_TRIALS_PER_CARD, math.ceil(wanted / cards), max(held // cards, 1))
+    return round(1 / per_card, 2)
 
 
 def _times(part: float, whole: float) -> int:

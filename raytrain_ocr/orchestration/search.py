@@ -8,7 +8,7 @@ from ray.tune.search import Searcher
 
 from raytrain_ocr.checkpoint import keep_only
 from raytrain_ocr.config import flatten, with_values
-from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.orchestration.driver import Prepared, Watcher, packs_folder, with_absolute_source
 from raytrain_ocr.orchestration.recording import Recording, Status
@@ -37,6 +37,7 @@ class Search:
         self.parent, self.watch = parent, watch
         self._unsettled = [trial for trial in trials if not trial.settled]
         self.running: dict[int, Trial] = {}
+        self._data: dict[int, PackedData] = {}
 
     @property
     def remaining(self) -> int:
@@ -58,6 +59,7 @@ class Search:
                 self.end(trial.number, "failed", str(error))
                 continue
             recording.start(trial.title, config, self.parent.key)
+            self._data[trial.number] = data
             return trial.number, Job(config, data, recording.run, layout)
         return None
 
@@ -88,6 +90,8 @@ class Search:
         if trial.settled:
             keep_only(recording.run, {outcome.saved.step, outcome.saved.best_step})
         recording.end(outcome)
+        if data := self._data.pop(number, None):
+            recording.show_samples(outcome, data)
         because = f": {reason}" if reason else ""
         log.info(f"{trial.name} {status} at step {outcome.step:,}{because}".rstrip(".") + ".")
         if self.watch:

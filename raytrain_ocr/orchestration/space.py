@@ -4,7 +4,8 @@ import difflib
 import json
 import math
 import operator
-from collections.abc import Iterable
+import warnings
+from collections.abc import Sequence
 from functools import reduce
 from itertools import product
 from typing import Any
@@ -22,56 +23,72 @@ Params = dict[str, Any]
 # Trials share one cluster, one store and one yardstick.
 _SHARED = ("name", "storage", "cluster", "tracking", "tune", "train.metric")
 RANDOM_TRIALS = 5
+BEST_SHARE = 0.25
 
 
 class Space:
     def __init__(self, config: Config) -> None:
         self.config = config
-        self._options: dict[str, list[Any]] = {}
+        self.options: dict[str, list[Any]] = {}
         self._distributions: dict[str, BaseDistribution] = {}
         for key, dimension in config.tune.space.items():
             self._add(key, dimension)
         grids = [key for key, dimension in config.tune.space.items() if dimension.grid]
-        points = math.prod(len(self._options[key]) for key in grids)
+        points = math.prod(len(self.options[key]) for key in grids)
         if points > config.tune.trials:
             raise InputError(
                 f"tune.space has a grid of {points:,} points, but tune.trials is "
                 f"{config.tune.trials}. Raise it, or make the grid smaller."
             )
-        indices = product(*(range(len(self._options[key])) for key in grids))
+        indices = product(*(range(len(self.options[key])) for key in grids))
         self._grid = [dict(zip(grids, point, strict=True)) for point in indices]
         # A point of a pure grid would give the same result a second time.
         self.trials = points if len(grids) == len(config.tune.space) else config.tune.trials
 
-    def suggest(self, number: int, earlier: Iterable[tuple[Params, float | None]]) -> Params:
+    def suggest(self, number: int, earlier: Sequence[tuple[Params, float | None]]) -> Params:
         """`earlier` holds each trial's error: inf if it has none to give, None while it runs.
 
         The study is rebuilt from them each time, so a resumed search has lost nothing.
         """
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
         seed = (self.config.seed * 1_000_003 + number) % 2**32
-        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
-        study = optuna.create_study(direction="minimize", sampler=sampler)
-        tried = []
-        for params, error in earlier:
-            tried.append(params)
+        study, tried = self._study(earlier), [params for params, _ in earlier]
+        study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
+        for _ in range(50):  # Among a few choices, an untried one is worth more than a repeat.
+            study.enqueue_trial(self._grid[number % len(self._grid)])
+            drawn = study.ask(self._distributions).params
+            params = {k: self.options[k][v] if k in self.options else v for k, v in drawn.items()}
+            if params not in tried:
+                break
+            study.sampler = optuna.samplers.RandomSampler(seed := seed + 1)
+        return params
+
+    def importance(self, ended: Sequence[tuple[Params, float]]) -> dict[str, float]:
+        """Each key's share in what sets the best trials apart. Empty if there is no telling."""
+        errors = sorted(error for _, error in ended)
+        if len(self._distributions) < 2 or len(ended) < RANDOM_TRIALS:
+            return {}
+        if errors[math.ceil(BEST_SHARE * len(errors)) - 1] == errors[-1]:  # None stand apart.
+            return {}
+        # By rank, since Optuna would leave out the diverged trials' inf.
+        study = self._study([(params, errors.index(error)) for params, error in ended])
+        with warnings.catch_warnings(action="ignore"):
+            evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=BEST_SHARE)
+            return optuna.importance.get_param_importances(study, evaluator=evaluator)
+
+    def _study(self, trials: Sequence[tuple[Params, float | None]]) -> optuna.Study:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        study = optuna.create_study(direction="minimize")
+        for params, error in trials:
             state = optuna.trial.TrialState["RUNNING" if error is None else "COMPLETE"]
             drawn = {
-                k: self._options[k].index(v) if k in self._options else v for k, v in params.items()
+                k: self.options[k].index(v) if k in self.options else v for k, v in params.items()
             }
             study.add_trial(
                 optuna.trial.create_trial(
                     state=state, value=error, params=drawn, distributions=self._distributions
                 )
             )
-        for _ in range(50):  # Among a few choices, an untried one is worth more than a repeat.
-            study.enqueue_trial(self._grid[number % len(self._grid)])
-            drawn = study.ask(self._distributions).params
-            params = {k: self._options[k][v] if k in self._options else v for k, v in drawn.items()}
-            if params not in tried:
-                break
-            study.sampler = optuna.samplers.RandomSampler(seed := seed + 1)
-        return params
+        return study
 
     def _add(self, key: str, dimension: Dimension) -> None:
         known = [name for name in flatten(self.config.model_dump()) if not under(name, _SHARED)]
@@ -81,7 +98,7 @@ class Space:
             close = difflib.get_close_matches(key, known, 1, 0)
             raise InputError(f"tune.space: unknown key `{key}`. Did you mean `{close[0]}`?")
         if dimension.options:
-            self._options[key] = [self._typed(key, option) for option in dimension.options]
+            self.options[key] = [self._typed(key, option) for option in dimension.options]
             self._distributions[key] = CategoricalDistribution(range(len(dimension.options)))
             return
         assert dimension.bounds

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import groupby
 
 from raytrain_ocr.config import Config
@@ -20,6 +20,8 @@ POLL_SECONDS = 2.0
 # How long the end of a command waits for a store that has failed, or that has gone quiet.
 FAILING_SECONDS = 8.0
 SILENT_SECONDS = 120.0
+# What MLflow answers for a deleted run, and for one that `mlflow gc` has since removed.
+_REFUSALS = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST")
 
 
 class Tracker:
@@ -42,6 +44,9 @@ class Tracker:
     def run_id(self, key: str) -> str | None:
         """After `close`; None if MLflow could not be reached."""
         return self._store.run_ids.get(key) if self._store else None
+
+    def model_uri(self, key: str) -> str | None:
+        return self._store.model_uris.get(key) if self._store else None
 
     def close(self) -> None:
         self._progressed_at = time.monotonic()
@@ -109,16 +114,19 @@ class Tracker:
 
 
 def _deliver(store: MlflowStore, events: list[Event]) -> None:
+    kind = events[0]["kind"]
+    for run in dict.fromkeys(event["run"] for event in events):
+        its_own = [event for event in events if event["run"] == run]
+        with _unless_refused():
+            getattr(store, kind)(its_own if kind == "log" else its_own[0])
+
+
+@contextmanager
+def _unless_refused() -> Iterator[None]:
     try:
-        if events[0]["kind"] == "start":
-            store.start(events[0])
-        elif events[0]["kind"] == "end":
-            store.end(events[0])
-        else:
-            for run in dict.fromkeys(event["run"] for event in events):
-                store.log([event for event in events if event["run"] == run])
+        yield
     except Exception as error:
         # Such as a record for a run that a user has deleted. It must not hold up the others.
-        if getattr(error, "error_code", None) != "INVALID_PARAMETER_VALUE":
+        if getattr(error, "error_code", None) not in _REFUSALS:
             raise
         log.warning(f"MLflow refused a record: {redact(str(error))[:200]}")

@@ -44,9 +44,13 @@ def train(config: Config, watch: Watcher | None = None) -> RunResult:
             else:
                 _run(ready, recording, outcome, watch)
             recording.end(outcome)
+            recording.show_samples(outcome, ready.data)
+            if outcome.status == "finished":
+                recording.publish(outcome)
     if outcome.status == "interrupted":
         raise KeyboardInterrupt
-    return outcome.result(run, tracker.run_id(key), name=config.name)
+    model_uri = tracker.model_uri(key) if outcome.status == "finished" else None
+    return outcome.result(run, tracker.run_id(key), name=config.name, model_uri=model_uri)
 
 
 def _resumption(saved: Progress, steps: int) -> Resumption:

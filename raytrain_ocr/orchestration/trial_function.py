@@ -1,5 +1,6 @@
 """What Ray Tune runs for each trial."""
 
+import os
 import time
 from contextlib import closing
 from typing import Any
@@ -8,17 +9,20 @@ import ray.tune
 import torch
 
 from raytrain_ocr.errors import InputError, RunError
+from raytrain_ocr.location import OUTAGE_SECONDS
 from raytrain_ocr.metrics import error_of
 from raytrain_ocr.orchestration.workers import Job, fit_on_workers
 from raytrain_ocr.training.report import Report
 
 # Finite, since ASHA never stops a NaN and an inf can disable a rung.
 WORST_ERROR = 1e9
-RELAY_SECONDS = 1.0
+RELAY_SECONDS = 2.0
 
 
 def run_trial(arguments: dict[str, Any]) -> None:
     """One worker trains right here, in a process that the next trial reuses."""
+    # Tune fails the next trial if a pruned one takes over 2 s to put its loader and saver away.
+    os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = str(OUTAGE_SECONDS)
     job: Job = arguments["job"]
     device = torch.device("cuda", 0) if job.layout.gpus else torch.device("cpu")
     reports = job.fit_here(device) if job.layout.workers == 1 else fit_on_workers(job)

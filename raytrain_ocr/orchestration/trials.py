@@ -11,6 +11,7 @@ from raytrain_ocr.orchestration.recording import Outcome
 from raytrain_ocr.orchestration.space import Params
 
 FILE = "trial.json"
+BEST_CONFIG = "best.yaml"
 
 
 @dataclass
@@ -28,9 +29,10 @@ class Trial:
     @property
     def title(self) -> str:
         """Says what differs from the other trials."""
+        last = [key.split(".")[-1] for key in self.params]
         values = (
-            f"{key.split('.')[-1]}={format(value, '.3g' if isinstance(value, float) else '')}"
-            for key, value in self.params.items()
+            f"{name if last.count(name) == 1 else key}={short(value)}"
+            for name, (key, value) in zip(last, self.params.items(), strict=True)
         )
         return f"{self.number:03d} {' '.join(values)}"[:200]
 
@@ -39,14 +41,24 @@ class Trial:
         """A failed trial is not: the next command tries it again."""
         return self.outcome.status in ("finished", "pruned", "diverged")
 
+    @property
+    def scored(self) -> bool:
+        broke = self.outcome.status in ("diverged", "failed")
+        return bool(self.outcome.saved.best_step) and not broke
+
+    def score(self, metric: str) -> float:
+        return self.outcome.saved.best_metrics[metric] if self.scored else math.nan
+
     def error(self, metric: str) -> float:
         """The one rule that ranks trials: the lowest error at any validation, unless it broke."""
-        if self.outcome.status in ("diverged", "failed") or not self.outcome.saved.best_step:
-            return math.inf
-        return error_of(self.outcome.saved.best_metrics, metric)
+        return error_of(self.outcome.saved.best_metrics, metric) if self.scored else math.inf
 
     def store(self, search: Location) -> None:
         (search / self.name / FILE).write(json.dumps(asdict(self), indent=1).encode())
+
+
+def short(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
 def stored_trials(search: Location) -> list[Trial]:

@@ -21,8 +21,9 @@ from raytrain_ocr.orchestration.recording import Outcome, Recording, RunResult
 from raytrain_ocr.orchestration.resources import Layout
 from raytrain_ocr.orchestration.search import Search, TrialListener, TrialSource
 from raytrain_ocr.orchestration.space import Space
+from raytrain_ocr.orchestration.summary import write_summary
 from raytrain_ocr.orchestration.trial_function import run_trial
-from raytrain_ocr.orchestration.trials import Trial, stored_trials
+from raytrain_ocr.orchestration.trials import BEST_CONFIG, Trial, stored_trials
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class SearchResult:
     trials: list[RunResult]  # Best first.
     metric: str
     mlflow_run_id: str | None
+    summary: str  # An HTML file.
 
 
 def tune(config: Config, watch: Watcher | None = None) -> SearchResult:
@@ -53,6 +55,7 @@ def tune(config: Config, watch: Watcher | None = None) -> SearchResult:
         with tracked(config, folder) as tracker:
             search = Search(ready, space, trials, Recording(tracker.journal, key, folder), watch)
             search.parent.start(f"{config.name} search", ready.config)
+            tracker.journal.compare(key, list(config.tune.space), metric)
             if search.remaining:
                 _run(search)
             else:
@@ -60,6 +63,8 @@ def tune(config: Config, watch: Watcher | None = None) -> SearchResult:
             ranked = sorted(search.trials, key=lambda trial: trial.error(metric))
             winner = ranked[0] if math.isfinite(ranked[0].error(metric)) else None
             _conclude(search, winner)
+            summary = str(write_summary(search, ranked, winner))
+            tracker.journal.attach(key, summary)
 
     results = [
         trial.outcome.result(
@@ -67,10 +72,13 @@ def tune(config: Config, watch: Watcher | None = None) -> SearchResult:
             tracker.run_id(search.recording(trial).key),
             name=trial.name,
             params=trial.params,
+            model_uri=tracker.model_uri(search.recording(trial).key) if trial is winner else None,
         )
         for trial in ranked
     ]
-    return SearchResult(results[0] if winner else None, results, metric, tracker.run_id(key))
+    return SearchResult(
+        results[0] if winner else None, results, metric, tracker.run_id(key), summary
+    )
 
 
 def _run(search: Search) -> None:
@@ -160,7 +168,7 @@ def _conclude(search: Search, winner: Trial | None) -> None:
         parent.end(Outcome("failed", "every trial diverged or failed"))
         return
     best = with_values(search.ready.config, winner.params)
-    (parent.run / "best.yaml").write(as_yaml(best).encode())
+    (parent.run / BEST_CONFIG).write(as_yaml(best).encode())
     (parent.run / WINNER).write(winner.name.encode())
     saved = winner.outcome.saved
     tags = {f"best.{key}": value for key, value in winner.params.items()}
@@ -168,3 +176,4 @@ def _conclude(search: Search, winner: Trial | None) -> None:
     metrics = {f"best/{name}": value for name, value in saved.best_metrics.items()}
     parent.journal.log(parent.key, len(search.trials), metrics, tags)
     parent.end(Outcome("finished"))
+    search.recording(winner).publish(winner.outcome)

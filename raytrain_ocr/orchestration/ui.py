@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import sys
 from contextlib import suppress
 from typing import NoReturn
@@ -11,21 +12,41 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration import identity
 from raytrain_ocr.orchestration.lock import RunInUse, locked
-from raytrain_ocr.orchestration.mlflow_store import ENVIRONMENT, embedded_uri
+from raytrain_ocr.orchestration.mlflow_store import ENVIRONMENT, embedded_uri, mlflow_client
 from raytrain_ocr.orchestration.tracking import Tracker
+from raytrain_ocr.orchestration.views import runs_page
+
+LINKS = 10
+_SERVER_ENVIRONMENT = {
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
+    "PYTHONWARNINGS": "ignore",  # Of MLflow's own use of its libraries.
+}
 
 
 def serve(storage: Location, port: int) -> NoReturn:
     if not (storage.local / "mlflow.db").exists():
         raise InputError(f"{storage} holds no runs. Train first, or give another --storage.")
+    try:  # The server's own message would be among those that it is told to keep to itself.
+        socket.create_server(("127.0.0.1", port)).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Cannot listen on port {port} ({error}). Give another --port.") from None
     close_abandoned_runs(storage)
-    print(f"MLflow is starting on http://127.0.0.1:{port}", flush=True)
+    address = f"http://127.0.0.1:{port}"
+    print(f"MLflow is starting on {address}", *_links(storage, address), sep="\n", flush=True)
     # The server has no login, so it listens on loopback alone. Its defaults start 16 processes.
     command = ["mlflow", "server", "--backend-store-uri", embedded_uri(storage), "--workers", "1"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--no-serve-artifacts"]
     command += ["--default-artifact-root", str(storage.local / "mlflow-artifacts")]
-    environment = ENVIRONMENT | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | dict(os.environ)
+    command += ["--uvicorn-opts", "--log-level critical"]  # Or the links scroll away at once.
+    environment = ENVIRONMENT | _SERVER_ENVIRONMENT | dict(os.environ)
     os.execve(sys.executable, [sys.executable, "-m", *command], environment)
+
+
+def _links(storage: Location, address: str) -> list[str]:
+    client = mlflow_client(embedded_uri(storage))
+    newest = client.search_experiments(max_results=LINKS, filter_string="name != 'Default'")
+    return [f"  {experiment.name}: {address}{runs_page(experiment)}" for experiment in newest]
 
 
 def close_abandoned_runs(storage: Location) -> None:

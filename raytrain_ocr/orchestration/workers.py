@@ -2,7 +2,6 @@
 
 import os
 import queue
-import threading
 import time
 import uuid
 from collections.abc import Callable, Generator
@@ -14,7 +13,7 @@ import ray
 import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytrain_ocr.config import Config
+from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.location import Location
@@ -45,7 +44,9 @@ class Job:
         self, device: torch.device, should_stop: Callable[[], bool] = lambda: False
     ) -> Generator[Report]:
         torch.set_num_threads(self.layout.threads)
-        return fit(self.config, self.data, self.run, Group.current(device), should_stop)
+        # The loop sizes its micro-batch to this share of the card's memory.
+        config = with_values(self.config, {"cluster.gpus_per_worker": self.layout.gpus or 1})
+        return fit(config, self.data, self.run, Group.current(device), should_stop)
 
 
 class WorkerLost(Exception):
@@ -177,12 +178,19 @@ def _work(job: Job, launcher: Any) -> None:
     from ray.train import get_context
     from ray.train.torch import get_device
 
-    stop = threading.Event()
+    sent = None
+
+    def told_to_stop() -> bool:
+        """The answer to the last report. It is read a log later, so no step waits for it."""
+        return sent is not None and bool(ray.get(sent))
+
     try:
-        for report in job.fit_here(get_device(), stop.is_set):
-            # A search decides on a score; running on might delete the checkpoint that had it.
-            wait = report.saved is not None
-            if get_context().get_world_rank() == 0 and ray.get(launcher.send.remote(report, wait)):
-                stop.set()
+        for report in job.fit_here(get_device(), told_to_stop):
+            if get_context().get_world_rank() == 0:
+                told_to_stop()  # Or this report might overtake that one.
+                sent = launcher.send.remote(report, wait=report.saved is not None)
+                # A search decides on a score; running on might delete the checkpoint that had it.
+                if report.saved:
+                    ray.get(sent)
     except (InputError, RunError) as error:  # Restarting would not mend these.
         ray.get(launcher.send.remote(error, wait=True))

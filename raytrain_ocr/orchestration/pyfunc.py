@@ -1,0 +1,63 @@
+"""A checkpoint as an MLflow model: image files' bytes in, text and confidence out."""
+
+import re
+from importlib.metadata import requires, version
+from pathlib import Path
+from typing import Any
+
+from raytrain_ocr.checkpoint import MANIFEST, OPTIMIZER, Checkpoint
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.inference.reader import Reader
+from raytrain_ocr.orchestration.version import PACKAGE
+
+_FOR_TRAINING_ONLY = ("optuna", "ray")
+
+
+def save_model(checkpoint: Checkpoint, scratch: Path, **identity: Any) -> Path:
+    """It pickles nothing, and carries this package, which no index would supply."""
+    import mlflow.pyfunc
+    from mlflow.models import Model, ModelSignature
+    from mlflow.types import ColSpec, Schema
+
+    data = scratch / "checkpoint"
+    data.mkdir()
+    (data / MANIFEST).write_bytes((checkpoint.folder / MANIFEST).read())
+    for name in checkpoint.checksums.keys() - {OPTIMIZER}:
+        (data / name).write_bytes(checkpoint.read(name))
+    signature = ModelSignature(
+        Schema([ColSpec("binary", "image")]),
+        Schema([ColSpec("string", "text"), ColSpec("double", "confidence")]),
+    )
+    mlflow.pyfunc.save_model(
+        scratch / "model",
+        loader_module=__name__,
+        data_path=str(data),
+        code_paths=[str(PACKAGE)],
+        mlflow_model=Model(signature=signature, **identity),
+        pip_requirements=_requirements(),  # To infer them, MLflow would run the model.
+    )
+    return scratch / "model"
+
+
+def _requirements() -> list[str]:
+    lines = (line for line in requires("raytrain-ocr") or () if "extra ==" not in line)
+    names = (re.split(r"[^\w.-]", line)[0] for line in lines)
+    return [f"{n}=={version(n).split('+')[0]}" for n in names if n not in _FOR_TRAINING_ONLY]
+
+
+class ServedReader:
+    def __init__(self, checkpoint: str) -> None:
+        self._reader = Reader(checkpoint)
+
+    def predict(self, table: Any, params: Any = None) -> Any:
+        import pandas
+
+        images = list(table["image"])
+        # The Reader would take a string for a path, and a caller must not name the server's files.
+        if not all(isinstance(image, bytes) for image in images):
+            raise InputError("Each image must be the bytes of a file, or in JSON their base64.")
+        rows = [(found.text, found.confidence) for found in self._reader.read(images)]
+        return pandas.DataFrame(rows, table.index, ["text", "confidence"])
+
+
+_load_pyfunc = ServedReader  # The name by which MLflow loads a model.

@@ -1,0 +1,50 @@
+"""A saved view of MLflow's UI that compares a search's trials. Its own shows none of that."""
+
+import json
+from typing import Any
+
+from raytrain_ocr.metrics import HIGHER_IS_BETTER
+
+_KEY = "trials"
+TAG = f"mlflow.sharedViewState.{_KEY}"
+# The UI's own colours follow from the ids, and often coincide.
+COLOURS = (
+    *("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd"),
+    *("#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"),
+)
+
+
+def trials_view(search_id: str, keys: list[str], metric: str, time: int) -> str:
+    """The experiment tag that the UI's "Save as new view" would write."""
+    score = f"best/{metric}"
+    widths = {"attributes.`Run Name`": 270, "runDateAndNestInfo": 140, f"metrics.`{score}`": 110}
+    widths |= {f"params.`{key}`": 135 for key in keys}
+    widths |= {"tags.`status`": 90, "tags.`reason`": 320, "attributes.`Models`": 130}
+    line = {"type": "LINE", "xAxisKey": "step", "lineSmoothness": 0, "scaleType": "linear"}
+    charts: list[dict[str, Any]] = [
+        {"type": "PARALLEL", "selectedParams": keys, "selectedMetrics": [score]},
+        line | {"metricKey": f"val/{metric}"},
+        line | {"metricKey": "train/loss", "scaleType": "log"},
+    ]
+    state = {
+        "searchFilter": f"tags.mlflow.parentRunId = '{search_id}'",
+        "orderByKey": f"metrics.`{score}`",
+        "orderByAsc": metric not in HIGHER_IS_BETTER,
+        "selectedColumns": list(widths)[2:],  # The first two are always shown.
+        "columnOrder": list(widths),
+        "columnWidths": widths,
+        "runsHiddenMode": "SHOWALL",
+        "compareRunSections": [{"uuid": _KEY, "name": "Trials", "display": True, "columns": 3}],
+        "compareRunCharts": [
+            chart | {"uuid": f"{_KEY}-{n}", "metricSectionId": _KEY}
+            for n, chart in enumerate(charts)
+        ],
+        "isAccordionReordered": True,
+    }
+    return json.dumps({"name": "Trials", "createdAt": time, "state": json.dumps(state)})
+
+
+def runs_page(experiment: Any) -> str:
+    """Without `workflowType`, the UI opens on its pages for language models."""
+    view = f"&viewStateShareKey={_KEY}" if TAG in experiment.tags else ""
+    return f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning{view}"

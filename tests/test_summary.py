@@ -1,0 +1,65 @@
+"""The summary's page, on searches that are made up."""
+
+import base64
+import math
+import re
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import pytest
+
+from raytrain_ocr import load_config
+from raytrain_ocr.checkpoint import Progress
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.journal import Journal
+from raytrain_ocr.orchestration.recording import Outcome, Recording
+from raytrain_ocr.orchestration.search import Search
+from raytrain_ocr.orchestration.space import Space
+from raytrain_ocr.orchestration.summary import edge_notes, write_summary
+from raytrain_ocr.orchestration.trials import Trial
+
+
+@pytest.mark.parametrize(
+    ("dimension", "best", "end"),
+    [
+        ({"loguniform": [1e-4, 1e-2]}, 1.2e-4, "low"),
+        ({"loguniform": [1e-4, 1e-2]}, 5e-4, None),  # At the edge only on a linear scale.
+        ({"uniform": [0.1, 0.9]}, 0.88, "high"),
+        ({"grid": ["1e-2", "1e-4", "1e-3"]}, 1e-2, "high"),
+        ({"grid": ["1e-2", "1e-4", "1e-3"]}, 1e-3, None),
+    ],
+)
+def test_a_best_value_at_an_edge_is_pointed_out(dimension, best, end):
+    config = load_config({"tune": {"space": {"optim.lr": dimension}}})
+    notes = " ".join(edge_notes(Space(config), {"optim.lr": best}))
+    assert re.findall(r"the (\w+) end", notes) == ([end] if end else [])
+
+
+def test_a_key_that_decides_who_diverges_matters_most():
+    space = Space(load_config())
+    drawn = [space.suggest(number, []) for number in range(16)]
+    for key, limit in (("optim.lr", 1e-3), ("optim.momentum", 0.89)):
+        shares = space.importance([(p, math.inf if p[key] > limit else 0.1) for p in drawn])
+        assert shares[key] > 0.7
+    assert space.importance([(params, math.inf) for params in drawn]) == {}
+
+
+@pytest.mark.parametrize("more", [{}, {"train.batch_size": {"uniform": [8, 64]}}])
+def test_a_searched_value_stays_text(tmp_path, more):
+    names = ["<script>$\\no$", "字典"]
+    dimensions = {"data.dictionary": {"grid": names}} | more
+    tracking = {"uri": "http://me:secret@host"}
+    config = load_config({"tune": {"space": dimensions, "trials": 2}, "tracking": tracking})
+    space, saved = Space(config), Progress(8, None, 8, {"cer": 0.1, "accuracy": 0.5})
+    trials = [
+        Trial(0, space.suggest(0, []), Outcome("finished", None, 8, saved), [(100, 0.1)]),
+        Trial(1, space.suggest(1, []), Outcome("failed", "<script>", 0)),
+    ]
+    parent = Recording(Journal(tmp_path), "key", Location.of(tmp_path))
+    search = Search(SimpleNamespace(config=config), space, trials, parent, None)
+    (tmp_path / "best.yaml").write_text("name: <script>")
+    page = write_summary(search, trials, trials[0]).read().decode()
+    assert "<script" not in page
+    assert "secret" not in page
+    chart = base64.b64decode(re.search(r'base64,([^"]+)', page)[1])
+    assert {*names, "failed"} <= set(ElementTree.fromstring(chart).itertext())
