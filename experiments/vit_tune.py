@@ -8,7 +8,7 @@ from raytrain_ocr.cli import run_search
 hybrid = {"name": "vit-hybrid", "patch": 8, "ctc_weight": 0.3, "tokenizer": "characters"}
 small = {"stem": [16, 48, 96], "dim": 128, "heads": 4, "head_dim": 32, "mlp_ratio": 1.5}
 shallow = {"backbone": [], "encoder_depth": 1, "decoder_depth": 2, "max_tokens": 200}
-both = {"name": "vit-tune", "optim": {"name": "muon", "clip": 1}}
+both = {"name": "vit-tune", "optim": {"name": "muon", "clip": 1}, "data.synthetic_style": "plain"}
 
 run_search(
     on_cpu=both

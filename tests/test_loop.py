@@ -319,9 +319,8 @@ def test_a_moved_checkpoint_scores_as_it_did_in_validation(tmp_path, lines, mode
 
 @every_family
 def test_fine_tuning_maps_the_head_by_character(tmp_path, lines, model):
-    first = small_config(
-        tmp_path, lines, model, optim={"name": "muon", "lr": 0.02}, train__steps=120
-    )
+    optim = {"name": "muon", "lr": 0.02}
+    first = small_config(tmp_path, lines, model | {"beam": 1}, optim=optim, train__steps=120)
     list(fitting(first))
     (tmp_path / "dictionary.txt").write_text("c\né\nb\n2\na\n1\n", encoding="utf-8")
     changes = {"train.init_from": tmp_path / "run", "data.dictionary": tmp_path / "dictionary.txt"}

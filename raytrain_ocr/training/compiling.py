@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from raytrain_ocr.data.loader import MicroBatch
+from raytrain_ocr.errors import first_line
 from raytrain_ocr.models.layers import DropPath, Repeated
 from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.training.hardware import autocast, seed_device
@@ -44,7 +45,7 @@ def _fault(model: Recognizer, sample: MicroBatch, precision: str) -> str | None:
     try:
         compiled = _gradient(_compile(trial), sample, precision)
     except Exception as error:  # A missing C compiler, an old driver, a compiler's bug.
-        return f"compiling failed ({str(error).strip().splitlines()[0][:200]})"
+        return f"compiling failed ({first_line(error)})"
     difference = float((compiled - plain).norm() / plain.norm())
     if plain.isfinite().all() and not difference <= _TOLERANCES[precision]:
         return f"the compiled gradient differs from the plain one by {difference:.1%}"
