@@ -102,7 +102,7 @@ def fitting(config, **options):
 
 
 def set_up_here(config):
-    return set_up(config, make_plan(config, packed(config)), None, Group(CPU))
+    return set_up(config, make_plan(config, packed(config)), None, Group.current(CPU))
 
 
 def weights_at(config, step):

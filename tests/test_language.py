@@ -82,6 +82,7 @@ def test_a_lexicon_allows_only_its_words():
     lexicon = Lexicon.of(["TOTAL", "TO", "LOT", "unwritable"], VOCAB)
     sure = [{"T": 1}, {"0": 0.9999, "O": 0.0001}, {" ": 1}, {"L": 1}, {"O": 1}]
     assert read([*sure, {"_": 0.9, "T": 0.1}], lexicon=lexicon).text == "TO LOT"
+    assert read(DOUBTFUL, lexicon=lexicon, beam=1).text == "TOTAL"
     assert read([{"A": 1}], lexicon=lexicon).text == "A"  # No word is possible at all.
     with pytest.raises(InputError, match=r"most words of data\.lexicon, since it has no a l"):
         Lexicon.of(["total", "lot"], VOCAB)

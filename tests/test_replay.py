@@ -110,6 +110,28 @@ def test_a_faulty_graph_gives_way_and_leaves_no_trace(tmp_path, lines, record, f
     assert_same(replayed, train(config, None)[0])
 
 
+def breaking_off_in_backward(work):
+    def fail(gradient):
+        raise torch.OutOfMemoryError("no memory")
+
+    with next(work.func.__self__.model.parameters()).register_hook(fail):
+        work()
+
+
+def one_of_two_ranks(rank, config, store):
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+    replayed, notes, _ = train(config, breaking_off_in_backward, steps=16)
+    assert notes == ["Training without CUDA graphs, and so slower: recording failed (no memory)."]
+    assert_same(replayed, train(config, None, steps=16)[0])
+
+
+def test_ranks_give_way_together_though_a_reduction_was_half_made(tmp_path, lines):
+    config = small_config(tmp_path, lines, SVTR)
+    packed(config)
+    torch.multiprocessing.spawn(one_of_two_ranks, (config, tmp_path / "store"), nprocs=2)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("model", [SMALL_SVTR, SMALL_VIT], ids=["svtr", "vit"])
 def test_a_cuda_graph_follows_the_plain_step(tmp_path, lines, model):

@@ -1,6 +1,7 @@
 """The synthetic source."""
 
 import io
+import random
 import shutil
 
 import numpy as np
@@ -11,6 +12,7 @@ from support import packed, small_config, write_lines
 
 from raytrain_ocr import InputError, load_config
 from raytrain_ocr.data.synth import fonts, render_lines, writing
+from raytrain_ocr.data.synth.typesetting import typeset
 from raytrain_ocr.location import Location
 from raytrain_ocr.training.plan import make_plan
 
@@ -73,3 +75,27 @@ def test_a_corpus_gives_the_text(tmp_path):
     (tmp_path / "corpus.txt").write_bytes("\ufeffαβγ δ\r\n\r\nδδ\r\n".encode())
     data = {"corpus": str(tmp_path / "corpus.txt"), "synthetic_samples": 40}
     assert packed(load_config({"storage": str(tmp_path), "data": data})).vocab.tokens == (*" αβγδ",)
+
+
+def test_spaces_are_kept_though_the_dictionary_leaves_them_out():
+    labels = [line.label for line in rendered(30, list("abc7"), ["ab 7 c"])]
+    assert all(label.count(" ") == 2 for label in labels)
+
+
+@pytest.mark.parametrize("style", ["plain", "document"])
+def test_added_lines_are_never_validated_on_nor_hide_unreadable_images(tmp_path, style):
+    lines = write_lines(tmp_path / "real", 40)
+    added = {"synthetic_share": 0.5, "synthetic_samples": 200, "synthetic_style": style}
+    config = small_config(tmp_path, lines, data=added | {"val": None})
+    assert packed(config).open()[1].rows.max() < 40
+    for number in range(5):
+        (lines.parent / f"images/{number}.png").write_text("no image")
+    with pytest.raises(InputError, match=r"Over 5% of the 3\d training images are unreadable"):
+        make_plan(config, packed(config))
+
+
+def test_a_right_to_left_line_starts_at_the_right_though_it_starts_in_latin():
+    (font,) = fonts.find([str(fonts.BUNDLED / "DejaVuSans.ttf")])
+    ink = typeset("WWW י", font, "rtl", random.Random(0)).sum(0)
+    inked = np.trim_zeros(ink)
+    assert inked[:15].sum() < inked[-15:].sum() / 2

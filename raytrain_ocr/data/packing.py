@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 import pyarrow.compute as pc
 
@@ -18,6 +19,7 @@ from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.data.scan import scan
 from raytrain_ocr.data.text_files import read_corpus, read_dictionary
 from raytrain_ocr.location import Location, require_empty
+from raytrain_ocr.vocab import Direction
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,17 @@ class Pack:
     source: str  # As the user knows it.
     folder: Location
     weight: float = 1.0
-    imitation: bool = False  # Rendered after the real labels, and so never held out.
+    imitation: bool = False  # Rendered to add to real data, and so never held out.
+
+
+class Likeness(NamedTuple):
+    """What a synthetic source imitates."""
+
+    labels: Sequence[str] = ()
+    direction: Direction = "ltr"
+
+
+UNLIKE_ANY = Likeness()
 
 
 def cached_pack(
@@ -37,22 +49,19 @@ def cached_pack(
     data: DataConfig,
     cache: Location,
     validation: bool = False,
-    labels: Sequence[str] = (),
+    like: Likeness = UNLIKE_ANY,
 ) -> Pack:
-    """Packs into `cache`, unless the source is there already and none of its files has changed.
-
-    `labels` are what a synthetic source imitates.
-    """
+    """Packs into `cache`, unless the source is there already and none of its files has changed."""
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path), given.weight)
-    name, samples, state_now = _open(given, data, validation, labels)
+    name, samples, state_now = _open(given, data, validation, like)
     state = state_now()
     folder = cache / hashlib.sha256(f"{shards.FORMAT_VERSION} {state}".encode()).hexdigest()[:24]
     if not (folder / shards.MANIFEST).exists() or _had_passing_faults(folder):
         if name != SYNTHETIC:
             log.info(f"Checking and packing {name}.")
         shards.write_shards(scan(samples, name, keep_images=True), folder, name)
-    return Pack(name, folder, given.weight, imitation=bool(labels))
+    return Pack(name, folder, given.weight, imitation=bool(like.labels))
 
 
 def pack_into(
@@ -81,7 +90,7 @@ def _is_packed(given: SourceConfig) -> bool:
 
 
 def _open(
-    given: SourceConfig, data: DataConfig, validation: bool, labels: Sequence[str] = ()
+    given: SourceConfig, data: DataConfig, validation: bool, like: Likeness = UNLIKE_ANY
 ) -> tuple[str, Iterator[Sample], Callable[[], str]]:
     """A source's name, its samples, and a way to tell whether it has changed."""
     if given.path != SYNTHETIC:
@@ -91,12 +100,13 @@ def _open(
 
     count = data.synthetic_samples
     count = min(count, MAX_SYNTHETIC_VALIDATION) if validation else count
-    tokens, texts = read_dictionary(data), [*labels, *read_corpus(data)]
+    tokens, texts = read_dictionary(data), [*like.labels, *read_corpus(data)]
     # Not the system's fonts: installing one must not change the data of a run that is under way.
     own = [file.name for p in data.synthetic_fonts if p != "system" for file in fonts.files_in(p)]
-    style = (data.synthetic_style, data.synthetic_fonts, own)
+    style = (data.synthetic_style, data.synthetic_fonts, own, like.direction, data.space)
     state = repr((data.synthetic_samples, validation, tokens, texts, style))
-    return SYNTHETIC, render_lines(count, int(validation), data, tokens, texts), lambda: state
+    lines = render_lines(count, int(validation), data, tokens, texts, like.direction)
+    return SYNTHETIC, lines, lambda: state
 
 
 def _had_passing_faults(folder: Location) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from raytrain_ocr.config import Config
 from raytrain_ocr.config.schema import SYNTHETIC, SourceConfig
 from raytrain_ocr.data.dataset import Dataset, Split
-from raytrain_ocr.data.packing import Pack, cached_pack
+from raytrain_ocr.data.packing import Likeness, Pack, cached_pack
 from raytrain_ocr.data.shards import read_manifest
 from raytrain_ocr.data.text_files import read_corpus, read_dictionary, read_lexicon
 from raytrain_ocr.errors import InputError
@@ -59,13 +59,14 @@ def pack_data(config: Config, cache: Location) -> PackedData:
     # A fault in any of these is found before the images are read.
     _, corpus, lexicon = read_dictionary(data), read_corpus(data), read_lexicon(data)
     real = {s: cached_pack(s, data, cache) for s in data.train if s.path != SYNTHETIC}
-    val = [cached_pack(source, data, cache, validation=True) for source in data.val or ()]
-    labels = labels_to_imitate(list(real.values()), val, config)
-    train = [real.get(s) or cached_pack(s, data, cache, labels=labels) for s in data.train]
+    like = Likeness(direction=config.model.direction)
+    val = [cached_pack(source, data, cache, True, like) for source in data.val or ()]
+    like = like._replace(labels=labels_to_imitate(list(real.values()), val, config))
+    train = [real.get(s) or cached_pack(s, data, cache, like=like) for s in data.train]
     if data.synthetic_share and len(real) == len(set(data.train)):
-        added = cached_pack(SourceConfig(path=SYNTHETIC), data, cache, labels=labels)
+        added = cached_pack(SourceConfig(path=SYNTHETIC), data, cache, like=like)
         lines = Dataset(train).weights().sum() * data.synthetic_share / (1 - data.synthetic_share)
-        train.append(replace(added, weight=float(lines / data.synthetic_samples)))
+        train.append(replace(added, weight=float(lines / data.synthetic_samples), imitation=True))
     return PackedData(train, val, vocabulary_of(Dataset(train), config), corpus, lexicon)
 
 

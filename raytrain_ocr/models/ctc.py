@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raytrain_ocr.data.batch import Labels
+from raytrain_ocr.errors import first_line
 from raytrain_ocr.vocab import BLANK
 
 # Above this, most of the time of PyTorch's loss on a CPU goes to classes that no label holds.
@@ -60,7 +61,7 @@ def kernel_fault(device: torch.device) -> str | None:
             for dtype in dtypes:
                 _compare_kernels(device, dtype)
     except Exception as error:  # No Triton, no C compiler, an old card, a wrong result.
-        return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        return first_line(error)
     return None
 
 

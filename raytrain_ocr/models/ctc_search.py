@@ -21,7 +21,9 @@ Prior = Callable[[Ids, int], float]
 Frame = list[tuple[int, float]]
 
 AUTO_WIDTH = 8
-SURE = 0.99  # N-grams do not overturn a reading as likely as this, so it is not searched.
+# Without a lexicon, a line is not searched if it is this sure, or less sure than this a token.
+# The second spares the many slow searches of a model that cannot read yet.
+SURE, HOPELESS = 0.99, 0.5
 
 
 class Breadth(NamedTuple):
@@ -43,8 +45,12 @@ def read_logits(
     confidences = _probabilities(logits, readings)
     steered = language.ngrams or language.lexicon
     width = (AUTO_WIDTH if steered else 1) if config.beam == "auto" else config.beam
-    doubtful = [index for index, p in enumerate(confidences) if p < SURE or language.lexicon]
-    if width > 1 and doubtful:
+    doubtful = [
+        index
+        for index, (ids, p) in enumerate(zip(readings, confidences, strict=True))
+        if language.lexicon or (width > 1 and HOPELESS ** (len(ids) + 4) < p < SURE)
+    ]
+    if doubtful:
         breadth = POSSIBLE if language.lexicon else PLAUSIBLE
         searched = n_best(logits[doubtful], width, _prior(config, language), breadth)
         for index, found in zip(doubtful, searched, strict=True):

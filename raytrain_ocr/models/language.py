@@ -1,5 +1,6 @@
 """What is known of a text before its image is seen: an n-gram model and a lexicon."""
 
+import random
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -34,7 +35,8 @@ class Ngrams:
         self._probability = lru_cache(2**18)(self._interpolated)
 
     @classmethod
-    def count(cls, texts: Iterable[str], order: int, vocab: Vocabulary) -> "Ngrams":
+    def count(cls, texts: list[str], order: int, vocab: Vocabulary) -> "Ngrams":
+        texts = random.Random(0).sample(texts, len(texts))  # What is counted is a fair sample.
         lines = ((BLANK,) * (order - 1) + ids + (BLANK,) for ids in _encoded(texts, vocab))
         grams = (line[i : i + order] for line in lines for i in range(len(line) - order + 1))
         counts = sightings = Counter(islice(grams, MAX_TOKENS))

@@ -42,6 +42,7 @@ def claim(run: Location, config: Config, digests: dict[str, str], resumption: Re
     """Records the config as that of the folder, and returns the run's lasting id."""
     run_id, began_in = uuid.uuid4().hex, FORMAT_VERSION
     if stored := _record(run):
+        began_in = stored["began_in"]
         before, after = flatten(stored_config(stored["config"]).public()), flatten(config.public())
         changes = {
             key: f"{key} was {before.get(key)} and is now {value}"
@@ -59,7 +60,7 @@ def claim(run: Location, config: Config, digests: dict[str, str], resumption: Re
         if refused:
             log.info(f"{run} holds no trained weights yet, so it starts afresh.")
         else:
-            run_id, began_in = stored["id"], stored["began_in"]
+            run_id = stored["id"]
             for change in changes.values():
                 log.info(f"Applying a change: {change}.")
     record = {"format_version": FORMAT_VERSION, "began_in": began_in, "id": run_id, "data": digests}
@@ -76,7 +77,10 @@ def with_defaults_of(run: Location, config: Config) -> Config:
     before, given = flatten(stored_config(stored["config"]).public()), flatten(config.public())
     today = flatten(Config().public())
     left = [key for key in EARLIER_DEFAULTS if key in before and given.get(key) == today[key]]
-    return with_values(config, {key: before[key] for key in left})
+    if kept := {key: before[key] for key in left if before[key] != given[key]}:
+        values = ", ".join(f"{key}={value}" for key, value in kept.items())
+        log.info(f"An earlier release began this run, so it keeps {values}.")
+    return with_values(config, kept)
 
 
 def _record(run: Location) -> dict[str, Any] | None:

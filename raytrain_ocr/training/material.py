@@ -41,13 +41,15 @@ def material_for(model: Recognizer, config: Config, data: PackedData) -> Materia
 def _examined(model: Recognizer, config: Config, data: PackedData) -> Material:
     train, val = data.open()
     found = audit(train, data.vocab, model.image, model.too_long)
-    if found.problems["unreadable_image"] > config.data.max_unreadable * found.samples:
+    real = train.dataset.real()  # Synthetic lines must not hide that the user's own are unusable.
+    own = int(real[train.rows].sum())
+    if found.problems["unreadable_image"] > config.data.max_unreadable * own:
         raise InputError(
-            f"Over {config.data.max_unreadable:.0%} of the {found.samples:,} training images are "
+            f"Over {config.data.max_unreadable:.0%} of the {own:,} training images are "
             "unreadable. If their paths start elsewhere, set data.root; to train without them, "
             f"raise data.max_unreadable.\n{found.describe()}"
         )
-    if not len(found.usable):
+    if not real[found.usable].any():
         raise InputError(f"No training sample is usable.\n{found.describe()}")
     if data.vocab.tokenizer == "latex" and _is_prose(train.dataset.labels()):
         raise InputError(

@@ -112,6 +112,7 @@ class Replay:
         if fault:
             self._failed = True
             self.graphs.clear()
+            step.join_ranks()
             self._notes.append(f"Training without CUDA graphs, and so slower: {fault}.")
         else:
             self.graphs[key] = graph

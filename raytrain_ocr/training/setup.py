@@ -51,13 +51,15 @@ def set_up(config: Config, plan: Plan, resumed: Checkpoint | None, group: Group)
     if on_gpu and (fault := kernel_fault(device)):
         graphed = False
         notes.append(f"Using PyTorch's CTC loss and no CUDA graphs, since ours failed: {fault}")
+    graphed = all(group.gather(graphed))  # Ranks record together, or not at all.
 
     micro = config.train.micro_batch_size
     if micro == "auto":
         # BatchNorm and dropout depend on it, so a resumed run keeps it unless it has to shrink.
         most = progress.micro_batch_size or config.train.batch_size
+        card = config.cluster.gpus_per_worker
         # Graphs keep their memory to themselves, and a plain step must still fit beside them.
-        share = float(config.cluster.gpus_per_worker) / (2 if graphed else 1)
+        share = (1 if card == "auto" else card) / (2 if graphed else 1)
         fits = largest_micro_batch(
             model, plan.material.audit.longest_labels, precision, most, share
         )

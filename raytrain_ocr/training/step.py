@@ -1,5 +1,6 @@
 """One update. Loss, gradient norm and the decision to skip all stay on the device."""
 
+import gc
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -28,11 +29,8 @@ class Step:
         self.optimizer = build_optimizer(model, config.optim, self.lr)
         self.average = Average(model, config.train.ema)
         self.lap: Callable[[str], None] = lambda phase: None  # Told when each phase has ended.
-        self.parallel = None
-        if group.size > 1:
-            self.parallel = DistributedDataParallel(
-                model, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+        self.parallel: DistributedDataParallel | None = None
+        self.join_ranks()
         self.loss_scale = torch.tensor(1.0, device=group.device)
         self.steps_at_this_scale = torch.tensor(0.0, device=group.device)
         if self._scales:
@@ -44,6 +42,18 @@ class Step:
         """Returns the loss, the gradient's norm, and 1 if the update was skipped."""
         self.prepare(step, lr)
         return self.compute(batch.parts)
+
+    def join_ranks(self) -> None:
+        """Done again after a backward pass has broken off, which leaves a reduction half made."""
+        if self.group.size == 1:
+            return
+        self.parallel = None
+        gc.collect()  # The old wrapper's hooks go with it.
+        self.parallel = DistributedDataParallel(
+            self.model, broadcast_buffers=False, gradient_as_bucket_view=True
+        )
+        # It would time every hundredth step, which cannot be done while one is being recorded.
+        self.parallel._set_ddp_runtime_logging_sample_rate(2**31 - 1)
 
     def prepare(self, step: int, lr: float) -> None:
         """The host's part: all that differs from one step to the next, the batch aside."""

@@ -9,7 +9,9 @@ from raytrain_ocr.config import DataConfig
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.data.synth import fonts, plain, worn
 from raytrain_ocr.data.synth.texts import Writer
+from raytrain_ocr.data.synth.typesetting import typeset
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.vocab import Direction
 
 log = logging.getLogger(__name__)
 
@@ -17,12 +19,17 @@ TRIES = 200
 
 
 def render_lines(
-    count: int, seed: int, data: DataConfig, dictionary: Sequence[str] | None, texts: Sequence[str]
+    count: int,
+    seed: int,
+    data: DataConfig,
+    dictionary: Sequence[str] | None,
+    texts: Sequence[str],
+    direction: Direction = "ltr",
 ) -> Iterator[Sample]:
     """Lines like `texts`; without any, strings of the dictionary's entries, or else English."""
     is_plain = data.synthetic_style == "plain"
     available = fonts.find(["bundled"] if is_plain else data.synthetic_fonts)
-    writer = Writer(dictionary, texts)
+    writer = Writer(dictionary, texts, space=data.space is not False or not dictionary)
     _check_coverage(writer.alphabet, available, data)
     log.info(f"Rendering {count:,} lines of text in {len(available):,} fonts.")
     for index in range(count):
@@ -32,7 +39,8 @@ def render_lines(
             image, quality = plain.draw(shown, chance.choice(able), chance), chance.randint(50, 95)
         else:
             font, scene = fonts.choose(able, chance), data.synthetic_style == "scene"
-            image, quality = worn.draw(shown, font, chance, scene), chance.randint(30, 90)
+            image = worn.draw(typeset(shown, font, direction, chance), chance, scene)
+            quality = chance.randint(30, 90)
         file = io.BytesIO()
         image.save(file, "JPEG", quality=quality)
         yield Sample(f"images/{index:07d}.jpg", label, image=file.getvalue())

@@ -13,8 +13,9 @@ LONGEST_LINE = 48
 class Writer:
     """Varies `texts`, so that a model learns their kind of line and not the lines by heart."""
 
-    def __init__(self, dictionary: Sequence[str] | None, texts: Sequence[str]) -> None:
-        self._spaces = " " in (dictionary or "".join(texts))
+    def __init__(self, dictionary: Sequence[str] | None, texts: Sequence[str], space: bool) -> None:
+        """`space` says whether the texts' spaces are kept, though a dictionary lacks one."""
+        self._spaces = " " in (dictionary or ()) or (space and any(" " in text for text in texts))
         self.alphabet = [t for t in dictionary or sorted(set("".join(texts))) if t.strip()]
         known = {*self.alphabet, " "}
         self._texts = [line for text in texts if (line := _within(text, known, self._spaces))]

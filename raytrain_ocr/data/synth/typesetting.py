@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw, features
 
 from raytrain_ocr.data.synth.fonts import Font
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.vocab import Direction
 
 Ink = NDArray[np.float32]
 
@@ -17,14 +18,14 @@ EM = 32  # The font's size in pixels, and the room left on either side.
 HEIGHT, BASELINE = 2 * EM, 42
 
 
-def typeset(text: str, font: Font, chance: random.Random) -> Ink:
-    if _needs_shaping(text):
+def typeset(text: str, font: Font, direction: Direction, chance: random.Random) -> Ink:
+    if direction == "rtl" or _needs_shaping(text):
         if not features.check("raqm"):
             raise InputError(
                 f"Text such as {text[:20]!r} must be shaped, and Pillow finds no FriBiDi to do "
                 "that with. Install it (on Debian, libfribidi0)."
             )
-        return _drawn(text, font, shaped=True)[0]
+        return _drawn(text, font, direction)[0]
     glyphs = [_glyph(character, font) for character in text]
     # As a till prints: any font, with each character in the middle of a cell of one width.
     cell = EM * chance.uniform(0.55, 0.7) if chance.random() < 0.3 else 0
@@ -53,12 +54,15 @@ def _needs_shaping(text: str) -> bool:
 
 @lru_cache(maxsize=2**13)
 def _glyph(character: str, font: Font) -> tuple[Ink, float]:
-    return _drawn(character, font, shaped=False)
+    return _drawn(character, font, None)
 
 
-def _drawn(text: str, font: Font, shaped: bool) -> tuple[Ink, float]:
-    face = font.at(EM, shaped)
-    advance = face.getlength(text)
+def _drawn(text: str, font: Font, direction: Direction | None) -> tuple[Ink, float]:
+    """Shaped, if it is given a direction."""
+    face = font.at(EM, shaped=direction is not None)
+    advance = face.getlength(text, direction=direction)
     image = Image.new("L", (int(advance) + EM, HEIGHT))
-    ImageDraw.Draw(image).text((EM // 2, BASELINE), text, 255, face, anchor="ls")
+    ImageDraw.Draw(image).text(
+        (EM // 2, BASELINE), text, 255, face, anchor="ls", direction=direction
+    )
     return np.asarray(image, np.float32) / np.float32(255), advance

@@ -7,13 +7,12 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from raytrain_ocr.data.synth.fonts import Font
-from raytrain_ocr.data.synth.typesetting import BASELINE, EM, Ink, typeset
+from raytrain_ocr.data.synth.typesetting import BASELINE, EM, Ink
 
 
-def draw(text: str, font: Font, chance: random.Random, scene: bool) -> Image.Image:
+def draw(line: Ink, chance: random.Random, scene: bool) -> Image.Image:
     noise = np.random.default_rng(chance.getrandbits(64))
-    ink = _cropped(typeset(text, font, chance), chance, scene)
+    ink = _cropped(line, chance, scene)
     ink = _resized(ink, ink.shape[0], ink.shape[1] * math.exp(chance.uniform(-0.55, 0.15)))
     if not scene and chance.random() < 0.25:
         ink = _dotted(ink, chance)

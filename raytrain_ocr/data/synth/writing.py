@@ -21,7 +21,8 @@ def write_lines(folder: Location, count: int, config: Config) -> Location:
             for some, held in ((data.train, False), (data.val or [], True))
         )
         texts = [*labels_to_imitate(real, val, config), *read_corpus(data)]
-    for sample in render_lines(count, config.seed, data, read_dictionary(data), texts):
+    tokens, direction = read_dictionary(data), config.model.direction
+    for sample in render_lines(count, config.seed, data, tokens, texts, direction):
         assert isinstance(sample.image, bytes)
         (folder / sample.name).write(sample.image)
         rows.append(f"{sample.name}\t{sample.label}\n")
