@@ -136,7 +136,7 @@ class ClusterConfig(Section):
     workers: PositiveInt | Auto = "auto"
     device: Literal["auto", "cpu", "gpu"] = "auto"
     cpus_per_worker: Positive | Auto = "auto"
-    gpus_per_worker: Annotated[float, Field(gt=0, le=1)] | Auto = 1.0
+    gpus_per_worker: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
     autoscale: bool = False
     max_failures: NonNegativeInt = 3
 
