@@ -10,7 +10,7 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.orchestration.version import PACKAGE
 
-_FOR_TRAINING_ONLY = ("optuna", "ray")
+_FOR_TRAINING_ONLY = ("nvidia-ml-py", "optuna", "ray")
 
 
 def save_model(checkpoint: Checkpoint, scratch: Path, **identity: Any) -> Path:
