@@ -118,7 +118,7 @@ class _Step(nn.Module):
         ]
         newest = F.pad(tokens, (1, 0), value=BLANK)[:, :, -1]
         logits = self.decoder.step(newest, tokens.shape[2], caches, visible)
-        only_end = torch.where(torch.arange(classes) == BLANK, 0, IMPOSSIBLE)
+        only_end = (torch.arange(classes) != BLANK).float() * IMPOSSIBLE
         ended = (tokens == BLANK).sum(2, keepdim=True) > 0
         log_probs = torch.where(ended, only_end, logits.log_softmax(2))
         scores, choices = (scores[:, :, None] + log_probs).flatten(1).topk(self.width)
