@@ -3,11 +3,11 @@
 name: few-labels
 model:
   name: svtrv2-nano
-  image: {widen: 0.75}
+  image: {widen: 0.75}  # Most print is wide enough for it; for narrow type, set 1.
 data:
   train: lines/train.txt
   augment: document
-  synthetic_share: 0.8
-  synthetic_samples: 40000
-train: {steps: 10000, batch_size: 32}
-optim: {name: muon, lr: 4.0e-3}
+  synthetic_share: 0.75
+  synthetic_samples: 50000
+train: {steps: 8000, batch_size: 32}
+optim: {name: muon, lr: 6.0e-3}

@@ -7,5 +7,7 @@ model:
 data:
   train: receipts/train.txt
   val: receipts/val.txt
-train: {epochs: 4, batch_size: 32}
-optim: {name: muon, lr: 4.0e-3}
+  augment: document
+  synthetic_share: 0.3
+train: {steps: 4400, batch_size: 32}
+optim: {name: muon, lr: 5.0e-3}
