@@ -3,6 +3,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 from support import small_config, write_lines
 
@@ -10,6 +11,7 @@ from raytrain_ocr import run_ids
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # The models are tiny, and threads that wait for a busy core cost minutes.
 
 
 @pytest.fixture(scope="session")

@@ -90,7 +90,9 @@ def test_bench_measures(trained, tmp_path):
 )
 def test_a_mistake_gets_one_line_and_status_2(trained, arguments, message):
     result = program(*arguments, cwd=trained)
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1), (
+        result.stderr
+    )
     assert message in result.stderr
 
 

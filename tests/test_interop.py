@@ -183,7 +183,7 @@ def test_imported_weights_give_openocrs_outputs(tmp_path, real_data, openocr, na
         canvas = ours.image.sizes[buckets_of([40], [width], ours.image)[0]]
         with torch.no_grad():
             frames, _ = ours.encode(stack([place(np.asarray(image), canvas, ours.image)]))
-    logits = ours.classifier(frames)
+            logits = ours.classifier(frames)
             torch.testing.assert_close(
                 logits.softmax(2), theirs(pixels[None]), rtol=2e-3, atol=1e-6
             )

@@ -85,7 +85,9 @@ def audit(split: Split, vocab: Vocabulary, image: ImageConfig, too_long: LengthC
 
 def overlap(train: Split, val: Split) -> Rows:
     trained_on = train.dataset.column("fingerprint")[train.rows]
-    seen = np.isin(val.dataset.column("fingerprint"), trained_on) & val.dataset.readable
+    # NumPy 2.0's other method overflows on these unsigned values.
+    seen = np.isin(val.dataset.column("fingerprint"), trained_on, kind="sort")
+    seen &= val.dataset.readable
     return val.rows[seen[val.rows]]
 
 
