@@ -12,12 +12,12 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.identity import Resumption, claim, with_defaults_of
 from raytrain_ocr.orchestration.trials import stored_trials
 
-STORED = Path(__file__).parent / "stored/v1"
+STORED = Path(__file__).parent / "stored"
 
 
-@pytest.mark.parametrize("family", ["svtr", "vit"])
-def test_a_stored_run_reads_its_stored_shards_and_resumes(tmp_path, monkeypatch, family):
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+@pytest.mark.parametrize(("version", "family"), [("v1", "svtr"), ("v1", "vit"), ("v2", "svtr")])
+def test_a_stored_run_reads_its_stored_shards_and_resumes(tmp_path, monkeypatch, version, family):
+    monkeypatch.chdir(shutil.copytree(STORED / version, tmp_path / "copy"))
     assert Reader(f"runs/{family}").evaluate("shards")["accuracy"] == 1
 
     record = json.loads(Path(f"runs/{family}/run.json").read_text())
@@ -31,8 +31,14 @@ def test_a_stored_run_reads_its_stored_shards_and_resumes(tmp_path, monkeypatch,
     assert (opening.step, last.status, last.metrics["val/accuracy"]) == (300, "finished", 1)
 
 
+def test_a_stored_export_reads_with_its_ngrams_and_lexicon():
+    reader = Reader(STORED / "v2/svtr.onnx")
+    assert reader.evaluate(STORED / "v2/shards")["accuracy"] == 1
+    assert reader.model.language.tensors().keys() == {"grams", "shares", "lexicon"}
+
+
 def test_a_stored_trial_opens():
-    (trial,) = stored_trials(Location.of(STORED / "runs/svtr/search"))
+    (trial,) = stored_trials(Location.of(STORED / "v1/runs/svtr/search"))
     assert (trial.params, trial.outcome.status, trial.error("cer")) == (
         {"optim.lr": 0.02},
         "finished",
