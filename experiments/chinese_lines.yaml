@@ -14,5 +14,5 @@ data:
   augment: document
   synthetic_share: 0.7
   synthetic_samples: 24000
-train: {steps: 3000, batch_size: 16}
+train: {steps: 2000, batch_size: 16}
 optim: {name: muon, lr: 4.0e-3}

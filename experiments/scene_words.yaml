@@ -1,4 +1,4 @@
-# Words cut from photographs, in ten minutes on two cores.
+# Words cut from photographs, in minutes on a CPU.
 #   raytrain-ocr train experiments/scene_words.yaml data.train=... data.val=...
 name: scene-words
 model:
@@ -11,5 +11,5 @@ data:
   synthetic_style: scene
   synthetic_share: 0.5
   synthetic_samples: 40000
-train: {steps: 7000, batch_size: 32}
+train: {steps: 4000, batch_size: 32}
 optim: {name: muon, lr: 4.0e-3}
