@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 from unittest.mock import patch
 
+from joblib.externals.loky import get_reusable_executor
+
 from raytrain_ocr.orchestration import journal
 
 T = TypeVar("T")
@@ -91,4 +93,11 @@ def apart(function: Callable[..., T], *arguments: object, **env: str) -> T:
     """In a fresh process, so that no side inherits the other's memory or settings."""
     spawn = multiprocessing.get_context("spawn")
     with patch.dict(os.environ, env), ProcessPoolExecutor(1, spawn) as process:
-        return process.submit(function, *arguments).result()
+        result = process.submit(function, *arguments).result()
+        process.submit(_end_packing_processes).result()
+        return result
+
+
+def _end_packing_processes() -> None:
+    """A child of multiprocessing would wait for them, and they idle for five minutes."""
+    get_reusable_executor().shutdown()
