@@ -62,6 +62,15 @@ def test_the_step_equals_a_plain_pytorch_step(tmp_path, lines, name):
         )
 
 
+@every_family
+def test_a_spare_slot_adds_nothing_to_the_loss(tmp_path, lines, model):
+    setup = set_up_here(small_config(tmp_path, lines, model))
+    network, (images, labels, _) = setup.step.model.eval(), setup.loader.batch(0).parts[0]
+    labels.weights[3:] = 0
+    without = (type(group)(*(tensor[:3] for tensor in group)) for group in (images, labels))
+    torch.testing.assert_close(network(images, labels), network(*without))
+
+
 def test_muon_follows_pytorchs_muon():
     torch.manual_seed(0)
     start = torch.randn(24, 16)
