@@ -1,12 +1,12 @@
 """Appends a short line to a longer one: new word pairs, and new widths for the same letters."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from raytrain_ocr.data.audit import LengthCheck
 from raytrain_ocr.data.canvas import Size, place
 from raytrain_ocr.data.dataset import Rows
 from raytrain_ocr.data.images import Pixels
@@ -24,7 +24,7 @@ class Joiner:
     labels: LabelStore
     rows: Rows  # Those that may be added.
     space: list[int]  # The space's id, if the vocabulary has one.
-    too_long: Callable[[list[int], Size], str | None]
+    too_long: LengthCheck
 
     def __post_init__(self) -> None:
         dataset = self.images.dataset

@@ -82,7 +82,7 @@ def _announce_plan(config: Config, data: PackedData, resuming: bool) -> tuple[in
     plan = make_plan(config, data, resuming)
     for note in plan.notes:
         log.info(note)
-    return plan.steps, sum(parameter.numel() for parameter in plan.model.parameters())
+    return plan.steps, plan.parameters
 
 
 @contextmanager

@@ -24,6 +24,7 @@ class Plan:
     sampler: Sampler
     joiner: Joiner | None
     steps: int
+    parameters: int
     notes: list[str]  # What the user should know before any time is spent.
 
     def loader(self, micro_batch_size: int, group: Group) -> Loader:
@@ -56,4 +57,4 @@ def make_plan(config: Config, data: PackedData, resuming: bool = False) -> Plan:
     notes = [summary, *material.notes]
     if config.train.init_from and not resuming:
         notes += initialize_from(model, config.model, Checkpoint.find(config.train.init_from))
-    return Plan(model, material, sampler, joiner, steps, notes)
+    return Plan(model, material, sampler, joiner, steps, parameters, notes)
