@@ -7,8 +7,7 @@ if TYPE_CHECKING:
     from raytrain_ocr.config import load_config
     from raytrain_ocr.errors import InputError, RunError
     from raytrain_ocr.inference.reader import Reader
-    from raytrain_ocr.orchestration.train import train
-    from raytrain_ocr.orchestration.tune import tune
+    from raytrain_ocr.orchestration.entry import train, tune
 
 __all__ = ["InputError", "Reader", "RunError", "load_config", "train", "tune"]
 
@@ -17,8 +16,8 @@ _HOMES = {
     "Reader": "inference.reader",
     "RunError": "errors",
     "load_config": "config",
-    "train": "orchestration.train",
-    "tune": "orchestration.tune",
+    "train": "orchestration.entry",
+    "tune": "orchestration.entry",
 }
 
 

@@ -47,6 +47,8 @@ class Checkpoint:
     vocab: Vocabulary
     progress: Progress
     checksums: dict[str, int]
+    # Files that `newest_whole` has read to check them, so that resuming does not read them again.
+    contents: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def open(cls, folder: Location) -> "Checkpoint":
@@ -90,6 +92,8 @@ class Checkpoint:
         return safetensors.torch.load(self.read(name))
 
     def read(self, name: str) -> bytes:
+        if name in self.contents:
+            return self.contents[name]
         file = self.folder / name
         data = file.read() if file.exists() else None
         if data is None or zlib.crc32(data) != self.checksums[name]:
@@ -132,8 +136,11 @@ def saved_steps(run: Location) -> list[int]:
     return sorted(int(name[1]) for name in names if name)
 
 
-def newest_whole(run: Location) -> tuple[Checkpoint | None, list[str]]:
-    """The checkpoint to resume from, and what is wrong with any newer ones."""
+def newest_whole(run: Location, verify: bool = True) -> tuple[Checkpoint | None, list[str]]:
+    """The checkpoint to resume from, and what is wrong with any newer ones.
+
+    Without `verify`, only the manifests are read.
+    """
     faults: list[str] = []
     for step in reversed(saved_steps(run)):
         folder = step_folder(run, step)
@@ -141,8 +148,8 @@ def newest_whole(run: Location) -> tuple[Checkpoint | None, list[str]]:
             continue  # An upload that was cut off.
         try:
             checkpoint = Checkpoint.open(folder)
-            for name in checkpoint.checksums:
-                checkpoint.read(name)
+            for name in checkpoint.checksums if verify else ():
+                checkpoint.contents[name] = checkpoint.read(name)
             return checkpoint, faults
         except DamagedCheckpoint as fault:
             faults.append(str(fault))

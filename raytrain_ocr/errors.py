@@ -1,5 +1,8 @@
 """Failures that are shown as one message, without a traceback."""
 
+import os
+import traceback
+
 
 class InputError(Exception):
     """A mistake in the config or the data. The message names the place and the fix."""
@@ -11,3 +14,10 @@ class RunError(Exception):
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+def describe(error: BaseException) -> str:
+    """An unexpected error in one line. CUDA's messages have their cause first, and then advice."""
+    frames = traceback.extract_tb(error.__traceback__)[-1:]
+    place = "".join(f" ({os.path.basename(f.filename)}, line {f.lineno})" for f in frames)
+    return f"{type(error).__name__}: {first_line(error)}{place}"

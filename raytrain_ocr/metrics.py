@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 from sacrebleu import BLEU
-from sacrebleu.metrics.helpers import extract_word_ngrams
 
 from raytrain_ocr.vocab import Vocabulary
 
@@ -112,11 +111,14 @@ def intervals_of(groups: Sequence[Tally]) -> dict[str, Interval]:
 
 
 def _ngram_counts(wanted: Sequence[str], got: Sequence[str]) -> dict[str, int]:
-    # By code point, since a token may be a space, which sacrebleu takes for a separator.
-    truth, guess = ([token.encode().hex() for token in tokens] for tokens in (wanted, got))
     counts = {}
     for n in _NGRAM_ORDERS:
-        guessed: Counter[str] = extract_word_ngrams(guess, n)
-        counts[f"{n}grams"] = guessed.total()
-        counts[f"right_{n}grams"] = (guessed & extract_word_ngrams(truth, n)).total()
+        right = counts[f"{n}grams"] = max(len(got) - n + 1, 0)
+        if wanted != got:
+            truth, guess = (
+                Counter(zip(*(tokens[start:] for start in range(n)), strict=False))
+                for tokens in (wanted, got)
+            )
+            right = (truth & guess).total()
+        counts[f"right_{n}grams"] = right
     return counts

@@ -1,5 +1,7 @@
 """Each command imports what it needs when it runs, so that `--help` answers at once."""
 
+import atexit
+import gc
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -7,9 +9,17 @@ from typing import Annotated, Any
 
 import typer
 
-from raytrain_ocr.cli import bench_command, data_commands, import_commands, model_commands, output
+from raytrain_ocr.cli import (
+    bench_command,
+    data_commands,
+    doctor_command,
+    import_commands,
+    model_commands,
+    output,
+)
 from raytrain_ocr.cli.arguments import ConfigFile, Json, Overrides
 from raytrain_ocr.errors import RunError
+from raytrain_ocr.timing import CommandClock
 
 app = typer.Typer(
     help="Train and search OCR recognisers on Ray, recorded in MLflow.",
@@ -20,6 +30,7 @@ app = typer.Typer(
 
 app.add_typer(model_commands.app)
 app.add_typer(bench_command.app)
+app.add_typer(doctor_command.app)
 app.add_typer(data_commands.app, name="data")
 app.add_typer(import_commands.app, name="import")
 
@@ -35,7 +46,8 @@ def init(folder: Annotated[Path, typer.Argument(help="By default, this one.")] =
 
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Train one model on Ray Train. The same command again resumes it."""
+    """Train one model on Ray. The same command again resumes it."""
+    clock = CommandClock()
     with output.command(as_json) as out:
         from raytrain_ocr import load_config
 
@@ -43,18 +55,24 @@ def train(config: ConfigFile, overrides: Overrides = None, as_json: Json = False
         from raytrain_ocr import train
 
         with output.live_progress(loaded) as watch:
-            result = train(loaded, watch)
-        out.result(asdict(result), output.describe_run(result, loaded))
+            result = train(
+                loaded,
+                watch,
+                on_result=lambda early: out.early(output.describe_run(early, loaded)),
+                clock=clock,
+            )
+        out.result(asdict(result), output.describe_records(result, result.seconds, loaded))
     raise typer.Exit(result.status != "finished")
 
 
 @app.command()
 def tune(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Search tune.space on Ray Tune. The same command again resumes it."""
+    clock = CommandClock()
     with output.command(as_json) as out:
         from raytrain_ocr import load_config
 
-        _search(load_config(config, overrides or ()), out)
+        _search(load_config(config, overrides or ()), out, clock)
 
 
 @app.command()
@@ -72,34 +90,56 @@ def ui(
 
 
 def main() -> None:
+    _exit_quickly()
     app(prog_name="raytrain-ocr")
+
+
+def _exit_quickly() -> None:
+    """Python's last collections would walk through all of PyTorch and MLflow, for over a second."""
+    atexit.register(gc.freeze)
 
 
 def run_search(on_cpu: Mapping[str, Any], on_gpu: Mapping[str, Any]) -> None:
     """The whole of an experiment script: `tune`, on whichever config suits the cluster."""
 
     def search(overrides: Overrides = None, as_json: Json = False) -> None:
+        clock = CommandClock()
         with output.command(as_json) as out:
             from raytrain_ocr import load_config
 
             config = load_config(on_cpu, overrides or ())
-            from raytrain_ocr.orchestration.connection import connected, node_resources
+            from raytrain_ocr.orchestration.connection import (
+                Connection,
+                node_resources,
+                this_machine,
+            )
             from raytrain_ocr.orchestration.resources import uses_gpu
 
-            with connected():
-                if uses_gpu(config.cluster, node_resources()):
+            with Connection() as cluster:
+                if not cluster.is_private:
+                    cluster.wait()
+                if uses_gpu(
+                    config.cluster, [this_machine()] if cluster.is_private else node_resources()
+                ):
                     config = load_config(on_gpu, overrides or ())
-                _search(config, out)
+                _search(config, out, clock)
 
+    _exit_quickly()
     typer.run(search)
 
 
-def _search(config: Any, out: output.Output) -> None:
+def _search(config: Any, out: output.Output, clock: CommandClock) -> None:
     from raytrain_ocr import tune
 
     with output.live_progress(config) as watch:
-        result = tune(config, watch)
-    out.result(asdict(result), output.describe_search(result, config))
+        result = tune(
+            config,
+            watch,
+            on_result=lambda early: out.early(output.describe_search(early, config)),
+            clock=clock,
+        )
+    records = output.describe_records(result.best, result.seconds, config, result.summary)
+    out.result(asdict(result), records)
     if result.best is None:
         ends = " or ".join(sorted({trial.status for trial in result.trials}))
         raise RunError(f"All {len(result.trials)} trials {ends}, so there is no best one.")

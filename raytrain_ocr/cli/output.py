@@ -46,6 +46,12 @@ class Output:
         if self.as_json:
             print(json.dumps(_finite(value), ensure_ascii=False), file=self.stdout, flush=True)
             return
+        self.early(for_people)
+
+    def early(self, for_people: list[str] | list[str | Table]) -> None:
+        """A part of the result that need not wait for the rest. JSON has it all at the end."""
+        if self.as_json:
+            return
         console = Console(file=self.stdout, width=None if self.stdout.isatty() else 200, **_PLAIN)
         for part in for_people:
             if isinstance(part, str):
@@ -121,7 +127,8 @@ def _progress_line(report: Report, config: Config) -> str:
         "train/data_wait_share": "data wait {:.0%}",
     } | {f"val/{name}": form for name, form in _score_formats(config).items()}
     shown = (form.format(report.metrics[k]) for k, form in formats.items() if k in report.metrics)
-    return "  ".join([f"step {report.step}/{report.steps}", *shown])
+    count = [f"on {report.metrics['val/samples']:,.0f}"] if "val/samples" in report.metrics else []
+    return "  ".join([f"step {report.step}/{report.steps}", *shown, *count])
 
 
 def _score_formats(config: Config) -> dict[str, str]:
@@ -137,7 +144,7 @@ def describe_run(result: RunResult, config: Config) -> list[str]:
     lines = [f"Finished after {result.step:,} steps."]
     if result.status == "diverged":
         lines = [f"Diverged at step {result.step:,}: {result.reason}. Try a lower optim.lr."]
-    return lines + _next_steps(result, config)
+    return lines + _describe_best(result, config)
 
 
 def describe_search(result: SearchResult, config: Config) -> list[str | Table]:
@@ -154,8 +161,7 @@ def describe_search(result: SearchResult, config: Config) -> list[str | Table]:
             str(trial.step),
             trial.status if ranked else f"{trial.status}: {trial.reason}",
         )
-    next_steps = _next_steps(result.best, config) if result.best else ()
-    return [table, *next_steps, f"Summary:       {_near(result.summary)}"]
+    return [table, *(_describe_best(result.best, config) if result.best else ())]
 
 
 def describe_starter(written: dict[Path, bool], folder: Path) -> list[str]:
@@ -164,21 +170,30 @@ def describe_starter(written: dict[Path, bool], folder: Path) -> list[str]:
     return [*lines, f"Try it: {_program()} train {quickstart}"]
 
 
-def _next_steps(result: RunResult, config: Config) -> list[str]:
+def _describe_best(result: RunResult, config: Config) -> list[str]:
+    if not (best := result.best_checkpoint):
+        return []
+    scores = (form.format(result.metrics[k]) for k, form in _score_formats(config).items())
+    return [
+        f"Best on the validation data: {', '.join(scores)}.",
+        f"Read with it:  {_program()} predict {shlex.quote(_near(best))} IMAGES",
+    ]
+
+
+def describe_records(
+    best: RunResult | None, seconds: dict[str, float], config: Config, summary: str | None = None
+) -> list[str]:
+    """What is known only once MLflow has everything."""
     from raytrain_ocr.config.schema import redact
 
-    lines = []
-    if best := result.best_checkpoint:
-        scores = (form.format(result.metrics[k]) for k, form in _score_formats(config).items())
-        lines += [
-            f"Best on the validation data: {', '.join(scores)}.",
-            f"Read with it:  {_program()} predict {shlex.quote(_near(best))} IMAGES",
-        ]
-    if result.model_uri:
-        lines.append(f"MLflow model:  {result.model_uri}")
+    lines = [f"MLflow model:  {best.model_uri}"] if best and best.model_uri else []
     storage = "" if config.storage == "runs" else f" --storage {shlex.quote(config.storage)}"
     mlflow = redact(config.tracking.uri) if config.tracking.uri else f"{_program()} ui{storage}"
-    return [*lines, f"Open MLflow:   {mlflow}"]
+    lines.append(f"Open MLflow:   {mlflow}")
+    lines += [f"Summary:       {_near(summary)}"] if summary else []
+    total = sum(seconds.values())
+    phases = (f"{k.replace('_', '-')} {v:,.1f} s ({v / total:.0%})" for k, v in seconds.items())
+    return [*lines, f"Took {total:,.1f} s:  {', '.join(phases)}."]
 
 
 def _near(path: str) -> str:

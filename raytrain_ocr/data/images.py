@@ -3,6 +3,7 @@
 import io
 import warnings
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -17,6 +18,7 @@ CANNOT_OPEN = "cannot be opened"
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".pgm", ".ppm")
 # Pillow would hand some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+_JPEG, _NOT_PLAIN = b"\xff\xd8\xff", (b"Exif", b"Orientation", b"Adobe")
 
 # We refuse far smaller images than the ones that Pillow warns of.
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -53,6 +55,23 @@ def decode(data: bytes, channels: int) -> Pixels:
         raise UnreadableImage(f"is not one of {', '.join(_FORMATS)}") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise UnreadableImage(f"is damaged ({error})") from None
+
+
+def decode_checked(data: bytes, channels: int) -> Pixels:
+    """The pixels of `decode`, for a file that it has accepted before.
+
+    OpenCV takes a third of the time for a JPEG, and frees the GIL. But it accepts damaged files,
+    and has its own rules for CMYK and rotation, so files that may need those are left to Pillow.
+    """
+    if not data.startswith(_JPEG) or any(mark in data for mark in _NOT_PLAIN):
+        return decode(data, channels)
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None:
+        return decode(data, channels)
+    if pixels.ndim == 2:
+        return np.asarray(pixels[..., None].repeat(channels, 2), np.uint8)
+    colour = np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), np.uint8)
+    return colour if channels == 3 else np.asarray(Image.fromarray(colour).convert("L"))[..., None]
 
 
 def to_pixels(image: Image.Image, channels: int) -> Pixels:

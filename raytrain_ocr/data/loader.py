@@ -17,6 +17,7 @@ from raytrain_ocr.data.augment import DRAWS
 from raytrain_ocr.data.batch import Images, Labels
 from raytrain_ocr.data.canvas import Size
 from raytrain_ocr.data.dataset import Rows
+from raytrain_ocr.data.decoding import Decoder, decode_here, decoding_processes
 from raytrain_ocr.data.joining import Joiner
 from raytrain_ocr.data.sampler import Sampler
 from raytrain_ocr.data.store import ImageStore, LabelStore
@@ -37,6 +38,12 @@ class Batch(NamedTuple):
     samples: int  # On all ranks.
     canvas: Size
 
+    @property
+    def shapes(self) -> tuple[int, torch.Size, torch.Size]:
+        """Batches that agree in these can share compiled code and a CUDA graph."""
+        images, labels, _ = self.parts[0]
+        return len(self.parts), images.pixels.shape, labels.ids.shape
+
 
 @dataclass(frozen=True)
 class Loader:
@@ -50,7 +57,7 @@ class Loader:
     rank: int = 0
     ranks: int = 1
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int, decoder: Decoder = decode_here) -> Batch:
         bucket, rows = self.sampler.batch(step)
         chance = np.random.default_rng([self.sampler.seed, 1, step])
         draws = chance.random((len(rows), DRAWS), np.float32)
@@ -62,7 +69,7 @@ class Loader:
 
         def micro_batch(slots: Rows) -> MicroBatch:
             taken = slots % len(rows)
-            images = self.images.gather(rows[taken])
+            images = self.images.gather(rows[taken], decoder)
             ids, lengths = self.labels.gather(rows[taken], width), self.labels.lengths(rows[taken])
             for index in np.flatnonzero(np.isin(taken, list(joined))) if joined else ():
                 pixels, extent, label = joined[taken[index]]
@@ -79,13 +86,16 @@ class Loader:
         parts = [micro_batch(own) for own in slots.reshape(self.ranks, count, -1)[self.rank]]
         return Batch(_copied(parts, self.device), len(rows), self.images.image.sizes[bucket])
 
-    def batches(self, steps: range) -> Generator[Batch]:
-        """Threads, not processes: no shared memory to run out of, and no child to lose."""
-        threads = 1 if self.device.type == "cpu" else min(max(torch.get_num_threads(), 2), 8)
-        with ThreadPoolExecutor(threads, "loader") as pool:
-            ahead = deque(pool.submit(self.batch, step) for step in steps[: threads + 1])
+    def batches(self, steps: range, processes: int = 0) -> Generator[Batch]:
+        """Threads put the batches together. `processes` decode the images that are not cached."""
+        threads = processes + 1
+        with (
+            decoding_processes(processes) as decoder,
+            ThreadPoolExecutor(threads, "loader") as pool,
+        ):
+            ahead = deque(pool.submit(self.batch, step, decoder) for step in steps[: threads + 1])
             for step in steps[threads + 1 :]:
-                ahead.append(pool.submit(self.batch, step))
+                ahead.append(pool.submit(self.batch, step, decoder))
                 yield ahead.popleft().result()
             while ahead:
                 yield ahead.popleft().result()

@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from typing import Any
 
-import joblib
 import pyarrow as pa
 
 from raytrain_ocr.data.images import UnreadableImage, decode, read_image_file
+from raytrain_ocr.data.parallel import in_parallel
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.data.shards import SCHEMA
 from raytrain_ocr.errors import InputError
@@ -21,18 +22,10 @@ S3_THREADS = 16
 
 
 def scan(samples: Iterator[Sample], source: str, keep_images: bool) -> Iterator[pa.RecordBatch]:
-    """Rows for shards, in order. Memory holds a few chunks a core, however long the source."""
+    """Rows for shards, in order."""
     checked = (_checked(sample, source) for sample in samples)
     chunks = iter(lambda: list(islice(checked, CHUNK)), [])
-    cores = min(joblib.cpu_count(), 16)
-    # Processes, since Pillow holds the GIL for most of a small image. Unlike those of
-    # multiprocessing, joblib's do not run the user's script again.
-    with joblib.Parallel(cores, batch_size=1) as in_parallel:
-        while some := list(islice(chunks, 8 * cores)):
-            if len(some) < 8:  # Not worth starting a process.
-                yield from (_rows(chunk, keep_images) for chunk in some)
-            else:
-                yield from in_parallel(joblib.delayed(_rows)(chunk, keep_images) for chunk in some)
+    return in_parallel(partial(_rows, keep_images=keep_images), chunks)
 
 
 def _checked(sample: Sample, source: str) -> Sample:

@@ -61,7 +61,8 @@ def pack_data(config: Config, cache: Location) -> PackedData:
     real = {s: cached_pack(s, data, cache) for s in data.train if s.path != SYNTHETIC}
     like = Likeness(direction=config.model.direction)
     val = [cached_pack(source, data, cache, True, like) for source in data.val or ()]
-    like = like._replace(labels=labels_to_imitate(list(real.values()), val, config))
+    if data.synthetic_share or len(real) < len(set(data.train)):
+        like = like._replace(labels=labels_to_imitate(list(real.values()), val, config))
     train = [real.get(s) or cached_pack(s, data, cache, like=like) for s in data.train]
     if data.synthetic_share and len(real) == len(set(data.train)):
         added = cached_pack(SourceConfig(path=SYNTHETIC), data, cache, like=like)

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.batch import Images
-from raytrain_ocr.data.canvas import buckets_of, place
+from raytrain_ocr.data.canvas import buckets_of
 from raytrain_ocr.data.dataset import Dataset, Rows
-from raytrain_ocr.data.images import decode
+from raytrain_ocr.data.decoding import Decoder, decode_here
 from raytrain_ocr.vocab import BLANK
 
 
@@ -32,17 +32,17 @@ class ImageStore:
             # The system hands over each page only when it is first written.
             self._canvases.append(np.empty((len(members) + 1, *size, image.channels), np.uint8))
 
-    def gather(self, rows: Rows) -> Images:
+    def gather(self, rows: Rows, decoder: Decoder = decode_here) -> Images:
         """The rows must share a bucket."""
         bucket, slots = self.buckets[rows[0]], self._slots[rows]
         extents = self._extents[rows].astype(np.int64)  # First: another thread may be filling in.
         pixels = self._canvases[bucket].take(slots, axis=0)
-        for index in np.flatnonzero(extents[:, 0] == 0):
-            decoded = decode(self.dataset.value("image", rows[index]), self.image.channels)
-            pixels[index], extents[index] = place(decoded, self.image.sizes[bucket], self.image)
-            if slots[index] >= 0:
-                self._canvases[bucket][slots[index]] = pixels[index]
-                self._extents[rows[index]] = extents[index]
+        if len(new := np.flatnonzero(extents[:, 0] == 0)):
+            files = [self.dataset.value("image", row) for row in rows[new]]
+            pixels[new], extents[new] = decoder(files, self.image.sizes[bucket], self.image)
+            kept = new[slots[new] >= 0]
+            self._canvases[bucket][slots[kept]] = pixels[kept]
+            self._extents[rows[kept]] = extents[kept]
         return Images(torch.from_numpy(pixels), torch.from_numpy(extents))
 
 

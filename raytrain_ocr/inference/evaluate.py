@@ -1,5 +1,6 @@
 """Scores a model on labelled data."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,7 +15,20 @@ from raytrain_ocr.inference.exported import Exported
 from raytrain_ocr.metrics import Tally
 from raytrain_ocr.models.recognizer import Prediction, Recognizer
 
-BATCH_SIZE = 64
+SMALLEST_BATCH, LARGEST_BATCH = 64, 1024
+# A GPU of 16 GiB takes the smallest batch of the widest lines, and more of narrower ones.
+PIXELS_PER_GIB = SMALLEST_BATCH * 32 * 1024 // 16
+
+
+def batch_pixels(device: torch.device) -> int:
+    """How many pixels a batch for prediction may hold, if that is more than the smallest one."""
+    if device.type != "cuda":
+        return 0
+    return int(PIXELS_PER_GIB * torch.cuda.get_device_properties(device).total_memory / 2**30)
+
+
+def batch_size(canvas: Size, pixels: int) -> int:
+    return min(max(pixels // math.prod(canvas), SMALLEST_BATCH), LARGEST_BATCH)
 
 
 @torch.no_grad()
@@ -26,10 +40,12 @@ def evaluate(
     ranks: int = 1,
     fold: Callable[[str], str] = str,
     record: Callable[[int, Prediction | None], None] = lambda row, prediction: None,
+    pixels: int | None = None,
 ) -> Tally:
     """One rank's share of the counts. The batches are the same on any number of ranks.
 
     Texts are compared as `fold` leaves them. `record` is told what was read in each row.
+    `pixels` is `batch_pixels`, and by default that of the model's device.
     """
     tally, dataset = Tally(), store.dataset
 
@@ -43,7 +59,9 @@ def evaluate(
         model.eval()
     unreadable = rows[~dataset.readable[rows]][rank::ranks]
     score(unreadable, [None] * len(unreadable))
-    for bucket, batch in list(_batches(store, rows[dataset.readable[rows]]))[rank::ranks]:
+    pixels = batch_pixels(model.device) if pixels is None else pixels
+    batches = list(_batches(store, rows[dataset.readable[rows]], pixels))
+    for bucket, batch in batches[rank::ranks]:
         images = store.gather(batch).to(model.device)
         if isinstance(model, Exported):  # It has no loss.
             score(batch, model.read(images))
@@ -64,13 +82,14 @@ def evaluate(
     return tally
 
 
-def _batches(store: ImageStore, rows: Rows) -> Iterator[tuple[int, Any]]:
+def _batches(store: ImageStore, rows: Rows, pixels: int) -> Iterator[tuple[int, Any]]:
     # Shuffled, or neighbours in a sorted list would share their label.
     rows = np.random.default_rng(0).permutation(rows)
     for bucket in np.unique(store.buckets[rows]):
         members = rows[store.buckets[rows] == bucket]
-        for start in range(0, len(members), BATCH_SIZE):
-            yield bucket, members[start : start + BATCH_SIZE]
+        size = batch_size(store.image.sizes[bucket], pixels)
+        for start in range(0, len(members), size):
+            yield bucket, members[start : start + size]
 
 
 def _writable_labels(model: Recognizer, truths: list[str], canvas: Size) -> Labels:

@@ -98,9 +98,9 @@ class _Start(nn.Module):
 
 @dataclass
 class _GrowingCache(LayerCache):
-    def store(self, position: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    def store(self, position: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, None]:
         self.keys, self.values = torch.cat([self.keys, key], 2), torch.cat([self.values, value], 2)
-        return self.keys, self.values
+        return self.keys, self.values, None
 
 
 class _Step(nn.Module):
@@ -117,7 +117,7 @@ class _Step(nn.Module):
             _GrowingCache(image[n], image[n + 1], text[n], text[n + 1]) for n in range(0, middle, 2)
         ]
         newest = F.pad(tokens, (1, 0), value=BLANK)[:, :, -1]
-        logits = self.decoder.step(newest, tokens.shape[2], caches, visible)
+        logits = self.decoder.step(newest, torch.full((1,), tokens.shape[2]), caches, visible)
         only_end = (torch.arange(classes) != BLANK).float() * IMPOSSIBLE
         ended = (tokens == BLANK).sum(2, keepdim=True) > 0
         log_probs = torch.where(ended, only_end, logits.log_softmax(2))

@@ -28,7 +28,7 @@ from raytrain_ocr.data.images import (
 from raytrain_ocr.data.store import ImageStore
 from raytrain_ocr.data.text_files import read_corpus, read_lexicon
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.inference.evaluate import BATCH_SIZE, evaluate
+from raytrain_ocr.inference.evaluate import batch_pixels, batch_size, evaluate
 from raytrain_ocr.inference.exported import Exported, is_exported
 from raytrain_ocr.inference.findings import Findings
 from raytrain_ocr.inference.report import check_replaceable, report_page
@@ -129,12 +129,12 @@ class Reader:
 
     def _batches(self, images: Iterable[ImageLike]) -> Iterator[dict[int, tuple[Pixels, Size]]]:
         waiting: dict[int, dict[int, tuple[Pixels, Size]]] = defaultdict(dict)
-        config = self.model.image
+        config, budget = self.model.image, batch_pixels(self.model.device)
         for index, image in enumerate(images):
             pixels = _pixels(image, config.channels, index)
             bucket = int(buckets_of([pixels.shape[0]], [pixels.shape[1]], config)[0])
             waiting[bucket][index] = place(pixels, config.sizes[bucket], config)
-            if len(waiting[bucket]) == BATCH_SIZE:
+            if len(waiting[bucket]) == batch_size(config.sizes[bucket], budget):
                 yield waiting.pop(bucket)
         yield from waiting.values()
 

@@ -14,6 +14,7 @@ from raytrain_ocr.vocab import BLANK
 
 # Above this, most of the time of PyTorch's loss on a CPU goes to classes that no label holds.
 _MANY_CLASSES = 1000
+_devices_with_kernels: set[torch.device] = set()
 
 
 def frames_needed(ids: list[int]) -> int:
@@ -47,19 +48,22 @@ def ctc_losses(logits: Tensor, labels: Labels, skip_unalignable: bool = False) -
 
 
 def _takes_kernels(tensor: Tensor) -> bool:
-    return tensor.is_cuda and tensor.requires_grad and not kernel_fault(tensor.device)
+    return tensor.requires_grad and tensor.device in _devices_with_kernels
+
+
+def enable_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Has training on this GPU use the Triton kernels from now on, or says why it cannot."""
+    fault = kernel_fault(device, dtype)
+    (_devices_with_kernels.discard if fault else _devices_with_kernels.add)(device)
+    return fault
 
 
 @cache
-def kernel_fault(device: torch.device) -> str | None:
+def kernel_fault(device: torch.device, dtype: torch.dtype) -> str | None:
     """Tries the Triton kernels against PyTorch's loss. Says why they must not be used, if so."""
-    dtypes = [torch.float32, torch.float16]
-    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-        dtypes.append(torch.bfloat16)
     try:
         with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-            for dtype in dtypes:
-                _compare_kernels(device, dtype)
+            _compare_kernels(device, dtype)
     except Exception as error:  # No Triton, no C compiler, an old card, a wrong result.
         return first_line(error)
     return None

@@ -26,12 +26,18 @@ class LayerCache:
     keys: Tensor  # A row a hypothesis, with room for more positions than are filled.
     values: Tensor
 
-    def store(self, position: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        if position == self.keys.shape[2]:  # Doubling keeps the copying linear.
-            room = (0, 0, 0, max(position, 32))
-            self.keys, self.values = F.pad(self.keys, room), F.pad(self.values, room)
-        self.keys[:, :, position], self.values[:, :, position] = key[:, :, 0], value[:, :, 0]
-        return self.keys[:, :, : position + 1], self.values[:, :, : position + 1]
+    def store(
+        self, position: Tensor, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """All keys and values, and a mask of the filled ones, so that no shape ever changes."""
+        self.keys.index_copy_(2, position, key)
+        self.values.index_copy_(2, position, value)
+        filled = torch.arange(self.keys.shape[2], device=position.device) <= position
+        return self.keys, self.values, filled[None, None, None]
+
+    def grow(self, positions: int) -> None:
+        room = (0, 0, 0, positions)
+        self.keys, self.values = F.pad(self.keys, room), F.pad(self.values, room)
 
     def keep_hypotheses(self, rows: Tensor) -> None:
         self.keys, self.values = self.keys[rows], self.values[rows]
@@ -66,7 +72,7 @@ class DecoderLayer(Repeated):
         empty = keys.new_zeros(len(patches) * width, self.heads, 0, keys.shape[3])
         return LayerCache(keys.contiguous(), values.contiguous(), empty, empty)
 
-    def step(self, x: Tensor, position: int, cache: LayerCache, visible: Tensor) -> Tensor:
+    def step(self, x: Tensor, position: Tensor, cache: LayerCache, visible: Tensor) -> Tensor:
         """`x` is (images, hypotheses, dim): an image's hypotheses share its keys and values."""
         qkv = self.self_qkv(self.self_norm(x)).flatten(0, 1)[:, None]
         query, key, value = split_heads(qkv, 3, self.heads)
@@ -102,9 +108,12 @@ class Decoder(nn.Module):
         return self.classifier(self.norm(x))
 
     def step(
-        self, tokens: Tensor, position: int, caches: list[LayerCache], visible: Tensor
+        self, tokens: Tensor, position: Tensor, caches: list[LayerCache], visible: Tensor
     ) -> Tensor:
-        """Logits of what follows the newest token of each of (images, hypotheses)."""
+        """Logits of what follows the newest token of each of (images, hypotheses).
+
+        `position` is (1,), and on the device so that a recorded step follows it.
+        """
         x = self.embedding(tokens) + self.positions[position]
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer.step(x, position, cache, visible)

@@ -1,13 +1,13 @@
 """What is known of a text before its image is seen: an n-gram model and a lexicon."""
 
 import random
-from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from itertools import chain, islice, pairwise
+from functools import cached_property
+from itertools import chain, islice
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from torch import Tensor
 from raytrain_ocr.config import ModelConfig, SvtrConfig
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.vocab import BLANK, Vocabulary
+
+if TYPE_CHECKING:
+    from raytrain_ocr.models.prefix_search import Prior
 
 Ids = tuple[int, ...]
 
@@ -25,14 +28,13 @@ FEWEST_SIGHTINGS = 3
 _NONE = -1  # Pads a short gram.
 
 
+@dataclass(frozen=True, eq=False)
 class Ngrams:
     """Interpolated Kneser-Ney. BLANK stands for a line's start and its end."""
 
-    def __init__(self, grams: Tensor, shares: Tensor, classes: int) -> None:
-        """A gram's share of what follows its context. What is left goes by the shorter context."""
-        self.grams, self.shares, self._classes = grams, shares, classes
-        self._reach = grams.shape[1] - 1
-        self._probability = lru_cache(2**18)(self._interpolated)
+    grams: Tensor  # (count, order)
+    shares: Tensor  # Of what follows a gram's context. What is left goes by the shorter context.
+    classes: int
 
     @classmethod
     def count(cls, texts: list[str], order: int, vocab: Vocabulary) -> "Ngrams":
@@ -54,27 +56,6 @@ class Ngrams:
         table = torch.tensor(kept, dtype=torch.int32).view(-1, order)
         return cls(table, torch.tensor([shares[gram] for gram in kept]), vocab.classes)
 
-    def lift(self, before: Ids, token: int) -> float:
-        """How many times likelier the context makes the token. Random text gives about 1."""
-        return self.probability(before, token) / self._probability((), token)
-
-    def probability(self, before: Ids, token: int) -> float:
-        context = (BLANK,) * self._reach + before[-self._reach :]
-        return self._probability(context[len(context) - self._reach :], token)
-
-    def _interpolated(self, context: Ids, token: int) -> float:
-        shorter = self._probability(context[1:], token) if context else 1 / self._classes
-        after = self._followers.get(context, {})
-        return after.get(token, 0) + after.get(_NONE, 1) * shorter
-
-    @cached_property
-    def _followers(self) -> dict[Ids, dict[int, float]]:
-        followers: dict[Ids, dict[int, float]] = defaultdict(lambda: {_NONE: 1.0})
-        for (*context, token), share in zip(self.grams.tolist(), self.shares.tolist(), strict=True):
-            after = followers[tuple(index for index in context if index != _NONE)]
-            after[token], after[_NONE] = share, after[_NONE] - share
-        return followers
-
 
 def _summed(counts: Counter[Ids], part: slice) -> Counter[Ids]:
     sums: Counter[Ids] = Counter()
@@ -83,14 +64,12 @@ def _summed(counts: Counter[Ids], part: slice) -> Counter[Ids]:
     return sums
 
 
+@dataclass(frozen=True, eq=False)
 class Lexicon:
     """The words that a line may be made of."""
 
-    def __init__(self, ids: Tensor, space: int | None) -> None:
-        self.ids, self.space = ids, space  # The words in order, each followed by BLANK.
-        flat = ids.tolist()
-        ends = [-1, *(index for index, token in enumerate(flat) if token == BLANK)]
-        self._words = [tuple(flat[start + 1 : end + 1]) for start, end in pairwise(ends)]
+    ids: Tensor  # The words in order, each followed by BLANK.
+    space: int | None
 
     @classmethod
     def of(cls, words: list[str], vocab: Vocabulary) -> "Lexicon":
@@ -102,14 +81,6 @@ class Lexicon:
                 f"{' '.join(unknown[:10])}. Give them as its labels would."
             )
         return cls(torch.tensor([*chain(*encoded)], dtype=torch.int32), vocab.ids.get(" "))
-
-    def allows(self, before: Ids, token: int) -> bool:
-        start = len(before)
-        while start and before[start - 1] != self.space:
-            start -= 1
-        begun = (*before[start:], BLANK if token == self.space else token)
-        index = bisect_left(self._words, begun)
-        return index < len(self._words) and self._words[index][: len(begun)] == begun
 
 
 @dataclass(frozen=True)
@@ -138,6 +109,20 @@ class Language:
         return Language(
             ngrams if order else None, Lexicon.of(words, vocab) if words else self.lexicon
         )
+
+    @cached_property
+    def prior(self) -> "Prior":
+        """In the form that the search takes."""
+        from raytrain_ocr.models.prefix_search import Prior, ngram_table, word_table
+
+        prior = Prior()
+        if self.ngrams:
+            grams, shares = self.ngrams.grams.long().numpy(), self.ngrams.shares.double().numpy()
+            prior = Prior(ngram_table(grams, shares), grams.shape[1], self.ngrams.classes)
+        if self.lexicon:
+            words = word_table(self.lexicon.ids.long().numpy())
+            prior = prior._replace(words=words, space=self.lexicon.space or _NONE)
+        return prior
 
     def __deepcopy__(self, memo: object) -> "Language":
         return self  # It is large, and never changes.

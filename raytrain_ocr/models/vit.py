@@ -1,5 +1,6 @@
 """A ViT encoder and a transformer decoder, in the shape of pix2tex: images to token sequences."""
 
+import logging
 import math
 
 import torch
@@ -9,12 +10,15 @@ from torch import Tensor, nn
 from raytrain_ocr.config import VitConfig
 from raytrain_ocr.data.batch import Images, Labels
 from raytrain_ocr.data.canvas import Size
-from raytrain_ocr.models.beam import beam_search
+from raytrain_ocr.models.beam import GraphFault, beam_search
 from raytrain_ocr.models.ctc import classified_losses
+from raytrain_ocr.models.cuda_graph import CudaRecorder
 from raytrain_ocr.models.decoder import Decoder, sinusoids
 from raytrain_ocr.models.layers import Attention, Block, Conv, Repeated, conv_unit
 from raytrain_ocr.models.recognizer import Features, Loss, Prediction, Recognizer
 from raytrain_ocr.vocab import BLANK, Vocabulary
+
+log = logging.getLogger(__name__)
 
 
 class Vit(Recognizer):
@@ -24,6 +28,7 @@ class Vit(Recognizer):
         self.encoder = Encoder(config)
         self.decoder = Decoder(config, vocab.classes)
         self.ctc_classifier = nn.Linear(config.dim, vocab.classes) if config.ctc_weight else None
+        self._decodes_by_graph = True  # On a GPU, until a graph fails.
 
     def encode(self, images: Images) -> Features:
         """Patches as (batch, patches, dim), column by column, and which of them are not padding."""
@@ -53,10 +58,14 @@ class Vit(Recognizer):
         return Loss(total, counted.sum())
 
     def decode(self, features: Features) -> list[Prediction]:
-        patches, visible = features
-        found = beam_search(
-            self.decoder, patches, visible, self.config.beam, self.config.max_tokens
-        )
+        (patches, visible), beam, longest = features, self.config.beam, self.config.max_tokens
+        record = CudaRecorder() if patches.is_cuda and self._decodes_by_graph else None
+        try:
+            found = beam_search(self.decoder, patches, visible, beam, longest, record)
+        except GraphFault as fault:
+            log.warning(f"Decoding without CUDA graphs, and so slower: {fault}.")
+            self._decodes_by_graph = False
+            return self.decode(features)
         return [Prediction(self.vocab.decode(ids), probability) for ids, probability in found]
 
     def too_long(self, ids: list[int], canvas: Size) -> str | None:

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from ray._private.utils import get_num_cpus  # What Ray counts, container limits included.
 
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.connection import connected
+from raytrain_ocr.orchestration.connection import connected, this_machine
 from raytrain_ocr.orchestration.driver import packs_folder, with_absolute_source
 from raytrain_ocr.orchestration.resources import lay_out
 from raytrain_ocr.orchestration.workers import Job, fit_on_workers
@@ -40,10 +39,9 @@ class BenchJob(Job):
 
 
 def bench_here(config: Config, seconds: float, trace: Location | None) -> dict[str, Any]:
-    machine: dict[str, float] = {"CPU": get_num_cpus(), "GPU": torch.cuda.device_count()}
-    layout, config = lay_out(config.cluster, [machine]), with_absolute_source(config)
+    layout, config = lay_out(config.cluster, [this_machine()]), with_absolute_source(config)
     data, scratch = pack_data(config, packs_folder(config)), Location.of(config.storage) / ".bench"
-    job = BenchJob(config, data, scratch, layout, seconds, trace is not None)
+    job = BenchJob(config, data, scratch, layout, seconds=seconds, trace=trace is not None)
     if layout.workers == 1:
         *_, last = job.fit_here(torch.device("cuda", 0) if layout.gpus else torch.device("cpu"))
     else:

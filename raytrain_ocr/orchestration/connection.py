@@ -3,16 +3,18 @@
 import logging
 import os
 import re
-import signal
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import ray
 import yaml
+from ray._private import accelerators, services, utils  # Ray has no public form of these three.
 
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.orchestration.version import PACKAGE
@@ -40,32 +42,91 @@ _ENVIRONMENT = {
 }
 
 
+class Connection:
+    """Ray starts and stops on a thread, so that the command can do other work meanwhile.
+
+    The thread lasts as long as the connection: Linux ends Ray's processes with their parent thread.
+    """
+
+    def __init__(self, for_ray_train: bool = True) -> None:
+        self._for_ray_train, self._borrowed = for_ray_train, ray.is_initialized()
+        # Whether there is no cluster to join, so that this command starts its own.
+        self.is_private = not self._borrowed and not (
+            "://" in os.environ.get("RAY_ADDRESS", "")
+            or services.canonicalize_bootstrap_address(None)
+        )
+        self._ready: Future[None] = Future()
+        self._released = threading.Event()
+        self._thread = threading.Thread(target=self._hold, name="ray", daemon=True)
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+        if self._thread.ident:
+            self._thread.join()
+
+    def start(self) -> None:
+        if not (self._borrowed or self._thread.ident):
+            if len(tempfile.gettempdir()) > _LONGEST_TEMPORARY_PATH:
+                os.environ["TMPDIR"] = "/tmp"  # Not RAY_TMPDIR, which the dashboard ignores.
+            self._thread.start()
+
+    def wait(self) -> None:
+        """Returns once Ray can be used."""
+        if self._borrowed:
+            return
+        self.start()
+        try:
+            self._ready.result()
+        except ConnectionError as error:
+            raise RunError(
+                f"Cannot reach the Ray cluster: {error} If it has gone, `ray stop` forgets it."
+            ) from None
+        _wait_for_listed_nodes()
+
+    def release(self) -> None:
+        """Begins to stop. Ray must not be used after it."""
+        self._released.set()
+
+    def _hold(self) -> None:
+        # `ray submit` and `ray rsync-up` reach only the head; this takes its code to every node.
+        options: dict[str, Any] = {
+            "runtime_env": {"py_modules": [str(PACKAGE)], "excludes": ["__pycache__"]}
+        }
+        if self.is_private:
+            # The dashboard is half of Ray's start. Ray Train needs it to free a stopped run's GPUs.
+            options = {"include_dashboard": None if self._for_ray_train else False}
+        try:
+            with _without_native_notes():
+                ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+        except BaseException as error:
+            self._ready.set_exception(error)
+            return
+        self._ready.set_result(None)
+        self._released.wait()
+        ray.shutdown()
+
+
 @contextmanager
 def connected() -> Iterator[None]:
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-    if ray.is_initialized():
+    with Connection() as connection:
+        connection.wait()
         yield
-        return
-    if len(tempfile.gettempdir()) > _LONGEST_TEMPORARY_PATH:
-        os.environ["TMPDIR"] = "/tmp"  # Not RAY_TMPDIR, which the dashboard's sockets ignore.
-    on_sigterm = signal.getsignal(signal.SIGTERM)
-    try:
-        # `ray submit` and `ray rsync-up` reach only the head; this takes its code to every node.
-        code = {"py_modules": [str(PACKAGE)], "excludes": ["__pycache__"]}
-        with _without_native_notes():
-            ray.init(runtime_env=code, log_to_driver=False, logging_level=logging.ERROR)
-    except ConnectionError as error:
-        raise RunError(
-            f"Cannot reach the Ray cluster: {error} If it has gone, `ray stop` forgets it."
-        ) from None
-    try:
-        if signal.getsignal(signal.SIGTERM) != on_sigterm:  # Ray's own would exit at once.
-            signal.signal(signal.SIGTERM, on_sigterm)
-        _wait_for_listed_nodes()
-        yield
-    finally:
-        ray.shutdown()
+
+
+def this_machine() -> dict[str, float]:
+    """The resources that Ray would find here, within a container's limits."""
+    manager = accelerators.get_accelerator_manager_for_resource("GPU")
+    gpus = manager.get_current_node_num_accelerators() if manager else 0
+    visible = manager.get_current_process_visible_accelerator_ids() if manager else None
+    return {
+        "CPU": utils.get_num_cpus(),
+        "GPU": gpus if visible is None else min(gpus, len(visible)),
+    }
 
 
 @contextmanager

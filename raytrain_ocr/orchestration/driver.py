@@ -16,12 +16,14 @@ from raytrain_ocr.data import shards
 from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.connection import connected, node_resources
+from raytrain_ocr.orchestration.connection import Connection, node_resources
 from raytrain_ocr.orchestration.identity import with_defaults_of
 from raytrain_ocr.orchestration.lock import locked
 from raytrain_ocr.orchestration.preflight import check_nodes
 from raytrain_ocr.orchestration.resources import Layout, is_small, lay_out
 from raytrain_ocr.orchestration.tracking import Tracker
+from raytrain_ocr.timing import CommandClock
+from raytrain_ocr.training.material import Examination
 from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.report import Report
 
@@ -39,12 +41,13 @@ class Prepared:
     data: PackedData
     steps: int
     parameters: int
+    examination: Examination
     newest: Checkpoint | None
 
 
 @contextmanager
 def prepared(config: Config, run: Location) -> Iterator[Prepared]:
-    """Locks the folder and checks the data, all before Ray is started."""
+    """Locks the folder and checks the data, before any worker is started."""
     uri = config.tracking.uri
     if uri and urlsplit(uri).scheme.split("+")[0] not in _TRACKING_SCHEMES:
         raise InputError("tracking.uri must be http(s)://host:port, a database's URI, or null.")
@@ -57,14 +60,17 @@ def prepared(config: Config, run: Location) -> Iterator[Prepared]:
     config = with_values(config, {"tracking.uri": uri and redact(uri)})
     with locked(run):
         config = with_defaults_of(run, config)
-        newest, _ = newest_whole(run)
+        newest, _ = newest_whole(run, verify=False)  # The workers check it as they load it.
         if newest and newest.config.train.init_from and config.train.init_from:
             log.info("This run has weights of its own by now, so train.init_from is not read.")
             config = with_values(config, {"train.init_from": newest.config.train.init_from})
         else:
             config = with_absolute_source(config)
         data = pack_data(config, packs_folder(config))
-        yield Prepared(config, data, *_announce_plan(config, data, bool(newest)), newest)
+        steps, parameters, examination = _announce_plan(config, data, bool(newest))
+        if newest and newest.progress.step >= steps:  # Then no worker will.
+            newest, _ = newest_whole(run)
+        yield Prepared(config, data, steps, parameters, examination, newest)
 
 
 def with_absolute_source(config: Config) -> Config:
@@ -77,12 +83,14 @@ def packs_folder(config: Config) -> Location:
     return Location.of(config.storage) / ".packs"
 
 
-def _announce_plan(config: Config, data: PackedData, resuming: bool) -> tuple[int, int]:
-    """The numbers of steps and of parameters."""
+def _announce_plan(
+    config: Config, data: PackedData, resuming: bool
+) -> tuple[int, int, Examination]:
+    """The numbers of steps and of parameters, and what the workers need not find out again."""
     plan = make_plan(config, data, resuming)
     for note in plan.notes:
         log.info(note)
-    return plan.steps, plan.parameters
+    return plan.steps, plan.parameters, plan.material.examination
 
 
 @contextmanager
@@ -101,17 +109,26 @@ def tracked(config: Config, run: Location) -> Iterator[Tracker]:
         tracker.close()
 
 
+def log_breakdown(tracker: Tracker, key: str, step: int, clock: CommandClock) -> None:
+    """Last of all, so that the wait for MLflow is in it."""
+    tracker.flush()
+    tracker.journal.log(key, step, {f"time/{k}": v for k, v in clock.breakdown().items()}, {})
+
+
 @contextmanager
-def on_cluster(ready: Prepared, run: Location, trials: int | None = None) -> Iterator[Layout]:
+def on_cluster(
+    connection: Connection, ready: Prepared, run: Location, trials: int | None = None
+) -> Iterator[Layout]:
     config = ready.config
     needed = [pack.folder / shards.MANIFEST for pack in ready.data.train + ready.data.val]
     if config.train.init_from and not ready.newest:
         needed.append(Location.of(config.train.init_from) / MANIFEST)
-    with connected():
-        small = is_small(config, ready.parameters)
-        layout = lay_out(config.cluster, node_resources(), trials, config.tune.concurrency, small)
-        check_nodes(run, needed)
-        yield layout
+    connection.wait()
+    small = is_small(config, ready.parameters)
+    layout = lay_out(config.cluster, node_resources(), trials, config.tune.concurrency, small)
+    check_nodes(run, needed, on_gpu=layout.gpus > 0)
+    yield layout
+    connection.release()
     with suppress(OSError):
         (run / "ray").delete()  # Ray's own files; a run resumes without them.
 

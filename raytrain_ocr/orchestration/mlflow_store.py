@@ -20,7 +20,6 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration import views
 from raytrain_ocr.orchestration.journal import Event
 from raytrain_ocr.orchestration.pyfunc import save_model
-from raytrain_ocr.orchestration.samples import sample_sheet
 from raytrain_ocr.run_ids import note_run_id
 
 if TYPE_CHECKING:
@@ -135,6 +134,8 @@ class MlflowStore:
         # A run that has gone on since then has dropped this checkpoint, and will show a later one.
         if (run_id := self.find(event["run"])) and Location.of(event["checkpoint"]).exists():
             with self._uploading(run_id, "sample predictions"):
+                from raytrain_ocr.orchestration.samples import sample_sheet  # Imports matplotlib.
+
                 sheet = sample_sheet(event["checkpoint"], event["train"], event["val"])
                 self._client.log_image(run_id, sheet, "predictions.png")
 

@@ -1,6 +1,9 @@
-"""One quick check from every node, since a missing share would otherwise fail at the first save."""
+"""Quick checks on every node, since a fault there would otherwise show late and unclearly."""
 
 import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -10,34 +13,53 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.connection import live_nodes
 from raytrain_ocr.orchestration.version import code_version
 
+T = TypeVar("T")
+
 ANSWER_SECONDS = 120
 _SHARE = "Mount it at the same path on every node, or use s3:// with credentials on every node."
 
 
-def check_nodes(run: Location, needed: list[Location]) -> None:
-    probe = run / f".probe-{uuid.uuid4().hex}"
-    (probe / "driver").write(b"")
-    check, code, nodes = ray.remote(num_cpus=0)(_fault), code_version(), live_nodes()
-    try:
-        answers = [
-            check.options(
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            ).remote(probe, needed, code)
-            for node in nodes
-        ]
-        ray.wait(answers, num_returns=len(answers), timeout=ANSWER_SECONDS)
-        faults = [
-            f"Node {node['NodeManagerHostname']} ({node['NodeManagerAddress']}) {fault}"
-            for node, answer in zip(nodes, answers, strict=True)
-            if (fault := _answer(answer))
-        ]
-    finally:
-        probe.delete()
+def check_nodes(run: Location, needed: list[Location], on_gpu: bool) -> None:
+    nodes = live_nodes()
+    with probe_in(run) as probe:
+        answers = on_nodes(nodes, on_gpu, _fault, probe, needed, code_version())
+    faults = [
+        f"Node {node['NodeManagerHostname']} ({node['NodeManagerAddress']}) {fault}"
+        for node, fault in zip(nodes, answers, strict=True)
+        if fault
+    ]
     if faults:
         raise InputError("\n".join(faults))
 
 
-def _answer(answer: "ray.ObjectRef[str | None]") -> str | None:
+@contextmanager
+def probe_in(folder: Location) -> Iterator[Location]:
+    probe = folder / f".probe-{uuid.uuid4().hex}"
+    (probe / "driver").write(b"")
+    try:
+        yield probe
+    finally:
+        probe.delete()
+
+
+def on_nodes(
+    nodes: list[dict[str, Any]], on_gpu: bool, check: Callable[..., T], *arguments: object
+) -> list[T | str]:
+    """Each node's answer, or why it gave none. `check` is first told whether its GPUs are used."""
+    answers = [
+        ray.remote(check)
+        .options(
+            num_cpus=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+        )
+        .remote(on_gpu and bool(node["Resources"].get("GPU")), *arguments)
+        for node in nodes
+    ]
+    ray.wait(answers, num_returns=len(answers), timeout=ANSWER_SECONDS)
+    return [_answer(answer) for answer in answers]
+
+
+def _answer(answer: "ray.ObjectRef[T]") -> T | str:
     try:
         return ray.get(answer, timeout=1)
     except ray.exceptions.GetTimeoutError:
@@ -47,9 +69,19 @@ def _answer(answer: "ray.ObjectRef[str | None]") -> str | None:
         return f"cannot run raytrain_ocr ({cause}). Install it there, as `ray up` does."
 
 
-def _fault(probe: Location, needed: list[Location], code: dict[str, str]) -> str | None:
+def _fault(
+    on_gpu: bool, probe: Location, needed: list[Location], code: dict[str, str]
+) -> str | None:
+    return code_fault(code) or storage_fault(probe, needed) or (_gpu_fault() if on_gpu else None)
+
+
+def code_fault(code: dict[str, str]) -> str | None:
     if code_version() != code:
         return f"runs {code_version()}, but the driver runs {code}. Run `ray up` again."
+    return None
+
+
+def storage_fault(probe: Location, needed: list[Location]) -> str | None:
     try:
         if not (probe / "driver").exists():
             return f"does not see what the driver wrote in {probe.parent}. {_SHARE}"
@@ -61,3 +93,10 @@ def _fault(probe: Location, needed: list[Location], code: dict[str, str]) -> str
     except (OSError, InputError) as error:
         return f"cannot use the storage ({error}). Check its permissions and credentials."
     return None
+
+
+def _gpu_fault() -> str | None:
+    from raytrain_ocr.training.machine_checks import gpu_checks  # It imports PyTorch.
+
+    failed = (check for check in gpu_checks(quick=True) if check.status == "failed")
+    return next((f"cannot use its GPU: {check.detail}. {check.fix}" for check in failed), None)

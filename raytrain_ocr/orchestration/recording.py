@@ -39,6 +39,8 @@ class RunResult:
     name: str = ""
     params: dict[str, Any] = field(default_factory=dict)
     model_uri: str | None = None  # In MLflow, for a finished run and for the winner of a search.
+    # The wall time of `train` by phase. A trial has none; its search has.
+    seconds: dict[str, float] = field(default_factory=dict, compare=False)
 
 
 @dataclass

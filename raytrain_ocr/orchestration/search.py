@@ -16,12 +16,14 @@ from raytrain_ocr.orchestration.resources import Layout
 from raytrain_ocr.orchestration.space import Space
 from raytrain_ocr.orchestration.trials import Trial
 from raytrain_ocr.orchestration.workers import Job
+from raytrain_ocr.timing import CommandClock
 from raytrain_ocr.training.report import Report
 
 log = logging.getLogger(__name__)
 
 # A trial that differs only in other keys shares the search's packed data.
 _DATA_KEYS = ("data.", "model.tokenizer", "model.direction", "model.name")
+_SHARE_NOT_PRUNED = 0.5  # About this much of a search's steps is run, with the default rungs.
 
 
 class Search:
@@ -32,9 +34,10 @@ class Search:
         trials: list[Trial],
         parent: Recording,
         watch: Watcher | None,
+        clock: CommandClock,
     ) -> None:
         self.ready, self.space, self.trials = ready, space, trials
-        self.parent, self.watch = parent, watch
+        self.parent, self.watch, self.clock = parent, watch, clock
         self._unsettled = [trial for trial in trials if not trial.settled]
         self.running: dict[int, Trial] = {}
         self._data: dict[int, PackedData] = {}
@@ -60,12 +63,14 @@ class Search:
                 continue
             recording.start(trial.title, config, self.parent.key)
             self._data[trial.number] = data
-            return trial.number, Job(config, data, recording.run, layout)
+            later = self.remaining / layout.concurrency * _SHARE_NOT_PRUNED
+            return trial.number, Job(config, data, recording.run, layout, later_trials=later)
         return None
 
     def receive(self, number: int, report: Report) -> None:
         if not (trial := self.running.get(number)):
             return
+        self.clock.add(report.seconds)
         trial.outcome.update(report)
         self.recording(trial).log(report)
         for note in report.notes:
@@ -140,6 +145,8 @@ class TrialSource(_Adapter, Searcher):
 class TrialListener(_Adapter, Callback):
     def __init__(self, search: Search) -> None:
         self.search = search
+        # Tune stores a trial's exception only after it has told us of the failure.
+        self._exceptions: dict[int, str | None] = {}
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
@@ -147,6 +154,7 @@ class TrialListener(_Adapter, Callback):
         number = trial.config["number"]
         for report in result.pop("reports"):
             self.search.receive(number, report)
+        self._exceptions[number] = result.get("exception")
         if "failure" in result:
             self.search.end(number, "failed", result["failure"])
 
@@ -154,5 +162,5 @@ class TrialListener(_Adapter, Callback):
         self.search.end(trial.config["number"], "pruned", "it trailed the other trials")
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        cause = str(trial.get_pickled_error() or trial.get_error() or "its process died")
-        self.search.end(trial.config["number"], "failed", cause.strip().splitlines()[-1])
+        number = trial.config["number"]
+        self.search.end(number, "failed", self._exceptions.get(number) or "its process died")

@@ -6,18 +6,16 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.charts import curves_chart, loss_chart, space_chart
 from raytrain_ocr.orchestration.search import Search
 from raytrain_ocr.orchestration.space import Params, Space
-from raytrain_ocr.orchestration.trials import BEST_CONFIG, Trial, short
+from raytrain_ocr.orchestration.trials import BEST_CONFIG, SUMMARY, Trial, short
 from raytrain_ocr.pages import render
 
-FILE = "summary.html"
 EDGE = 0.1  # Of a range, on the scale that it is sampled on.
 
 
-def write_summary(search: Search, ranked: list[Trial], winner: Trial | None) -> Location:
+def write_summary(search: Search, ranked: list[Trial], winner: Trial | None) -> None:
     config, folder = search.ready.config, search.parent.run
     metric, best = config.train.metric, folder / BEST_CONFIG
     losses = search.parent.journal.curves("train/loss")
@@ -38,8 +36,7 @@ def write_summary(search: Search, ranked: list[Trial], winner: Trial | None) -> 
         best_config=best.read().decode() if winner else "",
         best_path=shlex.quote(best.uri.removeprefix(os.getcwd() + os.sep)),
     )
-    (folder / FILE).write(page.encode())
-    return folder / FILE
+    (folder / SUMMARY).write(page.encode())
 
 
 def edge_notes(space: Space, best: Params) -> Iterator[str]:

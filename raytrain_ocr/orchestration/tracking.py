@@ -33,7 +33,8 @@ class Tracker:
         self._offset: int | None = None
         self._failing = False
         self._progressed_at = time.monotonic()
-        self._closing, self._abandoned = threading.Event(), False
+        self._wake, self._caught_up = threading.Event(), threading.Event()
+        self._closed = False
         self._thread = threading.Thread(target=self._follow, name="mlflow", daemon=True)
         self._thread.start()
 
@@ -48,23 +49,29 @@ class Tracker:
     def model_uri(self, key: str) -> str | None:
         return self._store.model_uris.get(key) if self._store else None
 
-    def close(self) -> None:
+    def flush(self) -> None:
+        """Waits until MLflow has every record. If it gives up on that, the writer ends."""
         self._progressed_at = time.monotonic()
-        self._closing.set()
-        while self._thread.is_alive():
+        self._caught_up = caught_up = threading.Event()
+        self._wake.set()
+        while not self._closed and not caught_up.wait(0.1):
             patience = FAILING_SECONDS if self._failing else SILENT_SECONDS
             if time.monotonic() - self._progressed_at > patience:
-                self._abandoned = True
+                self._closed = True
                 log.warning(
                     f"MLflow at {self.uri} has not had every record. They are safe in "
                     f"{self.journal.path}; once it is back, the same command sends them."
                 )
-                return
-            self._thread.join(0.1)
+
+    def close(self) -> None:
+        self.flush()
+        self._closed = True
+        self._wake.set()
 
     def _follow(self) -> None:
-        while not self._abandoned:
-            last_round = self._closing.is_set()
+        while not self._closed:
+            self._wake.clear()
+            caught_up = self._caught_up  # Only a round that begins after a flush can answer it.
             try:
                 self._catch_up()
             except Exception as error:  # Whatever ails MLflow must not reach the training.
@@ -74,9 +81,8 @@ class Tracker:
                 self._failing = True
                 time.sleep(POLL_SECONDS)
                 continue
-            if last_round:
-                return
-            self._closing.wait(POLL_SECONDS)
+            caught_up.set()
+            self._wake.wait(POLL_SECONDS)
 
     def _catch_up(self) -> None:
         tracking = self._config.tracking

@@ -1,16 +1,18 @@
 """One run, on Ray Train."""
 
 import logging
+from collections.abc import Callable
 from contextlib import closing
 
 from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.config import Config
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.connection import Connection
 from raytrain_ocr.orchestration.driver import (
-    Prepared,
     Watcher,
     interruptible,
+    log_breakdown,
     on_cluster,
     prepared,
     tracked,
@@ -18,6 +20,7 @@ from raytrain_ocr.orchestration.driver import (
 from raytrain_ocr.orchestration.identity import Resumption, claim
 from raytrain_ocr.orchestration.recording import Outcome, Recording, RunResult
 from raytrain_ocr.orchestration.workers import Job, fit_on_workers
+from raytrain_ocr.timing import CommandClock
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +31,13 @@ _FOR_THE_STEPS_LEFT = (
 )
 
 
-def train(config: Config, watch: Watcher | None = None) -> RunResult:
-    """Trains in `<storage>/<name>`, or resumes there. If interrupted, raises KeyboardInterrupt."""
+def run_training(
+    config: Config,
+    connection: Connection,
+    clock: CommandClock,
+    watch: Watcher | None,
+    on_result: Callable[[RunResult], None] | None,
+) -> RunResult:
     run = Location.of(config.storage) / config.name
     with prepared(config, run) as ready:
         saved = ready.newest.progress if ready.newest else Progress()
@@ -38,19 +46,27 @@ def train(config: Config, watch: Watcher | None = None) -> RunResult:
         with tracked(config, run) as tracker:
             recording = Recording(tracker.journal, key, run)
             recording.start(config.name, ready.config)
-            if saved.step == ready.steps:
+            if trains := saved.step < ready.steps:
+                with on_cluster(connection, ready, run) as layout:
+                    job = Job(ready.config, ready.data, run, layout, ready.examination)
+                    _run(job, recording, outcome, clock, watch)
+            else:
                 log.info(f"{run} has finished already. For more, raise train.epochs or steps.")
                 outcome.status = "finished"
-            else:
-                _run(ready, recording, outcome, watch)
             recording.end(outcome)
             recording.show_samples(outcome, ready.data)
             if outcome.status == "finished":
                 recording.publish(outcome)
+            if on_result and outcome.status != "interrupted":
+                on_result(outcome.result(run, None, name=config.name))
+            if trains:
+                log_breakdown(tracker, key, outcome.step, clock)
     if outcome.status == "interrupted":
         raise KeyboardInterrupt
     model_uri = tracker.model_uri(key) if outcome.status == "finished" else None
-    return outcome.result(run, tracker.run_id(key), name=config.name, model_uri=model_uri)
+    return outcome.result(
+        run, tracker.run_id(key), name=config.name, model_uri=model_uri, seconds=clock.breakdown()
+    )
 
 
 def _resumption(saved: Progress, steps: int) -> Resumption:
@@ -63,16 +79,20 @@ def _resumption(saved: Progress, steps: int) -> Resumption:
     return Resumption(saved.step > 0, ("train.epochs", "train.steps", "tune", *more))
 
 
-def _run(ready: Prepared, recording: Recording, outcome: Outcome, watch: Watcher | None) -> None:
-    with on_cluster(ready, recording.run) as layout, interruptible() as interrupted:
-        job = Job(ready.config, ready.data, recording.run, layout)
-        with closing(fit_on_workers(job, interrupted.is_set)) as reports:
-            for report in reports:
-                outcome.update(report)
-                recording.log(report)
-                for note in report.notes:
-                    log.info(note)
-                if watch:
-                    watch(ready.config.name, report)
+def _run(
+    job: Job, recording: Recording, outcome: Outcome, clock: CommandClock, watch: Watcher | None
+) -> None:
+    with (
+        interruptible() as interrupted,
+        closing(fit_on_workers(job, interrupted.is_set)) as reports,
+    ):
+        for report in reports:
+            clock.add(report.seconds)
+            outcome.update(report)
+            recording.log(report)
+            for note in report.notes:
+                log.info(note)
+            if watch:
+                watch(job.config.name, report)
     if outcome.status == "running":
         outcome.status = "interrupted"

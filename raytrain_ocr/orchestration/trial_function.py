@@ -3,15 +3,17 @@
 import os
 import time
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import ray.tune
 import torch
 
-from raytrain_ocr.errors import InputError, RunError
+from raytrain_ocr.errors import InputError, RunError, describe
 from raytrain_ocr.location import OUTAGE_SECONDS
 from raytrain_ocr.metrics import error_of
 from raytrain_ocr.orchestration.workers import Job, fit_on_workers
+from raytrain_ocr.training.material import Examination
 from raytrain_ocr.training.report import Report
 
 # Finite, since ASHA never stops a NaN and an inf can disable a rung.
@@ -19,11 +21,11 @@ WORST_ERROR = 1e9
 RELAY_SECONDS = 2.0
 
 
-def run_trial(arguments: dict[str, Any]) -> None:
+def run_trial(arguments: dict[str, Any], examination: Examination) -> None:
     """One worker trains right here, in a process that the next trial reuses."""
     # Tune fails the next trial if a pruned one takes over 2 s to put its loader and saver away.
     os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = str(OUTAGE_SECONDS)
-    job: Job = arguments["job"]
+    job: Job = replace(arguments["job"], examination=examination)
     device = torch.device("cuda", 0) if job.layout.gpus else torch.device("cpu")
     reports = job.fit_here(device) if job.layout.workers == 1 else fit_on_workers(job)
     # ASHA's clock is the share of the run that is done: `training_iteration` restarts on resume.
@@ -43,3 +45,6 @@ def run_trial(arguments: dict[str, Any]) -> None:
                     waiting, relayed_at = [], time.monotonic()
     except (InputError, RunError) as error:  # Raised, it would only be tried again.
         ray.tune.report(score | {"reports": waiting, "failure": str(error)})
+    except Exception as error:  # Raised on, since CUDA cannot be used again in this process.
+        ray.tune.report(score | {"reports": waiting, "exception": describe(error)})
+        raise

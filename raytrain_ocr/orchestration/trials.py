@@ -12,6 +12,7 @@ from raytrain_ocr.orchestration.space import Params
 
 FILE = "trial.json"
 BEST_CONFIG = "best.yaml"
+SUMMARY = "summary.html"
 
 
 @dataclass

@@ -4,7 +4,8 @@ import logging
 import math
 import threading
 import uuid
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,15 +16,23 @@ from raytrain_ocr.checkpoint import WINNER
 from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.driver import Watcher, interruptible, on_cluster, prepared, tracked
+from raytrain_ocr.orchestration.connection import Connection
+from raytrain_ocr.orchestration.driver import (
+    Watcher,
+    interruptible,
+    log_breakdown,
+    on_cluster,
+    prepared,
+    tracked,
+)
 from raytrain_ocr.orchestration.identity import Resumption, as_yaml, claim
 from raytrain_ocr.orchestration.recording import Outcome, Recording, RunResult
 from raytrain_ocr.orchestration.resources import Layout
 from raytrain_ocr.orchestration.search import Search, TrialListener, TrialSource
 from raytrain_ocr.orchestration.space import Space
-from raytrain_ocr.orchestration.summary import write_summary
 from raytrain_ocr.orchestration.trial_function import run_trial
-from raytrain_ocr.orchestration.trials import BEST_CONFIG, Trial, stored_trials
+from raytrain_ocr.orchestration.trials import BEST_CONFIG, SUMMARY, Trial, stored_trials
+from raytrain_ocr.timing import CommandClock
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +47,16 @@ class SearchResult:
     metric: str
     mlflow_run_id: str | None
     summary: str  # An HTML file.
+    seconds: dict[str, float] = field(default_factory=dict, compare=False)  # Wall time by phase.
 
 
-def tune(config: Config, watch: Watcher | None = None) -> SearchResult:
-    """Searches in `<storage>/<name>/search`, or resumes there, as `train` does."""
+def run_search(
+    config: Config,
+    connection: Connection,
+    clock: CommandClock,
+    watch: Watcher | None,
+    on_result: Callable[[SearchResult], None] | None,
+) -> SearchResult:
     folder, metric = Location.of(config.storage) / config.name / "search", config.train.metric
     Space(config)  # A mistake in it is found before the data is read.
     with prepared(config, folder) as ready:
@@ -53,37 +68,49 @@ def tune(config: Config, watch: Watcher | None = None) -> SearchResult:
             )
         key = claim(folder, ready.config, ready.data.digests(), Resumption(begun=bool(trials)))
         with tracked(config, folder) as tracker:
-            search = Search(ready, space, trials, Recording(tracker.journal, key, folder), watch)
+            search = Search(
+                ready, space, trials, Recording(tracker.journal, key, folder), watch, clock
+            )
             search.parent.start(f"{config.name} search", ready.config)
             tracker.journal.compare(key, list(config.tune.space), metric)
-            if search.remaining:
-                _run(search)
+            if trains := search.remaining:
+                _run(search, connection)
             else:
                 log.info(f"{folder} has run its {len(trials)} trials. For more, raise tune.trials.")
             ranked = sorted(search.trials, key=lambda trial: trial.error(metric))
             winner = ranked[0] if math.isfinite(ranked[0].error(metric)) else None
             _conclude(search, winner)
-            summary = str(write_summary(search, ranked, winner))
+            results = [
+                trial.outcome.result(
+                    folder / trial.name, None, name=trial.name, params=trial.params
+                )
+                for trial in ranked
+            ]
+            summary = str(folder / SUMMARY)
+            if on_result:
+                on_result(
+                    SearchResult(results[0] if winner else None, results, metric, None, summary)
+                )
+            from raytrain_ocr.orchestration.summary import write_summary  # It imports matplotlib.
+
+            write_summary(search, ranked, winner)
             tracker.journal.attach(key, summary)
+            if trains:
+                log_breakdown(tracker, key, len(search.trials), clock)
 
-    results = [
-        trial.outcome.result(
-            folder / trial.name,
-            tracker.run_id(search.recording(trial).key),
-            name=trial.name,
-            params=trial.params,
-            model_uri=tracker.model_uri(search.recording(trial).key) if trial is winner else None,
+    for index, trial in enumerate(ranked):
+        own_key = search.recording(trial).key
+        model_uri = tracker.model_uri(own_key) if trial is winner else None
+        results[index] = replace(
+            results[index], mlflow_run_id=tracker.run_id(own_key), model_uri=model_uri
         )
-        for trial in ranked
-    ]
-    return SearchResult(
-        results[0] if winner else None, results, metric, tracker.run_id(key), summary
-    )
+    best = results[0] if winner else None
+    return SearchResult(best, results, metric, tracker.run_id(key), summary, clock.breakdown())
 
 
-def _run(search: Search) -> None:
+def _run(search: Search, connection: Connection) -> None:
     with (
-        on_cluster(search.ready, search.parent.run, search.remaining) as layout,
+        on_cluster(connection, search.ready, search.parent.run, search.remaining) as layout,
         interruptible() as interrupted,
     ):
         log.info(
@@ -105,8 +132,9 @@ def _run(search: Search) -> None:
 def _tuner(search: Search, layout: Layout, interrupted: threading.Event) -> ray.tune.Tuner:
     filesystem, path = (search.parent.run / "ray").filesystem
     resources = layout.per_worker if layout.workers == 1 else _ON_THE_HEAD
+    trial = ray.tune.with_parameters(run_trial, examination=search.ready.examination)
     return ray.tune.Tuner(
-        ray.tune.with_resources(run_trial, ray.tune.PlacementGroupFactory([resources])),
+        ray.tune.with_resources(trial, ray.tune.PlacementGroupFactory([resources])),
         tune_config=ray.tune.TuneConfig(
             search_alg=TrialSource(search, layout),
             scheduler=_pruner(search),

@@ -2,10 +2,7 @@
 
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,6 +11,7 @@ from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.location import Location
+from raytrain_ocr.timing import Stopwatch
 from raytrain_ocr.training.group import Group
 from raytrain_ocr.training.loop import fit
 from raytrain_ocr.training.plan import make_plan
@@ -28,9 +26,16 @@ def bench(
     config: Config, data: PackedData, group: Group, seconds: float, trace: bool = False
 ) -> dict[str, Any]:
     """Warms up for a third of `seconds`, measures for `seconds`, and splits up a third more."""
-    endless = {"steps": NEVER, "validate_every": NEVER, "checkpoint_minutes": NEVER, "refine": 0}
+    endless: dict[str, object] = {
+        "steps": NEVER,
+        "validate_every": NEVER,
+        "checkpoint_minutes": NEVER,
+        "refine": 0,
+    }
     # Reading results makes the host wait, which only on a GPU costs anything.
     endless["log_every"] = config.train.log_every if group.device.type == "cuda" else WINDOW_STEPS
+    if config.train.compile == "auto":  # As in a long run.
+        endless["compile"] = group.device.type == "cuda"
     config = with_values(config, {"train": endless})
 
     began = time.perf_counter()
@@ -58,7 +63,11 @@ def _speed(config: Config, data: PackedData, group: Group, seconds: float) -> di
             report = next(reports)
             if report.reason:
                 raise RunError(f"The run diverged while being timed: {report.reason}.")
-            metrics = group.gather(report.metrics)[0]  # One clock, so that all ranks stop together.
+            settings = settings | report.settings
+            # One clock, so that all ranks stop together.
+            metrics, spent = group.gather((report.metrics, report.seconds))[0]
+            if spent.get("compiling"):
+                continue
             if warm_up > 0:
                 warm_up -= metrics["train/seconds"]
             else:
@@ -72,18 +81,6 @@ def _speed(config: Config, data: PackedData, group: Group, seconds: float) -> di
     }
 
 
-@dataclass
-class Stopwatch:
-    synchronize: Callable[[], None]
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    _last: float = field(default_factory=time.perf_counter)
-
-    def lap(self, phase: str) -> None:
-        self.synchronize()
-        before, self._last = self._last, time.perf_counter()
-        self.seconds[phase] += self._last - before
-
-
 class PhasedStep:
     """A worker's step with nothing overlapped or replayed, so that each phase can be timed."""
 
@@ -91,7 +88,7 @@ class PhasedStep:
         self._group, self._lr = group, config.optim.lr / NEVER
         plan = make_plan(config, data)
         alone = set_up(config, plan, None, Group(group.device))
-        self._step = alone.step
+        self._step, self._accelerated = alone.step, alone.update
         self._loader = plan.loader(alone.loader.micro_batch_size, group)
         self._gradients = torch.nn.utils.parameters_to_vector(
             parameter.detach().contiguous() * 0 for parameter in plan.model.parameters()
@@ -108,6 +105,7 @@ class PhasedStep:
 
     def measure(self, seconds: float) -> dict[str, float]:
         """The mean of each phase, over steps whose shapes have been run once before."""
+        self._accelerated.start(self._loader.batch(0))
         began, steps = time.perf_counter(), 0
         while self._group.gather(not steps or time.perf_counter() - began < seconds / 2)[0]:
             self.run(steps)

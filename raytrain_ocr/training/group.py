@@ -39,6 +39,10 @@ class Group:
             dist.all_gather_object(values, value)
         return values
 
+    def first_fault(self, fault: str | None) -> str | None:
+        """The same answer on every rank: a fault, if any of them has one."""
+        return next(filter(None, self.gather(fault)), None)
+
     def copy_from_first(self, tensors: list[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
             dist.broadcast(tensor, 0)

@@ -8,9 +8,10 @@ from contextlib import AbstractContextManager
 import cv2
 import torch
 
+from raytrain_ocr.data.loader import stream_of
 from raytrain_ocr.errors import InputError
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -18,6 +19,8 @@ def prepare_process(device: torch.device) -> None:
     cv2.setNumThreads(0)  # The loader has threads of its own.
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        # The default stream cannot be recorded, and autograd keeps to the one it began on.
+        torch.cuda.set_stream(stream_of(device, "step"))
         # Shapes are few, so each is tuned once.
         torch.backends.cudnn.benchmark = True
         return
@@ -38,8 +41,13 @@ def resolve_precision(precision: str, device: torch.device) -> str:
     return ("bf16" if has_bf16 else "fp16") if precision == "auto" else precision
 
 
+def common_precision(precisions: list[str]) -> str:
+    """The first that every rank can run. Ranks that differed would scale their losses apart."""
+    return max(precisions, key=list(DTYPES).index)
+
+
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, _DTYPES[precision], enabled=precision != "fp32")
+    return torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32")
 
 
 def seed_device(seed: int, device: torch.device) -> None:

@@ -8,21 +8,21 @@ from dataclasses import replace
 
 import torch
 
-from raytrain_ocr.checkpoint import Progress, newest_whole
+from raytrain_ocr.checkpoint import newest_whole
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import PackedData
-from raytrain_ocr.inference.evaluate import evaluate
 from raytrain_ocr.location import Location
-from raytrain_ocr.metrics import Tally, error_of
 from raytrain_ocr.training.group import Group
 from raytrain_ocr.training.hardware import peak_memory_bytes
 from raytrain_ocr.training.health import Health
+from raytrain_ocr.training.material import Examination
 from raytrain_ocr.training.optim import learning_rate
 from raytrain_ocr.training.plan import Plan, make_plan
 from raytrain_ocr.training.report import Report, Status
 from raytrain_ocr.training.saver import Saver
-from raytrain_ocr.training.setup import set_up
+from raytrain_ocr.training.setup import Setup, set_up
 from raytrain_ocr.training.step import Step
+from raytrain_ocr.training.validation import Validator, are_finite
 from raytrain_ocr.training.window import Window
 
 VALIDATIONS = 8
@@ -34,21 +34,54 @@ def fit(
     run: Location,
     group: Group,
     should_stop: Callable[[], bool] = lambda: False,
+    examination: Examination | None = None,
+    later_trials: float | None = None,
 ) -> Generator[Report]:
-    """Trains in `run`, from its newest checkpoint. The first rank's last report has the outcome."""
-    resumed, damage = newest_whole(run)
-    plan = make_plan(config, data, resuming=resumed is not None)
-    setup = set_up(config, plan, resumed, group)
-    step, progress, steps = setup.step, setup.progress, plan.steps
-    notes = (*(f"Skipping a damaged checkpoint: {fault}" for fault in damage), *setup.take_notes())
-    status = _status(finished=progress.step >= steps, stopped=False)
-    yield Report(progress.step, steps, {}, notes, setup.settings, status, saved=progress)
+    """Trains in `run`, from its newest checkpoint. The first rank's last report has the outcome.
 
-    validate_every = config.train.validate_every
+    Args:
+        examination: What the driver has found out about the data, so that it is not done again.
+        later_trials: In a search, how many more whole trials this process can expect to run.
+    """
+    resumed, damage = newest_whole(run)
+    plan = make_plan(config, data, resumed is not None, examination)
+    setup = set_up(config, plan, resumed, group)
+    del resumed  # It holds the bytes of its files.
+    step, watch = setup.progress.step, setup.watch
+    notes = (*(f"Skipping a damaged checkpoint: {fault}" for fault in damage), *setup.take_notes())
+    status = _status(finished=step >= plan.steps, stopped=False)
+    watch.lap("start_up")
+    yield Report(step, plan.steps, {}, notes, setup.settings, status, saved=setup.progress)
+
+    with closing(_train(plan, setup, run, should_stop, later_trials)) as reports:
+        for report in reports:
+            watch.lap("saving" if report.saved else "steps")
+            yield replace(report, seconds=watch.take())
+            # The caller may hold a report with a checkpoint until the search has ranked it.
+            watch.lap("saving" if report.saved else "steps")
+
+
+def _train(
+    plan: Plan,
+    setup: Setup,
+    run: Location,
+    should_stop: Callable[[], bool],
+    later_trials: float | None,
+) -> Generator[Report]:
+    step, progress, watch, steps = setup.step, setup.progress, setup.watch, plan.steps
+    config, group, fast_paths = step.config, step.group, setup.update.settings
+    validate_every, trained_between = config.train.validate_every, None
     if validate_every == "auto":
         validate_every = max(math.ceil(steps / VALIDATIONS), config.train.log_every)
+        if later_trials is None:  # A trial may be pruned at any validation, so each must be full.
+            trained_between = validate_every * config.train.batch_size
+    validator = Validator(step, plan.material.val, plan.material.val_rows, trained_between)
+    validator.resume(progress)
     health, saved_at = Health(scales_loss=step.precision == "fp16"), time.monotonic()
-    batches = setup.loader.batches(range(progress.step, steps))
+    # A GPU's step needs one core, and the others decode. A CPU's step has a use for them all.
+    spare_cores = torch.get_num_threads() - 1 if group.device.type == "cuda" else 0
+    batches = setup.loader.batches(range(progress.step, steps), spare_cores)
+
     with closing(batches), closing(Saver(run, progress)) as saver:
         window = Window()
         for done in range(progress.step + 1, steps + 1):
@@ -64,32 +97,41 @@ def fit(
                 continue
 
             metrics = _train_metrics(window.close(health), step, lr)
-            report = Report(done, steps, metrics, setup.take_notes())
-            window = Window()
+            setup.update.reconsider(window.step_seconds, steps * (1 + (later_trials or 0)) - done)
+            changed = dict(setup.update.settings.items() - fast_paths.items())
+            report = Report(done, steps, metrics, setup.take_notes(), changed)
+            window, fast_paths = Window(), setup.update.settings
             reason = health.verdict(float(step.loss_scale), final=done == steps)
-            if validates and not reason:
-                scores = _validate(plan, step)
-                if math.isfinite(scores.get("loss", 0)):
-                    progress = _ranked(progress, done, scores, config.train.metric)
+            # Only the first rank's clock and caller count, or the ranks would part ways.
+            overdue = time.monotonic() - saved_at > 60 * config.train.checkpoint_minutes
+            overdue, stops = group.gather((overdue, should_stop()))[0]
+            saves = validates or overdue or stops
+            watch.lap("steps")
+
+            if not reason and (validates or (saves and validator.is_quick(progress))):
+                scores, progress = validator.validate(progress, done, last=done == steps)
+                if are_finite(scores):
                     metrics = metrics | {f"val/{name}": v for name, v in scores.items()}
                     notes = report.notes + health.warnings(scores, done / steps)
                     report = replace(report, metrics=metrics, notes=notes)
                 else:
                     reason = "the validation loss is NaN or infinite"
+                watch.lap("validation")
             if reason:
+                progress = validator.settle(progress)
+                watch.lap("validation")
                 yield from saver.collect(wait=True)
                 yield replace(report, status="diverged", reason=reason, saved=progress)
                 return
 
-            # Only the first rank's clock and caller count, or the ranks would part ways.
-            overdue = time.monotonic() - saved_at > 60 * config.train.checkpoint_minutes
-            overdue, stops = group.gather((overdue, should_stop()))[0]
             report = replace(report, status=_status(done == steps, stops))
-            if not (validates or overdue or stops):
+            if not saves:
                 yield report
                 continue
             progress, saved_at = replace(progress, step=done), time.monotonic()
-            yield from saver.save(step, progress, report) if group.rank == 0 else [report]
+            earlier = saver.save(step, progress, report) if group.rank == 0 else [report]
+            watch.lap("saving")
+            yield from earlier
             if stops:
                 break
             window = Window()  # Speed is that of training; validation is not part of it.
@@ -108,23 +150,3 @@ def _train_metrics(measured: dict[str, float], step: Step, lr: float) -> dict[st
     if step.precision == "fp16":
         measured["loss_scale"] = float(step.loss_scale)
     return {f"train/{name}": value for name, value in measured.items()}
-
-
-def _validate(plan: Plan, step: Step) -> dict[str, float]:
-    """In fp32 and uncompiled, so that the scores are the ones that `eval` gives."""
-    group, tally = step.group, Tally()
-    group.copy_from_first(step.statistics)  # The first rank's are the ones that are saved.
-    with step.average.applied(), torch.compiler.set_stance("force_eager"):
-        group.copy_from_first(step.statistics)  # And their average.
-        share = evaluate(
-            plan.model, plan.material.val, plan.material.val_rows, group.rank, group.size
-        )
-    for counts in group.gather(share.counts):
-        tally.add(**counts)
-    return tally.rates()
-
-
-def _ranked(progress: Progress, step: int, scores: dict[str, float], metric: str) -> Progress:
-    if progress.best_step and error_of(progress.best_metrics, metric) < error_of(scores, metric):
-        return progress
-    return replace(progress, best_step=step, best_metrics=scores)

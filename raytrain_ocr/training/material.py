@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from raytrain_ocr.config import Config
+from raytrain_ocr.config import Config, SvtrConfig
 from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.dataset import Rows, Split
 from raytrain_ocr.data.splits import MAX_LABELS_IMITATED, PackedData
@@ -16,30 +16,45 @@ from raytrain_ocr.models.recognizer import Recognizer
 
 
 @dataclass(frozen=True)
-class Material:
-    train: ImageStore
+class Examination:
+    """What takes a pass over every label. The driver makes it, and sends it to the workers."""
+
+    key: str  # Of the data and the model that it holds for.
     audit: Audit
-    val: ImageStore
-    val_rows: Rows
     language: Language
     notes: list[str]
 
 
-_latest: dict[str, Material] = {}
+@dataclass(frozen=True)
+class Material:
+    examination: Examination
+    train: ImageStore
+    val: ImageStore
+    val_rows: Rows
 
 
-def material_for(model: Recognizer, config: Config, data: PackedData) -> Material:
+_latest: dict[tuple[str, float], Material] = {}
+
+
+def material_for(
+    model: Recognizer, config: Config, data: PackedData, known: Examination | None = None
+) -> Material:
     """Raises InputError if the data cannot be trained on."""
-    limits = (config.data.max_unreadable, config.data.cache_gib)
-    key = repr((data.train, data.val, data.digests(), config.model, limits))
-    if key not in _latest:
+    key = repr((data.train, data.val, data.digests(), config.model, config.data.max_unreadable))
+    cache_bytes = config.data.cache_gib * 2**30
+    if (key, cache_bytes) not in _latest:
         _latest.clear()
-        _latest[key] = _examined(model, config, data)
-    return _latest[key]
+        train, val = data.open()
+        if not known or known.key != key:  # A trial may have another model than its search.
+            known = _examined(key, model, config, data, train, val)
+        images, val_images = (ImageStore(s.dataset, model.image, cache_bytes) for s in (train, val))
+        _latest[key, cache_bytes] = Material(known, images, val_images, val.rows)
+    return _latest[key, cache_bytes]
 
 
-def _examined(model: Recognizer, config: Config, data: PackedData) -> Material:
-    train, val = data.open()
+def _examined(
+    key: str, model: Recognizer, config: Config, data: PackedData, train: Split, val: Split
+) -> Examination:
     found = audit(train, data.vocab, model.image, model.too_long)
     real = train.dataset.real()  # Synthetic lines must not hide that the user's own are unusable.
     own = int(real[train.rows].sum())
@@ -59,13 +74,10 @@ def _examined(model: Recognizer, config: Config, data: PackedData) -> Material:
     notes = [f"Left out of training:\n{found.describe()}"] if found.problems else []
     notes += _check_validation(model, train, val)
 
-    texts = [*train.distinct_labels(MAX_LABELS_IMITATED), *data.corpus]
+    counted = isinstance(config.model, SvtrConfig) and config.model.ngram
+    texts = [*train.distinct_labels(MAX_LABELS_IMITATED), *data.corpus] if counted else []
     language = Language().taught(config.model, texts, data.lexicon, data.vocab)
-    images, val_images = (
-        ImageStore(split.dataset, model.image, config.data.cache_gib * 2**30)
-        for split in (train, val)
-    )
-    return Material(images, found, val_images, val.rows, language, notes)
+    return Examination(key, found, language, notes)
 
 
 def _is_prose(labels: Iterator[str]) -> bool:

@@ -14,7 +14,7 @@ from raytrain_ocr.models import build_model
 from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.training.finetune import initialize_from
 from raytrain_ocr.training.group import Group
-from raytrain_ocr.training.material import Material, material_for
+from raytrain_ocr.training.material import Examination, Material, material_for
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,21 @@ class Plan:
     notes: list[str]  # What the user should know before any time is spent.
 
     def loader(self, micro_batch_size: int, group: Group) -> Loader:
-        found = self.material.audit
+        found = self.material.examination.audit
         data = (self.material.train, found.labels, self.sampler, self.joiner)
         longest = max(found.longest_labels.values())
         return Loader(*data, micro_batch_size, longest, group.device, group.rank, group.size)
 
 
-def make_plan(config: Config, data: PackedData, resuming: bool = False) -> Plan:
+def make_plan(
+    config: Config, data: PackedData, resuming: bool = False, known: Examination | None = None
+) -> Plan:
     """Raises InputError if the data cannot be trained on."""
     torch.manual_seed(config.seed)
     model = build_model(config.model, data.vocab)
-    material = material_for(model, config, data)
-    model.language, images, found = material.language, material.train, material.audit
+    material = material_for(model, config, data, known)
+    examination, images = material.examination, material.train
+    model.language, found = examination.language, examination.audit
     sampler = Sampler(
         found.usable, images.buckets, images.dataset.weights(), config.train.batch_size, config.seed
     )
@@ -54,7 +57,7 @@ def make_plan(config: Config, data: PackedData, resuming: bool = False) -> Plan:
         f"classes; {len(found.usable):,} samples to train on and {len(material.val_rows):,} to "
         f"validate; {steps:,} steps of {sampler.steps_per_epoch:,} an epoch."
     )
-    notes = [summary, *material.notes]
+    notes = [summary, *examination.notes]
     if config.train.init_from and not resuming:
         notes += initialize_from(model, config.model, Checkpoint.find(config.train.init_from))
     return Plan(model, material, sampler, joiner, steps, parameters, notes)

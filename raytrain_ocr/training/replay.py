@@ -1,8 +1,7 @@
 """Replays the whole step as a CUDA graph, once that has matched the plain step."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Hashable
 from functools import partial
 from typing import NamedTuple
 
@@ -12,43 +11,18 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from raytrain_ocr.data.loader import Batch, MicroBatch
 from raytrain_ocr.errors import first_line
+from raytrain_ocr.models.cuda_graph import Recorder, Work
 from raytrain_ocr.training.step import Step
-
-Work = Callable[[], Tensor]
 
 # A graph pays only for a shape that keeps coming, and a first call compiles and tunes kernels.
 PLAIN_STEPS_A_SHAPE = 2
 # DistributedDataParallel times itself, with the host's help, for its first ten steps.
 PLAIN_STEPS_IN_PARALLEL = 11
 MAX_GRAPHS = 128
-# Atomic sums run in any order, and Adam makes a full step of a gradient that is only rounding.
 RESULT_TOLERANCE, UPDATE_TOLERANCE = 0.02, 0.2
-
-
-class CudaRecorder:
-    """Its graphs share their memory, since they run one at a time and keep nothing in it."""
-
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def __call__(self, work: Work) -> Work:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        # Thread-local, since the loader's threads go on copying meanwhile.
-        recording = partial(torch.cuda.graph, stream=stream, capture_error_mode="thread_local")
-        try:
-            with recording(graph, self._pool):
-                result = work()
-        except Exception:
-            # A broken recording leaves the random generator waiting for the end of one.
-            with suppress(Exception), recording(torch.cuda.CUDAGraph()):
-                torch.rand(1, device="cuda")
-            raise
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result.clone()
-
-        return replay
+# Atomic sums run in any order, and Adam makes a full step of a gradient that is only rounding. So
+# a tensor may also be off by this many times the difference between two plain steps.
+NOISE_TOLERANCE = 4
 
 
 class Graph(NamedTuple):
@@ -63,20 +37,20 @@ class Graph(NamedTuple):
 class Replay:
     """Called as a Step is. All ranks have the same shapes at each step, and so record together."""
 
-    def __init__(self, step: Step, record: Callable[[Work], Work], notes: list[str]) -> None:
+    def __init__(self, step: Step, record: Recorder, notes: list[str]) -> None:
         self._step, self._record, self._notes = step, record, notes
         self.graphs: dict[Hashable, Graph] = {}
         self._seen: Counter[Hashable] = Counter()
-        self._failed = False
+        self.failed = False
 
     def __call__(self, batch: Batch, number: int, lr: float) -> Tensor:
         step = self._step
-        if self._failed or step.model.refining:  # That stage searches on the host.
+        if self.failed or step.model.refining:  # That stage searches on the host.
             return step(batch, number, lr)
         # The rate is a tensor. Fused optimizers take momentum as a constant, so it names a graph.
         settings = step.optimizer.param_groups[0]
         momentum = settings.get("betas", settings.get("momentum"))
-        key = (momentum, *(tensor.shape for tensor in tree_leaves(batch.parts)))
+        key = (momentum, batch.shapes)
         if graph := self.graphs.get(key):
             step.prepare(number, lr)
             return graph(batch.parts)
@@ -94,6 +68,10 @@ class Replay:
         if expected[2]:  # A skipped update proves nothing; try again next time.
             return expected
         after, fault = _copies(state), None
+        torch._foreach_copy_(state, before)
+        step(batch, number, lr)
+        allowed = UPDATE_TOLERANCE * _distances(after, before)
+        allowed += NOISE_TOLERANCE * _distances(after, state)
         try:
             # On another batch and at another rate, so that a value baked into the graph shows.
             inputs = tree_map(torch.clone, batch.parts)
@@ -104,13 +82,17 @@ class Replay:
         except Exception as error:  # No memory, or something in the step that needs the host.
             fault = f"recording failed ({first_line(error)})"
         step.optimizer.zero_grad()
-        if not (fault := self._agreed(fault)):
+        if not (fault := step.group.first_fault(fault)):
             torch._foreach_copy_(state, before)
             step.prepare(number, lr)
-            fault = self._agreed(_mismatch(graph(batch.parts), expected, state, before, after))
+            if not torch.allclose(graph(batch.parts), expected, RESULT_TOLERANCE):
+                fault = "the replayed loss or gradient differs from the plain one"
+            elif not (_distances(after, state) <= allowed).all():
+                fault = "the replayed update differs from the plain one"
+            fault = step.group.first_fault(fault)
         torch._foreach_copy_(state, after)
         if fault:
-            self._failed = True
+            self.failed = True
             self.graphs.clear()
             step.join_ranks()
             self._notes.append(f"Training without CUDA graphs, and so slower: {fault}.")
@@ -118,23 +100,11 @@ class Replay:
             self.graphs[key] = graph
         return expected
 
-    def _agreed(self, fault: str | None) -> str | None:
-        return next(filter(None, self._step.group.gather(fault)), None)
-
 
 def _copies(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.clone() for tensor in tensors]
 
 
-def _mismatch(
-    result: Tensor, expected: Tensor, state: list[Tensor], before: list[Tensor], after: list[Tensor]
-) -> str | None:
-    if not torch.allclose(result, expected, RESULT_TOLERANCE):
-        return "the replayed loss or gradient differs from the plain one"
-    # Tensor by tensor, or the large changes of the optimizer's moments would hide the weights'.
-    errors = [
-        (got - plain).float().norm() / ((plain - old).float().norm() + 1e-12)
-        for got, old, plain in zip(state, before, after, strict=True)
-    ]
-    wrong = ~(torch.stack(errors) <= UPDATE_TOLERANCE)
-    return "the replayed update differs from the plain one" if wrong.float().mean() > 0.1 else None
+def _distances(these: list[Tensor], those: list[Tensor]) -> Tensor:
+    """Tensor by tensor, or the large changes of the optimizer's moments would hide the weights'."""
+    return torch.stack([(a - b).float().norm() for a, b in zip(these, those, strict=True)])

@@ -18,3 +18,4 @@ class Report:
     status: Status = "running"
     reason: str | None = None
     saved: Progress | None = None  # Of the newest checkpoint, once that is safely stored.
+    seconds: dict[str, float] = field(default_factory=dict)  # By phase, since the last report.

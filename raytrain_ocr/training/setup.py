@@ -1,33 +1,31 @@
 """Puts a plan on one rank's device, from the newest checkpoint if there is one."""
 
 import socket
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
 from raytrain_ocr.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint, Progress
 from raytrain_ocr.config import Config
-from raytrain_ocr.data.loader import Batch, Loader, stream_of
-from raytrain_ocr.models.ctc import kernel_fault
-from raytrain_ocr.training.compiling import compile_blocks
+from raytrain_ocr.data.loader import Loader
+from raytrain_ocr.timing import Stopwatch
+from raytrain_ocr.training.acceleration import AcceleratedStep
 from raytrain_ocr.training.group import Group
-from raytrain_ocr.training.hardware import prepare_process, resolve_precision
+from raytrain_ocr.training.hardware import common_precision, prepare_process, resolve_precision
 from raytrain_ocr.training.memory import largest_micro_batch
 from raytrain_ocr.training.plan import Plan
-from raytrain_ocr.training.replay import CudaRecorder, Replay
 from raytrain_ocr.training.step import Step
 
 
 @dataclass(frozen=True)
 class Setup:
     step: Step
-    update: Callable[[Batch, int, float], Tensor]  # The step, or its replay.
+    update: AcceleratedStep
     loader: Loader
     progress: Progress
     settings: dict[str, str]  # What each `auto` came to.
     notes: list[str]
+    watch: Stopwatch
 
     def take_notes(self) -> tuple[str, ...]:
         taken, self.notes[:] = tuple(self.notes), []
@@ -35,12 +33,10 @@ class Setup:
 
 
 def set_up(config: Config, plan: Plan, resumed: Checkpoint | None, group: Group) -> Setup:
-    device, notes = group.device, []
+    device, notes, watch = group.device, [], Stopwatch()
     on_gpu = device.type == "cuda"
     prepare_process(device)
-    if on_gpu:  # The default stream cannot be recorded, and autograd keeps to the one it began on.
-        torch.cuda.set_stream(stream_of(device, "step"))
-    precision = resolve_precision(config.train.precision, device)
+    precision = common_precision(group.gather(resolve_precision(config.train.precision, device)))
     progress = resumed.progress if resumed else Progress()
     if resumed:
         plan.model.load_state_dict(resumed.tensors(WEIGHTS))
@@ -48,9 +44,6 @@ def set_up(config: Config, plan: Plan, resumed: Checkpoint | None, group: Group)
     model = plan.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     graphed = on_gpu and config.train.graph and group.can_be_recorded
-    if on_gpu and (fault := kernel_fault(device)):
-        graphed = False
-        notes.append(f"Using PyTorch's CTC loss and no CUDA graphs, since ours failed: {fault}")
     graphed = all(group.gather(graphed))  # Ranks record together, or not at all.
 
     micro = config.train.micro_batch_size
@@ -60,16 +53,10 @@ def set_up(config: Config, plan: Plan, resumed: Checkpoint | None, group: Group)
         card = config.cluster.gpus_per_worker
         # Graphs keep their memory to themselves, and a plain step must still fit beside them.
         share = (1 if card == "auto" else card) / (2 if graphed else 1)
-        fits = largest_micro_batch(
-            model, plan.material.audit.longest_labels, precision, most, share
-        )
+        longest = plan.material.examination.audit.longest_labels
+        fits = largest_micro_batch(model, longest, precision, most, share)
         micro = min(group.gather(fits))
     loader = plan.loader(micro, group)
-
-    compiled = on_gpu if config.train.compile == "auto" else config.train.compile
-    if compiled and (fault := compile_blocks(model, loader.batch(0).parts[0], precision)):
-        compiled = False
-        notes.append(f"Training uncompiled, and so slower: {fault}.")
 
     step = Step(model, config, precision, group)
     if resumed:
@@ -81,10 +68,9 @@ def set_up(config: Config, plan: Plan, resumed: Checkpoint | None, group: Group)
         "threads": torch.get_num_threads(),
         "precision": precision,
         "micro_batch_size": micro,
-        "compiled": compiled,
-        "cuda_graphs": graphed,
         "cudnn_benchmark": torch.backends.cudnn.benchmark,
     }
-    update = Replay(step, CudaRecorder(), notes) if graphed else step
-    texts = {name: str(value) for name, value in settings.items()}
-    return Setup(step, update, loader, replace(progress, micro_batch_size=micro), texts, notes)
+    update = AcceleratedStep(step, graphed, notes, watch)
+    texts = {name: str(value) for name, value in settings.items()} | update.settings
+    progress = replace(progress, micro_batch_size=micro)
+    return Setup(step, update, loader, progress, texts, notes, watch)

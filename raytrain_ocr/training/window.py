@@ -18,6 +18,7 @@ class Window:
         self._chance_losses: list[float] = []
         self._samples = 0
         self._waited = 0.0
+        self.step_seconds = 0.0  # Once closed: the mean of a step, without the wait for data.
 
     @contextmanager
     def waiting_for_data(self) -> Iterator[None]:
@@ -34,6 +35,7 @@ class Window:
         # Reading waits for all queued work, so the clock is read after it.
         results = torch.stack(self._results).tolist()
         seconds = time.perf_counter() - self._began
+        self.step_seconds = (seconds - self._waited) / len(results)
         for (loss, _, skipped), chance_loss in zip(results, self._chance_losses, strict=True):
             health.record(loss, chance_loss, bool(skipped))
         applied = [result for result in results if not result[2]]

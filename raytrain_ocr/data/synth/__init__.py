@@ -4,8 +4,11 @@ import io
 import logging
 import random
 from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
 
 from raytrain_ocr.config import DataConfig
+from raytrain_ocr.data.parallel import in_parallel
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.data.synth import fonts, plain, worn
 from raytrain_ocr.data.synth.texts import Writer
@@ -16,6 +19,7 @@ from raytrain_ocr.vocab import Direction
 log = logging.getLogger(__name__)
 
 TRIES = 200
+CHUNK = 250
 
 
 def render_lines(
@@ -27,23 +31,35 @@ def render_lines(
     direction: Direction = "ltr",
 ) -> Iterator[Sample]:
     """Lines like `texts`; without any, strings of the dictionary's entries, or else English."""
-    is_plain = data.synthetic_style == "plain"
-    available = fonts.find(["bundled"] if is_plain else data.synthetic_fonts)
+    available = fonts.find(["bundled"] if data.synthetic_style == "plain" else data.synthetic_fonts)
     writer = Writer(dictionary, texts, space=data.space is not False or not dictionary)
     _check_coverage(writer.alphabet, available, data)
     log.info(f"Rendering {count:,} lines of text in {len(available):,} fonts.")
-    for index in range(count):
+    files = [font.file for font in available]
+    render = partial(_rendered, seed, data.synthetic_style, direction, writer, files)
+    chunks = (range(count)[start : start + CHUNK] for start in range(0, count, CHUNK))
+    for samples in in_parallel(render, chunks):
+        yield from samples
+
+
+def _rendered(
+    seed: int, style: str, direction: Direction, writer: Writer, files: list[Path], indices: range
+) -> list[Sample]:
+    """Each line has its own seed, so the result does not depend on the number of processes."""
+    available, samples = [font for file in files if (font := fonts.load(file))], []
+    for index in indices:
         chance = random.Random(f"{seed}/{index}")
         label, shown, able = _drawable_line(writer, available, chance)
-        if is_plain:
+        if style == "plain":
             image, quality = plain.draw(shown, chance.choice(able), chance), chance.randint(50, 95)
         else:
-            font, scene = fonts.choose(able, chance), data.synthetic_style == "scene"
+            font, scene = fonts.choose(able, chance), style == "scene"
             image = worn.draw(typeset(shown, font, direction, chance), chance, scene)
             quality = chance.randint(30, 90)
         file = io.BytesIO()
         image.save(file, "JPEG", quality=quality)
-        yield Sample(f"images/{index:07d}.jpg", label, image=file.getvalue())
+        samples.append(Sample(f"images/{index:07d}.jpg", label, image=file.getvalue()))
+    return samples
 
 
 def _drawable_line(

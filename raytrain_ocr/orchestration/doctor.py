@@ -1,0 +1,187 @@
+"""Can this machine or cluster train, and on which fast paths?"""
+
+import logging
+import time
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+import torch
+
+from raytrain_ocr.config import Config, with_values
+from raytrain_ocr.data.splits import PackedData
+from raytrain_ocr.errors import InputError, RunError
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration import preflight
+from raytrain_ocr.orchestration.connection import connected, live_nodes, node_resources
+from raytrain_ocr.orchestration.resources import Layout, lay_out, uses_gpu
+from raytrain_ocr.orchestration.version import code_version
+from raytrain_ocr.orchestration.workers import Job, fit_on_workers
+from raytrain_ocr.training.fast_path_checks import fast_path_checks
+from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.machine_checks import Check, compiler_check, gpu_checks
+from raytrain_ocr.training.report import Report
+from raytrain_ocr.vocab import Vocabulary
+
+log = logging.getLogger(__name__)
+
+ALL_REDUCE_SECONDS = 180
+ALL_REDUCE_VALUES = 2**22
+_NETWORK = (
+    "Let the nodes reach each other on every port, and resolve their own names. With several "
+    "networks, name one in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME."
+)
+
+
+def doctor(config: Config) -> dict[str, Any]:
+    """`ok` says whether it can train. Each of `nodes` has its `name`, `address` and `checks`."""
+    storage = Location.of(config.storage)
+    with connected():
+        nodes = live_nodes()
+        log.info(f"Checking {len(nodes)} node(s).")
+        checks = _check_nodes(config, storage, nodes)
+        if not _any_failed(checks):
+            log.info("Starting workers, to try an all-reduce and each fast path.")
+            for node_id, found in _check_workers(config, storage).items():
+                checks[node_id] += found
+    return {
+        "ok": not _any_failed(checks),
+        "nodes": [
+            {
+                "name": node["NodeManagerHostname"],
+                "address": node["NodeManagerAddress"],
+                "checks": [check._asdict() for check in checks[node["NodeID"]]],
+            }
+            for node in nodes
+        ],
+    }
+
+
+def _any_failed(checks: dict[str, list[Check]]) -> bool:
+    return any(check.status == "failed" for found in checks.values() for check in found)
+
+
+def _check_nodes(
+    config: Config, storage: Location, nodes: list[dict[str, Any]]
+) -> dict[str, list[Check]]:
+    on_gpu = uses_gpu(config.cluster, node_resources())
+    compiles, code = config.train.compile is True, code_version()
+    try:
+        with preflight.probe_in(storage) as probe:
+            answers = preflight.on_nodes(nodes, on_gpu, _node_checks, probe, code, compiles)
+    except (OSError, InputError) as error:
+        fix = "Check `storage`, its permissions and its credentials."
+        unusable = Check("storage", "failed", f"cannot write in {storage} ({error})", fix)
+        answers = preflight.on_nodes(nodes, on_gpu, _node_checks, unusable, code, compiles)
+    return {
+        node["NodeID"]: [_failure("code", answer)] if isinstance(answer, str) else answer
+        for node, answer in zip(nodes, answers, strict=True)
+    }
+
+
+def _node_checks(
+    on_gpu: bool, probe: Location | Check, code: dict[str, str], compiles: bool
+) -> list[Check]:
+    """`probe` is the storage's check itself, if even the driver has failed it."""
+    checks = [Check("code", "ok", "the same as where this command runs")]
+    if fault := preflight.code_fault(code):
+        checks = [_failure("code", fault)]
+    if on_gpu:
+        checks += gpu_checks(quick=False)
+    else:
+        checks += [Check("build", "ok", f"PyTorch {torch.__version__}"), _no_gpu()]
+    checks.append(compiler_check(needed=on_gpu or compiles))
+    if isinstance(probe, Check):
+        return [*checks, probe]
+    fault = preflight.storage_fault(probe, [])
+    shared = Check("storage", "ok", f"reads and writes {probe.parent}")
+    return [*checks, _failure("storage", fault) if fault else shared]
+
+
+def _no_gpu() -> Check:
+    fix = "If it has one, check that nvidia-smi shows it, and that cluster.device is not cpu."
+    return Check("CUDA", "unused", "no GPU of this node is used", fix)
+
+
+def _failure(name: str, fault: str) -> Check:
+    """The quick checks say in one sentence what is wrong, and then what to do."""
+    detail, _, fix = fault.rpartition(". ")
+    return Check(name, "failed", detail, fix)
+
+
+@dataclass(frozen=True)
+class Findings(Report):
+    checks: dict[str, list[Check]] = field(default_factory=dict)  # By node.
+
+
+@dataclass(frozen=True)
+class DoctorJob(Job):
+    def fit_here(
+        self, device: torch.device, should_stop: Callable[[], bool] = lambda: False
+    ) -> Generator[Report]:
+        torch.set_num_threads(self.layout.threads)
+        group, node = Group.current(device), ray.get_runtime_context().get_node_id()
+        yield Findings(0, 0, checks=dict(group.gather((node, [_all_reduce(group)]))))
+        found = group.gather((node, list(fast_path_checks(self.config, device))))
+        # Of a node's workers, the one with the most faults is shown.
+        found.sort(key=lambda entry: sum(check.status in ("failed", "slow") for check in entry[1]))
+        yield Findings(0, 0, status="finished", checks=dict(found))
+
+
+def _all_reduce(group: Group) -> Check:
+    if group.size == 1:
+        return Check("all-reduce", "unused", "there is one worker")
+    values = torch.full((ALL_REDUCE_VALUES,), group.rank + 1.0, device=group.device)
+    group.sum(values.clone()).sum().item()  # The first call sets up the connections.
+    began = time.perf_counter()
+    right = bool((group.sum(values) == sum(range(group.size + 1))).all())
+    rate = values.nbytes / (time.perf_counter() - began) / 1e9
+    if not right:
+        return Check("all-reduce", "failed", "the sum is wrong", "Set NCCL_P2P_DISABLE=1.")
+    backend = torch.distributed.get_backend()
+    return Check("all-reduce", "ok", f"{group.size} workers, by {backend}, at {rate:.2g} GB/s")
+
+
+def _check_workers(config: Config, storage: Location) -> dict[str, list[Check]]:
+    here = ray.get_runtime_context().get_node_id()
+    try:
+        layout = _layout(config)
+    except InputError as error:
+        return {here: [_failure("workers", str(error))]}
+    free = ray.available_resources()
+    if any(free.get(kind, 0) < layout.workers * n for kind, n in layout.per_worker.items()):
+        fix = "Run this again when they are free."
+        return {here: [Check("workers", "unused", "not tried: no room for them now", fix)]}
+
+    config, scratch = with_values(config, {"cluster.max_failures": 0}), storage / ".doctor"
+    job = DoctorJob(config, PackedData([], [], Vocabulary(())), scratch, layout)
+    checks: dict[str, list[Check]] = {}
+    deadline, cause = time.monotonic() + ALL_REDUCE_SECONDS, f"no sum in {ALL_REDUCE_SECONDS} s"
+
+    def overdue() -> bool:
+        return not checks and time.monotonic() > deadline
+
+    try:
+        with closing(fit_on_workers(job, overdue)) as reports:
+            for report in reports:
+                assert isinstance(report, Findings)
+                for node, found in report.checks.items():
+                    checks.setdefault(node, []).extend(found)
+    except (InputError, RunError) as error:
+        cause = str(error)
+        if checks:
+            checks.setdefault(here, []).append(Check("workers", "failed", cause, "Fix that cause."))
+    finally:
+        scratch.delete()
+    return checks or {here: [Check("all-reduce", "failed", cause, _NETWORK)]}
+
+
+def _layout(config: Config) -> Layout:
+    """That of a run; but without GPUs, a worker for each node, so that the network is tried."""
+    cluster, nodes = config.cluster, node_resources()
+    if cluster.workers == "auto" and not uses_gpu(cluster, nodes):
+        with_cpus = sum(bool(node.get("CPU")) for node in nodes)
+        cluster = cluster.model_copy(update={"workers": max(with_cpus, 1)})
+    return lay_out(cluster, nodes)

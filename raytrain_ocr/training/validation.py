@@ -1,0 +1,156 @@
+"""Validates during a run: quickly while the model keeps improving, and then as `eval` does."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raytrain_ocr.checkpoint import Progress
+from raytrain_ocr.data.dataset import Rows
+from raytrain_ocr.data.store import ImageStore
+from raytrain_ocr.inference.evaluate import batch_pixels, evaluate
+from raytrain_ocr.metrics import Tally, error_of
+from raytrain_ocr.training.hardware import autocast
+from raytrain_ocr.training.step import Step
+
+Scores = dict[str, float]
+Weights = dict[str, Tensor]
+
+# Of the samples trained on between two validations. Predicting costs about a third of training.
+QUICK_SHARE = 0.125
+FEWEST_QUICK_SAMPLES = 256
+
+
+class Candidate(NamedTuple):
+    """The newest checkpoint, while it has had only a quick validation."""
+
+    step: int
+    weights: Weights
+    quick_error: float | None  # None after a resume, until it is needed.
+
+
+class Validator:
+    """A quick validation takes a fixed sample of the rows, in the precision of training.
+
+    Its score is never recorded as the best. The first time that it gets worse, the checkpoint
+    before is validated in full, and so is every later one. So as long as `Progress` names no best
+    step, the newest checkpoint is the best one known, and a resumed run needs no other state.
+    """
+
+    def __init__(
+        self, step: Step, images: ImageStore, rows: Rows, trained_between: int | None
+    ) -> None:
+        """`trained_between` counts the samples between two validations. None makes all full."""
+        self._step, self._images, self._rows = step, images, rows
+        self._metric = step.config.train.metric
+        # Ranks share out the batches, so they must cut the same ones, whatever their GPUs.
+        self._batch_pixels = min(step.group.gather(batch_pixels(step.group.device)))
+        self._candidate: Candidate | None = None
+        self._sample: Rows | None = None
+        if trained_between:
+            size = max(round(QUICK_SHARE * trained_between), FEWEST_QUICK_SAMPLES)
+            if size < len(rows) / 2:
+                self._sample = np.random.default_rng(0).permutation(rows)[:size]
+            elif step.group.device.type == "cuda" and step.precision != "fp32":
+                self._sample = rows
+
+    def is_quick(self, progress: Progress) -> bool:
+        return self._sample is not None and not progress.best_step
+
+    def resume(self, progress: Progress) -> None:
+        if progress.step and self.is_quick(progress):
+            with self._saved_weights():
+                self._candidate = Candidate(progress.step, self._copy_of_weights(), None)
+
+    def validate(self, progress: Progress, done: int, last: bool) -> tuple[Scores, Progress]:
+        """The scores after `done` steps, and `progress` with the best checkpoint so far."""
+        with self._saved_weights():
+            if self.is_quick(progress) and (self._candidate or not last):
+                scores = self._scores(quick=True)
+                if self._is_worse(scores):
+                    progress = self.settle(progress)
+                elif not last:
+                    error = error_of(scores, self._metric)
+                    self._candidate = Candidate(done, self._copy_of_weights(), error)
+                    return scores, progress
+            scores = self._scores(quick=False)
+        return scores, self._ranked(progress, done, scores)
+
+    def settle(self, progress: Progress) -> Progress:
+        """Validates the candidate in full, if there is one."""
+        candidate, self._candidate = self._candidate, None
+        if candidate is None:
+            return progress
+        with self._loaded(candidate.weights):
+            return self._ranked(progress, candidate.step, self._scores(quick=False))
+
+    def _is_worse(self, scores: Scores) -> bool:
+        if not are_finite(scores) or self._candidate is None:
+            return not are_finite(scores)
+        before = self._candidate.quick_error
+        if before is None:
+            with self._loaded(self._candidate.weights):
+                before = error_of(self._scores(quick=True), self._metric)
+        return error_of(scores, self._metric) > before
+
+    def _ranked(self, progress: Progress, step: int, scores: Scores) -> Progress:
+        best = error_of(progress.best_metrics, self._metric) if progress.best_step else math.inf
+        if not are_finite(scores) or best < error_of(scores, self._metric):
+            return progress
+        return replace(progress, best_step=step, best_metrics=scores)
+
+    def _scores(self, quick: bool) -> Scores:
+        """Full ones are in fp32 and uncompiled, so that they are the ones that `eval` gives."""
+        step, group, tally = self._step, self._step.group, Tally()
+        rows = self._sample if quick and self._sample is not None else self._rows
+        with (
+            autocast(step.precision if quick else "fp32", group.device),
+            torch.compiler.set_stance("force_eager"),
+            _without_cudnn_tuning(),
+        ):
+            share = evaluate(
+                step.model, self._images, rows, group.rank, group.size, pixels=self._batch_pixels
+            )
+        for counts in group.gather(share.counts):
+            tally.add(**counts)
+        return tally.rates()
+
+    @contextmanager
+    def _saved_weights(self) -> Iterator[None]:
+        """What a checkpoint would hold: the average, with the first rank's BatchNorm."""
+        step = self._step
+        step.group.copy_from_first(step.statistics)
+        with step.average.applied():
+            step.group.copy_from_first(step.statistics)
+            yield
+
+    @contextmanager
+    def _loaded(self, weights: Weights) -> Iterator[None]:
+        own = self._copy_of_weights()
+        self._step.model.load_state_dict(weights)
+        try:
+            yield
+        finally:
+            self._step.model.load_state_dict(own)
+
+    def _copy_of_weights(self) -> Weights:
+        return {name: t.to("cpu", copy=True) for name, t in self._step.model.state_dict().items()}
+
+
+def are_finite(scores: Scores) -> bool:
+    return math.isfinite(scores.get("loss", 0))
+
+
+@contextmanager
+def _without_cudnn_tuning() -> Iterator[None]:
+    """Each bucket's last batch has a shape of its own, and tuning for it would never pay."""
+    tuned, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = tuned
