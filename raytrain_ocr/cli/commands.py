@@ -1,7 +1,5 @@
 """Each command imports what it needs when it runs, so that `--help` answers at once."""
 
-import atexit
-import gc
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -19,6 +17,7 @@ from raytrain_ocr.cli import (
 )
 from raytrain_ocr.cli.arguments import ConfigFile, Json, Overrides
 from raytrain_ocr.errors import RunError
+from raytrain_ocr.process import collect_rarely
 from raytrain_ocr.timing import CommandClock
 
 app = typer.Typer(
@@ -90,13 +89,8 @@ def ui(
 
 
 def main() -> None:
-    _exit_quickly()
+    collect_rarely()
     app(prog_name="raytrain-ocr")
-
-
-def _exit_quickly() -> None:
-    """Python's last collections would walk through all of PyTorch and MLflow, for over a second."""
-    atexit.register(gc.freeze)
 
 
 def run_search(on_cpu: Mapping[str, Any], on_gpu: Mapping[str, Any]) -> None:
@@ -124,7 +118,7 @@ def run_search(on_cpu: Mapping[str, Any], on_gpu: Mapping[str, Any]) -> None:
                     config = load_config(on_gpu, overrides or ())
                 _search(config, out, clock)
 
-    _exit_quickly()
+    collect_rarely()
     typer.run(search)
 
 

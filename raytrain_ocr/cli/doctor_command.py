@@ -25,7 +25,8 @@ def doctor(
         from raytrain_ocr import load_config
 
         if config and "=" in config and not config.endswith((".yaml", ".yml")):
-            config, overrides = None, [config, *(overrides or ())]
+            overrides = [config, *(overrides or ())]
+            config = None
         loaded = load_config(config, overrides or ())
         from raytrain_ocr.orchestration.doctor import doctor
 
@@ -38,5 +39,6 @@ def doctor(
         verdict = (
             "It can train." if found["ok"] else "It cannot train until the failures are fixed."
         )
-        out.result(found, [table, verdict])
+        parts: list[str | Table] = [table, verdict]
+        out.result(found, parts)
     raise typer.Exit(not found["ok"])

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from raytrain_ocr.vocab import BLANK
 
-Integers, Floats = NDArray[np.int64], NDArray[np.float64]
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 NONE = -1  # Pads a short gram. After a context, it stands for all the tokens that are not stored.
 _MULTIPLIER = 0x5851F42D4C957F2D
@@ -26,6 +27,10 @@ class Table(NamedTuple):
     keys: Integers
     values: Floats
     starts: Integers
+
+
+# Without counting references to the arrays in each call, which takes longer than the work.
+_inlined: Any = numba.njit(forceinline=True, _nrt=False)
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
@@ -80,7 +85,7 @@ def word_table(ids: Integers) -> Table:
     return table_of(beginnings, np.ones(len(beginnings)))
 
 
-@_compiled
+@_inlined
 def _look_up(table: Table, key: int, default: float) -> float:
     group = _group(key, len(table.starts) - 1)
     for index in range(table.starts[group], table.starts[group + 1]):
@@ -93,7 +98,7 @@ def _look_up(table: Table, key: int, default: float) -> float:
 _PARENT, _TOKEN, _HASH, _WORD_HASH = range(4)
 
 
-@_compiled
+@_inlined
 def ngram_probabilities(
     ngrams: Table, order: int, classes: int, tree: Integers, node: int, token: int
 ) -> tuple[float, float]:
@@ -122,7 +127,7 @@ class Prior(NamedTuple):
     space: int = NONE
 
 
-@_compiled
+@_inlined
 def _factor(prior: Prior, tree: Integers, node: int, token: int) -> float:
     """What a token multiplies the weight of its prefix by. BLANK is the end of the line."""
     word = _extended(tree[node, _WORD_HASH], BLANK if token == prior.space else token)

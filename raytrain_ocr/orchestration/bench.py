@@ -43,7 +43,7 @@ def bench_here(config: Config, seconds: float, trace: Location | None) -> dict[s
     data, scratch = pack_data(config, packs_folder(config)), Location.of(config.storage) / ".bench"
     job = BenchJob(config, data, scratch, layout, seconds=seconds, trace=trace is not None)
     if layout.workers == 1:
-        *_, last = job.fit_here(torch.device("cuda", 0) if layout.gpus else torch.device("cpu"))
+        *_, last = job.fit_here(job.only_device)
     else:
         with connected(), closing(fit_on_workers(job)) as reports:
             *_, last = reports

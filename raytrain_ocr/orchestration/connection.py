@@ -8,15 +8,18 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 import ray
 import yaml
-from ray._private import accelerators, services, utils  # Ray has no public form of these three.
+from ray._private import accelerators, utils  # What Ray itself would find; it has no public form.
 
-from raytrain_ocr.errors import RunError
+from raytrain_ocr.config.schema import ClusterConfig
+from raytrain_ocr.errors import InputError, RunError
+from raytrain_ocr.orchestration.launcher import start_launcher
+from raytrain_ocr.orchestration.resources import lay_out
 from raytrain_ocr.orchestration.version import PACKAGE
 
 log = logging.getLogger(__name__)
@@ -51,13 +54,12 @@ class Connection:
     def __init__(self, for_ray_train: bool = True) -> None:
         self._for_ray_train, self._borrowed = for_ray_train, ray.is_initialized()
         # Whether there is no cluster to join, so that this command starts its own.
-        self.is_private = not self._borrowed and not (
-            "://" in os.environ.get("RAY_ADDRESS", "")
-            or services.canonicalize_bootstrap_address(None)
-        )
+        address = os.environ.get("RAY_ADDRESS") or utils.read_ray_address() or "local"
+        self.is_private = address == "local" and not self._borrowed
         self._ready: Future[None] = Future()
+        self.launcher: Any = None  # Started for a run as soon as a private Ray is up.
         self._released = threading.Event()
-        self._thread = threading.Thread(target=self._hold, name="ray", daemon=True)
+        self._thread: threading.Thread | None = None
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
 
@@ -66,13 +68,15 @@ class Connection:
 
     def __exit__(self, *_: object) -> None:
         self.release()
-        if self._thread.ident:
+        if self._thread:
             self._thread.join()
 
-    def start(self) -> None:
-        if not (self._borrowed or self._thread.ident):
+    def start(self, run_on: ClusterConfig | None = None) -> None:
+        """Given `run_on`, also starts the launcher for a run with those settings."""
+        if not (self._borrowed or self._thread):
             if len(tempfile.gettempdir()) > _LONGEST_TEMPORARY_PATH:
                 os.environ["TMPDIR"] = "/tmp"  # Not RAY_TMPDIR, which the dashboard ignores.
+            self._thread = threading.Thread(target=self._hold, args=[run_on], daemon=True)
             self._thread.start()
 
     def wait(self) -> None:
@@ -92,7 +96,7 @@ class Connection:
         """Begins to stop. Ray must not be used after it."""
         self._released.set()
 
-    def _hold(self) -> None:
+    def _hold(self, run_on: ClusterConfig | None) -> None:
         # `ray submit` and `ray rsync-up` reach only the head; this takes its code to every node.
         options: dict[str, Any] = {
             "runtime_env": {"py_modules": [str(PACKAGE)], "excludes": ["__pycache__"]}
@@ -103,11 +107,13 @@ class Connection:
         try:
             with _without_native_notes():
                 ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+            with suppress(InputError):  # The driver will find that it cannot fit, and say so.
+                self.launcher = run_on and start_launcher(lay_out(run_on, node_resources()))
         except BaseException as error:
             self._ready.set_exception(error)
-            return
-        self._ready.set_result(None)
-        self._released.wait()
+        else:
+            self._ready.set_result(None)
+            self._released.wait()
         ray.shutdown()
 
 

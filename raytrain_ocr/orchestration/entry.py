@@ -65,5 +65,5 @@ def _connection(config: Config, search: bool) -> Connection:
         for path in sources
     )
     if connection.is_private and not mistyped:
-        connection.start()
+        connection.start(None if search else config.cluster)
     return connection

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import closing
+from typing import Any
 
 from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.config import Config
@@ -49,7 +50,7 @@ def run_training(
             if trains := saved.step < ready.steps:
                 with on_cluster(connection, ready, run) as layout:
                     job = Job(ready.config, ready.data, run, layout, ready.examination)
-                    _run(job, recording, outcome, clock, watch)
+                    _run(job, connection.launcher, recording, outcome, clock, watch)
             else:
                 log.info(f"{run} has finished already. For more, raise train.epochs or steps.")
                 outcome.status = "finished"
@@ -80,11 +81,16 @@ def _resumption(saved: Progress, steps: int) -> Resumption:
 
 
 def _run(
-    job: Job, recording: Recording, outcome: Outcome, clock: CommandClock, watch: Watcher | None
+    job: Job,
+    launcher: Any,
+    recording: Recording,
+    outcome: Outcome,
+    clock: CommandClock,
+    watch: Watcher | None,
 ) -> None:
     with (
         interruptible() as interrupted,
-        closing(fit_on_workers(job, interrupted.is_set)) as reports,
+        closing(fit_on_workers(job, interrupted.is_set, launcher)) as reports,
     ):
         for report in reports:
             clock.add(report.seconds)

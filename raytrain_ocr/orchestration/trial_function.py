@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import ray.tune
-import torch
 
 from raytrain_ocr.errors import InputError, RunError, describe
 from raytrain_ocr.location import OUTAGE_SECONDS
@@ -26,8 +25,7 @@ def run_trial(arguments: dict[str, Any], examination: Examination) -> None:
     # Tune fails the next trial if a pruned one takes over 2 s to put its loader and saver away.
     os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = str(OUTAGE_SECONDS)
     job: Job = replace(arguments["job"], examination=examination)
-    device = torch.device("cuda", 0) if job.layout.gpus else torch.device("cpu")
-    reports = job.fit_here(device) if job.layout.workers == 1 else fit_on_workers(job)
+    reports = job.fit_here(job.only_device) if job.layout.workers == 1 else fit_on_workers(job)
     # ASHA's clock is the share of the run that is done: `training_iteration` restarts on resume.
     score = {"percent": 0.0, "error": WORST_ERROR}
     waiting: list[Report] = []
