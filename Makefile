@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint drill
+.PHONY: install demo test lint drill bench-gpu
 
 install: .venv/.installed
 
@@ -21,6 +21,15 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# DATA holds receipts/ and formulas/. On a CPU, add ARGS=--tiny. See docs/performance.md.
+RAYTRAIN_OCR_PEERS ?= build/peers
+export RAYTRAIN_OCR_PEERS
+bench-gpu: install | $(RAYTRAIN_OCR_PEERS)
+	$(BIN)/python benchmarks/gpu.py $(DATA) $(ARGS)
+
+$(RAYTRAIN_OCR_PEERS): | install
+	$(BIN)/pip install --quiet --no-deps --target $@ --requirement benchmarks/peers.txt
 
 # Needs root, sshd, rsync and SeaweedFS; see docs/cluster.md.
 drill: install

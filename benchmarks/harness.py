@@ -1,13 +1,16 @@
 """What the rows of the table share: their options, fresh processes, and timed commands."""
 
+import atexit
+import io
 import json
 import multiprocessing
 import os
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,9 +18,14 @@ from unittest.mock import patch
 
 from joblib.externals.loky import get_reusable_executor
 
+from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration import journal
 
 T = TypeVar("T")
+
+ROOT = Path(__file__).resolve().parent.parent
+# A fresh process is forked from one that has imported these, and has not touched the GPU.
+multiprocessing.set_forkserver_preload(["torch._dynamo", "raytrain_ocr.training.loop"])
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Options:
     overrides: tuple[str, ...]  # For our side of every row.
     scratch: Path
     tiny: bool
+    profiles: Path | None = None  # Where the step rows write their kernel profiles.
 
     def lists(self, name: str) -> dict[str, str]:
         """The label lists of a data set, by config key."""
@@ -38,7 +47,8 @@ class Options:
 
     def head(self, labels: Path, count: int) -> Path:
         short = self.scratch / f"{labels.parent.name}-{count}-{labels.name}"
-        short.write_bytes(b"".join(labels.read_bytes().splitlines(keepends=True)[:count]))
+        if not short.exists():  # Another row may be reading it.
+            Location.of(short).write(b"".join(labels.read_bytes().splitlines(True)[:count]))
         return short
 
     def receipts(self, name: str, changes: dict[str, Any]) -> list[str]:
@@ -71,33 +81,63 @@ def as_overrides(values: dict[str, Any]) -> list[str]:
 def timed(verb: str, options: Options, name: str, changes: dict[str, Any], **env: str) -> Run:
     """Runs `raytrain-ocr VERB` on the receipts, and reads from its journal when it logged what."""
     overrides = options.receipts(name, changes)
-    command = [sys.executable, "-m", "raytrain_ocr", verb, options.recipe, *overrides, "--json"]
+    program = [] if options.recipe.suffix == ".py" else ["-m", "raytrain_ocr", verb]
+    command = [sys.executable, *program, options.recipe, *overrides, "--json"]
     began = time.time()
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
     seconds, result = time.time() - began, json.loads(done.stdout or "{}")
     if done.returncode and result.get("status") != "diverged":
         raise RuntimeError(f"raytrain-ocr {verb} failed:\n{done.stderr[-2000:]}")
-    (written,) = (options.scratch / name).rglob(journal.FILE)
-    events = [json.loads(line) for line in written.read_text().splitlines()]
-    for note in {event.get("tags", {}).get("latest_note") for event in events} - {None}:
+    events = logged_in(options.scratch / name)
+    for note in {event["tags"].get("latest_note") for event in events} - {None}:
         print(note, file=sys.stderr)  # A fast path may have given way.
     logs = [
         Log(event["time"] / 1000 - began, event["step"], event["metrics"])
         for event in events
-        if event.get("metrics")
+        if "train/loss" in event["metrics"]
     ]
     return Run(seconds, logs, result)
 
 
+def logged_in(folder: Path) -> list[dict[str, Any]]:
+    """The logs in the journal of the run or search below `folder`, which may still be running."""
+    texts = (file.read_text() for file in folder.rglob(journal.FILE))
+    events = (json.loads(line) for text in texts for line in text.split("\n")[:-1])
+    return [event for event in events if event["kind"] == "log"]
+
+
+def breakdown(run: Run) -> str:
+    """The steps' share is of the time seen from outside, which has Python's own start and end."""
+    seconds = run.result["seconds"]
+    phases = ", ".join(f"{name.replace('_', '-')} {value:.1f}" for name, value in seconds.items())
+    return f"{seconds['steps'] / run.seconds:.0%} of {run.seconds:.1f} s ({phases})"
+
+
 def apart(function: Callable[..., T], *arguments: object, **env: str) -> T:
     """In a fresh process, so that no side inherits the other's memory or settings."""
-    spawn = multiprocessing.get_context("spawn")
-    with patch.dict(os.environ, env), ProcessPoolExecutor(1, spawn) as process:
-        result = process.submit(function, *arguments).result()
-        process.submit(_end_packing_processes).result()
-        return result
+    context: Any = multiprocessing.get_context("spawn" if env else "forkserver")
+    reader, writer = context.Pipe(duplex=False)
+    process = context.Process(target=_answer, args=(writer, function, arguments))
+    with patch.dict(os.environ, env), writer:
+        process.start()
+    try:
+        result, printed, failure = reader.recv()
+        process.join(10)
+    finally:
+        process.kill()
+    print(printed, end="", file=sys.stderr)
+    if failure:
+        raise RuntimeError(failure)
+    return result
 
 
-def _end_packing_processes() -> None:
-    """A child of multiprocessing would wait for them, and they idle for five minutes."""
-    get_reusable_executor().shutdown()
+def _answer(writer: Any, function: Callable[..., object], arguments: tuple[object, ...]) -> None:
+    result = failure = None
+    with redirect_stderr(io.StringIO()) as printed:
+        try:
+            result = function(*arguments)
+        except Exception:
+            failure = traceback.format_exc()
+    get_reusable_executor().shutdown()  # Packing's processes would idle for five minutes.
+    atexit._run_exitfuncs()  # A child of multiprocessing skips them, and joblib then warns of leaks.
+    writer.send((result, printed.getvalue(), failure))

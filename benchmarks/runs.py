@@ -1,35 +1,78 @@
 """What surrounds the step: the loop on Ray, the change of trials, a search, and the start."""
 
+import signal
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 
-from harness import Options, apart, timed
+import psutil
+from harness import Options, apart, logged_in, timed
 from peers import calls_per_second
 from step import ON_GPU, bare_step
 
 from raytrain_ocr import load_config, tune
+from raytrain_ocr.data.loader import Batch
+from raytrain_ocr.orchestration.journal import FILE as JOURNAL
 from raytrain_ocr.training.report import Report
 
 
 def whole_run(options: Options) -> str:
-    """Over the same steps, and so the same batches, from the end of a warm-up."""
+    return apart(_whole_run, options)
+
+
+def _whole_run(options: Options) -> str:
+    """A machine's speed wanders by more than the difference, so the two sides take short turns.
+
+    After each log, all of the run's processes are suspended while the bare step repeats its steps.
+    """
     first, last = (2, 6) if options.tiny else (1500, 3000) if ON_GPU else (40, 440)
-    log_every = 2 if options.tiny else 20
-    length = dict.fromkeys(["train.steps", "train.validate_every"], last + log_every)
-    changes = length | {"train.log_every": log_every, "train.refine": 0}
-    logged = {log.step: log.seconds for log in timed("train", options, "whole", changes).logs}
-    whole = logged[last] - logged[first]
-    bare = apart(_bare_seconds, options.recipe, options.receipts("whole", changes), first, last)
+    every = 2 if options.tiny else 100 if ON_GPU else 20
+    length = dict.fromkeys(["train.steps", "train.validate_every"], last + every)
+    changes = length | {"train.log_every": every, "train.refine": 0, "train.compile": ON_GPU}
+    update, batch_of = bare_step(load_config(options.recipe, options.receipts("whole", changes)))
+    batches = [batch_of(step) for step in range(last)]
+
+    def bare_seconds(some: list[Batch]) -> float:
+        return 1 / calls_per_second(lambda: [update(batch) for batch in some], 0, warm_up=0)
+
+    bare_seconds(batches[:first])
+    bare, pauses, folder = 0.0, [], options.scratch / "whole"
+    journal, children = folder / "run" / JOURNAL, []
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(timed, "train", options, "whole", changes)
+        for step in range(first, last, every):
+            # Looking must cost little, since its time is taken from the run.
+            mark = f'"step": {step},'.encode()
+            while not running.done() and not (journal.exists() and mark in journal.read_bytes()):
+                time.sleep(0.25)
+            children = children or psutil.Process().children(recursive=True)
+            with _suspended(children):
+                began = time.time()
+                bare += bare_seconds(batches[step : step + every])
+                pauses.append((began, time.time() - began))
+        running.result()
+    start, end = (
+        next(e["time"] / 1000 for e in logged_in(folder) if e["step"] == n) for n in (first, last)
+    )
+    whole = end - start - sum(seconds for began, seconds in pauses if start <= began < end)
     return f"{bare / whole:.2f}: {last - first:,} steps in {whole:.1f} s against {bare:.1f} s"
 
 
-def _bare_seconds(recipe: Path, overrides: list[str], first: int, last: int) -> float:
-    update, batch_of = bare_step(load_config(recipe, overrides))
-    batches = [batch_of(step) for step in range(last)]
-    for batch in batches[:first]:
-        update(batch)
-    return 1 / calls_per_second(lambda: [update(batch) for batch in batches[first:]], 0, warm_up=0)
+@contextmanager
+def _suspended(children: list[psutil.Process]) -> Iterator[None]:
+    def send(number: int) -> None:
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.send_signal(number)
+
+    send(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        send(signal.SIGCONT)
 
 
 def trial_gap(options: Options) -> str:
@@ -89,4 +132,4 @@ def first_step(options: Options) -> str:
 
 def empty_cache(options: Options, name: str) -> dict[str, str]:
     folder = str(options.scratch / f"{name}-cache")
-    return {"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder}
+    return dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR"], folder)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,12 @@ from raytrain_ocr.data.loader import Batch
 from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.orchestration.driver import packs_folder
 from raytrain_ocr.training.group import Group
-from raytrain_ocr.training.hardware import peak_memory_bytes
+from raytrain_ocr.training.hardware import peak_memory_bytes, prepare_process
 from raytrain_ocr.training.plan import Plan, make_plan
 from raytrain_ocr.training.setup import set_up
 
-SECONDS = 15
 ON_GPU = DEVICE.type == "cuda"
+SECONDS = 3 if ON_GPU else 10
 TWO_CORES = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "2"}
 
 
@@ -68,7 +69,11 @@ def against_peer(name: str, options: Options, **env: str) -> str:
 
 
 def on_two_cores(options: Options) -> str:
-    ours, theirs = (apart(side, "Tzh", options, **TWO_CORES) for side in (_ours, _theirs))
+    rounds = [  # In turns, since a machine's speed wanders.
+        [apart(side, "Tzh", options, **TWO_CORES) for side in (_ours, _theirs)]
+        for _ in range(1 if options.tiny else 3)
+    ]
+    ours, theirs = map(median, zip(*rounds, strict=True))
     work, peak = apart(_products, "Tzh", options, **TWO_CORES)
     return (
         f"{_compared(ours, theirs)}; its {work / 1e9:.1f} GFLOP a sample alone, at the "
@@ -78,8 +83,10 @@ def on_two_cores(options: Options) -> str:
 
 def bare_step(config: Config) -> tuple[Callable[[Batch], object], Callable[[int], Batch]]:
     """The update as training runs it, but without augmentation, and the batch of each step."""
-    config = with_values(config, {"data.augment": "none"})
-    setup, steps = set_up(config, _plan(config), None, Group(DEVICE)), count()
+    compiles = ON_GPU if config.train.compile == "auto" else config.train.compile  # As a long run.
+    config = with_values(config, {"data.augment": "none", "train.compile": compiles})
+    prepare_process(DEVICE)
+    setup, steps = set_up(config, _plan(config), None, Group(DEVICE)), count(1)
 
     def update(batch: Batch) -> None:
         setup.update(batch, next(steps), 1e-4)
@@ -87,6 +94,13 @@ def bare_step(config: Config) -> tuple[Callable[[Batch], object], Callable[[int]
             print(note, file=sys.stderr)
 
     return update, setup.loader.batch
+
+
+def warm_up(name: str, options: Options) -> None:
+    """Packs the workload's data, and leaves its compiled code in the cache."""
+    update, batch_of = bare_step(with_values(_config(name, options), {"train.graph": False}))
+    for step in _steps(name):
+        update(batch_of(step))
 
 
 def _compared(ours: tuple[float, int], theirs: tuple[float, int]) -> str:
@@ -99,7 +113,8 @@ def _compared(ours: tuple[float, int], theirs: tuple[float, int]) -> str:
 def _ours(name: str, options: Options) -> tuple[float, int]:
     update, batch_of = bare_step(_config(name, options))
     batches = [batch_of(step) for step in _steps(name)]
-    return _measure(update, batches, sum(batch.samples for batch in batches), options)
+    samples = sum(batch.samples for batch in batches)
+    return _measure(f"{name}-ours", update, batches, samples, options)
 
 
 def _theirs(name: str, options: Options) -> tuple[float, int]:
@@ -135,16 +150,25 @@ def _theirs(name: str, options: Options) -> tuple[float, int]:
         optimizer.step()
         optimizer.zero_grad()
 
-    return _measure(update, batches, sum(len(batch[0]) for batch in batches), options)
+    samples = sum(len(batch[0]) for batch in batches)
+    return _measure(f"{name}-peer", update, batches, samples, options)
 
 
 def _measure(
-    update: Callable[[Any], object], batches: list[Any], samples: int, options: Options
+    side: str, update: Callable[[Any], object], batches: list[Any], samples: int, options: Options
 ) -> tuple[float, int]:
     """Samples a second over whole rounds of the batches, and the peak of memory."""
-    seconds, warm_up = (0, 0) if options.tiny else (SECONDS, 10 if ON_GPU else 2)
+    seconds, warm_up = (0, 0) if options.tiny else (SECONDS, 5 if ON_GPU else 2)
     rounds = calls_per_second(lambda: [update(batch) for batch in batches], seconds, warm_up)
-    return samples * rounds, peak_memory_bytes(DEVICE)
+    peak = peak_memory_bytes(DEVICE)
+    if options.profiles:
+        with torch.profiler.profile() as profile:
+            calls_per_second(lambda: [update(batch) for batch in batches[:4]], 0, warm_up=0)
+        own_time = "self_device_time_total" if ON_GPU else "self_cpu_time_total"
+        kernels = profile.key_averages().table(own_time, row_limit=40, max_name_column_width=90)
+        (options.profiles / f"{side}-kernels.txt").write_text(kernels)
+        profile.export_chrome_trace(str(options.profiles / f"{side}-trace.json.gz"))
+    return samples * rounds, peak
 
 
 def _products(name: str, options: Options) -> tuple[float, float]:
@@ -180,14 +204,16 @@ def _config(name: str, options: Options) -> Config:
         batch, lists = work.gpu_batch if ON_GPU else work.cpu_batch, _noise(name, options)
     size = 2 if options.tiny else batch
     config = {"storage": str(options.scratch), "model": model, "train": {"batch_size": size}}
+    if ON_GPU:  # Fixed, or it would depend on what the rows that are prepared beside it hold.
+        config["train.micro_batch_size"] = size
     return load_config(config, [*as_overrides(lists), *options.overrides])
 
 
 def _noise(name: str, options: Options) -> dict[str, str]:
     work, folder = WORKLOADS[name], options.scratch / name
     labels, dictionary = folder / "labels.txt", folder / "dictionary.txt"
-    if not folder.exists():
-        folder.mkdir()
+    if not labels.exists():
+        folder.mkdir(exist_ok=True)
         alphabet = [chr(0x4E00 + index) for index in range(work.classes - 1)]
         dictionary.write_text("\n".join(alphabet), encoding="utf-8")
         noise, rows = np.random.default_rng(0), []

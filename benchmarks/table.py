@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import host
 import race
 import runs
 import step
 import torch
-from harness import Options
+from harness import ROOT, Options
 
 
 class Row(NamedTuple):
@@ -45,33 +46,75 @@ ROWS = {
     "gap": Row("Gap between one-worker trials", "3 s, no second compile", runs.trial_gap, False),
     "search": Row("A 16-trial search on one GPU, against 16 whole runs", "5x", runs.search),
     "start": Row("Command to first step on a GPU, with warm caches", "20 s", runs.first_step),
+    "busy": Row(
+        "The steps' share of 5 minutes on a GPU, with cold caches",
+        "70%",
+        race.steps_share_in_five_minutes,
+    ),
+    "headline": Row(
+        "The steps' share of `svtr_tune.py` on the receipts, after `ray start`",
+        "",
+        host.headline,
+        False,
+    ),
+    "short": Row(
+        "A five-step run, against `import torch, ray; ray.init()`",
+        "2.5 times",
+        host.short_run,
+        False,
+    ),
+    "share": Row("The steps' share of a 500-step run", "70%", host.steps_share, False),
+    "ngrams": Row("The n-gram search's share of an evaluation", "20%", host.search_share, False),
+    "loader": Row("The loader without its cache, by decoding processes", "", host.loader, False),
 }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    recipe = Path(__file__).parent.parent / "experiments/receipts.yaml"
+HEADER = "| Row | Measured | Target | Result |\n|---|---|---|---|"
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    recipe = ROOT / "experiments/receipts.yaml"
     parser.add_argument("data", type=Path, help="the folder that holds receipts/ and formulas/")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for our side")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--recipe", type=Path, default=recipe, help="our config for the receipts")
     parser.add_argument(
         "--tiny", action="store_true", help="only check that the rows run, GPU or not"
     )
+    return parser
+
+
+def options_from(given: argparse.Namespace, scratch: Path, profiles: Path | None) -> Options:
+    paths = given.data.resolve(), given.recipe.resolve()
+    return Options(*paths, tuple(given.overrides), scratch, given.tiny, profiles)
+
+
+def result_of(measure: Callable[[Options], str], options: Options) -> str:
+    try:
+        return "(tiny, so meaningless) " * options.tiny + measure(options)
+    except Exception as error:  # The other rows are still worth having.
+        traceback.print_exc()
+        return f"failed: {str(error).strip().rpartition(chr(10))[2][:120]}"
+
+
+def line(name: str, title: str, target: str, result: str) -> str:
+    return f"| `{name}` | {title} | {target} | {result} |"
+
+
+def main() -> int:
+    parser = arguments(__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--profiles", type=Path, help="a folder for the step rows' kernel profiles")
     given, failed = parser.parse_intermixed_args(), False
-    print("| Row | Measured side by side | Target | Result |\n|---|---|---|---|", flush=True)
+    print(HEADER, flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        paths = given.data.resolve(), given.recipe.resolve()
-        options = Options(*paths, tuple(given.overrides), Path(scratch), given.tiny)
+        options = options_from(given, Path(scratch), given.profiles)
         for name in given.rows:
             row, result = ROWS[name], "not measured"
-            try:
-                if given.tiny or not row.needs_gpu or torch.cuda.is_available():
-                    result = "(tiny, so meaningless) " * given.tiny + row.measure(options)
-            except Exception:  # The other rows are still worth having.
-                traceback.print_exc()
-                result, failed = "failed", True
-            print(f"| `{name}` | {row.title} | {row.target} | {result} |", flush=True)
+            if given.tiny or not row.needs_gpu or torch.cuda.is_available():
+                result = result_of(row.measure, options)
+            failed |= result.startswith("failed")
+            print(line(name, row.title, row.target, result), flush=True)
     return int(failed)
 
 

@@ -1,4 +1,4 @@
-# KubeRay 1.5 or newer: `kubectl apply -f cluster/rayjob.yaml`. Never launched; see docs/cluster.md.
+# KubeRay 1.5.1 or newer: `kubectl apply -f cluster/rayjob.yaml`. Never launched; see docs/cluster.md.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -22,7 +22,7 @@ spec:
           containers:
             - &container
               name: ray
-              image: my-images/raytrain-ocr:0.1.0  # EDIT: built from cluster/Dockerfile.
+              image: my-images/raytrain-ocr:0.3.0  # EDIT: built from cluster/Dockerfile.
               resources:
                 limits: {cpu: "4", memory: 16Gi}
               volumeMounts: [{name: shared, mountPath: /shared}]

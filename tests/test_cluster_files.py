@@ -1,6 +1,7 @@
 """The files in cluster/. `make drill` launches gpu.yaml for real."""
 
 import json
+import tomllib
 from pathlib import Path
 
 import jsonschema
@@ -34,6 +35,13 @@ def test_the_aws_config_has_what_the_schema_does_not_check():
     assert all(
         n["node_config"]["SecurityGroupIds"] for n in config["available_node_types"].values()
     )
+
+
+def test_the_rayjob_names_an_image_of_this_version_that_finds_gkes_driver():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    head = cluster_file("rayjob.yaml")["spec"]["rayClusterSpec"]["headGroupSpec"]
+    assert head["template"]["spec"]["containers"][0]["image"].endswith(f":{version}")
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in (ROOT / "cluster/Dockerfile").read_text()
 
 
 def test_the_rayjobs_pods_fit_kubernetes_schema():

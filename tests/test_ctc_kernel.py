@@ -19,7 +19,7 @@ def compare_with_pytorch_in_float64():
     from raytrain_ocr.models.ctc_kernel import lattice_losses
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    assert kernel_fault(device) is None
+    assert [kernel_fault(device, dtype) for dtype in (torch.float32, torch.float16)] == [None] * 2
     just_fit = [[1] * 9 + [2], [1, 2] * 9]
     labels = Labels.of([[], [4], [2, 2, 3, 2], *just_fit, [1] * 10], [True] * 6).to(device)
     torch.manual_seed(0)
@@ -103,8 +103,8 @@ def compile_for_an_a100_and_an_h100():
 @pytest.mark.parametrize(
     "check",
     [
-        compare_with_pytorch_in_float64,
-        compare_the_fused_classifier_in_float64,
+        pytest.param(compare_with_pytorch_in_float64, marks=pytest.mark.gpu),
+        pytest.param(compare_the_fused_classifier_in_float64, marks=pytest.mark.gpu),
         compile_for_an_a100_and_an_h100,
     ],
 )

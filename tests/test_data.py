@@ -6,10 +6,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import SMALL_VIT, draw, fitting, packed, small_config, write_lines
+from support import CPU, SMALL_VIT, draw, fitting, packed, small_config, write_lines
 
 from raytrain_ocr import InputError, Reader
 from raytrain_ocr.config import DataConfig, with_values
@@ -19,6 +20,7 @@ from raytrain_ocr.data.packing import pack_into
 from raytrain_ocr.data.text_files import read_dictionary
 from raytrain_ocr.inference.survey import check_data, preview_data
 from raytrain_ocr.location import Location
+from raytrain_ocr.training.group import Group
 from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.vocab import Vocabulary
 
@@ -251,3 +253,11 @@ def test_the_latex_tokenizer_refuses_to_drop_the_spaces_of_prose(tmp_path):
     config = small_config(tmp_path, write_lines(tmp_path, ["ab c", "ba"]), SMALL_VIT)
     with pytest.raises(InputError, match=r"model\.tokenizer=characters"):
         plan_of(with_values(config, {"model.tokenizer": "latex"}))
+
+
+def test_processes_decode_the_batches_that_the_worker_would(tmp_path, lines):
+    config = small_config(tmp_path, lines, data__cache_gib=1e-5)  # Room for a few of the images.
+    loader = make_plan(config, packed(config)).loader(4, Group(CPU))
+    apart = [batch.parts for batch in loader.batches(range(12), processes=2)]
+    here = [loader.batch(step).parts for step in range(12)]
+    torch.testing.assert_close(apart, here, rtol=0, atol=0)

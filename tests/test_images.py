@@ -13,13 +13,27 @@ from raytrain_ocr.config.presets import PRESETS
 from raytrain_ocr.data.augment import DRAWS, STRENGTHS, _warp, augment
 from raytrain_ocr.data.batch import Images, stack
 from raytrain_ocr.data.canvas import buckets_of, place
-from raytrain_ocr.data.images import UnreadableImage, decode
+from raytrain_ocr.data.images import UnreadableImage, decode, decode_checked
 
 PLAIN = draw("abc12")
 
 
 def on_transparency(ink):
     return Image.merge("LA", [Image.new("L", PLAIN.size, ink), ImageOps.invert(PLAIN)])
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK", "YCbCr"])
+def test_the_fast_decoder_gives_the_same_pixels(mode, channels):
+    rng, turned = np.random.default_rng(0), Image.Exif()
+    turned[0x0112] = 6
+    xmp = b'<x:xmpmeta><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
+    variants = [{"subsampling": n} for n in range(3)] + [{"progressive": True, "quality": 20}]
+    for options in [*variants, {"exif": turned}, {"xmp": xmp}]:
+        for shape in [(1, 1), (17, 93), (32, 256)]:
+            image = Image.fromarray(rng.integers(0, 256, (*shape, 3), np.uint8)).convert(mode)
+            file = encoded(image, "JPEG", **options)
+            assert np.array_equal(decode_checked(file, channels), decode(file, channels))
 
 
 def rotated_by_exif():

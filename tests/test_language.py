@@ -5,6 +5,7 @@ import math
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from rapidfuzz.distance import Levenshtein
@@ -13,8 +14,9 @@ from support import SMALL_SVTR
 from raytrain_ocr import InputError, load_config
 from raytrain_ocr.data.batch import Labels
 from raytrain_ocr.models import risk
-from raytrain_ocr.models.ctc_search import POSSIBLE, n_best, read_logits
+from raytrain_ocr.models.ctc_search import PLAUSIBLE, POSSIBLE, n_best, read_logits
 from raytrain_ocr.models.language import Language, Lexicon, Ngrams
+from raytrain_ocr.models.prefix_search import ngram_probabilities
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
 VOCAB = Vocabulary(tuple(" 0ALOT"))
@@ -27,6 +29,24 @@ def every_reading(logits):
         reading = tuple(token for token, _ in itertools.groupby(path) if token != BLANK)
         totals[reading] += math.prod(p[t] for p, t in zip(probabilities, path, strict=True))
     return totals
+
+
+def interpolated(ngrams, before, token):
+    """Straight from the stored grams."""
+    order, by_length = ngrams.grams.shape[1], [1 / ngrams.classes]
+    padded = (BLANK,) * order + tuple(before)
+    for length in range(order):
+        context = [-1] * (order - 1 - length) + list(padded[len(padded) - length :])
+        stored = (ngrams.grams[:, :-1] == torch.tensor(context)).all(1)
+        own = ngrams.shares[stored & (ngrams.grams[:, -1] == token)].sum().item()
+        by_length.append(own + (1 - ngrams.shares[stored].sum().item()) * by_length[-1])
+    return by_length[-1], by_length[1]
+
+
+def searched_probability(ngrams, before, token):
+    prior, tree = Language(ngrams).prior, np.zeros((len(before) + 1, 4), np.int64)
+    tree[1:, 0], tree[1:, 1] = range(len(before)), before
+    return ngram_probabilities(prior.ngrams, prior.order, prior.classes, tree, len(before), token)
 
 
 def read(frames, ngrams=None, lexicon=None, **settings):
@@ -42,6 +62,23 @@ def test_a_wide_search_ranks_readings_as_the_sum_over_all_paths_does(seed):
     logits = torch.randn(5, 3, generator=torch.Generator().manual_seed(seed))
     (found,) = n_best(logits[None], 64, breadth=POSSIBLE)
     assert found == [reading for reading, _ in every_reading(logits).most_common()]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_steered_search_ranks_as_the_sum_over_all_paths_times_the_prior(seed):
+    rng, vocab = random.Random(seed), Vocabulary(tuple(" ab"))
+    texts = ["".join(rng.choices("ab ", [5, 2, 1], k=6)) for _ in range(200)]
+    words = ["a", "ab", "bab"]
+    language = Language(Ngrams.count(texts, 3, vocab), Lexicon.of(words, vocab))
+    logits = torch.randn(5, 4, generator=torch.Generator().manual_seed(seed))
+    weights = {}
+    for ids, p in every_reading(logits).items():
+        if set("".join(vocab.tokens[n - 1] for n in ids).split(" ")) <= set(words):
+            pairs = [interpolated(language.ngrams, ids[:n], t) for n, t in enumerate((*ids, BLANK))]
+            weights[ids] = p * math.prod(after / alone for after, alone in pairs) ** 0.7
+    (found,) = n_best(logits[None], 64, language, 0.7, POSSIBLE)
+    assert found == sorted(weights, key=weights.get, reverse=True)
+    assert len(found) > 8
 
 
 def test_a_search_finds_what_the_best_path_misses():
@@ -66,7 +103,11 @@ def test_ngrams_are_a_distribution_in_any_context(order):
     texts = ["".join(chance.choices("0ALT", k=chance.randint(1, 9))) for _ in range(300)]
     ngrams = Ngrams.count([*texts, "not writable"], order, VOCAB)
     for text in ["", "A", "OOO", *texts[:20]]:
-        shares = [ngrams.probability(tuple(VOCAB.encode(text)), t) for t in range(VOCAB.classes)]
+        ids = VOCAB.encode(text)
+        found = [searched_probability(ngrams, ids, token) for token in range(VOCAB.classes)]
+        expected = [interpolated(ngrams, ids, token) for token in range(VOCAB.classes)]
+        np.testing.assert_allclose(found, expected, rtol=1e-4)
+        shares = [share for share, _ in found]
         assert min(shares) > 0
         assert sum(shares) == pytest.approx(1)
 
@@ -89,12 +130,11 @@ def test_a_lexicon_allows_only_its_words():
 
 
 def test_the_search_is_bounded_when_a_model_has_diverged():
-    asked = []
     flat = torch.zeros(1, 200, 3000)
     flat[..., :100] = 10
-    (found,) = n_best(flat, 4, lambda *gram: asked.append(gram) or 1.0)
+    (found,) = n_best(flat, 4)
     assert len(found) == 4
-    assert len(asked) <= 201 * 4 * 5
+    assert len({token for ids in found for token in ids}) <= PLAUSIBLE.tokens
     assert n_best(flat * math.nan, 4) == [[]]
     assert risk.risk_losses(flat[:, :9] * math.nan, Labels.of([[1]], [True])).isnan().all()
 

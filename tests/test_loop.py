@@ -26,7 +26,7 @@ from support import (
 
 from raytrain_ocr import InputError, Reader, RunError, checkpoint
 from raytrain_ocr.config import OptimConfig, with_values
-from raytrain_ocr.training import compiling, loop, memory
+from raytrain_ocr.training import compiling, loop, memory, validation
 from raytrain_ocr.training.health import Health
 from raytrain_ocr.training.muon import Muon
 from raytrain_ocr.training.optim import learning_rate
@@ -216,7 +216,7 @@ def test_a_run_stopped_at_any_step_ends_with_the_same_bytes(tmp_path, lines, mod
 
 def test_the_best_checkpoint_is_kept_and_the_rest_are_bounded(tmp_path, lines, monkeypatch):
     errors = iter([9, 3, 9, 8, 7, 9])
-    monkeypatch.setattr(loop, "_validate", lambda *_: {"cer": next(errors)})
+    monkeypatch.setattr(validation.Validator, "_scores", lambda *_, **__: {"cer": next(errors)})
     config = small_config(tmp_path, lines, train__steps=6, train__validate_every=1)
     *_, last = fitting(config)
     assert (last.saved.best_step, last.saved.best_metrics) == (2, {"cer": 3})
@@ -300,8 +300,8 @@ def test_compiled_blocks_train_like_plain_ones(tmp_path, lines, model):
     def run(compiled):
         one_shape = {"model__image__sizes": [[16, 64]], "train__batch_size": 40}
         config = small_config(tmp_path, lines, model, name=f"{compiled}", **one_shape)
-        opening, *_, last = fitting(with_values(config, {"train.compile": compiled}))
-        assert (opening.settings["compiled"], opening.notes) == (str(compiled), ())
+        opening, first, last = fitting(with_values(config, {"train.compile": compiled}))
+        assert ((opening.settings | first.settings)["compiled"], first.notes) == (str(compiled), ())
         return last.metrics["val/loss"]
 
     assert run(True) == pytest.approx(run(False), rel=1e-3)
@@ -314,9 +314,9 @@ def test_a_faulty_compiler_gives_way_to_the_plain_step(
     tmp_path, lines, monkeypatch, broken, message
 ):
     monkeypatch.setattr(compiling.Repeated, "compile", lambda m: m.register_forward_hook(broken))
-    opening, *_, last = fitting(small_config(tmp_path, lines, train__compile=True))
-    assert message in opening.notes[0]
-    assert (opening.settings["compiled"], last.status) == ("False", "finished")
+    opening, first, last = fitting(small_config(tmp_path, lines, train__compile=True))
+    assert message in first.notes[0]
+    assert ((opening.settings | first.settings)["compiled"], last.status) == ("False", "finished")
 
 
 @every_family

@@ -160,8 +160,10 @@ def test_two_processes_cannot_write_one_run_and_a_killed_one_leaves_no_lock(tmp_
 
 def test_a_node_names_what_it_lacks(tmp_path):
     probe, code = Location.of(tmp_path / "probe"), code_version()
-    assert "does not see what the driver wrote" in _fault(probe, [], code)
+    assert "does not see what the driver wrote" in _fault(False, probe, [], code)
     (probe / "driver").write(b"")
-    assert "does not see /no/data" in _fault(probe, [Location.of("/no/data/shards.json")], code)
-    assert "the driver runs" in _fault(probe, [], code | {"torch": "1.0"})
-    assert _fault(probe, [], code) is None
+    assert "does not see /no/data" in _fault(
+        False, probe, [Location.of("/no/data/shards.json")], code
+    )
+    assert "the driver runs" in _fault(False, probe, [], code | {"torch": "1.0"})
+    assert _fault(False, probe, [], code) is None

@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 import ray
@@ -15,6 +16,7 @@ from support import FAMILIES, fitting, folder_of, packed, small_config, weights_
 
 from raytrain_ocr import InputError, Reader, train, tune
 from raytrain_ocr.config import with_values
+from raytrain_ocr.orchestration import search, workers
 from raytrain_ocr.orchestration.resources import Layout
 from raytrain_ocr.orchestration.workers import Job, fit_on_workers
 
@@ -113,7 +115,9 @@ def test_a_run_is_interrupted_resumed_on_more_workers_and_recorded(tmp_path, lin
 
     with pytest.raises(InputError, match="seed was 0 and is now 1"):
         train(with_values(config, {"seed": 1}))
-    result = train(with_values(config, {"cluster.workers": 2}))
+    early = []
+    result = train(with_values(config, {"cluster.workers": 2}), on_result=early.append)
+    assert early == [replace(result, mlflow_run_id=None, model_uri=None)]
     assert (result.status, result.step) == ("finished", 120)
     unbroken = with_values(config, {"name": "unbroken"})
     list(fitting(unbroken))
@@ -133,6 +137,7 @@ def test_a_run_is_interrupted_resumed_on_more_workers_and_recorded(tmp_path, lin
         > 0
         <= run.data.metrics["train/data_wait_share"]
     )
+    assert run.data.metrics["time/steps"] == result.seconds["steps"] > 0
     steps = sorted(point.step for point in client.get_metric_history(run.info.run_id, "train/loss"))
     assert steps == sorted({*range(4, 121, 4), *range(15, 121, 15)})
     path = f"checkpoints/{os.path.basename(result.best_checkpoint)}"
@@ -200,6 +205,68 @@ def test_a_search_resumes_extends_and_prunes(tmp_path, lines):
     assert set(before) < set(after)
     with pytest.raises(InputError, match=r"train\.steps was 160"):
         tune(with_values(more, {"train.steps": 200}))
+
+
+CUDA_ERROR = (
+    "CUDA error: misaligned address\nCompile with `TORCH_USE_CUDA_DSA` to enable assertions."
+)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_workers_restart_after_a_stall_an_error_or_a_death(tmp_path, lines, monkeypatch, count):
+    """The last rank breaks. With two, the first one then waits for it in a reduction."""
+    monkeypatch.setattr(workers, "STALL_SECONDS", 6)
+    faults = ["stall", "error", "death"][: 4 - count]
+    for fault in faults:
+        (tmp_path / fault).touch()
+
+    class Faulty(Job):
+        def fit_here(self, device, should_stop):
+            fault = next((name for name in faults if (tmp_path / name).exists()), None)
+            last_rank = count == 1 or torch.distributed.get_rank() == 1
+            for report in super().fit_here(device, should_stop):
+                yield report
+                if last_rank and fault and report.step >= 8:
+                    (tmp_path / fault).unlink()
+                    if fault == "error":
+                        raise RuntimeError(CUDA_ERROR)
+                    os.kill(os.getpid(), signal.SIGSTOP if fault == "stall" else signal.SIGKILL)
+
+    config = small_config(tmp_path, lines, train={"steps": 40, "validate_every": 4})
+    reports = list(
+        fit_on_workers(Faulty(config, packed(config), folder_of(config), Layout(count, 1, 0)))
+    )
+    causes = [note for report in reports for note in report.notes if "Restarting" in note]
+    assert (reports[-1].status, len(causes)) == ("finished", len(faults))
+    assert "no progress for 6 s" in causes[0]
+    assert "RuntimeError: CUDA error: misaligned address (test_ray.py" in causes[1]
+    assert_cluster_becomes_idle()
+
+
+def test_a_slow_worker_is_not_taken_for_a_stalled_one(tmp_path, lines, monkeypatch):
+    monkeypatch.setattr(workers, "STALL_SECONDS", 5)
+
+    class Slow(Job):
+        def fit_here(self, device, should_stop):
+            for _ in range(16):
+                (lambda: time.sleep(0.5))()
+            yield from super().fit_here(device, should_stop)
+
+    config = small_config(tmp_path, lines, cluster__max_failures=0)
+    *_, last = fit_on_workers(Slow(config, packed(config), folder_of(config), Layout(1, 1, 0)))
+    assert last.status == "finished"
+
+
+def test_a_failed_trial_gives_its_own_error(tmp_path, lines, monkeypatch):
+    class Broken(Job):
+        def fit_here(self, device):
+            yield next(super().fit_here(device))
+            raise RuntimeError(CUDA_ERROR)
+
+    monkeypatch.setattr(search, "Job", Broken)
+    (trial,) = tune(small_config(tmp_path, lines, tune__trials=1, cluster__max_failures=0)).trials
+    assert trial.status == "failed"
+    assert trial.reason.startswith("RuntimeError: CUDA error: misaligned address")
 
 
 def test_what_can_never_fit_is_refused_and_leaves_no_run_open(tmp_path, lines):

@@ -2,14 +2,19 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
-from support import SMALL_SVTR, SMALL_VIT, packed, set_up_here, small_config
+from support import SMALL_SVTR, SMALL_VIT, packed, random_images, set_up_here, small_config
+from test_models import untrained_vit
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from raytrain_ocr.config import with_values
+from raytrain_ocr.models.beam import GraphFault, beam_search
+from raytrain_ocr.models.cuda_graph import CudaRecorder
 from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.hardware import prepare_process
 from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.replay import Replay
 from raytrain_ocr.training.setup import set_up
@@ -95,9 +100,21 @@ def with_the_rate_baked_in(work):
     return lambda: (step.lr.copy_(rate), tape())[1]
 
 
+def with_one_weight_frozen(work):
+    tape, weight = Tape(work), work.func.__self__.model.classifier.bias.detach()
+
+    def replay():
+        before, result = weight.clone(), tape()
+        weight.copy_(before)
+        return result
+
+    return replay
+
+
 @pytest.mark.parametrize(
     ("record", "fault"),
     [
+        (with_one_weight_frozen, "the replayed update differs"),
         (reading_the_loss, "recording failed (operation not permitted"),
         (with_the_rate_baked_in, "the replayed update differs"),
         (on_stale_inputs, "the replayed loss or gradient differs"),
@@ -108,6 +125,54 @@ def test_a_faulty_graph_gives_way_and_leaves_no_trace(tmp_path, lines, record, f
     replayed, (note,), _ = train(config, record)
     assert note.startswith(f"Training without CUDA graphs, and so slower: {fault}")
     assert_same(replayed, train(config, None)[0])
+
+
+def test_sums_in_any_order_do_not_fail_a_graph(tmp_path, lines):
+    """The gradient of attention's key bias is only rounding, and Adam makes a full step of it."""
+
+    def add_rounding(step, number):
+        def rounded(gradient):
+            return torch.empty_like(gradient).copy_(
+                1e-6 * torch.from_numpy(rng.normal(size=len(gradient)))
+            )
+
+        if not number:
+            step.model.encoder.norm.bias.register_hook(rounded)
+
+    rng = np.random.default_rng(0)
+    _, notes, replay = train(small_config(tmp_path, lines, SVTR), Tape, meddle=add_rounding)
+    assert (notes, len(replay.graphs)) == ([], 1)
+
+
+def decoded(record, beam, device="cpu"):
+    model = untrained_vit(max_tokens=70)
+    model.decoder.classifier.bias[0] -= 0.5 if beam == 1 else 3
+    features = model.to(device).encode(random_images(24, (16, 32)).to(device))
+    return zip(*beam_search(model.decoder, *features, beam, 70, record), strict=True)
+
+
+@pytest.mark.parametrize("beam", [1, 3])
+def test_replayed_decoding_gives_the_plain_tokens(beam):
+    recordings = []
+    tokens, probabilities = decoded(lambda work: recordings.append(work) or Tape(work), beam)
+    plain_tokens, plain_probabilities = decoded(None, beam)
+    assert (tokens, probabilities) == (plain_tokens, pytest.approx(plain_probabilities, rel=1e-3))
+    assert len(recordings) == 3  # At 0, 32 and 64 tokens.
+
+
+@pytest.mark.parametrize(
+    ("record", "fault"), [(reading_the_loss, "recording failed"), (lambda work: list, "differ")]
+)
+def test_a_faulty_decoding_graph_is_caught(record, fault):
+    with pytest.raises(GraphFault, match=fault):
+        decoded(record, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("beam", [1, 3])
+def test_a_cuda_graph_decodes_the_plain_tokens(beam):
+    assert next(decoded(CudaRecorder(), beam, "cuda")) == next(decoded(None, beam, "cuda"))
 
 
 def breaking_off_in_backward(work):
@@ -132,10 +197,12 @@ def test_ranks_give_way_together_though_a_reduction_was_half_made(tmp_path, line
     torch.multiprocessing.spawn(one_of_two_ranks, (config, tmp_path / "store"), nprocs=2)
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("model", [SMALL_SVTR, SMALL_VIT], ids=["svtr", "vit"])
 def test_a_cuda_graph_follows_the_plain_step(tmp_path, lines, model):
     def losses(config):
+        prepare_process(torch.device(0))
         setup = set_up(config, make_plan(config, packed(config)), None, Group(torch.device(0)))
         results = [setup.update(setup.loader.batch(n), n, 1e-4 * n)[0] for n in range(30)]
         assert setup.notes == []

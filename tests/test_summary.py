@@ -56,9 +56,10 @@ def test_a_searched_value_stays_text(tmp_path, more):
         Trial(1, space.suggest(1, []), Outcome("failed", "<script>", 0)),
     ]
     parent = Recording(Journal(tmp_path), "key", Location.of(tmp_path))
-    search = Search(SimpleNamespace(config=config), space, trials, parent, None)
+    search = Search(SimpleNamespace(config=config), space, trials, parent, None, None)
     (tmp_path / "best.yaml").write_text("name: <script>")
-    page = write_summary(search, trials, trials[0]).read().decode()
+    write_summary(search, trials, trials[0])
+    page = (parent.run / "summary.html").read().decode()
     assert "<script" not in page
     assert "secret" not in page
     chart = base64.b64decode(re.search(r'base64,([^"]+)', page)[1])

@@ -19,6 +19,13 @@ from raytrain_ocr.training.plan import make_plan
 MONO = fonts.BUNDLED / "DejaVuSansMono.ttf"
 
 
+def test_lines_are_the_same_in_any_number_of_processes(monkeypatch):
+    texts = ["TOTAL 12.50", "CASH 20.00"]
+    alone = rendered(45, texts=texts)
+    monkeypatch.setattr("raytrain_ocr.data.synth.CHUNK", 2)
+    assert rendered(45, texts=texts) == alone
+
+
 def rendered(count, dictionary=None, texts=(), **settings):
     values = {f"synthetic_{key}": value for key, value in ({"fonts": "bundled"} | settings).items()}
     return list(render_lines(count, 0, load_config({"data": values}).data, dictionary, texts))

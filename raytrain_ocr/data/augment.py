@@ -44,10 +44,10 @@ def augment(images: Images, draws: Tensor, preset: str) -> Images:
     if preset not in STRENGTHS:
         return images
     strength = STRENGTHS[preset]
-    mask = images.mask().permute(0, 3, 1, 2).float()
+    mask = images.mask(torch.float32).permute(0, 3, 1, 2)
     pixels = images.pixels.permute(0, 3, 1, 2).float()
     paper, contrast = _paper_and_contrast(pixels, mask)
-    ink = _warp((pixels - paper) * mask, images.extents, draws[:, :7], strength)
+    ink = _warp((pixels - paper).mul_(mask), images.extents, draws[:, :7], strength)
 
     chosen, amounts = draws[:, 7:19, None, None, None].unflatten(1, (2, 6)).unbind(1)
     blur, gamma, noise, thickness, fade, loss = ((2 * amounts - 1) * (chosen < 0.5)).unbind(1)
@@ -55,13 +55,13 @@ def augment(images: Images, draws: Tensor, preset: str) -> Images:
         ink = _thicken(ink, thickness * strength.ink)
     if strength.fade:
         ink = _fade(ink, images.extents, fade * strength.fade)
-    ink = ink.lerp(_mean_3x3(ink), blur * strength.blur)
-    shade = ((ink + paper) / 255).clamp_(1e-3, 1)
-    pixels = 255 * (shade.log_() * (gamma * strength.gamma).exp()).exp_()
+    ink = ink.lerp_(_mean_3x3(ink), blur * strength.blur)
+    shade = ink.add_(paper).div_(255).clamp_(1e-3, 1)
+    pixels = shade.log_().mul_((gamma * strength.gamma).exp()).exp_().mul_(255)
     pixels = pixels.addcmul_(noise * strength.noise * contrast, _noise(pixels, draws[:, 19]))
     if strength.compression:
         pixels = _compress(pixels, loss.abs() * strength.compression * contrast)
-    return Images(pixels.clamp(0, 255).permute(0, 2, 3, 1), images.extents)
+    return Images(pixels.clamp_(0, 255).permute(0, 2, 3, 1), images.extents)
 
 
 def _paper_and_contrast(pixels: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,11 +70,14 @@ def _paper_and_contrast(pixels: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     def total(values: Tensor) -> Tensor:
         return values.sum((2, 3), keepdim=True)
 
-    area = total(mask)
-    centred = (pixels - total(pixels) / area) * mask
+    area, whole = total(mask), total(pixels)
+    centred = (pixels - whole / area).mul_(mask)
     light = centred.sign().clamp_(min=0)
-    on_paper = light.lerp(mask - light, (total(light) * 2 <= area).float())
-    return total(pixels * on_paper) / total(on_paper), (total(centred.square()) / area).sqrt()
+    lit = total(light)
+    mostly_dark, on_light = lit * 2 <= area, total(light.mul_(pixels))
+    # Pixels are whole numbers, so the sum of the dark ones is what the light ones leave.
+    paper = torch.where(mostly_dark, (whole - on_light) / (area - lit), on_light / lit)
+    return paper, (total(centred.square_()) / area).sqrt()
 
 
 def _warp(ink: Tensor, extents: Tensor, draws: Tensor, strength: Strength) -> Tensor:
@@ -96,9 +99,10 @@ def _warp(ink: Tensor, extents: Tensor, draws: Tensor, strength: Strength) -> Te
     x = axis(ink.shape[3], width, reach_x, shift_x, slant)[:, None, :]
     y = axis(ink.shape[2], height, reach_y, shift_y, tilt)[:, :, None]
     across, down = (width / ink.shape[3])[:, None, None], (height / ink.shape[2])[:, None, None]
-    source_x = (x + 1) * across - (slant[:, None, None] * across * y + 1)
-    source_y = (y + 1) * down - (tilt[:, None, None] * down * x + 1)
-    return F.grid_sample(ink, torch.stack([source_x, source_y], -1), align_corners=False)
+    sources = ink.new_empty(len(ink), 2, *ink.shape[2:])  # Planes fill faster than pairs.
+    torch.sub((x + 1) * across, slant[:, None, None] * across * y + 1, out=sources[:, 0])
+    torch.sub((y + 1) * down, tilt[:, None, None] * down * x + 1, out=sources[:, 1])
+    return F.grid_sample(ink, sources.permute(0, 2, 3, 1), align_corners=False)
 
 
 def _thicken(ink: Tensor, amount: Tensor) -> Tensor:
@@ -106,36 +110,40 @@ def _thicken(ink: Tensor, amount: Tensor) -> Tensor:
     sign = amount.sign()
     padded = F.pad(ink * sign, (0, 1, 0, 1))
     rows = padded[..., :-1, :].minimum(padded[..., 1:, :])
-    return ink.lerp(rows[..., :-1].minimum(rows[..., 1:]) * sign, amount.abs())
+    return ink.lerp_(rows[..., :-1].minimum(rows[..., 1:]).mul_(sign), amount.abs())
 
 
 def _fade(ink: Tensor, extents: Tensor, amount: Tensor) -> Tensor:
     along = torch.arange(ink.shape[3], device=ink.device) / extents[:, 1, None, None, None]
-    return ink * (1 - amount.abs() * torch.where(amount > 0, along, 1 - along).clamp(0, 1))
+    return ink.mul_(1 - amount.abs() * torch.where(amount > 0, along, 1 - along).clamp(0, 1))
 
 
 def _mean_3x3(ink: Tensor) -> Tensor:
     padded = F.pad(ink, (1, 1, 1, 1))
-    rows = padded[..., :-2, :] + padded[..., 1:-1, :] + padded[..., 2:, :]
-    return (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]) / 9
+    rows = (padded[..., :-2, :] + padded[..., 1:-1, :]).add_(padded[..., 2:, :])
+    return (rows[..., :-2] + rows[..., 1:-1]).add_(rows[..., 2:]).div_(9)
 
 
 def _compress(pixels: Tensor, step: Tensor) -> Tensor:
     """Rounds the cosine transform of each block, as JPEG does."""
     height, width = pixels.shape[2:]
-    padded = F.pad(pixels, (0, -width % _BLOCK, 0, -height % _BLOCK), "replicate")
-    blocks = padded.unflatten(3, (-1, _BLOCK)).unflatten(2, (-1, _BLOCK)).transpose(3, 4)
-    basis, step = _cosine_basis(pixels.device), step[..., None] + 1e-3
-    rounded = (blocks.flatten(4) @ basis.T / step).round_() * step
-    restored = (rounded @ basis).view(blocks.shape).transpose(3, 4).reshape(padded.shape)
-    return restored[..., :height, :width]
+    if height % _BLOCK or width % _BLOCK:
+        pixels = F.pad(pixels, (0, -width % _BLOCK, 0, -height % _BLOCK), "replicate")
+
+    def transform(values: Tensor, matrix: Tensor) -> Tensor:
+        """Along the rows of each block and then its columns, which moves no pixel in memory."""
+        along_rows = values.reshape(-1, _BLOCK) @ matrix.T
+        return (matrix @ along_rows.view(-1, _BLOCK, values.shape[3])).view(values.shape)
+
+    basis, step = _cosine_basis(pixels.device), step + 1e-3
+    rounded = transform(pixels, basis).div_(step).round_().mul_(step)
+    return transform(rounded, basis.T)[..., :height, :width]
 
 
 @cache
 def _cosine_basis(device: torch.device) -> Tensor:
     places = torch.arange(_BLOCK)
-    waves = F.normalize(torch.cos(places[:, None] * (places + 0.5) * math.pi / _BLOCK))
-    return torch.kron(waves, waves).to(device)
+    return F.normalize(torch.cos(places[:, None] * (places + 0.5) * math.pi / _BLOCK)).to(device)
 
 
 def _noise(like: Tensor, draw: Tensor) -> Tensor:

@@ -18,12 +18,12 @@ class Images(NamedTuple):
     def to(self, device: torch.device) -> "Images":
         return Images(*(tensor.to(device) for tensor in self))
 
-    def mask(self) -> Tensor:
-        """(batch, height, width, 1): true where the image is."""
+    def mask(self, dtype: torch.dtype = torch.bool) -> Tensor:
+        """(batch, height, width, 1): 1 where the image is, and 0 in the padding."""
         _, height, width, _ = self.pixels.shape
         rows = torch.arange(height, device=self.pixels.device) < self.extents[:, :1]
         columns = torch.arange(width, device=self.pixels.device) < self.extents[:, 1:]
-        return (rows[:, :, None] & columns[:, None, :])[..., None]
+        return (rows.to(dtype)[:, :, None] * columns.to(dtype)[:, None, :])[..., None]
 
 
 class Labels(NamedTuple):

@@ -69,7 +69,7 @@ def decode_checked(data: bytes, channels: int) -> Pixels:
     if pixels is None:
         return decode(data, channels)
     if pixels.ndim == 2:
-        return np.asarray(pixels[..., None].repeat(channels, 2), np.uint8)
+        return np.asarray(np.dstack([pixels] * 3) if channels == 3 else pixels[..., None], np.uint8)
     colour = np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), np.uint8)
     return colour if channels == 3 else np.asarray(Image.fromarray(colour).convert("L"))[..., None]
 

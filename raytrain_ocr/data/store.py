@@ -12,6 +12,7 @@ from raytrain_ocr.data.batch import Images
 from raytrain_ocr.data.canvas import buckets_of
 from raytrain_ocr.data.dataset import Dataset, Rows
 from raytrain_ocr.data.decoding import Decoder, decode_here
+from raytrain_ocr.data.images import Pixels
 from raytrain_ocr.vocab import BLANK
 
 
@@ -36,14 +37,23 @@ class ImageStore:
         """The rows must share a bucket."""
         bucket, slots = self.buckets[rows[0]], self._slots[rows]
         extents = self._extents[rows].astype(np.int64)  # First: another thread may be filling in.
-        pixels = self._canvases[bucket].take(slots, axis=0)
-        if len(new := np.flatnonzero(extents[:, 0] == 0)):
-            files = [self.dataset.value("image", row) for row in rows[new]]
-            pixels[new], extents[new] = decoder(files, self.image.sizes[bucket], self.image)
-            kept = new[slots[new] >= 0]
-            self._canvases[bucket][slots[kept]] = pixels[kept]
-            self._extents[rows[kept]] = extents[kept]
+        new = extents[:, 0] == 0
+        if new.all():
+            pixels, extents = self._decode(rows, decoder)
+        else:
+            pixels = self._canvases[bucket].take(slots, axis=0)
+            if new.any():
+                pixels[new], extents[new] = self._decode(rows[new], decoder)
         return Images(torch.from_numpy(pixels), torch.from_numpy(extents))
+
+    def _decode(self, rows: Rows, decoder: Decoder) -> tuple[Pixels, NDArray[np.int64]]:
+        bucket, slots = self.buckets[rows[0]], self._slots[rows]
+        files = [self.dataset.value("image", row) for row in rows.tolist()]
+        pixels, extents = decoder(files, self.image.sizes[bucket], self.image)
+        if (kept := slots >= 0).any():
+            self._canvases[bucket][slots] = pixels  # Those without a slot go to the spare last one.
+            self._extents[rows[kept]] = extents[kept]
+        return pixels, extents
 
 
 @dataclass

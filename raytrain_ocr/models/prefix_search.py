@@ -30,7 +30,7 @@ class Table(NamedTuple):
 
 
 # Without counting references to the arrays in each call, which takes longer than the work.
-_inlined: Any = numba.njit(forceinline=True, _nrt=False)
+_inlined: Any = numba.njit(forceinline=True, _nrt=False)  # type: ignore[call-overload]
 
 
 def _compiled(function: Callable[..., Any]) -> Any:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-BEAT_SECONDS = 10.0
+BEAT_SECONDS = 2.0
 
 
 class Heartbeat:

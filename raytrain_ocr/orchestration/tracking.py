@@ -16,7 +16,7 @@ from raytrain_ocr.orchestration.mlflow_store import MlflowStore, embedded_uri
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 2.0
+POLL_SECONDS, RETRY_SECONDS = 5.0, 2.0
 # How long the end of a command waits for a store that has failed, or that has gone quiet.
 FAILING_SECONDS = 8.0
 SILENT_SECONDS = 120.0
@@ -79,7 +79,7 @@ class Tracker:
                     cause = redact(str(error).strip().partition("\n")[0])[:160]
                     log.warning(f"MLflow is failing ({cause}). Records wait on disk meanwhile.")
                 self._failing = True
-                time.sleep(POLL_SECONDS)
+                time.sleep(RETRY_SECONDS)
                 continue
             caught_up.set()
             self._wake.wait(POLL_SECONDS)

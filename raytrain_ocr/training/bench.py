@@ -13,6 +13,7 @@ from raytrain_ocr.errors import RunError
 from raytrain_ocr.location import Location
 from raytrain_ocr.timing import Stopwatch
 from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.hardware import prepare_process
 from raytrain_ocr.training.loop import fit
 from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.setup import set_up
@@ -39,6 +40,7 @@ def bench(
     config = with_values(config, {"train": endless})
 
     began = time.perf_counter()
+    prepare_process(group.device)
     phases = PhasedStep(config, data, group)
     phases.run(0)
     first_step_seconds = time.perf_counter() - began

@@ -21,7 +21,7 @@ _proven: set[tuple[str, str, torch.device]] = set()
 
 # The share of a step that compiling saves. That of a CPU is measured, that of a GPU assumed.
 GAINS = {"cuda": 0.25, "cpu": 0.0}
-SECONDS_PER_GRAPH = 8.0  # For the forward and backward code of one block at one shape.
+SECONDS_PER_GRAPH = 10.0  # For the forward and backward code of one block at one shape.
 
 
 def can_gain(model: Recognizer) -> bool:

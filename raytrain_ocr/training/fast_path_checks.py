@@ -44,10 +44,11 @@ def fast_path_checks(config: Config, device: torch.device) -> Iterator[Check]:
     on_gpu, trial = device.type == "cuda", _Trial(config, device)
     compiles = on_gpu if config.train.compile == "auto" else config.train.compile
     decodes = on_gpu and isinstance(trial.model, Vit)
+    triton = f"Triton needs gcc and python3-dev. {_SLOWER}"
     paths: list[tuple[str, bool, Callable[[], float], str]] = [
         ("JPEG decoding", True, _jpeg, "Reinstall opencv-python-headless and pillow."),
         ("half precision", trial.precision != "fp32", trial.half, "Set train.precision=fp32."),
-        ("CTC loss", True, trial.ctc, f"Triton needs gcc and python3-dev. {_SLOWER}"),
+        ("CTC loss", True, trial.ctc, triton if on_gpu else "Reinstall PyTorch."),
         ("compiled blocks", compiles, trial.compiled, f"See the compiler's row. {_SLOWER}"),
         ("CUDA graph", on_gpu and config.train.graph, trial.graph, _SLOWER),
         ("formula decoding", decodes, trial.decoding, _SLOWER),

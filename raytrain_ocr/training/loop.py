@@ -13,7 +13,7 @@ from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.location import Location
 from raytrain_ocr.training.group import Group
-from raytrain_ocr.training.hardware import peak_memory_bytes
+from raytrain_ocr.training.hardware import peak_memory_bytes, prepare_process
 from raytrain_ocr.training.health import Health
 from raytrain_ocr.training.material import Examination
 from raytrain_ocr.training.optim import learning_rate
@@ -43,6 +43,7 @@ def fit(
         examination: What the driver has found out about the data, so that it is not done again.
         later_trials: In a search, how many more whole trials this process can expect to run.
     """
+    prepare_process(group.device)  # First: threads inherit its settings only as they start.
     resumed, damage = newest_whole(run)
     plan = make_plan(config, data, resumed is not None, examination)
     setup = set_up(config, plan, resumed, group)

@@ -11,7 +11,7 @@ from raytrain_ocr.data.loader import Loader
 from raytrain_ocr.timing import Stopwatch
 from raytrain_ocr.training.acceleration import AcceleratedStep
 from raytrain_ocr.training.group import Group
-from raytrain_ocr.training.hardware import common_precision, prepare_process, resolve_precision
+from raytrain_ocr.training.hardware import common_precision, resolve_precision
 from raytrain_ocr.training.memory import largest_micro_batch
 from raytrain_ocr.training.plan import Plan
 from raytrain_ocr.training.step import Step
@@ -33,9 +33,9 @@ class Setup:
 
 
 def set_up(config: Config, plan: Plan, resumed: Checkpoint | None, group: Group) -> Setup:
+    """Call `prepare_process` first."""
     device, notes, watch = group.device, [], Stopwatch()
     on_gpu = device.type == "cuda"
-    prepare_process(device)
     precision = common_precision(group.gather(resolve_precision(config.train.precision, device)))
     progress = resumed.progress if resumed else Progress()
     if resumed:

@@ -1,0 +1,71 @@
+"""Quick validations early in a run, and the full ones that name its best checkpoint."""
+
+import itertools
+
+import pytest
+from support import fitting, folder_of, small_config, write_lines
+
+from raytrain_ocr import Reader
+from raytrain_ocr.config import with_values
+from raytrain_ocr.training import loop, validation
+
+LEARNS = {"optim": {"name": "muon", "lr": 0.02}, "train": {"steps": 160, "ema": 0.5}}
+
+
+@pytest.fixture
+def config(tmp_path, lines, monkeypatch):
+    """Its quick validations take 25 of 120 lines."""
+    monkeypatch.setattr(validation, "FEWEST_QUICK_SAMPLES", 8)
+    return small_config(tmp_path, lines, data__val=str(write_lines(tmp_path, 120)), **LEARNS)
+
+
+def spoil_from(monkeypatch, first_step, rate):
+    """The model improves steadily up to that step, and is then thrown off."""
+    monkeypatch.setattr(loop, "learning_rate", lambda _, n, __: 5e-3 if n < first_step else rate)
+
+
+def sizes(reports):
+    return [r.metrics["val/samples"] for r in reports if "val/samples" in r.metrics]
+
+
+def assert_eval_agrees(config, progress):
+    scores = Reader(str(folder_of(config))).evaluate(config.data.val[0].path)
+    assert scores == progress.best_metrics | {"unreadable": 0}
+
+
+def test_the_best_score_is_a_full_one_and_that_of_full_validations(config):
+    reports = list(fitting(config))
+    assert sizes(reports)[:2] == [25, 25]
+    assert sizes(reports)[-1] == 120
+    assert_eval_agrees(config, reports[-1].saved)
+    assert {r.saved.best_metrics.get("samples") for r in reports if r.saved} == {None, 120}
+
+    full = list(fitting(with_values(config, {"name": "full", "train.validate_every": 20})))
+    assert sizes(full) == [120] * 8
+    assert full[-1].saved == reports[-1].saved
+
+
+@pytest.mark.parametrize(("rate", "status"), [(0.5, "finished"), (1e30, "diverged")])
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_peak_that_had_only_a_quick_validation_is_the_best(
+    config, monkeypatch, rate, status, resumed
+):
+    spoil_from(monkeypatch, 80, rate)
+    monkeypatch.setattr("raytrain_ocr.training.health.EXPLOSION", 1e9)
+    if resumed:
+        asked = itertools.count(1)
+        *_, stopped = fitting(config, should_stop=lambda: next(asked) == 20)
+        assert (stopped.status, stopped.saved.step, stopped.saved.best_step) == (
+            "stopped",
+            80,
+            None,
+        )
+    reports = list(fitting(config))
+    assert (reports[-1].status, reports[-1].saved.best_step) == (status, 80)
+    assert sizes(r for r in reports if r.step == 80) == ([] if resumed else [25])
+    assert set(sizes(r for r in reports if r.step > 80)) <= {120}
+    assert_eval_agrees(config, reports[-1].saved)
+
+
+def test_a_trial_has_only_full_validations(config):
+    assert sizes(fitting(config, later_trials=0)) == [120] * 8
