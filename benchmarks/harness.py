@@ -139,5 +139,5 @@ def _answer(writer: Any, function: Callable[..., object], arguments: tuple[objec
         except Exception:
             failure = traceback.format_exc()
     get_reusable_executor().shutdown()  # Packing's processes would idle for five minutes.
-    atexit._run_exitfuncs()  # A child of multiprocessing skips them, and joblib then warns of leaks.
+    atexit._run_exitfuncs()  # A child of multiprocessing skips them, so joblib warns of leaks.
     writer.send((result, printed.getvalue(), failure))

@@ -54,7 +54,7 @@ def test_a_gpu_that_only_ray_believes_in_gets_one_message(tmp_path, lines):
     script = """
 import ray, sys
 from raytrain_ocr.cli.commands import app
-ray.init("local", num_gpus=1, include_dashboard=False, logging_level="ERROR")
+ray.init("local", num_gpus=1, include_dashboard=False, logging_level="ERROR", log_to_driver=False)
 for command in (["train"], ["tune"], ["doctor", "--json"]):
     print(app([*command, "config.yaml"], standalone_mode=False))
 """

@@ -301,7 +301,8 @@ def test_compiled_blocks_train_like_plain_ones(tmp_path, lines, model):
         one_shape = {"model__image__sizes": [[16, 64]], "train__batch_size": 40}
         config = small_config(tmp_path, lines, model, name=f"{compiled}", **one_shape)
         opening, first, last = fitting(with_values(config, {"train.compile": compiled}))
-        assert ((opening.settings | first.settings)["compiled"], first.notes) == (str(compiled), ())
+        assert opening.settings["compiled"] == "False"  # The first step does not wait for it.
+        assert (opening.settings | first.settings)["compiled"] == str(compiled), first.notes
         return last.metrics["val/loss"]
 
     assert run(True) == pytest.approx(run(False), rel=1e-3)

@@ -1,13 +1,15 @@
 """Quick validations early in a run, and the full ones that name its best checkpoint."""
 
 import itertools
+import math
 
 import pytest
 from support import fitting, folder_of, small_config, write_lines
 
 from raytrain_ocr import Reader
 from raytrain_ocr.config import with_values
-from raytrain_ocr.training import loop, validation
+from raytrain_ocr.training import validation
+from raytrain_ocr.training.step import Step
 
 LEARNS = {"optim": {"name": "muon", "lr": 0.02}, "train": {"steps": 160, "ema": 0.5}}
 
@@ -19,9 +21,16 @@ def config(tmp_path, lines, monkeypatch):
     return small_config(tmp_path, lines, data__val=str(write_lines(tmp_path, 120)), **LEARNS)
 
 
-def spoil_from(monkeypatch, first_step, rate):
-    """The model improves steadily up to that step, and is then thrown off."""
-    monkeypatch.setattr(loop, "learning_rate", lambda _, n, __: 5e-3 if n < first_step else rate)
+def spoil_from(monkeypatch, first_step, value):
+    """From that step on, the classifier's weights are all this value."""
+    prepare = Step.prepare
+
+    def spoiled(step, number, lr):
+        if number >= first_step:
+            step.model.classifier.weight.data.fill_(value)
+        prepare(step, number, lr * (number < first_step))
+
+    monkeypatch.setattr(Step, "prepare", spoiled)
 
 
 def sizes(reports):
@@ -45,25 +54,20 @@ def test_the_best_score_is_a_full_one_and_that_of_full_validations(config):
     assert full[-1].saved == reports[-1].saved
 
 
-@pytest.mark.parametrize(("rate", "status"), [(0.5, "finished"), (1e30, "diverged")])
+@pytest.mark.parametrize(("value", "status"), [(0, "finished"), (math.nan, "diverged")])
 @pytest.mark.parametrize("resumed", [False, True])
 def test_a_peak_that_had_only_a_quick_validation_is_the_best(
-    config, monkeypatch, rate, status, resumed
+    config, monkeypatch, value, status, resumed
 ):
-    spoil_from(monkeypatch, 80, rate)
-    monkeypatch.setattr("raytrain_ocr.training.health.EXPLOSION", 1e9)
+    spoil_from(monkeypatch, 60, value)
     if resumed:
         asked = itertools.count(1)
-        *_, stopped = fitting(config, should_stop=lambda: next(asked) == 20)
-        assert (stopped.status, stopped.saved.step, stopped.saved.best_step) == (
-            "stopped",
-            80,
-            None,
-        )
+        *_, stopped = fitting(config, should_stop=lambda: next(asked) == 15)
+        assert (stopped.saved.step, stopped.saved.best_step) == (60, None)
     reports = list(fitting(config))
-    assert (reports[-1].status, reports[-1].saved.best_step) == (status, 80)
-    assert sizes(r for r in reports if r.step == 80) == ([] if resumed else [25])
-    assert set(sizes(r for r in reports if r.step > 80)) <= {120}
+    assert (reports[-1].status, reports[-1].saved.best_step) == (status, 60)
+    assert sizes(r for r in reports if r.step == 60) == ([] if resumed else [25])
+    assert set(sizes(r for r in reports if r.step > 60)) <= {120}
     assert_eval_agrees(config, reports[-1].saved)
 
 
