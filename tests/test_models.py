@@ -4,7 +4,7 @@ from functools import partialmethod
 
 import pytest
 import torch
-from support import SMALL_VIT, draw, encoded, random_images
+from support import SMALL_SVTR, SMALL_VIT, draw, encoded, random_images
 
 from raytrain_ocr import load_config
 from raytrain_ocr.config.presets import PRESETS
@@ -12,6 +12,7 @@ from raytrain_ocr.data.batch import Images, Labels, stack
 from raytrain_ocr.data.canvas import place
 from raytrain_ocr.data.images import decode
 from raytrain_ocr.data.loader import MicroBatch
+from raytrain_ocr.inference.evaluate import PIXELS_PER_GIB, batch_pixels, batch_size
 from raytrain_ocr.models import build_model
 from raytrain_ocr.models.ctc import classified_losses, ctc_losses, frames_needed
 from raytrain_ocr.models.layers import Attention, LocalAttention, Repeated
@@ -221,3 +222,11 @@ def test_a_second_model_of_one_config_is_neither_proven_nor_compiled_again(monke
         assert compiling.compile_blocks(model, sample, "fp32") is None
         model(sample.images, sample.labels).total.backward()
         assert (len(graphs), len(proofs)) == (3, 1)  # A whole graph for each block.
+
+
+def test_a_gpus_batch_shrinks_with_the_canvas_and_the_beam():
+    h100, svtr = 80 * PIXELS_PER_GIB, build(SMALL_SVTR)
+    assert [batch_size(svtr, (32, width), h100) for width in (64, 1024)] == [1024, 320]
+    assert batch_size(svtr, (32, 64), batch_pixels(torch.device("cpu"))) == 64
+    formulas = [build(SMALL_VIT | {"max_tokens": 512, "beam": beam}) for beam in (1, 5)]
+    assert [batch_size(model, (32, 96), h100) for model in formulas] == [538, 123]

@@ -204,7 +204,14 @@ def test_a_cuda_graph_follows_the_plain_step(tmp_path, lines, model):
     def losses(config):
         prepare_process(torch.device(0))
         setup = set_up(config, make_plan(config, packed(config)), None, Group(torch.device(0)))
-        results = [setup.update(setup.loader.batch(n), n, 1e-4 * n)[0] for n in range(30)]
+        results = []
+        for number in range(30):
+            batch = setup.loader.batch(number)
+            results.append(setup.update(batch, number, 1e-4 * number)[0])
+            if number == 20:  # Decoding records graphs of its own, and deletes them.
+                with torch.no_grad():
+                    setup.step.model.eval().read(batch.parts[0].images)
+                torch.cuda.empty_cache()
         assert setup.notes == []
         return torch.stack(results)
 

@@ -7,6 +7,7 @@ import pytest
 from support import fitting, folder_of, small_config, write_lines
 
 from raytrain_ocr import Reader
+from raytrain_ocr.checkpoint import saved_steps
 from raytrain_ocr.config import with_values
 from raytrain_ocr.training import validation
 from raytrain_ocr.training.step import Step
@@ -63,12 +64,34 @@ def test_a_peak_that_had_only_a_quick_validation_is_the_best(
     if resumed:
         asked = itertools.count(1)
         *_, stopped = fitting(config, should_stop=lambda: next(asked) == 15)
-        assert (stopped.saved.step, stopped.saved.best_step) == (60, None)
+        assert (saved_steps(folder_of(config)), stopped.saved.best_step) == ([40, 60], None)
     reports = list(fitting(config))
     assert (reports[-1].status, reports[-1].saved.best_step) == (status, 60)
     assert sizes(r for r in reports if r.step == 60) == ([] if resumed else [25])
     assert set(sizes(r for r in reports if r.step > 60)) <= {120}
     assert_eval_agrees(config, reports[-1].saved)
+
+
+@pytest.mark.parametrize("change", [{"train.validate_every": 40}, {"train.steps": 1600}])
+def test_a_peak_survives_a_resume_without_quick_validations(config, monkeypatch, change):
+    spoil_from(monkeypatch, 60, 0)
+    asked = itertools.count(1)
+    list(fitting(config, should_stop=lambda: next(asked) == 15))
+    asked = itertools.count(1)
+    changed = with_values(config, change | {"train.checkpoint_minutes": 1e-9})
+    *_, last = fitting(changed, should_stop=lambda: next(asked) == 6)
+    assert (last.saved.step, last.saved.best_step) == (84, 60)
+    assert_eval_agrees(config, last.saved)
+
+
+def test_a_stopped_run_is_saved_before_it_is_validated(config, monkeypatch):
+    def killed(*_, **__):
+        raise SystemExit
+
+    monkeypatch.setattr(validation.Validator, "validate", killed)
+    with pytest.raises(SystemExit):
+        list(fitting(config, should_stop=lambda: True))
+    assert saved_steps(folder_of(config)) == [4]
 
 
 def test_a_trial_has_only_full_validations(config):

@@ -41,4 +41,4 @@ def doctor(
         )
         parts: list[str | Table] = [table, verdict]
         out.result(found, parts)
-    raise typer.Exit(not found["ok"])
+    raise typer.Exit(0 if found["ok"] else 1)

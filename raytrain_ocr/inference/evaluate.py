@@ -18,6 +18,7 @@ from raytrain_ocr.models.recognizer import Prediction, Recognizer
 SMALLEST_BATCH, LARGEST_BATCH = 64, 1024
 # A GPU of 16 GiB takes the smallest batch of the widest lines, and more of narrower ones.
 PIXELS_PER_GIB = SMALLEST_BATCH * 32 * 1024 // 16
+PIXELS_PER_CACHED_TOKEN = 32  # They take about the same memory.
 
 
 def batch_pixels(device: torch.device) -> int:
@@ -27,8 +28,9 @@ def batch_pixels(device: torch.device) -> int:
     return int(PIXELS_PER_GIB * torch.cuda.get_device_properties(device).total_memory / 2**30)
 
 
-def batch_size(canvas: Size, pixels: int) -> int:
-    return min(max(pixels // math.prod(canvas), SMALLEST_BATCH), LARGEST_BATCH)
+def batch_size(model: Recognizer | Exported, canvas: Size, pixels: int) -> int:
+    each = math.prod(canvas) + PIXELS_PER_CACHED_TOKEN * model.cached_tokens
+    return min(max(pixels // each, SMALLEST_BATCH), LARGEST_BATCH)
 
 
 @torch.no_grad()
@@ -60,7 +62,7 @@ def evaluate(
     unreadable = rows[~dataset.readable[rows]][rank::ranks]
     score(unreadable, [None] * len(unreadable))
     pixels = batch_pixels(model.device) if pixels is None else pixels
-    batches = list(_batches(store, rows[dataset.readable[rows]], pixels))
+    batches = list(_batches(model, store, rows[dataset.readable[rows]], pixels))
     for bucket, batch in batches[rank::ranks]:
         images = store.gather(batch).to(model.device)
         if isinstance(model, Exported):  # It has no loss.
@@ -82,12 +84,14 @@ def evaluate(
     return tally
 
 
-def _batches(store: ImageStore, rows: Rows, pixels: int) -> Iterator[tuple[int, Any]]:
+def _batches(
+    model: Recognizer | Exported, store: ImageStore, rows: Rows, pixels: int
+) -> Iterator[tuple[int, Any]]:
     # Shuffled, or neighbours in a sorted list would share their label.
     rows = np.random.default_rng(0).permutation(rows)
     for bucket in np.unique(store.buckets[rows]):
         members = rows[store.buckets[rows] == bucket]
-        size = batch_size(store.image.sizes[bucket], pixels)
+        size = batch_size(model, store.image.sizes[bucket], pixels)
         for start in range(0, len(members), size):
             yield bucket, members[start : start + size]
 

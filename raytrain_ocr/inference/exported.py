@@ -32,6 +32,7 @@ class Exported:
     """Reads as a `Recognizer` does, from the bytes of an ONNX file."""
 
     device = torch.device("cpu")
+    cached_tokens = 0
 
     def __init__(self, content: bytes, file: Location) -> None:
         require("onnxruntime")

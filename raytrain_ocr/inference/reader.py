@@ -134,7 +134,7 @@ class Reader:
             pixels = _pixels(image, config.channels, index)
             bucket = int(buckets_of([pixels.shape[0]], [pixels.shape[1]], config)[0])
             waiting[bucket][index] = place(pixels, config.sizes[bucket], config)
-            if len(waiting[bucket]) == batch_size(config.sizes[bucket], budget):
+            if len(waiting[bucket]) == batch_size(self.model, config.sizes[bucket], budget):
                 yield waiting.pop(bucket)
         yield from waiting.values()
 

@@ -1,7 +1,7 @@
 """Records work on a GPU once, so that it can run again without Python launching each kernel."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import torch
@@ -24,7 +24,7 @@ class CudaRecorder:
         # Thread-local, since the loader's threads go on copying meanwhile.
         recording = partial(torch.cuda.graph, stream=stream, capture_error_mode="thread_local")
         try:
-            with recording(graph, self._pool):
+            with _own_cublas_workspace(), recording(graph, self._pool):
                 result = work()
         except Exception:
             torch.cuda.set_stream(current)
@@ -38,3 +38,16 @@ class CudaRecorder:
             return result.clone()
 
         return replay
+
+
+@contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """Has cuBLAS take its workspace from the graph's own memory, as torch.compile's graphs do.
+
+    Otherwise all graphs of a stream share one, and the first of them to be deleted frees it.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()

@@ -32,6 +32,8 @@ class Prediction(NamedTuple):
 
 
 class Recognizer(nn.Module, ABC):
+    cached_tokens = 0  # The most that decoding one image keeps keys and values for.
+
     def __init__(self, image: ImageConfig, vocab: Vocabulary) -> None:
         super().__init__()
         self.image, self.vocab = image, vocab

@@ -25,6 +25,7 @@ class Vit(Recognizer):
     def __init__(self, config: VitConfig, vocab: Vocabulary) -> None:
         super().__init__(config.image, vocab)
         self.config = config
+        self.cached_tokens = config.beam * config.max_tokens
         self.encoder = Encoder(config)
         self.decoder = Decoder(config, vocab.classes)
         self.ctc_classifier = nn.Linear(config.dim, vocab.classes) if config.ctc_weight else None

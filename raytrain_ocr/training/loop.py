@@ -109,7 +109,11 @@ def _train(
             saves = validates or overdue or stops
             watch.lap("steps")
 
-            if not reason and (validates or (saves and validator.is_quick(progress))):
+            validates |= saves and validator.needs_every_checkpoint(progress)
+            if validates and stops and done < steps and not reason and group.rank == 0:
+                # Whoever stops the run may not wait for a validation.
+                yield from saver.save(step, replace(progress, step=done), Report(done, steps))
+            if validates and not reason:
                 scores, progress = validator.validate(progress, done, last=done == steps)
                 if are_finite(scores):
                     metrics = metrics | {f"val/{name}": v for name, v in scores.items()}

@@ -17,7 +17,7 @@ class Saver:
     """A report that names a checkpoint is held back until that checkpoint is whole."""
 
     def __init__(self, run: Location, previous: Progress) -> None:
-        self._run, self._previous = run, previous
+        self._run, self._previous, self._newest = run, previous, previous
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[Report] | None = None
 
@@ -45,6 +45,8 @@ class Saver:
         self, step: Step, progress: Progress, tensors: dict[str, dict[str, Tensor]], report: Report
     ) -> Report:
         folder = checkpoint.step_folder(self._run, progress.step)
+        if progress.step != self._newest.step:  # A stopped run may save its last step twice.
+            self._previous = self._newest
         try:
             checkpoint.save(folder, step.config, step.model.vocab, progress, tensors)
             # The one before stays, with its best, in case the newest is ever found damaged.
@@ -55,7 +57,7 @@ class Saver:
                 f"Cannot write {folder}: {error.strerror or error}. Earlier checkpoints are "
                 "intact; once that is mended, the same command resumes."
             ) from None
-        self._previous = progress
+        self._newest = progress
         return replace(report, saved=progress)
 
 

@@ -48,8 +48,10 @@ class Validator:
         """`trained_between` counts the samples between two validations. None makes all full."""
         self._step, self._images, self._rows = step, images, rows
         self._metric = step.config.train.metric
+        share = step.config.cluster.gpus_per_worker
+        pixels = int(batch_pixels(step.group.device) * (1 if share == "auto" else share))
         # Ranks share out the batches, so they must cut the same ones, whatever their GPUs.
-        self._batch_pixels = min(step.group.gather(batch_pixels(step.group.device)))
+        self._batch_pixels = min(step.group.gather(pixels))
         self._candidate: Candidate | None = None
         self._sample: Rows | None = None
         if trained_between:
@@ -59,18 +61,21 @@ class Validator:
             elif step.group.device.type == "cuda" and step.precision != "fp32":
                 self._sample = rows
 
-    def is_quick(self, progress: Progress) -> bool:
-        return self._sample is not None and not progress.best_step
+    def needs_every_checkpoint(self, progress: Progress) -> bool:
+        """Whether a checkpoint may be saved only with a validation, lest the best one be lost."""
+        return self._is_quick(progress) or self._candidate is not None
 
     def resume(self, progress: Progress) -> None:
-        if progress.step and self.is_quick(progress):
+        if progress.step and not progress.best_step:
             with self._saved_weights():
                 self._candidate = Candidate(progress.step, self._copy_of_weights(), None)
 
     def validate(self, progress: Progress, done: int, last: bool) -> tuple[Scores, Progress]:
         """The scores after `done` steps, and `progress` with the best checkpoint so far."""
         with self._saved_weights():
-            if self.is_quick(progress) and (self._candidate or not last):
+            if not self._is_quick(progress):  # A run may be resumed with other settings.
+                progress = self.settle(progress)
+            elif self._candidate or not last:
                 scores = self._scores(quick=True)
                 if self._is_worse(scores):
                     progress = self.settle(progress)
@@ -88,6 +93,9 @@ class Validator:
             return progress
         with self._loaded(candidate.weights):
             return self._ranked(progress, candidate.step, self._scores(quick=False))
+
+    def _is_quick(self, progress: Progress) -> bool:
+        return self._sample is not None and not progress.best_step
 
     def _is_worse(self, scores: Scores) -> bool:
         if not are_finite(scores) or self._candidate is None:

@@ -168,6 +168,18 @@ def safety():
     print("The dashboard is closed, a wrong token is refused, and an unshared folder is named.")
 
 
+def doctor():
+    def statuses(arguments):
+        printed = head.start(f"raytrain-ocr doctor --json {arguments}", subprocess.DEVNULL)
+        nodes = json.loads(printed.communicate(timeout=600)[0])["nodes"]
+        return {(n["name"], c["name"]): c["status"] for n in nodes for c in n["checks"]}
+
+    sound, unshared = statuses("model.name=svtrv2-nano"), statuses("storage=/mnt/home/runs")
+    assert sound["head", "all-reduce"] == sound["worker", "all-reduce"] == "ok", sound
+    assert (unshared["head", "storage"], unshared["worker", "storage"]) == ("ok", "failed")
+    print("doctor: an all-reduce ran across both hosts, and an unshared folder is named.")
+
+
 def job():
     forward = subprocess.Popen(
         [RAY, "dashboard", "cluster/gpu.yaml"], cwd=PROJECT, stdout=subprocess.DEVNULL
@@ -326,7 +338,7 @@ def s3_and_node():
     print("The run on S3 finished on the node that was left.")
 
 
-PARTS = [search, safety, job, faults, many_trials, s3_and_node]
+PARTS = [search, safety, doctor, job, faults, many_trials, s3_and_node]
 
 if __name__ == "__main__":
     if os.getppid() != 1 or shell("ip route", capture_output=True).stdout:
