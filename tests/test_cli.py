@@ -96,6 +96,23 @@ def test_a_mistake_gets_one_line_and_status_2(trained, arguments, message):
     assert message in result.stderr
 
 
+def test_references_may_be_freed_while_a_private_ray_stops():
+    code = """
+import ray, time
+from raytrain_ocr.orchestration.connection import Connection
+with Connection(for_ray_train=False) as connection:
+    connection.wait()
+    references = [ray.put(n) for n in range(3000)]
+    connection.release()
+    while references:
+        references.pop()
+        time.sleep(0.0003)
+print(ray.is_initialized())
+"""
+    environment = os.environ | {"RAY_ADDRESS": "local"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"False\n"
+
+
 def test_a_search_whose_trials_all_diverge_says_so_and_exits_1(trained, tmp_path):
     long_temporary = tmp_path / ("t" * 90)
     long_temporary.mkdir()

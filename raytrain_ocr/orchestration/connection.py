@@ -1,5 +1,6 @@
 """Joins the running Ray cluster, or starts one for the length of a command."""
 
+import gc
 import logging
 import os
 import re
@@ -7,14 +8,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 import ray
 import yaml
-from ray._private import accelerators, utils  # What Ray itself would find; it has no public form.
+from ray._private import accelerators, utils, worker  # Ray has no public form of what we ask these.
 
 from raytrain_ocr.config.schema import ClusterConfig
 from raytrain_ocr.errors import InputError, RunError
@@ -94,8 +95,20 @@ class Connection:
         _wait_for_listed_nodes()
 
     def release(self) -> None:
-        """Begins to stop. Ray must not be used after it."""
-        self._released.set()
+        """Disconnects. A private Ray's processes go on ending on the thread."""
+        if not self._thread:
+            return
+        wait([self._ready])
+        # Ray ends this process if an ObjectRef is freed, on any thread, while it disconnects.
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            self._released.set()
+            while hasattr(worker.global_worker, "core_worker") and self._thread.is_alive():
+                time.sleep(0.01)
+        finally:
+            if collects:
+                gc.enable()
 
     def _hold(self, run_on: ClusterConfig | None) -> None:
         # `ray submit` and `ray rsync-up` reach only the head; this takes its code to every node.
