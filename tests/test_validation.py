@@ -4,11 +4,13 @@ import itertools
 import math
 
 import pytest
+from ray.tune.schedulers import ASHAScheduler
 from support import fitting, folder_of, small_config, write_lines
 
 from raytrain_ocr import Reader
 from raytrain_ocr.checkpoint import saved_steps
 from raytrain_ocr.config import with_values
+from raytrain_ocr.config.schema import TuneConfig
 from raytrain_ocr.training import validation
 from raytrain_ocr.training.step import Step
 
@@ -94,5 +96,29 @@ def test_a_stopped_run_is_saved_before_it_is_validated(config, monkeypatch):
     assert saved_steps(folder_of(config)) == [4]
 
 
-def test_a_trial_has_only_full_validations(config):
-    assert sizes(fitting(config, later_trials=0)) == [120] * 8
+def test_a_trial_has_a_full_score_wherever_it_may_be_pruned(config, monkeypatch):
+    errors = iter(range(99, 0, -1))  # It never gets worse.
+    plain = validation.Validator._scores
+    monkeypatch.setattr(
+        validation.Validator, "_scores", lambda v, quick: plain(v, quick) | {"cer": next(errors)}
+    )
+    reports = [r for r in fitting(config, later_trials=0) if "val/samples" in r.metrics]
+    assert sizes(reports) == [25, 120, 25, 120, 25, 25, 25, 120]
+    assert [r.saved.best_step for r in reports] == [None, 40, 40, 80, 80, 80, 80, 160]
+
+
+@pytest.mark.parametrize(("after", "factor"), [(0.25, 2), (0.1, 3), (0.07, 1.5), (1, 2)])
+def test_the_rungs_are_those_of_rays_pruner(after, factor):
+    pruner = ASHAScheduler("percent", "error", "min", 100, round(100 * after), factor)
+    theirs = [milestone for milestone, _ in reversed(pruner._brackets[0]._rungs)]
+    assert TuneConfig(prune_after=after, prune_factor=factor).rungs() == theirs
+
+
+def test_a_resumed_trial_keeps_a_peak_between_its_rungs(config, monkeypatch):
+    spoil_from(monkeypatch, 60, 0)
+    reports = fitting(config, later_trials=0)
+    assert next(r for r in reports if r.saved and r.saved.step == 60).saved.best_step == 40
+    reports.close()
+    *_, last = fitting(config, later_trials=0)
+    assert last.saved.best_step == 60
+    assert_eval_agrees(config, last.saved)

@@ -1,6 +1,7 @@
 """Every key outside `model`, with its default. docs/config.md says what each means."""
 
 import codecs
+import math
 import os
 import re
 from typing import Annotated, Any, Literal, Self
@@ -188,6 +189,12 @@ class TuneConfig(Section):
     concurrency: PositiveInt | Auto = "auto"
     prune_after: Annotated[float, Field(ge=0.01, le=1)] = 0.25
     prune_factor: Annotated[float, Field(gt=1)] = 2.0
+
+    def rungs(self) -> list[float]:
+        """The percentages of a trial after which ASHA may prune it. There is at least one."""
+        first = round(100 * self.prune_after)
+        count = int(math.log(100 / first) / math.log(self.prune_factor)) + 1
+        return [first * self.prune_factor**n for n in range(count)]
 
 
 class Config(Section):

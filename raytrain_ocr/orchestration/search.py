@@ -77,7 +77,7 @@ class Search:
             log.info(f"{trial.name}: {note}")
         if self.watch:
             self.watch(trial.name, report)
-        if report.saved and "val/samples" in report.metrics:
+        if report.saved and report.saved.best_step and "val/samples" in report.metrics:
             trial.curve.append(
                 (100 * report.step / report.steps, trial.error(self.ready.config.train.metric))
             )

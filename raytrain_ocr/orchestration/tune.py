@@ -163,7 +163,7 @@ def _short_name(trial: Any) -> str:
 
 def _pruner(search: Search) -> ASHAScheduler:
     tune = search.ready.config.tune
-    first_rung = round(100 * tune.prune_after)
+    first_rung = int(tune.rungs()[0])
     pruner = ASHAScheduler(
         "percent", "error", "min", 100, first_rung, tune.prune_factor, stop_last_trials=False
     )

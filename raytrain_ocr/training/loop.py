@@ -74,10 +74,11 @@ def _train(
     validate_every, trained_between = config.train.validate_every, None
     if validate_every == "auto":
         validate_every = max(math.ceil(steps / VALIDATIONS), config.train.log_every)
-        if later_trials is None:  # A trial may be pruned at any validation, so each must be full.
-            trained_between = validate_every * config.train.batch_size
-    validator = Validator(step, plan.material.val, plan.material.val_rows, trained_between)
-    validator.resume(progress)
+        trained_between = validate_every * config.train.batch_size
+    val, trial = (plan.material.val, plan.material.val_rows), later_trials is not None
+    validator = Validator(step, *val, progress, trained_between, trial)
+    # A run is judged at its end, and a trial also wherever it may be pruned.
+    judged_at = [100, *(config.tune.rungs() if trial else ())]
     health, saved_at = Health(scales_loss=step.precision == "fp16"), time.monotonic()
     # A GPU's step needs one core, and the others decode. A CPU's step has a use for them all.
     spare_cores = torch.get_num_threads() - 1 if group.device.type == "cuda" else 0
@@ -109,12 +110,13 @@ def _train(
             saves = validates or overdue or stops
             watch.lap("steps")
 
-            validates |= saves and validator.needs_every_checkpoint(progress)
+            validates |= saves and validator.needs_every_checkpoint
             if validates and stops and done < steps and not reason and group.rank == 0:
                 # Whoever stops the run may not wait for a validation.
                 yield from saver.save(step, replace(progress, step=done), Report(done, steps))
             if validates and not reason:
-                scores, progress = validator.validate(progress, done, last=done == steps)
+                full = any(100 * progress.step / steps < p <= 100 * done / steps for p in judged_at)
+                scores, progress = validator.validate(progress, done, full)
                 if are_finite(scores):
                     metrics = metrics | {f"val/{name}": v for name, v in scores.items()}
                     notes = report.notes + health.warnings(scores, done / steps)

@@ -38,12 +38,18 @@ class Validator:
     """A quick validation takes a fixed sample of the rows, in the precision of training.
 
     Its score is never recorded as the best. The first time that it gets worse, the checkpoint
-    before is validated in full, and so is every later one. So as long as `Progress` names no best
-    step, the newest checkpoint is the best one known, and a resumed run needs no other state.
+    before is validated in full, and so is every later one. So the only checkpoint that may be
+    better than the recorded best is the newest, and a resumed run needs no other state.
     """
 
     def __init__(
-        self, step: Step, images: ImageStore, rows: Rows, trained_between: int | None
+        self,
+        step: Step,
+        images: ImageStore,
+        rows: Rows,
+        progress: Progress,
+        trained_between: int | None,
+        trial: bool,
     ) -> None:
         """`trained_between` counts the samples between two validations. None makes all full."""
         self._step, self._images, self._rows = step, images, rows
@@ -60,29 +66,32 @@ class Validator:
                 self._sample = np.random.default_rng(0).permutation(rows)[:size]
             elif step.group.device.type == "cuda" and step.precision != "fp32":
                 self._sample = rows
-
-    def needs_every_checkpoint(self, progress: Progress) -> bool:
-        """Whether a checkpoint may be saved only with a validation, lest the best one be lost."""
-        return self._is_quick(progress) or self._candidate is not None
-
-    def resume(self, progress: Progress) -> None:
-        if progress.step and not progress.best_step:
+        # A run has a best step once its score has worsened. A trial has one from its first rung on.
+        self._quick = self._sample is not None and (trial or not progress.best_step)
+        unscored = self._quick or not progress.best_step
+        if unscored and progress.step not in (0, progress.best_step):
             with self._saved_weights():
                 self._candidate = Candidate(progress.step, self._copy_of_weights(), None)
 
-    def validate(self, progress: Progress, done: int, last: bool) -> tuple[Scores, Progress]:
+    @property
+    def needs_every_checkpoint(self) -> bool:
+        """Whether a checkpoint may be saved only with a validation, lest the best one be lost."""
+        return self._quick or self._candidate is not None
+
+    def validate(self, progress: Progress, done: int, full: bool) -> tuple[Scores, Progress]:
         """The scores after `done` steps, and `progress` with the best checkpoint so far."""
         with self._saved_weights():
-            if not self._is_quick(progress):  # A run may be resumed with other settings.
-                progress = self.settle(progress)
-            elif self._candidate or not last:
+            if self._quick and (self._candidate or not full):
                 scores = self._scores(quick=True)
                 if self._is_worse(scores):
-                    progress = self.settle(progress)
-                elif not last:
+                    self._quick = False
+                elif full:
+                    self._candidate = None
+                else:
                     error = error_of(scores, self._metric)
                     self._candidate = Candidate(done, self._copy_of_weights(), error)
                     return scores, progress
+            progress = self.settle(progress)
             scores = self._scores(quick=False)
         return scores, self._ranked(progress, done, scores)
 
@@ -93,9 +102,6 @@ class Validator:
             return progress
         with self._loaded(candidate.weights):
             return self._ranked(progress, candidate.step, self._scores(quick=False))
-
-    def _is_quick(self, progress: Progress) -> bool:
-        return self._sample is not None and not progress.best_step
 
     def _is_worse(self, scores: Scores) -> bool:
         if not are_finite(scores) or self._candidate is None:
