@@ -1,4 +1,4 @@
-# Lines from scanned receipts, in ten minutes on two cores.
+# Lines from scanned receipts, in under ten minutes on two cores.
 #   raytrain-ocr train experiments/receipts.yaml data.train=... data.val=...
 name: receipts
 model:
