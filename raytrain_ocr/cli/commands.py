@@ -112,9 +112,8 @@ def run_search(on_cpu: Mapping[str, Any], on_gpu: Mapping[str, Any]) -> None:
             with Connection() as cluster:
                 if not cluster.is_private:
                     cluster.wait()
-                if uses_gpu(
-                    config.cluster, [this_machine()] if cluster.is_private else node_resources()
-                ):
+                nodes = [this_machine()] if cluster.is_private else node_resources()
+                if uses_gpu(config.cluster, nodes):
                     config = load_config(on_gpu, overrides or ())
                 _search(config, out, clock)
 

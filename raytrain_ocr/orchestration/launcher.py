@@ -73,9 +73,8 @@ class Launcher:
         collect_rarely()
         # These take seconds, which may pass while the driver is still busy with the data.
         import_module("raytrain_ocr.orchestration.workers")
-        import_module(
-            "torch._dynamo" if trains else "ray.train.torch"
-        )  # Optimizers need the first.
+        # The first optimizer would import PyTorch's compiler, even if nothing is compiled.
+        import_module("torch._dynamo" if trains else "ray.train.torch")
         self._messages: queue.Queue[Message] = queue.Queue()
         self._unanswered = False
         self._stop = False

@@ -1,4 +1,4 @@
-"""One run, on Ray Train."""
+"""One run, on Ray."""
 
 import logging
 from collections.abc import Callable
