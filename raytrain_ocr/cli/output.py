@@ -184,7 +184,7 @@ def describe_records(
     best: RunResult | None, seconds: dict[str, float], config: Config, summary: str | None = None
 ) -> list[str]:
     """What is known only once MLflow has everything."""
-    from raytrain_ocr.config.schema import redact
+    from raytrain_ocr.uris import redact
 
     lines = [f"MLflow model:  {best.model_uri}"] if best and best.model_uri else []
     storage = "" if config.storage == "runs" else f" --storage {shlex.quote(config.storage)}"

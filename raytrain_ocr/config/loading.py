@@ -11,10 +11,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from raytrain_ocr.config.presets import PRESETS
-from raytrain_ocr.config.schema import Config, redact
+from raytrain_ocr.config.schema import Config
 from raytrain_ocr.config.yaml_text import MAX_DEPTH, Document
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location, read_text
+from raytrain_ocr.uris import redact
 
 SPACE = "tune.space"
 # `key=value` texts by which a cluster tells every config where its storage is.

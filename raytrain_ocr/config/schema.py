@@ -19,6 +19,7 @@ from pydantic import (
 
 from raytrain_ocr.config.models import ModelConfig, Positive, Section, Share, SvtrConfig
 from raytrain_ocr.config.presets import PRESETS
+from raytrain_ocr.uris import redact, without_credentials
 
 Auto = Literal["auto"]
 Metric = Literal["cer", "accuracy", "bleu", "edit_distance", "token_accuracy"]
@@ -26,16 +27,7 @@ SYNTHETIC = "synthetic"
 DEFAULT_MODEL = "svtrv2-tiny"
 
 
-def _without_credentials(place: str) -> str:
-    if re.match(r"s3://[^/]*@|s3://.*\?", place):
-        raise ValueError(
-            "an S3 address holds only the bucket and folder; credentials and the endpoint come "
-            "from AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"
-        )
-    return place
-
-
-Place = Annotated[str, Field(min_length=1), AfterValidator(_without_credentials)]
+Place = Annotated[str, Field(min_length=1), AfterValidator(without_credentials)]
 
 
 class SourceConfig(Section):
@@ -248,8 +240,3 @@ class Config(Section):
         values = self.model_dump(mode="json")
         values["tracking"]["uri"] = self.tracking.uri and redact(self.tracking.uri)
         return values
-
-
-def redact(text: str) -> str:
-    """Drops the user, password and query from each URI in `text`."""
-    return re.sub(r"(://)(?:\S*@)?([^?\s]*)(?:\?\S*)?", r"\1\2", text)

@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
-from urllib.parse import urlsplit
 
 from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, newest_whole
 from raytrain_ocr.config import Config, with_values
-from raytrain_ocr.config.schema import redact
 from raytrain_ocr.data import shards
 from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.errors import InputError
@@ -26,13 +24,12 @@ from raytrain_ocr.timing import CommandClock
 from raytrain_ocr.training.material import Examination
 from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.report import Report
+from raytrain_ocr.uris import check_tracking_uri, redact
 
 log = logging.getLogger(__name__)
 
 # Told of each report, with the name of the run or trial.
 Watcher = Callable[[str, Report], None]
-
-_TRACKING_SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql")
 
 
 @dataclass(frozen=True)
@@ -49,8 +46,7 @@ class Prepared:
 def prepared(config: Config, run: Location) -> Iterator[Prepared]:
     """Locks the folder and checks the data, before any worker is started."""
     uri = config.tracking.uri
-    if uri and urlsplit(uri).scheme.split("+")[0] not in _TRACKING_SCHEMES:
-        raise InputError("tracking.uri must be http(s)://host:port, a database's URI, or null.")
+    check_tracking_uri(uri)
     if "/runtime_resources/working_dir_files/" in str(run):
         raise InputError(
             "In a Ray job, the working directory is deleted when the job ends, and the run would "

@@ -15,12 +15,12 @@ from filelock import FileLock
 
 from raytrain_ocr.checkpoint import Checkpoint, saved_steps, step_folder
 from raytrain_ocr.config import flatten
-from raytrain_ocr.config.schema import redact
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration import views
 from raytrain_ocr.orchestration.journal import Event
 from raytrain_ocr.orchestration.pyfunc import save_model
 from raytrain_ocr.run_ids import note_run_id
+from raytrain_ocr.uris import redact
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from raytrain_ocr.checkpoint import Progress, step_folder
 from raytrain_ocr.config import Config
-from raytrain_ocr.config.schema import redact
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.journal import Journal, MlflowStatus
 from raytrain_ocr.orchestration.version import code_version, git_commit
 from raytrain_ocr.training.report import Report
+from raytrain_ocr.uris import redact
 
 log = logging.getLogger(__name__)
 

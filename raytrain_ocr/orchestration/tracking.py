@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from itertools import groupby
 
 from raytrain_ocr.config import Config
-from raytrain_ocr.config.schema import redact
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.journal import Event, Journal
 from raytrain_ocr.orchestration.mlflow_store import MlflowStore, embedded_uri
+from raytrain_ocr.uris import redact
 
 log = logging.getLogger(__name__)
 
