@@ -1,5 +1,6 @@
 """Lets one process at a time write a run."""
 
+import fcntl
 import json
 import socket
 import threading
@@ -7,14 +8,15 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
+LOCK, LEASE = ".lock", "lease.json"
 LEASE_SECONDS = 60
+WAIT_SECONDS = 1.0  # For the lock, which `is_in_use` holds for an instant.
 
 
 class RunInUse(InputError):
@@ -30,7 +32,7 @@ def locked(run: Location) -> Iterator[None]:
     run.local.mkdir(parents=True, exist_ok=True)
     try:
         with (
-            FileLock(run.local / ".lock", timeout=0),
+            FileLock(run.local / LOCK, timeout=WAIT_SECONDS),
             _leased(run) if run.remote else nullcontext(),
         ):
             yield
@@ -38,18 +40,36 @@ def locked(run: Location) -> Iterator[None]:
         raise RunInUse(run) from None
 
 
+def is_in_use(run: Location) -> bool:
+    """Whether some process, this one included, holds the run's lock or a live lease on it."""
+    try:
+        # FileLock would create the file. A shared lock keeps two askers from seeing each other.
+        with suppress(FileNotFoundError, NotADirectoryError), (run.local / LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return run.remote and _live_holder(run) is not None
+
+
+def _live_holder(run: Location) -> str | None:
+    try:
+        lease = json.loads((run / LEASE).read())
+    except FileNotFoundError:
+        return None
+    return str(lease["holder"]) if time.time() < lease["until"] else None
+
+
 @contextmanager
 def _leased(run: Location) -> Iterator[None]:
     """S3 has no locks. Against other machines, a lease is renewed for as long as the run lasts."""
-    lease, identity = run / "lease.json", run.local / ".holder"
+    lease, identity = run / LEASE, run.local / ".holder"
     if not identity.exists():
         identity.write_text(f"{socket.gethostname()} ({uuid.uuid4().hex[:8]})")
     holder = identity.read_text()
 
     def refuse_if_taken() -> None:
-        held: dict[str, Any] = json.loads(lease.read()) if lease.exists() else {"holder": holder}
-        if held["holder"] != holder and time.time() < held["until"]:
-            raise RunInUse(run, f", on {held['holder']},")
+        if (other := _live_holder(run)) not in (None, holder):
+            raise RunInUse(run, f", on {other},")
 
     def renew() -> None:
         lease.write(json.dumps({"holder": holder, "until": time.time() + LEASE_SECONDS}).encode())
