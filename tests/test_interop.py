@@ -3,15 +3,17 @@
 import os
 import pickle
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import yaml
 from PIL import Image
-from support import draw, fitting, small_config
+from support import draw, fitting, random_images, small_config
 
 from raytrain_ocr import InputError, Reader, load_config
+from raytrain_ocr.config import flatten
 from raytrain_ocr.data.batch import stack
 from raytrain_ocr.data.canvas import buckets_of, place
 from raytrain_ocr.interop.configs import import_config
@@ -60,6 +62,109 @@ def test_every_key_is_translated_or_listed(tmp_path):
         "Train.dataset.transforms.RecConAug.image_shape",
     ]
     assert "outlasts the run" in imported.as_yaml()
+
+
+def import_changed(folder, *changes, dictionary=None):
+    """Imports PADDLE with each (old, new) pair of texts replaced."""
+    text = PADDLE
+    for old, new in changes:
+        assert old in text
+        text = text.replace(old, new)
+    (folder / "peer.yml").write_text(text)
+    return import_config(str(folder / "peer.yml"), dictionary and str(folder / dictionary))
+
+
+@pytest.mark.parametrize(
+    ("named", "given", "letter", "rtl"),
+    [
+        ("utils/arabic_dict.txt", None, "", True),
+        ("arabic/dict.txt", "mine.txt", "\u0628", True),
+        ("gone.txt", "arabic/mine.txt", "\u0628", True),
+        ("gone.txt", "arabic/mine.txt", "b", False),
+        ("gone.txt", "mine.txt", "\u0628", False),
+    ],
+)
+def test_the_dictionarys_path_gives_the_direction(tmp_path, named, given, letter, rtl):
+    if given:
+        (tmp_path / given).parent.mkdir(exist_ok=True)
+        (tmp_path / given).write_text(letter, encoding="utf-8")
+    imported = import_changed(tmp_path, ("gone.txt", named), dictionary=given)
+    assert ("direction: rtl" in imported.as_yaml()) == rtl
+
+
+@pytest.mark.parametrize(
+    ("transform", "key", "value"),
+    [
+        ("SVTRRecAug: {aug_type: 0}", "data.augment", "strong"),
+        ("RecAug: {tia_prob: 0.2}", "data.augment", "strong"),
+        ("BDA: {crop_prob: 0.2}", "data.augment", "strong"),
+        ("KeepKeys: {aug: 1}", "data.augment", "none"),
+        ("RecConAug: {prob: 0.25}", "data.join", 0.25),
+        ("RecConAug:", "data.join", 0.5),
+        ("Rotate90IfVertical: {threshold: 2}", "model.image.rotate_tall", 2),
+        ("Rotate90IfVertical: {direction: counterclockwise}", "model.image.rotate_tall", 1.5),
+        ("Rotate90IfVertical:", "model.image.rotate_tall", 1.5),
+        ("RecTVResize: {padding: true}", "model.image.sizes", [(32, 128)]),
+    ],
+)
+def test_a_transform_counts_with_or_without_options(tmp_path, transform, key, value):
+    both = "RecAug:\n      - RecConAug: {image_shape: [48, 320, 3]}"
+    assert flatten(import_changed(tmp_path, (both, transform)).config.model_dump())[key] == value
+
+
+def test_images_are_looked_for_where_their_list_was_found(tmp_path):
+    (tmp_path / "a.txt").touch()
+    found, absent = import_changed(tmp_path, ("data_dir: images", "data_dir: ./")).config.data.train
+    assert (os.path.normpath(found.root), absent.root) == (str(tmp_path), "./")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("Adam", "adamw"), ("Momentum", "sgd"), ("Adadelta", "adamw")]
+)
+def test_the_optimizer_is_never_left_to_our_default(tmp_path, theirs, ours):
+    imported = import_changed(tmp_path, ("AdamW", theirs))
+    assert imported.values["optim"]["name"] == ours
+    assert ("AdamW takes its place" in imported.as_yaml()) == (theirs == "Adadelta")
+
+
+def test_pix2tex_keeps_its_optimizer_and_loss(tmp_path):
+    (tmp_path / "peer.yml").write_text("max_seq_len: 64")
+    values = import_config(str(tmp_path / "peer.yml")).values
+    assert (values["optim"]["name"], values["model"]["ctc_weight"]) == ("adamw", 0)
+
+
+BACKBONE = "Backbone: {name: SVTRNet, img_size: [32, 64], prenorm: True, out_char_num: 8}"
+HEAD = "{name: CTCHead}"
+
+
+def multi_head(neck):
+    return f"{{name: MultiHead, head_list: [CTCHead: {{Neck: {neck}}}, NRTRHead: {{}}]}}"
+
+
+def test_svtrv2_without_mixers_has_the_published_ones(tmp_path):
+    backbone = "Backbone: {name: SVTRv2, depths: [6, 6, 6], use_pool: True}"
+    imported = import_changed(tmp_path, (BACKBONE, backbone), (HEAD, multi_head("{name: svtr}")))
+    model = imported.config.model
+    assert (model.mixers, model.head) == (["conv"] * 8 + ["global"] * 10, "context")
+    assert "names no mixers" in imported.as_yaml()
+
+
+@pytest.mark.parametrize(
+    ("backbone", "head", "message"),
+    [
+        ("Backbone: {name: PPLCNetV3}", multi_head("{name: svtr}"), "PPLCNetV3, is not SVTR"),
+        ("Encoder: {name: SVTRv2}", HEAD, "OpenOCR's SVTRv2 class has BatchNorm"),
+        ("Models: {Student: {Backbone: {name: Net}}}", HEAD, "distillation config .Student: Net"),
+        ("Backbone: {name: SVTRv2, depths: [1, 1, 1]}", HEAD, "need Architecture.Backbone.mixer"),
+        ("Backbone: {name: SVTRv2}", multi_head("{name: rnn}"), "neck, rnn, is not"),
+        ("Backbone: {name: SVTRv2}", multi_head("{name: svtr, num_heads: 4}"), "num_heads is 4"),
+        ("Backbone: {name: SVTRv2}", multi_head("{name: svtr, kernel_size: [1, 7]}"), "width 3"),
+        (BACKBONE, multi_head("{name: svtr}"), "an svtr neck and last_stage True"),
+    ],
+)
+def test_another_network_is_refused_for_what_it_is(tmp_path, backbone, head, message):
+    with pytest.raises(InputError, match=message):
+        import_changed(tmp_path, (BACKBONE, backbone), (HEAD, head))
 
 
 def test_real_configs_import_or_name_their_fault(real_data):
@@ -127,7 +232,7 @@ def openocr():
         pytest.skip("RAYTRAIN_OCR_TEST_PEERS is not set")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "path", [*sys.path, f"{folder}/openocr"])
-        yield
+        yield Path(folder, "openocr/configs/rec")
 
 
 @pytest.mark.parametrize(
@@ -192,4 +297,44 @@ def test_imported_weights_give_openocrs_outputs(tmp_path, real_data, openocr, na
         other = str(real_data / "dictionaries/EN_symbol_dict.txt")
         import_weights(
             str(tmp_path / name), str(tmp_path / "a.pth"), str(tmp_path / "other"), other
+        )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "svtrv2/svtrv2_smtr_gtc_rctc.yml",
+        "svtrv2/svtrv2_smtr_gtc_rctc_ch.yml",
+        "svtrv2/svtrv2_smtr_gtc_rctc_infer.yml",
+        "gtc/svtrv2_lnconv_nrtr_gtc.yml",
+        "svtrs/svtr_base_rctc.yml",
+    ],
+)
+def test_the_ctc_branch_gives_openocrs_outputs(tmp_path, openocr, name):
+    from openrec.modeling import build_model as build_theirs
+
+    settings = yaml.safe_load((openocr / name).read_text())
+    encoder, decoder = (settings["Architecture"][part] for part in ("Encoder", "Decoder"))
+    encoder |= {"dims" if "dims" in encoder else "embed_dim": [8, 16, 96], "num_heads": [1, 2, 4]}
+    settings["Global"]["use_space_char"] = False
+    (tmp_path / "peer.yml").write_text(yaml.safe_dump(settings))
+    (tmp_path / "dict.txt").write_text("a\nb\nc\n")
+    decoder["out_channels"] = [8, 4] if decoder.get("infer_gtc") else 4
+    torch.manual_seed(0)
+    theirs = build_theirs(settings["Architecture"]).eval()
+    for parameter in theirs.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    torch.save({"state_dict": theirs.state_dict()}, tmp_path / "a.pth")
+
+    unused = import_weights(*(str(tmp_path / f) for f in ("peer.yml", "a.pth", "out", "dict.txt")))
+    assert unused == [key for key in theirs.state_dict() if key.startswith("decoder.gtc_decoder")]
+    ours = Reader(tmp_path / "out").model
+    images = random_images(2, ours.image.sizes[-1], channels=3)
+    (decoding,) = settings["Train"]["dataset"]["transforms"][0].values()
+    pixels = images.pixels.flip(3) if decoding["img_mode"] == "BGR" else images.pixels
+    theirs.decoder.infer_gtc = False
+    with torch.no_grad():
+        torch.testing.assert_close(
+            ours.classifier(ours.encode(images)[0]).softmax(2),
+            theirs(pixels.permute(0, 3, 1, 2) / 127.5 - 1),
         )

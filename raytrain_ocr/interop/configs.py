@@ -2,6 +2,7 @@
 
 import os
 import textwrap
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +51,14 @@ def import_config(path: str, dictionary: str | None = None) -> Imported:
             name = os.path.splitext(os.path.basename(path))[0].lstrip(".")[:80]
             values = {"name": name, "model": translate_model(peer)} | translate_recipe(peer)
             tokens = _carry_dictionary(peer, values["data"], dictionary)
+            values["model"]["direction"] = _direction(peer, dictionary, tokens)
+        elif models := peer.inside("Architecture.Models"):
+            backbones = (peer.take(f"Architecture.Models.{m}.Backbone.name") for m in models)
+            listed = ", ".join(map("{}: {}".format, models, backbones))
+            raise peer.error(
+                f"it is a distillation config ({listed}). Only a config of one network, SVTR or "
+                "SVTRv2, can be imported."
+            )
         else:
             raise peer.error(
                 "it is no recognition config of PaddleOCR, OpenOCR, mindocr or pix2tex."
@@ -70,6 +79,20 @@ def import_config(path: str, dictionary: str | None = None) -> Imported:
                 section = section.setdefault(part, {})
             section[key.split(".")[-1]] = value
     return Imported(peer, config, typed, tokens)
+
+
+def _direction(peer: PeerFile, given: str | None, tokens: list[str] | None) -> str | None:
+    """PaddleOCR and OpenOCR reverse what they read if the dictionary's path says arabic."""
+    named, _ = dictionary_of(peer)
+    # The given path is not the one that the peer saw, so a folder's name alone must not decide.
+    is_arabic = any(unicodedata.bidirectional(token[0]) == "AL" for token in tokens or [])
+    if "arabic" not in (named or "") and not ("arabic" in (given or "") and is_arabic):
+        return None
+    peer.notes.append(
+        "Its dictionary's path says arabic, so it reads from right to left. Here the labels must "
+        "be in reading order, as they are typed, and not reversed beforehand."
+    )
+    return "rtl"
 
 
 def _carry_dictionary(peer: PeerFile, data: dict[str, Any], given: str | None) -> list[str] | None:

@@ -2,18 +2,23 @@
 
 from typing import Any
 
+from raytrain_ocr.config.presets import PRESETS
 from raytrain_ocr.interop.peer_file import PeerFile
+from raytrain_ocr.interop.transforms import translate_image
 
 # The backbone names the network. PaddleOCR's `algorithm` does not.
-BACKBONES = ("Architecture.Encoder", "Architecture.Backbone", "model.backbone")
-_HEADS = ("Architecture.Decoder", "Architecture.Head", "model.head")
-_RESIZES = (
-    "SVTRResize",
-    "SVTRRecResizeImg",
-    "RecResizeImg",
-    "RecTVResize",
-    "RecResizeNormForInfer",
+BACKBONES = _OPENOCR, _PADDLEOCR, _MINDOCR = (
+    "Architecture.Encoder",
+    "Architecture.Backbone",
+    "model.backbone",
 )
+# OpenOCR has an `SVTRv2` too, which is another network. Its `SVTRv2LNConv` is PaddleOCR's.
+_NETWORKS = {
+    _OPENOCR: ("SVTRNet", "SVTRv2LNConv", "SVTRv2LNConvTwo33"),
+    _PADDLEOCR: ("SVTRNet", "SVTRv2"),
+    _MINDOCR: ("SVTRNet",),
+}
+_HEADS = ("Architecture.Decoder", "Architecture.Head", "model.head")
 _TINY = {"dims": [64, 128, 256], "depths": [3, 6, 3], "heads": [2, 4, 8]}
 
 
@@ -23,17 +28,21 @@ def translate_model(peer: PeerFile) -> dict[str, Any]:
         for sections in (BACKBONES, _HEADS)
     )
     name = peer.take(f"{at}.name")
-    if name not in ("SVTRNet", "SVTRv2LNConvTwo33"):
-        raise peer.error(
-            f"its network, {name}, is not SVTR (SVTRNet) or SVTRv2 (SVTRv2LNConvTwo33)."
-        )
+    if name not in _NETWORKS[at]:
+        known = ", ".join(_NETWORKS[at])
+        if name == "SVTRv2" and at == _OPENOCR:
+            raise peer.error(
+                "OpenOCR's SVTRv2 class has BatchNorm in its blocks, unlike the published SVTRv2, "
+                f"and cannot be imported. These can: {known}."
+            )
+        raise peer.error(f"its network, {name}, is not SVTR or SVTRv2 ({at}.name: {known}).")
     for key, supported in {"qkv_bias": "true", "act": "nn.GELU", "sub_num": "2"}.items():
         peer.require(f"{at}.{key}", supported)
-    model = _svtr(peer, at) if name == "SVTRNet" else _svtrv2(peer, at)
+    model = _svtr(peer, at) if name == "SVTRNet" else _svtrv2(peer, at, name)
     model |= {
         "mlp_ratio": peer.take(f"{at}.mlp_ratio", default=4),
         "drop_path": peer.take(f"{at}.drop_path_rate", default=0.1),
-        "image": _image(peer, peer.take(f"{at}.img_size"), is_openocr=at == BACKBONES[0]),
+        "image": translate_image(peer, peer.take(f"{at}.img_size"), is_openocr=at == _OPENOCR),
     }
     return model | _head(peer, at, head, name == "SVTRNet") | _rectifier(peer)
 
@@ -51,15 +60,12 @@ def _svtr(peer: PeerFile, at: str) -> dict[str, Any]:
         "strides": peer.take(f"{at}.sub_k", default=[[2, 1]] * 2),
         # Their `prenorm: True` puts the norm after the residual.
         "norm": "post" if peer.flag(f"{at}.prenorm", default=True) else "pre",
-        # mindocr does not pool the width.
-        "frames": peer.take(f"{at}.out_char_num", default=None if at == BACKBONES[2] else 25),
     }
 
 
-def _svtrv2(peer: PeerFile, at: str) -> dict[str, Any]:
-    stages = peer.take(
-        f"{at}.mixer", default=[["Conv"] * 3, ["Conv"] * 3 + ["Global"] * 3, ["Global"] * 3]
-    )
+def _svtrv2(peer: PeerFile, at: str, name: str) -> dict[str, Any]:
+    depths = [int(n) for n in peer.take(f"{at}.depths", default=_TINY["depths"])]
+    stages = peer.take(f"{at}.mixer") or _published_mixers(peer, at, depths)
 
     def by_block(key: str, usual: int) -> list[list[int]]:
         """A stage's list counts only if it has an entry for each block."""
@@ -69,10 +75,12 @@ def _svtrv2(peer: PeerFile, at: str) -> dict[str, Any]:
             for stage, values in zip(stages, given, strict=False)
         ]
 
+    if name == "SVTRv2LNConvTwo33":
+        all_kernels, all_counts = by_block("kernel_sizes", 3), by_block("num_convs", 2)
+    else:  # One 5x5 convolution, whatever `local_k` says.
+        all_kernels, all_counts = ([[n] * len(stage) for stage in stages] for n in (5, 1))
     mixers, windows = [], []
-    for stage, kernels, counts in zip(
-        stages, by_block("kernel_sizes", 3), by_block("num_convs", 2), strict=True
-    ):
+    for stage, kernels, counts in zip(stages, all_kernels, all_counts, strict=True):
         convolutions = [n for n, kind in enumerate(stage) if kind == "Conv"]
         sides = {kernels[n] for n in convolutions} or {3}
         if len(sides) > 1 or any(counts[n] > 2 for n in convolutions):
@@ -89,7 +97,7 @@ def _svtrv2(peer: PeerFile, at: str) -> dict[str, Any]:
     return {
         "name": "svtrv2-tiny",
         "dims": peer.take(f"{at}.dims", default=_TINY["dims"]),
-        "depths": peer.take(f"{at}.depths", default=_TINY["depths"]),
+        "depths": depths,
         "heads": peer.take(f"{at}.num_heads", default=_TINY["heads"]),
         "mixers": mixers,
         "windows": windows,
@@ -97,31 +105,77 @@ def _svtrv2(peer: PeerFile, at: str) -> dict[str, Any]:
     }
 
 
+def _published_mixers(peer: PeerFile, at: str, depths: list[int]) -> list[list[str]]:
+    """The peers' default is SVTRv2-tiny's list, which fits no other depths."""
+    for name in ("svtrv2-tiny", "svtrv2-base"):
+        preset = PRESETS[name].model_dump()
+        if preset["depths"] == depths:
+            peer.notes.append(f"It names no mixers, and so has those of {name}.")
+            kinds = ("Global" if mixer == "global" else "Conv" for mixer in preset["mixers"])
+            return [[next(kinds) for _ in range(depth)] for depth in depths]
+    raise peer.error(f"its depths, {depths}, need {at}.mixer: a list of blocks for each stage.")
+
+
 def _head(peer: PeerFile, at: str, head: str, is_svtr: bool) -> dict[str, Any]:
-    name, pools = peer.take(f"{head}.name"), peer.flag(f"{at}.last_stage", default=is_svtr)
+    pools = peer.flag(f"{at}.last_stage", default=is_svtr)
     peer.take("Architecture.Neck.name", "model.neck.name", "Loss.name", "loss.name")
     peer.require("Architecture.Neck.encoder_type", "reshape")
-    context = f"{head}.svtr_encoder"
+    name, head, neck = _ctc_branch(peer, at, head)
+    peer.require(f"{head}.mid_channels", "none")
     if name == "RCTCDecoder" and not pools:
         return {"head": "columns", "dropout": 0}
-    if name == "CTCDecoder" and peer.keys(context) and not pools:
-        peer.require(f"{context}.kernel_size", "['1', '3']")
-        return {
-            "head": "context",
-            "out_dim": peer.take(f"{context}.dims", default=64),
-            "context_dim": peer.take(f"{context}.hidden_dims", default=120),
-            "context_depth": peer.take(f"{context}.depth", default=2),
-            "dropout": 0,
-        }
-    if name in ("CTCDecoder", "CTCHead") and pools and not peer.keys(context):
-        peer.require(f"{head}.mid_channels", "none")
-        dropout = peer.take(f"{at}.last_drop", default=0.1)
+    if name in ("CTCDecoder", "CTCHead") and neck and not pools:
+        return _context_head(peer, neck)
+    if name in ("CTCDecoder", "CTCHead") and pools and not neck:
+        # SVTRv2 and mindocr do not pool the width.
+        pools_width = is_svtr and at != _MINDOCR
         return {
             "head": "pool",
+            "frames": peer.take(f"{at}.out_char_num", default=25) if pools_width else None,
             "out_dim": peer.take(f"{at}.out_channels", default=192),
-            "dropout": dropout,
+            "dropout": peer.take(f"{at}.last_drop", default=0.1),
         }
-    raise peer.error(f"its head, {name} with last_stage {pools}, is not one of SVTR's CTC heads.")
+    described = f"{name} with {'an svtr neck and ' if neck else ''}last_stage {pools}"
+    raise peer.error(f"its head, {described}, is not one of SVTR's CTC heads.")
+
+
+def _ctc_branch(peer: PeerFile, at: str, head: str) -> tuple[str, str, str | None]:
+    """The name of the head that reads, its section, and that of its svtr neck if it has one."""
+    name = peer.take(f"{head}.name")
+    if name in ("GTCDecoder", "MultiHead"):
+        peer.notes.append(
+            f"Of its {name}, only the CTC branch is kept. To train with a second decoder beside "
+            "it, set model.guidance."
+        )
+    if name == "MultiHead" and "CTCHead" in peer.inside(f"{head}.head_list"):
+        # PaddleOCR pools for the neck in its backbone or in its head, unless it keeps the grid.
+        peer.take(f"{at}.use_pool", f"{head}.use_pool")
+        peer.require(f"{at}.feat2d", "false")
+        branch = f"{head}.head_list.CTCHead"
+        kind = peer.take(f"{branch}.Neck.name", default="reshape")
+        if kind not in ("svtr", "reshape"):
+            raise peer.error(f"its neck, {kind}, is not svtr or reshape.")
+        return "CTCHead", f"{branch}.Head", f"{branch}.Neck" if kind == "svtr" else None
+    if name == "GTCDecoder":
+        head = f"{head}.ctc_decoder"
+    neck = f"{head}.svtr_encoder"
+    return peer.take(f"{head}.name"), head, neck if peer.inside(neck) else None
+
+
+def _context_head(peer: PeerFile, at: str) -> dict[str, Any]:
+    for key, supported in {"num_heads": "8", "qkv_bias": "true", "use_pool": "true"}.items():
+        peer.require(f"{at}.{key}", supported)
+    # Its input is one row, so that the height of a kernel changes nothing.
+    _, width = peer.take(f"{at}.kernel_size", default=[3, 3])
+    if int(width) != 3 or float(peer.take(f"{at}.mlp_ratio", default=2)) != 2:
+        raise peer.error(f"{at} must have kernels of width 3, and an mlp_ratio of 2.")
+    return {
+        "head": "context",
+        "out_dim": peer.take(f"{at}.dims", default=64),
+        "context_dim": peer.take(f"{at}.hidden_dims", default=120),
+        "context_depth": peer.take(f"{at}.depth", default=2),
+        "dropout": 0,
+    }
 
 
 def _rectifier(peer: PeerFile) -> dict[str, Any]:
@@ -140,30 +194,3 @@ def _rectifier(peer: PeerFile) -> dict[str, Any]:
         "align_corners": name == "STN_ON",  # Paddle's default, where PyTorch's is the opposite.
     }
     return {"rectifier": rectifier}
-
-
-def _image(peer: PeerFile, size: list[str] | None, is_openocr: bool) -> dict[str, Any]:
-    image: dict[str, Any] = {"sizes": [size or [32, 100]], "fit": "stretch", "resample": "linear"}
-    shapes = [key for name in _RESIZES for key in peer.keys(suffix=f".{name}.image_shape")]
-    shapes.sort(key=lambda key: not key.lower().startswith("train"))
-    if "Ratio" in str(peer.values.get("Train.dataset.name")) and is_openocr:
-        widest = int(peer.take("Train.loader.max_ratio", default=10))
-        sizes = [[64, 64], [48, 96], [40, 112], *([32, 32 * n] for n in range(4, widest + 1))]
-        image = {"sizes": sizes[:widest], "fit": "round", "resample": "bicubic"}
-    elif shapes:
-        # C,H,W in some transforms and H,W in others.
-        image["sizes"] = [peer.take(shapes[0])[-2:]]
-        pads = peer.flag(shapes[0].replace("image_shape", "padding"), default=True)
-        image["fit"] = "pad" if pads else "stretch"
-        image["resample"] = "bicubic" if "RecTVResize" in shapes[0] else "linear"
-    if tall := peer.keys(suffix=".Rotate90IfVertical.threshold"):
-        image["rotate_tall"] = peer.take(*tall)
-    return image
-
-
-def reads_bgr(peer: PeerFile) -> bool:
-    """OpenCV decodes to BGR and Pillow to RGB, unless the transform is told otherwise."""
-    decoders = peer.keys("Train.dataset.transforms.DecodeImage")
-    if not decoders or "DecodeImagePIL" in decoders[0]:
-        return not decoders
-    return bool(peer.values.get("Train.dataset.transforms.DecodeImage.img_mode") == "BGR")

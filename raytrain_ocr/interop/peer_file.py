@@ -36,9 +36,18 @@ class PeerFile:
     def keys(self, prefix: str = "", suffix: str = "") -> list[str]:
         return [key for key in self.values if key.startswith(prefix) and key.endswith(suffix)]
 
-    def file(self, name: str) -> str:
-        """Its path from here or, failing that, from the config's folder. An absent one is noted."""
-        for path in (name, os.path.join(os.path.dirname(self.path), name)):
+    def inside(self, section: str) -> list[str]:
+        """The names one level below a section, whether or not they have options of their own."""
+        names = (key.removeprefix(f"{section}.").split(".")[0] for key in self.keys(f"{section}."))
+        return list(dict.fromkeys(names))
+
+    def file(self, name: str, beside: bool = False) -> str:
+        """Its path from here or from the config's folder, which `beside` tries first.
+
+        An absent one is noted.
+        """
+        paths = [name, os.path.join(os.path.dirname(self.path), name)]
+        for path in reversed(paths) if beside else paths:
             if os.path.exists(os.path.expanduser(path)):
                 return path
         self.absent[name] = None

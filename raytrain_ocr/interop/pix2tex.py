@@ -33,6 +33,7 @@ def translate_pix2tex(peer: PeerFile) -> dict[str, Any]:
         "decoder_depth": peer.take("num_layers"),
         "max_tokens": peer.take("max_seq_len"),
         "label_smoothing": 0,
+        "ctc_weight": 0,
         "image": {"sizes": list(product(heights, widths)), "channels": peer.take("channels")},
     }
     for pickled in filter(None, map(peer.values.get, ("data", "valdata", "tokenizer"))):
@@ -58,6 +59,7 @@ def translate_pix2tex(peer: PeerFile) -> dict[str, Any]:
             "metric": "bleu",
         },
         "optim": {
+            "name": "adamw",
             "lr": peer.take("lr"),
             "momentum": momentum,
             "beta2": beta2,

@@ -1,10 +1,10 @@
 """The data, optimizer and length of a run, from a PaddleOCR, OpenOCR or mindocr config."""
 
 import os
-import re
 from typing import Any
 
 from raytrain_ocr.interop.peer_file import PeerFile
+from raytrain_ocr.interop.transforms import translate_augmentation
 
 _SCHEDULES = {"cosine": "cosine", "onecycle": "onecycle", "step": "step", "const": "constant"}
 _OPTIMIZERS = {"adamw": "adamw", "adam": "adamw", "sgd": "sgd", "momentum": "sgd"}
@@ -51,15 +51,10 @@ def dictionary_of(peer: PeerFile) -> tuple[str | None, bool]:
 
 
 def _data(peer: PeerFile) -> dict[str, Any]:
-    augmentations = [
-        key for key in peer.values if re.match(r"train\.dataset\.trans\w+\.\w*aug\w*$", key, re.I)
-    ]
-    peer.take(*augmentations)
     return {
         "train": _sources(peer, "Train.dataset", "train.dataset"),
         "val": _sources(peer, "Eval.dataset", "eval.dataset"),
-        "augment": "strong" if augmentations else "none",
-    }
+    } | translate_augmentation(peer)
 
 
 def _sources(peer: PeerFile, *sections: str) -> list[dict[str, Any]] | None:
@@ -72,8 +67,9 @@ def _sources(peer: PeerFile, *sections: str) -> list[dict[str, Any]] | None:
     files = [os.path.join(base, name) for name in listed("label_file_list", "label_file")]
     listed("name", "type")  # The format is found from the files.
     sources: list[dict[str, Any]] = [{"path": peer.file(path)} for path in files or folders]
-    for source, folder in zip(sources, folders * len(files), strict=False):
-        source["root"] = peer.file(folder)
+    for source, file, folder in zip(sources, files, folders * len(files), strict=False):
+        # A folder such as `./` exists from anywhere, so it starts where its list was found.
+        source["root"] = peer.file(folder, beside=source["path"] != file)
     weights = listed("ratio_list", "sample_ratio") if sections[0].startswith("Train") else []
     for source, weight in zip(sources, weights * len(sources), strict=False):
         source["weight"] = weight
@@ -101,8 +97,11 @@ def _optim(peer: PeerFile, epochs: int) -> dict[str, Any]:
     clips = peer.flag("train.clip_grad", default=not peer.keys("train.clip_norm"))
     clip = peer.take("Global.grad_clip_val", "Optimizer.clip_norm_global", "train.clip_norm")
     decay = ("Optimizer.weight_decay", "optimizer.weight_decay", "Optimizer.regularizer.factor")
+    optimizer = ours(_OPTIMIZERS, "Optimizer.name", "optimizer.opt")
+    if not optimizer:
+        peer.notes.append("It names no optimizer that we have. AdamW takes its place.")
     return {
-        "name": ours(_OPTIMIZERS, "Optimizer.name", "optimizer.opt"),
+        "name": optimizer or "adamw",
         "lr": peer.take("Optimizer.lr", "Optimizer.lr.learning_rate", "scheduler.lr"),
         "momentum": peer.take("Optimizer.beta1", "Optimizer.momentum", "optimizer.momentum"),
         "beta2": peer.take("Optimizer.beta2", default=0.999),

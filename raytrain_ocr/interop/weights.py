@@ -8,7 +8,7 @@ from raytrain_ocr import checkpoint
 from raytrain_ocr.config import SvtrConfig
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.interop.configs import import_config
-from raytrain_ocr.interop.networks import reads_bgr
+from raytrain_ocr.interop.transforms import reads_bgr
 from raytrain_ocr.interop.unpickle import read_tensors
 from raytrain_ocr.location import Location, require_empty
 from raytrain_ocr.models import build_model
@@ -18,6 +18,8 @@ _CONTEXT_UNITS = {"1": "narrow.0", "2": "narrow.1", "3": "widen", "4": "merge.0"
 # Applied in order to each of the peer's names.
 _RENAMES = {
     r"^backbone\.": "encoder.",
+    r"^decoder\.ctc_decoder\.|^head\.ctc_head\.": "decoder.",
+    r"^head\.ctc_encoder\.encoder\.": "decoder.svtr_encoder.",
     r"^(head|decoder)\.fc\.": "classifier.",
     r"\._mean$": ".running_mean",
     r"\._variance$": ".running_var",
@@ -32,7 +34,7 @@ _RENAMES = {
     r"^decoder\.svtr_encoder\.conv(1x1|\d)": lambda m: "head." + _CONTEXT_UNITS[m[1]],
     r"^((?:encoder\.stem|head\.(?:narrow|widen|merge))[.\d]*)\.conv\.": r"\1.0.",
     r"^((?:encoder\.stem|head\.(?:narrow|widen|merge))[.\d]*)\.norm\.": r"\1.1.",
-    r"mixer\.local_mixer": "mixer.0",
+    r"mixer(\.local_mixer)?(?=\.(weight|bias)$)": "mixer.0",
     r"mlp\.fc1": "mlp.0",
     r"mlp\.fc2": "mlp.2",
     r"^transform\.stn_head\.stn_convnet\.(\d+)": lambda m: (
@@ -60,9 +62,15 @@ def import_weights(config_file: str, weights: str, out: str, dictionary: str | N
         raise peer.error(f"its dictionary, {config.data.dictionary}, is absent. Give --dictionary.")
     require_empty(folder)
 
-    model = build_model(config.model, Vocabulary(tuple(imported.tokens)))
+    model = build_model(
+        config.model, Vocabulary(tuple(imported.tokens), direction=config.model.direction)
+    )
     own, from_paddle = model.state_dict(), file.name.endswith(".pdparams")
-    theirs = _renamed(read_tensors(file), config.model, from_paddle)
+    stored = {name: t for name, t in read_tensors(file).items() if not _DERIVED.search(name)}
+    their_names = _their_names(list(stored), config.model)
+    theirs = {
+        ours: _laid_out(ours, stored[name], from_paddle) for ours, name in their_names.items()
+    }
     for name, tensor in own.items():
         if _DERIVED.search(name):
             continue
@@ -81,26 +89,36 @@ def import_weights(config_file: str, weights: str, out: str, dictionary: str | N
     if from_paddle:  # Its last dropout scales down at inference, not up in training.
         own["classifier.weight"] *= 1 - config.model.dropout
     checkpoint.save(folder, config, model.vocab, checkpoint.Progress(), {checkpoint.WEIGHTS: own})
-    return list(theirs)
+    return [their_names[name] for name in theirs]
 
 
-def _renamed(tensors: dict[str, Tensor], model: SvtrConfig, from_paddle: bool) -> dict[str, Tensor]:
+def _laid_out(name: str, tensor: Tensor, from_paddle: bool) -> Tensor:
+    if from_paddle and tensor.ndim == 2:  # Its linear layers are (inputs, outputs).
+        return tensor.T
+    if re.match(r"head\.(narrow|merge)", name) and tensor.ndim == 4:
+        # The input is one row, which meets only the middle row of a kernel.
+        return tensor[:, :, tensor.shape[2] // 2]
+    return tensor
+
+
+def _their_names(names: list[str], model: SvtrConfig) -> dict[str, str]:
+    """The peer's name for each of ours."""
     renamed = {}
-    for name, tensor in tensors.items():
-        if not _DERIVED.search(name):
-            for pattern, replacement in _RENAMES.items():
-                name = re.sub(pattern, replacement, name)  # type: ignore[call-overload]
-            renamed[name] = tensor.T if from_paddle and tensor.ndim == 2 else tensor
+    for original in names:
+        name = original
+        for pattern, replacement in _RENAMES.items():
+            name = re.sub(pattern, replacement, name)  # type: ignore[call-overload]
+        renamed[name] = original
     return _with_our_stages(renamed, model)
 
 
-def _with_our_stages(tensors: dict[str, Tensor], model: SvtrConfig) -> dict[str, Tensor]:
+def _with_our_stages(names: dict[str, str], model: SvtrConfig) -> dict[str, str]:
     """A stage is its blocks and then its merge. SVTRv2 skips a number where it flattens."""
     prefixes: dict[str, str] = {}
     for stage, depth in enumerate(model.depths):
         ours = f"encoder.stages.{stage}"
         block = re.compile(rf"encoder\.(blocks{stage + 1}|stages\.{stage}\.blocks)\.(\d+)\.")
-        blocks = {int(found[2]): found[0] for found in map(block.match, tensors) if found}
+        blocks = {int(found[2]): found[0] for found in map(block.match, names) if found}
         prefixes |= {
             blocks[n]: f"{ours}.{index}." for index, n in enumerate(sorted(blocks)[:depth])
         }
@@ -114,7 +132,7 @@ def _with_our_stages(tensors: dict[str, Tensor], model: SvtrConfig) -> dict[str,
         old = next((old for old in prefixes if name.startswith(old)), None)
         return name.replace(old, prefixes[old], 1) if old else name
 
-    return {moved(name): tensor for name, tensor in tensors.items()}
+    return {moved(name): original for name, original in names.items()}
 
 
 def _mismatch(file: Location, name: str, theirs: Tensor | None, ours: Tensor) -> str:

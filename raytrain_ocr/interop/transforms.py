@@ -1,0 +1,54 @@
+"""What a PaddleOCR, OpenOCR or mindocr config does to its images."""
+
+import re
+from typing import Any
+
+from raytrain_ocr.interop.peer_file import PeerFile
+
+_TRAINING = ("Train.dataset.transforms", "train.dataset.transform_pipeline")
+_EVALUATION = ("Eval.dataset.transforms", "eval.dataset.transform_pipeline")
+_RESIZES = "SVTRResize|SVTRRecResizeImg|RecResizeImg|RecTVResize|RecResizeNormForInfer"
+_AUGMENTATIONS = r"(?i).*aug.*|BDA|Random.*"
+
+
+def translate_image(peer: PeerFile, size: list[str] | None, is_openocr: bool) -> dict[str, Any]:
+    """`size` is the backbone's, which holds if no transform resizes."""
+    image: dict[str, Any] = {"sizes": [size or [32, 100]], "fit": "stretch", "resample": "linear"}
+    if "Ratio" in str(peer.values.get("Train.dataset.name")) and is_openocr:
+        widest = int(peer.take("Train.loader.max_ratio", default=10))
+        sizes = [[64, 64], [48, 96], [40, 112], *([32, 32 * n] for n in range(4, widest + 1))]
+        image = {"sizes": sizes[:widest], "fit": "round", "resample": "bicubic"}
+    else:
+        for at in _named(peer, _RESIZES, _TRAINING + _EVALUATION):
+            by_pillow = at.endswith("RecTVResize")  # The only one with a default shape.
+            if shape := peer.take(at, f"{at}.image_shape", default=by_pillow and [32, 128]):
+                image = {
+                    "sizes": [shape[-2:]],  # C,H,W in some transforms and H,W in others.
+                    "fit": "pad" if peer.flag(f"{at}.padding", default=True) else "stretch",
+                    "resample": "bicubic" if by_pillow else "linear",
+                }
+                break
+    if turns := _named(peer, "Rotate90IfVertical", _TRAINING + _EVALUATION):
+        thresholds = [f"{at}.threshold" for at in turns]
+        image["rotate_tall"] = peer.take(*thresholds, *turns, default=1.5)
+    return image
+
+
+def translate_augmentation(peer: PeerFile) -> dict[str, Any]:
+    augmentations = _named(peer, _AUGMENTATIONS)
+    peer.take(*augmentations)
+    joins = [peer.take(f"{at}.prob", default=0.5) for at in _named(peer, "RecConAug")]
+    return {"augment": "strong" if augmentations else "none", "join": joins[0] if joins else None}
+
+
+def reads_bgr(peer: PeerFile) -> bool:
+    """The decoding transforms give RGB unless told otherwise. OpenCV alone gives BGR."""
+    decoders = _named(peer, "DecodeImage(PIL)?", _TRAINING + _EVALUATION)
+    return not decoders or peer.values.get(f"{decoders[0]}.img_mode") == "BGR"
+
+
+def _named(peer: PeerFile, pattern: str, lists: tuple[str, ...] = _TRAINING) -> list[str]:
+    """The dotted keys of the transforms whose names match, in order."""
+    return [
+        f"{at}.{name}" for at in lists for name in peer.inside(at) if re.fullmatch(pattern, name)
+    ]
