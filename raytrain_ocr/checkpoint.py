@@ -20,7 +20,7 @@ from raytrain_ocr.vocab import Vocabulary
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 WEIGHTS = "model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
@@ -56,9 +56,7 @@ class Checkpoint:
             manifest = json.loads((folder / MANIFEST).read())
             check_format(manifest, FORMAT_VERSION, folder)
             config = stored_config(manifest["config"])
-            vocab = Vocabulary(
-                tuple(manifest["tokens"]), config.model.tokenizer, config.model.direction
-            )
+            vocab = config.model.vocabulary(manifest["tokens"])
             progress = Progress(**manifest["progress"])
             return cls(folder, config, vocab, progress, manifest["checksums"])
         except (FileNotFoundError, ValueError, KeyError, TypeError):
@@ -72,6 +70,8 @@ class Checkpoint:
             folder = folder.parent
         if not (folder / "checkpoints").exists() and (folder / "search").exists():
             folder /= "search"
+        elif (folder / "search" / WINNER).exists():
+            log.info(f"{folder} stands for its run. For its search's winner, give {folder}/search.")
         if (folder / WINNER).exists():
             folder /= (folder / WINNER).read().decode().strip()
         if (folder / MANIFEST).exists() or (folder / WEIGHTS).exists():

@@ -80,8 +80,8 @@ def test_bench_measures(trained, tmp_path):
     [
         (["train", "absent.yaml"], "absent.yaml"),
         (["train", "config.yaml", "optim.lrr=1"], "optim.lr`?"),
-        (["train", "config.yaml", "data.train=absent.txt"], "absent.txt"),
-        (["train", "config.yaml", "train.init_from=typo"], "no checkpoint at"),
+        (["train", "config.yaml", "name=new", "data.train=absent.txt"], "absent.txt"),
+        (["train", "config.yaml", "name=new", "train.init_from=typo"], "no checkpoint at"),
         (["predict", "run", "config.yaml"], "config.yaml is not one of PNG"),
         (["eval", "0" * 32, "config.yaml"], "STORAGE/000"),
         (["init", "config.yaml"], "is a file"),

@@ -18,7 +18,7 @@ def test_layers_apply_in_order(tmp_path, monkeypatch):
     monkeypatch.setenv("RAYTRAIN_OCR_DEFAULTS", "'storage=/a b' seed=1 optim.lr=1")
     config = from_text(tmp_path, "seed: 2\noptim: {lr: 2, momentum: 0.5}", ["optim.lr=3"])
     assert (config.storage, config.seed, config.optim.lr) == ("/a b", 2, 3)
-    assert (config.optim.momentum, config.optim.name) == (0.5, "adamw")
+    assert (config.optim.momentum, config.optim.name) == (0.5, "muon")
 
 
 def test_yaml_does_not_guess_types(tmp_path):

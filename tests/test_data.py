@@ -57,7 +57,7 @@ def test_the_class_count_follows_from_the_dictionary_and_the_labels_spaces(tmp_p
     lines = write_lines(tmp_path, ["a b", "b"])
     config = small_config(tmp_path, lines, data__dictionary=dictionary(tmp_path, "b\na\n"))
     assert plan_of(config).model.classifier.out_features == 4
-    assert plan_of(with_values(config, {"data.space": False})).model.vocab.tokens == ("b", "a")
+    assert packed(with_values(config, {"data.space": False})).vocab.tokens == ("b", "a")
 
 
 def test_the_audit_counts_and_names_every_problem(tmp_path):
@@ -84,7 +84,7 @@ def test_the_audit_counts_and_names_every_problem(tmp_path):
 
     with pytest.raises(InputError, match=r"(?s)Over 5% .* data\.root.*line 6"):
         plan_of(config)
-    tolerant = with_values(config, {"data.max_unreadable": 0.5})
+    tolerant = with_values(config, {"data.max_unreadable": 0.75})
     assert "2 samples to train on and 8 to validate" in plan_of(tolerant).notes[0]
     list(fitting(tolerant))
     scores = Reader(tmp_path / "run").evaluate(lines)
@@ -93,7 +93,8 @@ def test_the_audit_counts_and_names_every_problem(tmp_path):
 
 
 def test_a_label_exactly_at_the_limit_is_fine_and_nothing_usable_is_refused(tmp_path):
-    config = small_config(tmp_path, write_lines(tmp_path, ["a" * 12, "a" * 13]), SMALL_VIT)
+    lines = write_lines(tmp_path, ["a" * 12, "a" * 13])
+    config = small_config(tmp_path, lines, SMALL_VIT, data__max_unreadable=0.5)
     assert "raise model.max_tokens from 12" in plan_of(config).notes[1]
     assert list(fitting(config))[-1].status == "finished"
     with pytest.raises(InputError, match="No training sample is usable"):

@@ -28,7 +28,8 @@ def test_lines_are_the_same_in_any_number_of_processes(monkeypatch):
 
 def rendered(count, dictionary=None, texts=(), **settings):
     values = {f"synthetic_{key}": value for key, value in ({"fonts": "bundled"} | settings).items()}
-    return list(render_lines(count, 0, load_config({"data": values}).data, dictionary, texts))
+    config = load_config({"data": values})
+    return list(render_lines(count, 0, config.data, dictionary, texts, config.model.vocabulary()))
 
 
 @pytest.mark.parametrize(("style", "mode"), [("plain", "L"), ("document", "L"), ("scene", "RGB")])
@@ -97,7 +98,7 @@ def test_added_lines_are_never_validated_on_nor_hide_unreadable_images(tmp_path,
     assert packed(config).open()[1].rows.max() < 40
     for number in range(5):
         (lines.parent / f"images/{number}.png").write_text("no image")
-    with pytest.raises(InputError, match=r"Over 5% of the 3\d training images are unreadable"):
+    with pytest.raises(InputError, match=r"Over 5% of the 3\d training samples would be left out"):
         make_plan(config, packed(config))
 
 

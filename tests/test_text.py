@@ -20,7 +20,7 @@ def scores(pairs, tokenizer="characters"):
 
 @given(st.lists(st.text(), min_size=1))
 def test_any_text_survives_the_round_trip(labels):
-    vocab = Vocabulary.from_labels(labels, "characters")
+    vocab = Vocabulary(tuple(Vocabulary(()).tokens_in(labels)))
     assert [vocab.decode(vocab.encode(text)) for text in labels] == [t.strip(" \t") for t in labels]
 
 

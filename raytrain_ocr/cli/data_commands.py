@@ -53,9 +53,11 @@ def pack(data: Data, out: NewFolder, overrides: Overrides = None, as_json: Json 
         from raytrain_ocr import load_config
         from raytrain_ocr.data.dataset import Dataset
         from raytrain_ocr.data.packing import pack_into
+        from raytrain_ocr.data.splits import likeness_for
         from raytrain_ocr.location import Location
 
-        packed = pack_into(data, load_config(None, overrides or ()).data, Location.of(out))
+        config = load_config(None, overrides or ())
+        packed = pack_into(data, config.data, Location.of(out), like=likeness_for(data, config))
         if packed.folder != Location.of(out):
             raise InputError(f"{data} is packed already. To move it, copy its folder.")
         readable = Dataset([packed]).readable

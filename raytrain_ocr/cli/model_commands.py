@@ -1,5 +1,6 @@
 """Commands that use a trained model."""
 
+import logging
 from typing import Annotated
 
 import typer
@@ -7,6 +8,8 @@ import typer
 from raytrain_ocr.cli import output, reading_output
 from raytrain_ocr.cli.arguments import CheckpointPath, Data, Json, Overrides
 from raytrain_ocr.errors import InputError
+
+log = logging.getLogger(__name__)
 
 app = typer.Typer()
 
@@ -40,7 +43,8 @@ def evaluate(
         reader = Reader(checkpoint, overrides or ())
         with reading_output.progress() as watch:
             scores = reader.evaluate(data, protocol, intervals=True, report=report, watch=watch)
-        scores |= {"protocol": protocol} | ({"report": report} if report else {})
+        scores |= {"protocol": protocol, "checkpoint": reader.checkpoint}
+        scores |= {"report": report} if report else {}
         out.result(scores, reading_output.score_lines(scores))
 
 
@@ -61,16 +65,23 @@ def predict(
     with output.command(as_json) as out:
         if as_csv and as_json:
             raise InputError("Give --csv or --json, not both.")
-        from raytrain_ocr.inference.reader import Reader, image_files
+        from raytrain_ocr.inference.inputs import image_files
+        from raytrain_ocr.inference.reader import Reader, first_few
 
         files = image_files(images)
         settings = {"model.beam": beam, "data.lexicon": lexicon}
         reader = Reader(checkpoint, [f"{key}={value}" for key, value in settings.items() if value])
         with reading_output.progress() as watch:
-            read = reader.read(files, watch)
-        rows = [{"image": file, **found._asdict()} for file, found in zip(files, read, strict=True)]
-        lines = ["{image}\t{text}\t{confidence:.3f}".format(**row) for row in rows]
-        out.result({"predictions": rows}, [reading_output.as_csv(rows)] if as_csv else lines)
+            rows = reading_output.prediction_rows(files, reader.read_each(files, watch))
+        if read := [row for row in rows if "error" not in row]:
+            log.info(f"Read {len(read):,} of {len(rows):,} images with {reader.checkpoint}.")
+        lines = ["{image}\t{text}\t{confidence:.3f}".format(**row) for row in read]
+        out.result(
+            {"predictions": rows, "checkpoint": reader.checkpoint},
+            [reading_output.as_csv(read)] if as_csv else lines,
+        )
+        if errors := [row["error"] for row in rows if "error" in row]:
+            raise InputError(first_few(errors))
 
 
 @app.command()
@@ -88,6 +99,7 @@ def export(
         written = export(checkpoint, file, overrides or (), replace)
         summary = (
             f"Wrote {file} ({written['bytes'] / 1e6:.1f} MB). In {len(written['checked_shapes'])} "
-            f"trial batches it was within {written['largest_difference']:.1g} of the checkpoint."
+            f"trial batches it was within {written['largest_difference']:.1g} of "
+            f"{written['checkpoint']}."
         )
         out.result(written, [summary])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import logging
 import math
@@ -74,6 +75,9 @@ def command(as_json: bool) -> Iterator[Output]:
     logger.handlers, logger.propagate = [_MessageHandler()], False
     logger.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Labels are read as UTF-8, whatever the locale.
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     out = Output(as_json, sys.stdout)
     try:
         with redirect_stdout(sys.stderr):  # Whatever a library prints is no part of the result.

@@ -58,6 +58,17 @@ def score_lines(scores: dict[str, Any]) -> list[str]:
     ]
 
 
+def prediction_rows(files: list[str], readings: list[Any]) -> list[dict[str, Any]]:
+    """Only a row that has an error or a warning has that key."""
+    from raytrain_ocr.inference.inputs import printable
+
+    return [
+        {"image": printable(file), "text": found.text, "confidence": found.confidence}
+        | {key: message for key in ("error", "warning") if (message := getattr(found, key))}
+        for file, found in zip(files, readings, strict=True)
+    ]
+
+
 def as_csv(rows: list[dict[str, Any]]) -> str:
     file = io.StringIO()
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")

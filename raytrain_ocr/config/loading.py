@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import logging
 import os
 import shlex
 from collections.abc import Iterable, Mapping
@@ -10,6 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from raytrain_ocr.config.models import ModelConfig
 from raytrain_ocr.config.presets import PRESETS
 from raytrain_ocr.config.schema import Config
 from raytrain_ocr.config.yaml_text import MAX_DEPTH, Document
@@ -17,9 +19,16 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location, read_text
 from raytrain_ocr.uris import redact
 
+log = logging.getLogger(__name__)
+
 SPACE = "tune.space"
 # `key=value` texts by which a cluster tells every config where its storage is.
 DEFAULTS = "RAYTRAIN_OCR_DEFAULTS"
+# The keys of `model` that describe the task and not the network, and so suit another model too.
+_OF_THE_TASK = (
+    *("tokenizer", "direction", "bidi", "normalize_labels", "image", "max_tokens", "beam"),
+    *("ngram", "ngram_weight", "guidance", "ctc_weight", "label_smoothing", "drop_path", "dropout"),
+)
 
 
 def load_config(
@@ -41,14 +50,17 @@ def load_config(
     for key, value in (source or {}).items():
         _assign(values, key, value)
 
-    changes = overrides if isinstance(overrides, Mapping) else _parse_overrides(overrides)
-    if "train.epochs" in changes:  # Or the file's steps would win over what was just typed.
-        _assign(values, "train.steps", None)
-    for key, value in changes.items():
-        _assign(values, key, value)
-        origins = {k: v for k, v in origins.items() if not f"{k}.".startswith(f"{key}.")}
-        origins[key] = "The command line" if changes is not overrides else "The overrides"
-    return _validate(values, origins)
+    if isinstance(overrides, Mapping):
+        return _changed(values, overrides, origins, "The overrides")
+    return _changed(values, _parse_overrides(overrides), origins, "The command line")
+
+
+def config_of(values: Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> Config:
+    """From these values alone: the environment's defaults are only for a config that is new."""
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        _assign(nested, key, value)
+    return _changed(nested, changes or {}, {}, "The overrides")
 
 
 def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
@@ -57,13 +69,16 @@ def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
 
 def with_values(config: Config, changes: Mapping[str, Any]) -> Config:
     """A copy with some dotted keys changed."""
-    values = config.model_dump()
-    if changes.get("model.name", config.model.name) != config.model.name:
-        # Another preset, with only what the user had changed in the old one.
-        preset = flatten(PRESETS[config.model.name].model_dump())
-        own = {k: v for k, v in flatten(values.pop("model")).items() if v != preset.get(k)}
-        _assign(values, "model", own)
-    return load_config(values, changes)
+    return config_of(config.model_dump(), changes)
+
+
+def changes_from_preset(model: ModelConfig) -> dict[str, Any]:
+    """The `model` section at its shortest: its name, and what differs from that preset."""
+    preset, section = flatten(PRESETS[model.name].model_dump(mode="json")), dict[str, Any]()
+    for key, value in flatten(model.model_dump(mode="json")).items():
+        if key not in preset or value != preset[key]:
+            _assign(section, key, value)
+    return section
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -75,6 +90,33 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[prefix + key] = value
     return flat
+
+
+def _changed(
+    values: dict[str, Any], changes: Mapping[str, Any], origins: dict[str, str], origin: str
+) -> Config:
+    if "train.epochs" in changes:  # Or the file's steps would win over what was just typed.
+        _assign(values, "train.steps", None)
+    if (name := flatten(changes).get("model.name")) and "model" in values:
+        values["model"] = _for_another_model(values["model"], name, origins)
+    for key, value in changes.items():
+        _assign(values, key, value)
+        origins = {k: v for k, v in origins.items() if not f"{k}.".startswith(f"{key}.")}
+        origins[key] = origin
+    return _validate(values, origins)
+
+
+def _for_another_model(section: Any, name: Any, origins: dict[str, str]) -> Any:
+    """Naming another model gives that network, so the sizes that were set for the first one go."""
+    first = section.get("name", name) if isinstance(section, dict) else name
+    if first == name or str(name) not in PRESETS:
+        return section
+    own = changes_from_preset(_validate({"model": section}, origins).model)
+    keys = type(PRESETS[name]).model_fields
+    kept = {key: value for key, value in own.items() if key in _OF_THE_TASK and key in keys}
+    if origins and (dropped := [f"model.{key}" for key in own if key not in (*kept, "name")]):
+        log.info(f"{', '.join(dropped)} described {first}, and {name} has its own.")
+    return kept
 
 
 def _parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """The `model` section: every model's shape and how images are fitted to it."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from raytrain_ocr.vocab import Direction, Tokenizer
+from raytrain_ocr.unicode_text import Direction
+from raytrain_ocr.vocab import Tokenizer, Vocabulary
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -23,11 +25,16 @@ class ImageConfig(Section):
     sizes: list[tuple[Side, Side]] = Field(min_length=1)
     fit: Literal["stretch", "round", "pad", "keep"] = "stretch"
     resample: Literal["auto", "linear", "bicubic"] = "auto"
-    rotate_tall: Annotated[float, Field(ge=1)] | None = None
+    rotate_tall: Annotated[float, Field(ge=1)] | Literal["auto"] | None = "auto"
     scale: Positive = 1.0
     widen: Positive = 1.0
     channels: Annotated[int, Field(ge=1, le=3)] = 3
     normalize: Literal["symmetric", "standard"] = "symmetric"
+
+    @property
+    def turning_ratio(self) -> float | None:
+        """`auto` turns nothing until the training data has settled it."""
+        return None if self.rotate_tall == "auto" else self.rotate_tall
 
     @model_validator(mode="after")
     def _grey_or_colour(self) -> Self:
@@ -40,7 +47,14 @@ class RecognizerConfig(Section):
     name: str
     image: ImageConfig
     tokenizer: Tokenizer = "characters"
-    direction: Direction = "ltr"
+    direction: Direction | Literal["auto"] = "auto"
+    bidi: bool = True
+    normalize_labels: bool = True
+
+    def vocabulary(self, tokens: Iterable[str] = ()) -> Vocabulary:
+        direction: Direction = "rtl" if self.direction == "rtl" else "ltr"
+        bidi = self.bidi and self.tokenizer == "characters"
+        return Vocabulary(tuple(tokens), self.tokenizer, direction, bidi, self.normalize_labels)
 
 
 class RectifierConfig(Section):
@@ -105,7 +119,7 @@ class VitConfig(RecognizerConfig):
     max_tokens: Annotated[int, Field(ge=2, le=8192)] = 512
     drop_path: Share = 0.0
     label_smoothing: Share = 0.1
-    ctc_weight: Annotated[float, Field(ge=0)] = 0.0
+    ctc_weight: Annotated[float, Field(ge=0)] = 0.3
     beam: Beam = 1
 
     @property

@@ -113,7 +113,7 @@ class TrainConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["adamw", "sgd", "muon"] = "adamw"
+    name: Literal["adamw", "sgd", "muon"] = "muon"
     lr: Positive = 1e-3
     momentum: Share = 0.9
     beta2: Share = 0.99

@@ -3,18 +3,31 @@
 from collections.abc import Mapping
 from typing import Any
 
-from raytrain_ocr.config.loading import flatten, load_config, with_values
+from raytrain_ocr.config.loading import config_of, flatten, with_values
 from raytrain_ocr.config.schema import Config
 
-# The defaults of format 1 that have changed since, or what it did before a key existed.
-EARLIER_DEFAULTS: dict[str, Any] = {
-    "model.ngram": 0,
-    "data.synthetic_style": "plain",
+# By the last format that had them: defaults that have changed, or what it did before a key existed.
+EARLIER_DEFAULTS: dict[int, dict[str, Any]] = {
+    1: {"model.ngram": 0, "data.synthetic_style": "plain"},
+    2: {
+        "optim.name": "adamw",
+        "model.ctc_weight": 0.0,
+        "model.direction": "ltr",
+        "model.bidi": False,
+        "model.normalize_labels": False,
+        "model.image.rotate_tall": None,
+    },
 }
+
+
+def defaults_of(version: int) -> dict[str, Any]:
+    """Those of a format that differ from today's."""
+    since = (values for last, values in EARLIER_DEFAULTS.items() if last >= version)
+    return {key: value for values in since for key, value in values.items()}
 
 
 def stored_config(values: Mapping[str, Any]) -> Config:
     """A stored config names every key of its time, so one that is absent came later."""
-    config = load_config(values)
-    later = (flatten(config.public()).keys() - flatten(values).keys()) & EARLIER_DEFAULTS.keys()
-    return with_values(config, {key: EARLIER_DEFAULTS[key] for key in later})
+    config = config_of(values)
+    later = flatten(config.public()).keys() - flatten(values).keys()
+    return with_values(config, {k: value for k, value in defaults_of(1).items() if k in later})

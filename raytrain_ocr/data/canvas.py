@@ -14,8 +14,8 @@ Size = tuple[int, int]
 def buckets_of(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) -> NDArray[np.int16]:
     """Each image's index in `image.sizes`."""
     height, width = (np.maximum(np.asarray(side), 1) * image.scale for side in (heights, widths))
-    if image.rotate_tall:
-        tall = height >= image.rotate_tall * width
+    if image.turning_ratio:
+        tall = height >= image.turning_ratio * width
         height, width = np.where(tall, width, height), np.where(tall, height, width)
     width = width * image.widen
     best, lowest = np.zeros(height.shape, np.int16), np.full(height.shape, np.inf)
@@ -37,7 +37,7 @@ def buckets_of(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) -> NDA
 
 def place(pixels: Pixels, canvas: Size, image: ImageConfig) -> tuple[Pixels, Size]:
     """The image in the top left of the canvas, and the height and width that it covers."""
-    if image.rotate_tall and pixels.shape[0] >= image.rotate_tall * pixels.shape[1]:
+    if image.turning_ratio and pixels.shape[0] >= image.turning_ratio * pixels.shape[1]:
         pixels = np.rot90(pixels)
     height, width = extent = _extent(pixels.shape[0], pixels.shape[1] * image.widen, canvas, image)
     placed = np.zeros((*canvas, image.channels), np.uint8)

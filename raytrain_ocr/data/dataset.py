@@ -46,6 +46,9 @@ class Dataset:
     def value(self, name: str, row: int) -> Any:
         return self._columns[name][int(row)].as_py()
 
+    def texts(self, name: str) -> pa.ChunkedArray:
+        return self._columns[name]
+
     def labels(self) -> Iterator[str]:
         for chunk in self._columns["label"].chunks:
             yield from chunk.to_pylist()

@@ -29,7 +29,7 @@ class Joiner:
     def __post_init__(self) -> None:
         dataset = self.images.dataset
         self._aspects = dataset.column("width") / np.maximum(dataset.column("height"), 1)
-        if tall := self.images.image.rotate_tall:
+        if tall := self.images.image.turning_ratio:
             turned = (self._aspects * tall <= 1) & dataset.readable
             self._aspects[turned] = 1 / self._aspects[turned]
         self.rows = self.rows[np.argsort(self._aspects[self.rows], kind="stable")]

@@ -1,6 +1,7 @@
 """Turns any source into shards, once."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,13 +18,16 @@ from raytrain_ocr.data.formats.containers import container_files
 from raytrain_ocr.data.images import CANNOT_OPEN
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.data.scan import scan
-from raytrain_ocr.data.text_files import read_corpus, read_dictionary
-from raytrain_ocr.location import Location, require_empty
-from raytrain_ocr.vocab import Direction
+from raytrain_ocr.location import Location
+from raytrain_ocr.outputs import new_folder
+from raytrain_ocr.unicode_text import has_right_to_left
+from raytrain_ocr.vocab import Vocabulary
 
 log = logging.getLogger(__name__)
 
 MAX_SYNTHETIC_VALIDATION = 1000
+# In a cached pack: the state of each source that it was made from.
+ORIGINS = "origins.json"
 
 
 @dataclass(frozen=True)
@@ -32,13 +36,16 @@ class Pack:
     folder: Location
     weight: float = 1.0
     imitation: bool = False  # Rendered to add to real data, and so never held out.
+    origins: tuple[tuple[str, str], ...] = ()  # As in its ORIGINS.
 
 
 class Likeness(NamedTuple):
     """What a synthetic source imitates."""
 
-    labels: Sequence[str] = ()
-    direction: Direction = "ltr"
+    vocab: Vocabulary = Vocabulary(())  # Only for the way that it writes text.
+    dictionary: list[str] | None = None
+    texts: Sequence[str] = ()
+    packs: Sequence[Pack] = ()  # The real data whose labels are among the texts.
 
 
 UNLIKE_ANY = Likeness()
@@ -55,13 +62,40 @@ def cached_pack(
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path), given.weight)
     name, samples, state_now = _open(given, data, validation, like)
-    state = state_now()
-    folder = cache / hashlib.sha256(f"{shards.FORMAT_VERSION} {state}".encode()).hexdigest()[:24]
+    folder = cache / _hashed(f"{shards.FORMAT_VERSION} {state_now()}")
+    origins = {_hashed(repr(Source.of(given, data))): folder.name}
+    if name == SYNTHETIC:
+        origins = {source: state for pack in like.packs for source, state in pack.origins}
+    if origins_of(folder) != origins:  # First, so that a pack that was cut off can go too.
+        (folder / ORIGINS).write(json.dumps(origins).encode())
     if not (folder / shards.MANIFEST).exists() or _had_passing_faults(folder):
         if name != SYNTHETIC:
             log.info(f"Checking and packing {name}.")
         shards.write_shards(scan(samples, name, keep_images=True), folder, name)
-    return Pack(name, folder, given.weight, imitation=bool(like.labels))
+    return Pack(name, folder, given.weight, origins=tuple(origins.items()))
+
+
+def outdated_packs(cache: Location, current: Sequence[Pack]) -> list[Location]:
+    """Those made from an earlier state of the sources of `current`. No config leads to them."""
+    states = dict(origin for pack in current for origin in pack.origins)
+    return [
+        folder
+        for folder in cache.folders()
+        if any(states.get(source, state) != state for source, state in origins_of(folder).items())
+    ]
+
+
+def delete_pack(folder: Location) -> None:
+    """In an order in which a killed command leaves neither a damaged pack nor an unknown one."""
+    (folder / shards.MANIFEST).delete()
+    for file in folder.children():
+        if file.name != ORIGINS:
+            file.delete()
+    folder.delete()
+
+
+def origins_of(folder: Location) -> dict[str, str]:
+    return dict(json.loads((folder / ORIGINS).read())) if (folder / ORIGINS).exists() else {}
 
 
 def pack_into(
@@ -70,19 +104,20 @@ def pack_into(
     folder: Location,
     keep_images: bool = True,
     validation: bool = False,
+    like: Likeness = UNLIKE_ANY,
 ) -> Pack:
     """Into a new folder, of which nothing is left if packing fails. Shards stay where they are."""
     given = SourceConfig.model_validate(source)
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path))
-    require_empty(folder)
-    name, samples, _ = _open(given, data, validation)
-    try:
+    name, samples, _ = _open(given, data, validation, like)
+    with new_folder(folder, shards.FILES):
         shards.write_shards(scan(samples, name, keep_images), folder, name)
-    except BaseException:
-        folder.delete()
-        raise
     return Pack(name, folder)
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 def _is_packed(given: SourceConfig) -> bool:
@@ -90,7 +125,7 @@ def _is_packed(given: SourceConfig) -> bool:
 
 
 def _open(
-    given: SourceConfig, data: DataConfig, validation: bool, like: Likeness = UNLIKE_ANY
+    given: SourceConfig, data: DataConfig, validation: bool, like: Likeness
 ) -> tuple[str, Iterator[Sample], Callable[[], str]]:
     """A source's name, its samples, and a way to tell whether it has changed."""
     if given.path != SYNTHETIC:
@@ -100,12 +135,14 @@ def _open(
 
     count = data.synthetic_samples
     count = min(count, MAX_SYNTHETIC_VALIDATION) if validation else count
-    tokens, texts = read_dictionary(data), [*like.labels, *read_corpus(data)]
+    vocab, tokens, texts = like.vocab, like.dictionary, list(like.texts)
     # Not the system's fonts: installing one must not change the data of a run that is under way.
     own = [file.name for p in data.synthetic_fonts if p != "system" for file in fonts.files_in(p)]
-    style = (data.synthetic_style, data.synthetic_fonts, own, like.direction, data.space)
+    style = (data.synthetic_style, data.synthetic_fonts, own, vocab.direction, data.space)
     state = repr((data.synthetic_samples, validation, tokens, texts, style))
-    lines = render_lines(count, int(validation), data, tokens, texts, like.direction)
+    if vocab.bidi and any(map(has_right_to_left, [*texts, *(tokens or ())])):
+        state += " bidi"
+    lines = render_lines(count, int(validation), data, tokens, texts, vocab)
     return SYNTHETIC, lines, lambda: state
 
 

@@ -5,10 +5,23 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw
 
-from raytrain_ocr.data.images import Pixels
+from raytrain_ocr.data.images import Pixels, UnreadableImage, decode
 from raytrain_ocr.data.synth import fonts
+from raytrain_ocr.outputs import FileKind
 
 WIDTH, GAP, CAPTION = 1200, 12, 20
+PAPER = (221, 230, 240)
+
+
+def _is_contact_sheet(content: bytes) -> bool:
+    try:
+        pixels = decode(content, channels=3)
+    except UnreadableImage:
+        return False
+    return pixels.shape[1] >= WIDTH and bool((pixels[:GAP] == PAPER).all())
+
+
+SHEET = FileKind("preview", (".png",), _is_contact_sheet)
 
 
 def contact_sheet(tiles: Sequence[tuple[Pixels, str]]) -> Image.Image:
@@ -16,7 +29,7 @@ def contact_sheet(tiles: Sequence[tuple[Pixels, str]]) -> Image.Image:
     font, glyphs = face.at(13), face.characters
     width = max(WIDTH, *(pixels.shape[1] + 2 * GAP for pixels, _ in tiles))
     sheet = Image.new(
-        "RGB", (width, sum(p.shape[0] + CAPTION + GAP for p, _ in tiles) + GAP), "#dde6f0"
+        "RGB", (width, sum(p.shape[0] + CAPTION + GAP for p, _ in tiles) + GAP), PAPER
     )
     x, y, bottom = GAP, GAP, GAP
     for pixels, label in tiles:

@@ -12,6 +12,7 @@ from raytrain_ocr.location import Location
 
 FORMAT_VERSION = 1
 MANIFEST = "shards.json"
+FILES = r"\d+-\w+\.arrow|shards\.json"
 SHARD_BYTES = 64 * 2**20
 
 SCHEMA = pa.schema(

@@ -4,12 +4,15 @@ import hashlib
 import logging
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from raytrain_ocr.config import Config
 from raytrain_ocr.config.schema import SYNTHETIC, SourceConfig
 from raytrain_ocr.data.dataset import Dataset, Split
+from raytrain_ocr.data.hold_out import hold_out
+from raytrain_ocr.data.layout import find_layout, with_layout
 from raytrain_ocr.data.packing import Likeness, Pack, cached_pack
 from raytrain_ocr.data.shards import read_manifest
 from raytrain_ocr.data.text_files import read_corpus, read_dictionary, read_lexicon
@@ -19,8 +22,6 @@ from raytrain_ocr.vocab import Vocabulary
 
 log = logging.getLogger(__name__)
 
-HELD_OUT_SHARE = 0.05
-MAX_HELD_OUT = 5000
 MAX_LABELS_IMITATED = 100_000
 
 
@@ -33,6 +34,7 @@ class PackedData:
     vocab: Vocabulary
     corpus: list[str] = field(default_factory=list)
     lexicon: list[str] = field(default_factory=list)
+    layout: dict[str, Any] = field(default_factory=dict)  # What the data says of each `auto`.
 
     def open(self) -> tuple[Split, Split]:
         return _splits(self.train, self.val)
@@ -57,59 +59,77 @@ class PackedData:
 def pack_data(config: Config, cache: Location) -> PackedData:
     data = config.data
     # A fault in any of these is found before the images are read.
-    _, corpus, lexicon = read_dictionary(data), read_corpus(data), read_lexicon(data)
+    dictionary, corpus, lexicon = read_dictionary(data), read_corpus(data), read_lexicon(data)
     real = {s: cached_pack(s, data, cache) for s in data.train if s.path != SYNTHETIC}
-    like = Likeness(direction=config.model.direction)
+    packs = list(real.values())
+    layout = find_layout(
+        Dataset(packs) if packs else None, corpus or dictionary or [], config.model.tokenizer
+    )
+    config = with_layout(config, layout)
+    like = likeness(config, dictionary, corpus)
     val = [cached_pack(source, data, cache, True, like) for source in data.val or ()]
     if data.synthetic_share or len(real) < len(set(data.train)):
-        like = like._replace(labels=labels_to_imitate(list(real.values()), val, config))
-    train = [real.get(s) or cached_pack(s, data, cache, like=like) for s in data.train]
+        like = imitating(like, packs, val, config)
+    train = [
+        real.get(s) or replace(cached_pack(s, data, cache, like=like), imitation=bool(real))
+        for s in data.train
+    ]
     if data.synthetic_share and len(real) == len(set(data.train)):
         added = cached_pack(SourceConfig(path=SYNTHETIC), data, cache, like=like)
         lines = Dataset(train).weights().sum() * data.synthetic_share / (1 - data.synthetic_share)
         train.append(replace(added, weight=float(lines / data.synthetic_samples), imitation=True))
-    return PackedData(train, val, vocabulary_of(Dataset(train), config), corpus, lexicon)
+    return PackedData(train, val, vocabulary_of(Dataset(train), config), corpus, lexicon, layout)
 
 
-def labels_to_imitate(real: list[Pack], val: list[Pack], config: Config) -> list[str]:
-    """Never those that are held out, or validation would be of lines that the model has seen."""
+def likeness(config: Config, dictionary: list[str] | None, corpus: list[str]) -> Likeness:
+    vocab = config.model.vocabulary()
+    entries = dictionary and list(map(vocab.clean, dictionary))
+    return Likeness(vocab, entries, list(map(vocab.clean, corpus)))
+
+
+def likeness_for(path: str, config: Config) -> Likeness:
+    """For a source that stands alone. Only `synthetic` needs the config's text files."""
+    if path != SYNTHETIC:
+        return Likeness()
+    dictionary, corpus = read_dictionary(config.data), read_corpus(config.data)
+    layout = find_layout(None, corpus or dictionary or [], config.model.tokenizer)
+    return likeness(with_layout(config, layout), dictionary, corpus)
+
+
+def imitating(like: Likeness, real: list[Pack], val: list[Pack], config: Config) -> Likeness:
+    """Never the labels that are held out, or validation would be of lines that were trained on."""
     if not real or config.data.synthetic_style == "plain" or config.model.tokenizer != "characters":
-        return []
-    return _splits(real, val)[0].distinct_labels(MAX_LABELS_IMITATED)
+        return like
+    labels = map(like.vocab.clean, _splits(real, val)[0].distinct_labels(MAX_LABELS_IMITATED))
+    return like._replace(texts=[*labels, *like.texts], packs=real)
 
 
 def vocabulary_of(dataset: Dataset, config: Config) -> Vocabulary:
-    data, found = config.data, Vocabulary.from_labels(dataset.labels(), config.model.tokenizer)
-    entries = Counter(read_dictionary(data) or found.tokens)
+    data, vocab = config.data, config.model.vocabulary()
+    found = vocab.tokens_in(dataset.labels())
+    entries = Counter(read_dictionary(data) or found)
     if repeated := [token for token, count in entries.items() if count > 1]:
         log.warning(f"{data.dictionary} has duplicates, which count once: {repeated[:20]}")
-    tokens = list(entries)
-    if found.tokenizer == "characters":
-        if long := [token for token in tokens if len(token) > 1]:
+    tokens = list(dict.fromkeys(map(vocab.clean, entries))) if data.dictionary else found
+    if vocab.tokenizer == "characters":
+        # A few long entries are flags or clusters. Many are words, and with a space, a table.
+        long = [token for token in entries if len(token) > 1]
+        spaced = [token for token in long if token.split() != [token]]
+        if spaced or sum(map(str.isalnum, long)) > len(entries) / 2:
             raise InputError(
-                f"{data.dictionary}: the entry {long[0]!r} is more than one character. Write one "
-                "character a line and nothing else, or set model.tokenizer=words."
+                f"{data.dictionary}: the entry {(spaced or long)[0]!r} is more than one character. "
+                "Write one character a line and nothing else, or set model.tokenizer=words."
             )
         # Most dictionaries leave the space out, and mean it to be added.
-        wants_space = " " in found.tokens if data.space == "auto" else data.space
+        wants_space = " " in found if data.space == "auto" else data.space
         if wants_space and " " not in tokens:
             tokens.append(" ")
-    return Vocabulary(tuple(tokens), found.tokenizer, config.model.direction)
+    return replace(vocab, tokens=tuple(tokens))
 
 
 def _splits(train_packs: list[Pack], val_packs: list[Pack]) -> tuple[Split, Split]:
     train = Dataset(train_packs)
     if val_packs:
         return train.whole(), Dataset(val_packs).whole()
-    held_out = _hold_out(train)
+    held_out = hold_out(train)
     return Split(train, np.flatnonzero(~held_out)), Split(train, np.flatnonzero(held_out))
-
-
-def _hold_out(dataset: Dataset) -> np.ndarray:
-    """Chosen by each image's pixels: copies stay together, and order does not matter."""
-    fingerprints, eligible = dataset.column("fingerprint"), dataset.readable & dataset.real()
-    distinct = np.unique(fingerprints[eligible])
-    if len(distinct) < 2:
-        return np.zeros(len(dataset), bool)
-    limit = np.uint64(min(HELD_OUT_SHARE, MAX_HELD_OUT / len(distinct)) * 2**64)
-    return eligible & (fingerprints <= np.clip(limit, distinct[0], distinct[-2]))

@@ -1,8 +1,14 @@
 """The plain text that a config may name: a dictionary, a corpus and a lexicon."""
 
+import logging
+import re
+
 from raytrain_ocr.config import DataConfig
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location, read_text
+from raytrain_ocr.unicode_text import is_visible
+
+log = logging.getLogger(__name__)
 
 MAX_TEXT_MIB = 16
 
@@ -12,16 +18,21 @@ def read_dictionary(data: DataConfig) -> list[str] | None:
     if not data.dictionary:
         return None
     file = Location.of(data.dictionary)
-    lines = read_text(file, data.dictionary_encoding, "data.dictionary_encoding").split("\n")
-    entries = [entry for line in lines if (entry := line.removesuffix("\r"))]
+    text = read_text(file, data.dictionary_encoding, "data.dictionary_encoding")
+    entries = [entry for entry in re.split(r"[\r\n]", text) if entry]
     if not "".join(entries).strip():
         raise InputError(f"{file} holds no characters.")
     return entries
 
 
 def read_corpus(data: DataConfig) -> list[str]:
-    lines = _read_whole(data.corpus, data).splitlines()
-    return list(dict.fromkeys(line for text in lines if (line := " ".join(text.split()))))
+    lines = [" ".join(text.split()) for text in _read_whole(data.corpus, data).splitlines()]
+    if blank := [n for n, line in enumerate(lines, start=1) if line and not is_visible(line)]:
+        log.warning(
+            f"{data.corpus}, line {blank[0]}: {lines[blank[0] - 1][:20]!a} leaves no ink. "
+            f"Such lines are left out, {len(blank):,} in all."
+        )
+    return list(dict.fromkeys(filter(is_visible, lines)))
 
 
 def read_lexicon(data: DataConfig) -> list[str]:
@@ -35,6 +46,6 @@ def _read_whole(place: str | None, data: DataConfig) -> str:
     if (file.info().size or 0) > MAX_TEXT_MIB * 2**20:
         raise InputError(f"{file} is over the limit of {MAX_TEXT_MIB} MiB. Give a part of it.")
     text = read_text(file, data.dictionary_encoding, "data.dictionary_encoding")
-    if not text.strip():
+    if not is_visible(text):
         raise InputError(f"{file} holds no text.")
     return text

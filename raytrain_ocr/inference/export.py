@@ -21,19 +21,20 @@ from raytrain_ocr.inference.exported import (
     METADATA,
     SUFFIX,
     Exported,
-    is_exported,
     require,
 )
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.location import Location
 from raytrain_ocr.models.svtr import Svtr
 from raytrain_ocr.models.vit import Vit
+from raytrain_ocr.outputs import FileKind, check_file
 from raytrain_ocr.vocab import BLANK
 
 log = logging.getLogger(__name__)
 
 TOLERANCE = 2e-3  # Of a probability in a frame, or of a token's log-probability.
 CHECKED_SIZES = 6
+EXPORT = FileKind("export", (SUFFIX,), lambda content: METADATA.encode() in content)
 
 
 def export(
@@ -44,12 +45,12 @@ def export(
 ) -> dict[str, Any]:
     """Says what was written, and how far it was from the checkpoint."""
     file = Location.of(out)
-    if not is_exported(out) or file.is_folder():
-        raise InputError(f"{out} must be a file whose name ends in {SUFFIX}.")
+    check_file(file, EXPORT)
     if file.exists() and not replace:
         raise InputError(f"{file} exists already. Give a new name, or --replace.")
     require("onnx", "onnxscript", "onnxruntime")
-    model = Reader(checkpoint, [*overrides, "cluster.device=cpu"]).model
+    reader = Reader(checkpoint, [*overrides, "cluster.device=cpu"])
+    model = reader.model
     if not isinstance(model, Svtr | Vit):
         raise InputError(
             f"{checkpoint} is exported already. Give the checkpoint that it came from."
@@ -69,6 +70,7 @@ def export(
     file.write(content)
     return {
         "file": str(file),
+        "checkpoint": reader.checkpoint,
         "bytes": len(content),
         "checked_shapes": [list(images.pixels.shape[:3]) for images in probes],
         "largest_difference": largest,

@@ -21,9 +21,9 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.models.ctc_search import read_logits
 from raytrain_ocr.models.language import Language
 from raytrain_ocr.models.recognizer import Prediction
-from raytrain_ocr.vocab import BLANK, Vocabulary
+from raytrain_ocr.vocab import BLANK
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA = "raytrain_ocr"
 SUFFIX = ".onnx"
 
@@ -49,8 +49,7 @@ class Exported:
             about = json.loads(self.session.get_modelmeta().custom_metadata_map[METADATA])
             check_format(about, FORMAT_VERSION, file)
             self.config = stored_config({"model": about["model"]})
-            model = self.config.model
-            self.vocab = Vocabulary(tuple(about["tokens"]), model.tokenizer, model.direction)
+            self.vocab = self.config.model.vocabulary(about["tokens"])
             tensors = safetensors.torch.load(base64.b64decode(about["language"]))
             self.language = Language.stored(tensors, self.vocab)
         except (ValueError, KeyError, TypeError):

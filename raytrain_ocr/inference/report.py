@@ -13,10 +13,9 @@ from PIL import Image
 from rapidfuzz.distance import Levenshtein
 
 from raytrain_ocr.data.images import decode
-from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.findings import Findings, Misreading
-from raytrain_ocr.location import Location
 from raytrain_ocr.metrics import Interval, share_interval
+from raytrain_ocr.outputs import FileKind
 from raytrain_ocr.pages import render
 
 SAMPLES_SHOWN = 40
@@ -26,7 +25,8 @@ THUMBNAIL = (720, 96)
 CONFIDENT = 0.9
 RANGES = 7
 _CONFIDENCE_EDGES = np.array([0, 20, 40, 60, 80, 90, 99])  # In percent.
-_SIGNATURE = b"raytrain-ocr eval --report"  # The template says it.
+# The template holds these words.
+REPORT = FileKind("report", (".html", ".htm"), lambda page: b"raytrain-ocr eval --report" in page)
 
 
 class Bar(NamedTuple):
@@ -35,14 +35,6 @@ class Bar(NamedTuple):
     accuracy: float
     interval: Interval
     confidence: float
-
-
-def check_replaceable(file: Location) -> None:
-    """Asked before the work begins. A slip of the hand must not cost the labels."""
-    if not file.name.lower().endswith((".html", ".htm")) or file.is_folder():
-        raise InputError(f"The report {file} must be a file whose name ends in .html.")
-    if file.exists() and (content := file.read()) and _SIGNATURE not in content:
-        raise InputError(f"{file} exists, and is not an earlier report. Give another name.")
 
 
 def report_page(

@@ -15,33 +15,43 @@ from raytrain_ocr.config.schema import SourceConfig
 from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.augment import DRAWS, augment
 from raytrain_ocr.data.dataset import Dataset
+from raytrain_ocr.data.layout import find_layout, with_layout
 from raytrain_ocr.data.packing import pack_into
-from raytrain_ocr.data.splits import vocabulary_of
+from raytrain_ocr.data.splits import likeness_for, vocabulary_of
 from raytrain_ocr.data.store import ImageStore
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.models import build_model
 from raytrain_ocr.models.recognizer import Recognizer
-from raytrain_ocr.vocab import Vocabulary
+from raytrain_ocr.outputs import check_file
+
+CASES_PRINTED = 20
 
 
 @contextmanager
 def opened(
     source: SourceConfig | str, config: Config, keep_images: bool = True, validation: bool = False
 ) -> Iterator[Dataset]:
+    like = likeness_for(SourceConfig.model_validate(source).path, config)
     with tempfile.TemporaryDirectory() as scratch:
-        yield Dataset(
-            [pack_into(source, config.data, Location.of(scratch), keep_images, validation)]
-        )
+        folder = Location.of(scratch)
+        yield Dataset([pack_into(source, config.data, folder, keep_images, validation, like)])
 
 
 def check_data(path: str, config: Config) -> tuple[dict[str, Any], str]:
     """The findings as values, and in words."""
     with opened(path, config, keep_images=False) as dataset:
-        _, found = _audited(dataset, config)
-        alphabet = Vocabulary.from_labels(dataset.labels(), config.model.tokenizer).tokens
+        model, found = _audited(dataset, config)
+        alphabet = model.vocab.tokens_in(dataset.labels())
         lines = [f"{found.samples:,} samples; {config.model.name} can use {len(found.usable):,}."]
-        lines += [found.describe()] if found.problems else []
+        lines += [found.describe(found.problems, CASES_PRINTED)] if found.problems else []
+        if found.doubts:
+            lines += ["Usable, but worth a look:", found.describe(found.doubts, CASES_PRINTED)]
+        layout = {"direction": model.vocab.direction, "rotate_tall": model.image.turning_ratio}
+        if model.vocab.direction == "rtl":
+            lines.append("Lines are read from right to left.")
+        if ratio := model.image.turning_ratio:
+            lines.append(f"Crops at least {ratio:g} times as tall as wide are turned.")
         for source in config.data.val or ():
             with opened(source, config, keep_images=False, validation=True) as val:
                 repeated = overlap(dataset.whole(), val.whole())
@@ -53,19 +63,21 @@ def check_data(path: str, config: Config) -> tuple[dict[str, Any], str]:
         "samples": found.samples,
         "usable": len(found.usable),
         "problems": dict(found.problems),
+        "doubts": dict(found.doubts),
     }
-    return values | {"cases": found.cases, "alphabet": list(alphabet)}, "\n".join(lines)
+    return values | layout | {"cases": found.cases, "alphabet": list(alphabet)}, "\n".join(lines)
 
 
 def preview_data(path: str, config: Config, count: int, out: Location) -> None:
     """Usable samples after bucketing, augmentation and normalisation, as training has them."""
-    from raytrain_ocr.data.preview import contact_sheet
+    from raytrain_ocr.data.preview import SHEET, contact_sheet
 
+    check_file(out, SHEET)
     chance, tiles = np.random.default_rng(config.seed), []
     with opened(path, config) as dataset:
         model, found = _audited(dataset, config)
         if not len(found.usable):
-            raise InputError(f"No sample is usable.\n{found.describe()}")
+            raise InputError(f"No sample is usable.\n{found.describe(found.problems)}")
         store = ImageStore(dataset, model.image)
         for row in chance.permutation(found.usable)[:count]:
             draws = torch.from_numpy(chance.random((1, DRAWS))).float()
@@ -78,5 +90,6 @@ def preview_data(path: str, config: Config, count: int, out: Location) -> None:
 
 
 def _audited(dataset: Dataset, config: Config) -> tuple[Recognizer, Audit]:
+    config = with_layout(config, find_layout(dataset, [], config.model.tokenizer))
     model = build_model(config.model, vocabulary_of(dataset, config))
-    return model, audit(dataset.whole(), model.vocab, model.image, model.too_long)
+    return model, audit(dataset.whole(), model.vocab, model.image, model.too_long, name_all=True)

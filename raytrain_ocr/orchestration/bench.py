@@ -14,10 +14,13 @@ from raytrain_ocr.orchestration.connection import connected, this_machine
 from raytrain_ocr.orchestration.driver import packs_folder, with_absolute_source
 from raytrain_ocr.orchestration.resources import lay_out
 from raytrain_ocr.orchestration.workers import Job, fit_on_workers
+from raytrain_ocr.outputs import FileKind, check_file
 from raytrain_ocr.training.advice import advise
 from raytrain_ocr.training.bench import bench
 from raytrain_ocr.training.group import Group
 from raytrain_ocr.training.report import Report
+
+TRACE = FileKind("trace", (".json",), lambda content: b'"traceEvents"' in content)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class BenchJob(Job):
 
 
 def bench_here(config: Config, seconds: float, trace: Location | None) -> dict[str, Any]:
+    if trace:
+        check_file(trace, TRACE)
     layout, config = lay_out(config.cluster, [this_machine()]), with_absolute_source(config)
     data, scratch = pack_data(config, packs_folder(config)), Location.of(config.storage) / ".bench"
     job = BenchJob(config, data, scratch, layout, seconds=seconds, trace=trace is not None)

@@ -11,12 +11,13 @@ from types import FrameType
 from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, newest_whole
 from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.data import shards
+from raytrain_ocr.data.packing import delete_pack, outdated_packs
 from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.connection import Connection, node_resources
-from raytrain_ocr.orchestration.identity import with_defaults_of
-from raytrain_ocr.orchestration.lock import locked
+from raytrain_ocr.orchestration.identity import SEARCH, check_folder, with_defaults_of
+from raytrain_ocr.orchestration.lock import is_in_use, locked
 from raytrain_ocr.orchestration.preflight import check_nodes
 from raytrain_ocr.orchestration.resources import Layout, is_small, lay_out
 from raytrain_ocr.orchestration.tracking import Tracker
@@ -54,6 +55,8 @@ def prepared(config: Config, run: Location) -> Iterator[Prepared]:
         )
     # Ray stores what it hands to trials, and they have no use for the password.
     config = with_values(config, {"tracking.uri": uri and redact(uri)})
+    for folder in dict.fromkeys([Location.of(config.storage) / config.name, run]):
+        check_folder(folder)
     with locked(run):
         config = with_defaults_of(run, config)
         newest, _ = newest_whole(run, verify=False)  # The workers check it as they load it.
@@ -63,6 +66,7 @@ def prepared(config: Config, run: Location) -> Iterator[Prepared]:
         else:
             config = with_absolute_source(config)
         data = pack_data(config, packs_folder(config))
+        _remove_outdated_packs(config, data, run)
         steps, parameters, examination = _announce_plan(config, data, bool(newest))
         if newest and newest.progress.step >= steps:  # Then no worker will.
             newest, _ = newest_whole(run)
@@ -77,6 +81,16 @@ def with_absolute_source(config: Config) -> Config:
 
 def packs_folder(config: Config) -> Location:
     return Location.of(config.storage) / ".packs"
+
+
+def _remove_outdated_packs(config: Config, data: PackedData, run: Location) -> None:
+    """Not while another run of the storage is under way, since it may be reading them."""
+    if not (outdated := outdated_packs(packs_folder(config), data.train + data.val)):
+        return
+    runs = (f for top in Location.of(config.storage).folders() for f in (top, top / SEARCH))
+    if not any(is_in_use(other) for other in runs if other != run):
+        for folder in outdated:
+            delete_pack(folder)
 
 
 def _announce_plan(

@@ -9,15 +9,20 @@ from typing import Any
 import yaml
 
 from raytrain_ocr.checkpoint import check_format
-from raytrain_ocr.config import Config, flatten, with_values
-from raytrain_ocr.config.stored import EARLIER_DEFAULTS, stored_config
+from raytrain_ocr.config import Config, config_of, flatten, with_values
+from raytrain_ocr.config.loading import changes_from_preset
+from raytrain_ocr.config.stored import defaults_of, stored_config
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
+from raytrain_ocr.outputs import is_partial
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE = "run.json"
+SEARCH = "search"
+# What stands in a run's folder before its `run.json` does.
+_BEFORE_THE_RECORD = (".lock", ".holder", "lease.json")
 
 # Where and how a run is carried out. The data's files count by what they hold.
 OPERATIONAL = (
@@ -36,6 +41,26 @@ class Resumption:
 
     begun: bool
     may_change: tuple[str, ...] = ()
+
+
+def check_folder(run: Location) -> None:
+    """A run writes and deletes in its folder, so it takes none that holds anything else."""
+    if not _is_ours(run):
+        raise InputError(
+            f"{run} exists already, and is not the folder of a run. Give another name= or storage=."
+        )
+    _record(run)
+
+
+def _is_ours(folder: Location) -> bool:
+    if not folder.is_folder():
+        return not folder.exists()
+    return (folder / FILE).exists() or all(
+        child.name in _BEFORE_THE_RECORD
+        or is_partial(child)
+        or (child.name == SEARCH and _is_ours(child))
+        for child in folder.children()
+    )
 
 
 def claim(run: Location, config: Config, digests: dict[str, str], resumption: Resumption) -> str:
@@ -75,8 +100,9 @@ def with_defaults_of(run: Location, config: Config) -> Config:
     if not stored or stored["began_in"] == FORMAT_VERSION:
         return config
     before, given = flatten(stored_config(stored["config"]).public()), flatten(config.public())
-    today = flatten(Config().public())
-    left = [key for key in EARLIER_DEFAULTS if key in before and given.get(key) == today[key]]
+    today = flatten(config_of({"model": {"name": config.model.name}}).public())
+    changed = [key for key in defaults_of(stored["began_in"]) if key in before and key in given]
+    left = [key for key in changed if given[key] == today[key]]
     if kept := {key: before[key] for key in left if before[key] != given[key]}:
         values = ", ".join(f"{key}={value}" for key, value in kept.items())
         log.info(f"An earlier release began this run, so it keeps {values}.")
@@ -88,17 +114,19 @@ def _record(run: Location) -> dict[str, Any] | None:
         return None
     try:
         stored = json.loads((run / FILE).read())
-    except ValueError:
-        raise InputError(f"{run / FILE} is damaged. Restore it, or use another name=.") from None
-    check_format(stored, FORMAT_VERSION, run)
-    return {"began_in": stored["format_version"]} | stored
+        check_format(stored, FORMAT_VERSION, run)
+        return {"began_in": stored["format_version"], "id": stored["id"]} | stored
+    except (ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{run / FILE} is damaged, or is not that of a run. Restore it, or use another name=."
+        ) from None
 
 
 def under(key: str, sections: tuple[str, ...]) -> bool:
     return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
-def as_yaml(config: Config) -> str:
-    return yaml.safe_dump(
-        config.public(), sort_keys=False, allow_unicode=True, default_flow_style=None
-    )
+def as_yaml(config: Config, brief: bool = False) -> str:
+    """A brief one leaves the preset's own values out, so that its `model.name` can be edited."""
+    values = config.public() | ({"model": changes_from_preset(config.model)} if brief else {})
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)

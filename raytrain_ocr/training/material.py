@@ -1,5 +1,6 @@
 """The data as one kind of model can use it. The next trial in the same process reuses it."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ class Examination:
     audit: Audit
     language: Language
     notes: list[str]
+    own_samples: int  # Of training, without the synthetic lines that are added to them.
+    own_usable: int
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ def material_for(
     model: Recognizer, config: Config, data: PackedData, known: Examination | None = None
 ) -> Material:
     """Raises InputError if the data cannot be trained on."""
-    key = repr((data.train, data.val, data.digests(), config.model, config.data.max_unreadable))
+    key = repr((data.train, data.val, data.digests(), config.model))
     cache_bytes = config.data.cache_gib * 2**30
     if (key, cache_bytes) not in _latest:
         _latest.clear()
@@ -57,27 +60,36 @@ def _examined(
 ) -> Examination:
     found = audit(train, data.vocab, model.image, model.too_long)
     real = train.dataset.real()  # Synthetic lines must not hide that the user's own are unusable.
-    own = int(real[train.rows].sum())
-    if found.problems["unreadable_image"] > config.data.max_unreadable * own:
-        raise InputError(
-            f"Over {config.data.max_unreadable:.0%} of the {own:,} training images are "
-            "unreadable. If their paths start elsewhere, set data.root; to train without them, "
-            f"raise data.max_unreadable.\n{found.describe()}"
-        )
-    if not real[found.usable].any():
-        raise InputError(f"No training sample is usable.\n{found.describe()}")
+    own, own_usable = int(real[train.rows].sum()), int(real[found.usable].sum())
     if data.vocab.tokenizer == "latex" and _is_prose(train.dataset.labels()):
         raise InputError(
             "The labels have spaces but no LaTeX, and the latex tokenizer would drop the spaces. "
             "For text lines, set model.tokenizer=characters."
         )
-    notes = [f"Left out of training:\n{found.describe()}"] if found.problems else []
+    notes = [f"Left out of training:\n{found.describe(found.problems)}"] if found.problems else []
+    if found.doubts:
+        notes.append(f"Trained on, but worth a look:\n{found.describe(found.doubts)}")
+    check_left_out(found, own, own_usable, limit=1)  # A new run has a lower limit too.
     notes += _check_validation(model, train, val)
 
     counted = isinstance(config.model, SvtrConfig) and config.model.ngram
     texts = [*train.distinct_labels(MAX_LABELS_IMITATED), *data.corpus] if counted else []
     language = Language().taught(config.model, texts, data.lexicon, data.vocab)
-    return Examination(key, found, language, notes)
+    return Examination(key, found, language, notes, own, own_usable)
+
+
+def check_left_out(found: Audit, samples: int, usable: int, limit: float) -> None:
+    """One limit covers every reason for leaving samples out."""
+    if usable and (samples - usable) / samples <= limit:
+        return
+    fact, fixes = "No training sample is usable.", []
+    if usable:
+        fact = f"Over {limit:.0%} of the {samples:,} training samples would be left out."
+        share = math.ceil(100 * (samples - usable) / samples) / 100
+        fixes.append(f"To train on the other {usable:,}, set data.max_unreadable={share:g}.")
+    if found.problems["unreadable_image"]:
+        fixes.insert(0, "If the paths of the unreadable images start elsewhere, set data.root.")
+    raise InputError(f"{' '.join([fact, *fixes])}\n{found.describe(found.problems)}")
 
 
 def _is_prose(labels: Iterator[str]) -> bool:
@@ -91,10 +103,10 @@ def _check_validation(model: Recognizer, train: Split, val: Split) -> list[str]:
         raise InputError("data.train has too few images to hold any out. Give data.val.")
     found = audit(val, model.vocab, model.image, model.too_long)
     if found.problems["unreadable_image"] == found.samples:
-        raise InputError(f"No validation image is readable.\n{found.describe()}")
+        raise InputError(f"No validation image is readable.\n{found.describe(found.problems)}")
     notes = []
     if val.dataset is train.dataset:
         notes.append(f"There is no data.val, so {len(val.rows):,} samples are held out for it.")
-    if found.problems:
-        notes.append(f"Hard or impossible to get right in validation:\n{found.describe()}")
+    if hard := found.problems + found.doubts:
+        notes.append(f"Hard or impossible to get right in validation:\n{found.describe(hard)}")
     return notes + describe_overlap(overlap(train, val), val)

@@ -7,6 +7,7 @@ import torch
 from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.joining import Joiner
+from raytrain_ocr.data.layout import with_layout
 from raytrain_ocr.data.loader import Loader
 from raytrain_ocr.data.sampler import Sampler
 from raytrain_ocr.data.splits import PackedData
@@ -14,11 +15,12 @@ from raytrain_ocr.models import build_model
 from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.training.finetune import initialize_from
 from raytrain_ocr.training.group import Group
-from raytrain_ocr.training.material import Examination, Material, material_for
+from raytrain_ocr.training.material import Examination, Material, check_left_out, material_for
 
 
 @dataclass(frozen=True)
 class Plan:
+    config: Config  # With what the data says of the direction and of turning.
     model: Recognizer
     material: Material
     sampler: Sampler
@@ -35,14 +37,18 @@ class Plan:
 
 
 def make_plan(
-    config: Config, data: PackedData, resuming: bool = False, known: Examination | None = None
+    given: Config, data: PackedData, resuming: bool = False, known: Examination | None = None
 ) -> Plan:
     """Raises InputError if the data cannot be trained on."""
-    torch.manual_seed(config.seed)
+    torch.manual_seed(given.seed)
+    config = with_layout(given, data.layout)
     model = build_model(config.model, data.vocab)
     material = material_for(model, config, data, known)
     examination, images = material.examination, material.train
     model.language, found = examination.language, examination.audit
+    if not resuming:  # A run that has begun has the same data, which it was allowed to use.
+        counts = examination.own_samples, examination.own_usable
+        check_left_out(found, *counts, config.data.max_unreadable)
     sampler = Sampler(
         found.usable, images.buckets, images.dataset.weights(), config.train.batch_size, config.seed
     )
@@ -58,6 +64,10 @@ def make_plan(
         f"validate; {steps:,} steps of {sampler.steps_per_epoch:,} an epoch."
     )
     notes = [summary, *examination.notes]
+    if config.model.direction != given.model.direction and data.vocab.direction == "rtl":
+        notes.append("The labels run from right to left, so model.direction is rtl.")
+    if (ratio := model.image.turning_ratio) and given.model.image.rotate_tall == "auto":
+        notes.append(f"There are vertical lines, so model.image.rotate_tall is {ratio:g}.")
     if config.train.init_from and not resuming:
         notes += initialize_from(model, config.model, Checkpoint.find(config.train.init_from))
-    return Plan(model, material, sampler, joiner, steps, parameters, notes)
+    return Plan(config, model, material, sampler, joiner, steps, parameters, notes)

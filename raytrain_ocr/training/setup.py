@@ -58,7 +58,7 @@ def set_up(config: Config, plan: Plan, resumed: Checkpoint | None, group: Group)
         micro = min(group.gather(fits))
     loader = plan.loader(micro, group)
 
-    step = Step(model, config, precision, group)
+    step = Step(model, config.model_copy(update={"model": plan.config.model}), precision, group)
     if resumed:
         step.load_state(resumed.tensors(OPTIMIZER))
     settings = {
@@ -68,6 +68,8 @@ def set_up(config: Config, plan: Plan, resumed: Checkpoint | None, group: Group)
         "threads": torch.get_num_threads(),
         "precision": precision,
         "micro_batch_size": micro,
+        "direction": model.vocab.direction,
+        "rotate_tall": model.image.turning_ratio,
         "cudnn_benchmark": torch.backends.cudnn.benchmark,
     }
     update = AcceleratedStep(step, graphed, notes, watch)

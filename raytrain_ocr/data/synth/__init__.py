@@ -14,7 +14,8 @@ from raytrain_ocr.data.synth import fonts, plain, worn
 from raytrain_ocr.data.synth.texts import Writer
 from raytrain_ocr.data.synth.typesetting import typeset
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.vocab import Direction
+from raytrain_ocr.unicode_text import is_visible
+from raytrain_ocr.vocab import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def render_lines(
     data: DataConfig,
     dictionary: Sequence[str] | None,
     texts: Sequence[str],
-    direction: Direction = "ltr",
+    vocab: Vocabulary,
 ) -> Iterator[Sample]:
     """Lines like `texts`; without any, strings of the dictionary's entries, or else English."""
     available = fonts.find(["bundled"] if data.synthetic_style == "plain" else data.synthetic_fonts)
@@ -36,22 +37,24 @@ def render_lines(
     _check_coverage(writer.alphabet, available, data)
     log.info(f"Rendering {count:,} lines of text in {len(available):,} fonts.")
     files = [font.file for font in available]
-    render = partial(_rendered, seed, data.synthetic_style, direction, writer, files)
+    render = partial(_rendered, seed, data.synthetic_style, vocab, writer, files)
     chunks = (range(count)[start : start + CHUNK] for start in range(0, count, CHUNK))
     for samples in in_parallel(render, chunks):
         yield from samples
 
 
 def _rendered(
-    seed: int, style: str, direction: Direction, writer: Writer, files: list[Path], indices: range
+    seed: int, style: str, vocab: Vocabulary, writer: Writer, files: list[Path], indices: range
 ) -> list[Sample]:
     """Each line has its own seed, so the result does not depend on the number of processes."""
     available, samples = [font for file in files if (font := fonts.load(file))], []
     for index in indices:
         chance = random.Random(f"{seed}/{index}")
         label, shown, able = _drawable_line(writer, available, chance)
+        direction = vocab.direction_of(shown)
         if style == "plain":
-            image, quality = plain.draw(shown, chance.choice(able), chance), chance.randint(50, 95)
+            image = plain.draw(shown, chance.choice(able), direction, chance)
+            quality = chance.randint(50, 95)
         else:
             font, scene = fonts.choose(able, chance), style == "scene"
             image = worn.draw(typeset(shown, font, direction, chance), chance, scene)
@@ -67,7 +70,7 @@ def _drawable_line(
 ) -> tuple[str, str, list[fonts.Font]]:
     for _ in range(TRIES):
         label, shown = writer.line(chance)
-        if able := fonts.able_to_draw(shown, available):
+        if is_visible(shown) and (able := fonts.able_to_draw(shown, available)):
             return label, shown, able
     raise InputError(
         f"No one font has all the characters of lines such as {label[:40]!r}. Add a folder of "

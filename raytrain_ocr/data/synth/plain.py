@@ -5,11 +5,14 @@ import random
 from PIL import Image, ImageDraw
 
 from raytrain_ocr.data.synth.fonts import Font
+from raytrain_ocr.data.synth.typesetting import is_shaped
+from raytrain_ocr.unicode_text import Direction
 
 
-def draw(text: str, font: Font, chance: random.Random) -> Image.Image:
-    face = font.at(chance.randint(20, 30))
-    left, top, right, bottom = face.getbbox(text)
+def draw(text: str, font: Font, direction: Direction, chance: random.Random) -> Image.Image:
+    shaping = direction if is_shaped(text, direction) else None
+    face = font.at(chance.randint(20, 30), shaped=bool(shaping))
+    left, top, right, bottom = face.getbbox(text, direction=shaping)
     # Detectors crop to the ink or to the line's height; the model should know both.
     if chance.random() < 0.5:
         _, line_top, _, line_bottom = face.getbbox("Ay")
@@ -18,5 +21,7 @@ def draw(text: str, font: Font, chance: random.Random) -> Image.Image:
     size = (int(right - left) + sum(margins[:2]), int(bottom - top) + sum(margins[2:]))
     image = Image.new("L", size, chance.randint(170, 255))
     corner = (margins[0] - left, margins[2] - top)
-    ImageDraw.Draw(image).text(corner, text, fill=chance.randint(0, 90), font=face)
+    ImageDraw.Draw(image).text(
+        corner, text, fill=chance.randint(0, 90), font=face, direction=shaping
+    )
     return image

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, features
 
 from raytrain_ocr.data.synth.fonts import Font
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.vocab import Direction
+from raytrain_ocr.unicode_text import Direction
 
 Ink = NDArray[np.float32]
 
@@ -19,12 +19,7 @@ HEIGHT, BASELINE = 2 * EM, 42
 
 
 def typeset(text: str, font: Font, direction: Direction, chance: random.Random) -> Ink:
-    if direction == "rtl" or _needs_shaping(text):
-        if not features.check("raqm"):
-            raise InputError(
-                f"Text such as {text[:20]!r} must be shaped, and Pillow finds no FriBiDi to do "
-                "that with. Install it (on Debian, libfribidi0)."
-            )
+    if is_shaped(text, direction):
         return _drawn(text, font, direction)[0]
     glyphs = [_glyph(character, font) for character in text]
     # As a till prints: any font, with each character in the middle of a cell of one width.
@@ -42,6 +37,16 @@ def typeset(text: str, font: Font, direction: Direction, chance: random.Random) 
         np.maximum(under, ink[:, : under.shape[1]], out=under)
         x += advance
     return line
+
+
+def is_shaped(text: str, direction: Direction) -> bool:
+    shaped = direction == "rtl" or _needs_shaping(text)
+    if shaped and not features.check("raqm"):
+        raise InputError(
+            f"Text such as {text[:20]!r} must be shaped, and Pillow finds no FriBiDi to do "
+            "that with. Install it (on Debian, libfribidi0)."
+        )
+    return shaped
 
 
 def _needs_shaping(text: str) -> bool:

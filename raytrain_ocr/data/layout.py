@@ -1,0 +1,57 @@
+"""How the lines of some data run: from which side, and whether down the page."""
+
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from raytrain_ocr.config import Config, flatten, with_values
+from raytrain_ocr.data.dataset import Dataset, Rows
+from raytrain_ocr.unicode_text import main_direction
+
+# Ratios of height to width from which crops may be turned. A lone 1 or I is often above the first.
+TURNING_RATIOS = (1.5, 2.0, 3.0)
+LABELS_SAMPLED = 10_000
+
+
+def find_layout(dataset: Dataset | None, texts: Sequence[str], tokenizer: str) -> dict[str, Any]:
+    """What each `auto` stands for, by dotted key. `texts` are those of synthetic lines."""
+    if tokenizer == "latex":  # A tall formula is a fraction or a matrix.
+        return {"model.direction": "ltr", "model.image.rotate_tall": None}
+    labels = dataset.whole().distinct_labels(LABELS_SAMPLED) if dataset else []
+    return {
+        "model.direction": main_direction(labels or texts[:LABELS_SAMPLED]),
+        "model.image.rotate_tall": _turning_ratio(dataset) if dataset else None,
+    }
+
+
+def with_layout(config: Config, layout: dict[str, Any]) -> Config:
+    given = flatten(config.model.model_dump(), "model.")
+    return with_values(config, {k: value for k, value in layout.items() if given[k] == "auto"})
+
+
+def tallness(dataset: Dataset) -> np.ndarray:
+    return dataset.column("height") / np.maximum(dataset.column("width"), 1)
+
+
+def vertical_lines(dataset: Dataset) -> Rows:
+    """The crops that are too tall for their labels to run across them."""
+    ratios = tallness(dataset)
+    tall = np.flatnonzero(ratios >= TURNING_RATIOS[0])
+    return tall[[_is_vertical(dataset.value("label", row), ratios[row]) for row in tall.tolist()]]
+
+
+def _is_vertical(label: str, ratio: float) -> bool:
+    letters = [c for c in label.strip() if not unicodedata.combining(c)]
+    # Two narrow letters, such as 11, stand side by side in a fairly tall crop.
+    narrow = all(unicodedata.east_asian_width(c) not in "WF" for c in letters)
+    return len(letters) > 2 or (len(letters) == 2 and (ratio >= 2 or not narrow))
+
+
+def _turning_ratio(dataset: Dataset) -> float | None:
+    """The one that turns the most vertical lines and the fewest upright crops, if any helps."""
+    ratios, gains = tallness(dataset), np.full(len(dataset), -1)
+    gains[vertical_lines(dataset)] = 1
+    best = max(TURNING_RATIOS, key=lambda ratio: gains[ratios >= ratio].sum())
+    return best if gains[ratios >= best].sum() > 0 else None

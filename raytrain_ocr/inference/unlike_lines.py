@@ -1,0 +1,55 @@
+"""Tells when an image is nothing like what a model was trained on, so that its text is nonsense."""
+
+import cv2
+import numpy as np
+
+from raytrain_ocr.config import ImageConfig
+from raytrain_ocr.data.images import Pixels
+
+MOST_SQUEEZED = 2.5  # A model still reads a line at half of its width.
+TALLEST_UPRIGHT = 4.0  # As height over width. A lone 1 is less.
+FEWEST_ROWS = 3  # A crop may cut into the lines above and below it, but they are not whole.
+LOWEST_ROW = 6  # In pixels.
+
+
+def describe_misfit(pixels: Pixels, image: ImageConfig, formulas: bool) -> str | None:
+    """Completes "the image ...", or is None for an ordinary line."""
+    height, width = pixels.shape[:2]
+    size = f"is {width}×{height} pixels"
+    turned = image.turning_ratio and height >= image.turning_ratio * width
+    across, along = (width, height) if turned else (height, width)
+    if image.fit == "keep":
+        shrinking = min(max(across / h, along * image.widen / w) for h, w in image.sizes)
+        if shrinking * image.scale > MOST_SQUEEZED:
+            return f"{size}, far larger than any that the model was trained on. Crop or shrink it"
+    elif along * image.widen / across > MOST_SQUEEZED * max(w / h for h, w in image.sizes):
+        return f"{size}, far wider than any that the model was trained on. Cut it into pieces"
+    if formulas:
+        return None
+    if across > TALLEST_UPRIGHT * along:
+        return f"{size}, and the model was not trained on vertical lines"
+    if (rows := _rows_of_text(np.rot90(pixels) if turned else pixels)) >= FEWEST_ROWS or (
+        turned and (rows := _rows_of_text(pixels)) >= FEWEST_ROWS and _is_page(pixels, rows)
+    ):
+        return f"seems to hold {rows} lines of text, and the model reads one. Crop each line"
+    return None
+
+
+def _is_page(pixels: Pixels, rows: int) -> bool:
+    """The characters of a vertical line are rows too, but each is about as high as it is wide."""
+    return pixels.shape[1] > 3 * pixels.shape[0] / rows
+
+
+def _rows_of_text(pixels: Pixels) -> int:
+    """Bands of many edges, parted by nearly blank paper, that the image's border does not cut."""
+    if len(pixels) < 2 * FEWEST_ROWS * LOWEST_ROW:
+        return 1
+    grey = np.ascontiguousarray(pixels[..., pixels.shape[2] // 2])
+    _, ink = cv2.threshold(grey, 0, 1, cv2.THRESH_BINARY | cv2.THRESH_OTSU)
+    edges = np.count_nonzero(ink[:, 1:] != ink[:, :-1], axis=1)
+    # A page's margins and the rules of a table add the same few edges to every row.
+    paper, text = np.percentile(edges, [5, 90])
+    inked = edges > paper + max((text - paper) / 6, 4)
+    steps = np.flatnonzero(np.diff(inked, prepend=False, append=False)).reshape(-1, 2)
+    whole = (steps[:, 0] > 0) & (steps[:, 1] < len(inked))
+    return int((whole & (steps[:, 1] - steps[:, 0] >= LOWEST_ROW)).sum())

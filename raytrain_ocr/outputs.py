@@ -1,0 +1,73 @@
+"""One rule for what a command writes: it appears whole, and never over something that is not ours.
+
+`Location.write` writes each file under another name and renames it. The checks here come before
+any work begins.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import PARTIAL, Location
+
+UNFINISHED = ".raytrain-ocr-unfinished"
+
+
+@dataclass(frozen=True)
+class FileKind:
+    name: str
+    suffixes: tuple[str, ...]
+    is_ours: Callable[[bytes], bool]  # Whether an earlier command wrote a file with this content.
+
+
+def check_file(file: Location, kind: FileKind) -> None:
+    """A slip of the hand must not cost the labels."""
+    if not file.name.lower().endswith(kind.suffixes) or file.is_folder():
+        raise InputError(
+            f"The {kind.name} {file} must be a file whose name ends in {kind.suffixes[0]}."
+        )
+    if file.exists() and (content := file.read()) and not kind.is_ours(content):
+        raise InputError(
+            f"{file} exists already, and is not an earlier {kind.name}. Give another name."
+        )
+
+
+@contextmanager
+def new_folder(folder: Location, pattern: str) -> Iterator[None]:
+    """A folder to fill with files whose relative paths match `pattern`.
+
+    Neither an S3 folder nor a mount point can be renamed into place, so a marker says that the
+    folder is unfinished. The same command again clears what a killed one has left.
+    """
+    marker, existed = folder / UNFINISHED, folder.exists()
+    ours = re.compile(rf"{pattern}|(.*/)?{re.escape(PARTIAL)}\w+|{re.escape(UNFINISHED)}")
+
+    def clear() -> None:
+        for name in filter(ours.fullmatch, folder.walk()):
+            if name != UNFINISHED:
+                (folder / name).delete()
+        for child in folder.folders():
+            if not child.walk():
+                child.delete()
+
+    if marker.exists() and all(map(ours.fullmatch, folder.walk())):
+        clear()
+    elif existed and not (folder.is_folder() and all(map(is_partial, folder.children()))):
+        raise InputError(f"{folder} exists already. Give a new folder.")
+    marker.write(b"")
+    try:
+        yield
+    except BaseException:
+        clear()
+        marker.delete()
+        if not existed and not folder.children():
+            folder.delete()
+        raise
+    marker.delete()
+
+
+def is_partial(file: Location) -> bool:
+    """Whether it is a write that was cut off before its rename."""
+    return file.name.startswith(PARTIAL)
