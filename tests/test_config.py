@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 from raytrain_ocr import InputError, load_config
 from raytrain_ocr.config import flatten, with_values
@@ -102,3 +103,24 @@ def test_the_reference_lists_every_key():
     configs = [load_config({"model": {"name": name}}) for name in PRESETS]
     keys = {key for config in configs for key in flatten(config.model_dump())}
     assert {key for key in keys if f"`{key}`" not in reference} == set()
+
+
+@pytest.mark.parametrize("name", ["svtrv2-base", "svtr-tiny", "vit"])
+def test_naming_another_model_gives_that_model(tmp_path, name):
+    """A run's files pin every dimension. Of the user's own changes, those of the task stay."""
+    own = {"name": "svtrv2-nano", "out_dim": 160, "beam": 3, "image": {"widen": 0.75}}
+    text = yaml.safe_dump(load_config({"model": own}).public())
+    wanted = load_config({"model": {"name": name, "beam": 3, "image": {"widen": 0.75}}}).model
+    assert from_text(tmp_path, text, [f"model.name={name}"]).model == wanted
+    assert from_text(tmp_path, text, [f"model={{name: {name}}}"]).model == wanted
+    assert with_values(load_config({"model": own}), {"model.name": name}).model == wanted
+    assert from_text(tmp_path, text, ["model.name=svtrv2-nano"]).model.out_dim == 160
+
+
+def test_new_runs_default_to_what_the_recipes_use():
+    recipe = load_config(Path(__file__).parents[1] / "experiments/formulas.yaml")
+    plain = load_config({"model": {"name": "vit-hybrid"}})
+    assert (plain.optim.name, plain.model.ctc_weight) == (
+        recipe.optim.name,
+        recipe.model.ctc_weight,
+    )

@@ -44,3 +44,30 @@ def test_a_stored_trial_opens():
         "finished",
         0,
     )
+
+
+def test_the_environments_defaults_never_reach_a_stored_model(monkeypatch):
+    monkeypatch.setenv("RAYTRAIN_OCR_DEFAULTS", "model.ngram=4 model.guidance=1")
+    assert Reader(STORED / "v1/runs/vit").evaluate(STORED / "v1/shards")["accuracy"] == 1
+    assert Reader(STORED / "v1/runs/svtr").config.model.ngram == 0
+
+
+@pytest.mark.parametrize("model", ["v1/runs/svtr", "v2/runs/svtr", "v2/svtr.onnx"])
+def test_a_stored_model_keeps_its_own_rules_for_text(model):
+    reader = Reader(STORED / model)
+    assert reader.model.vocab.split("e\u0301\u00a0") == ["e", "\u0301", "\u00a0"]
+    assert not reader.config.model.bidi
+
+
+@pytest.mark.parametrize(("version", "family"), [("v1", "vit"), ("v2", "svtr")])
+def test_a_stored_run_keeps_the_defaults_that_its_command_left_unsaid(tmp_path, version, family):
+    record = json.loads((STORED / version / "runs" / family / "run.json").read_text())
+    record["config"]["optim"]["name"] = "adamw"
+    if family == "vit":
+        record["config"]["model"]["ctc_weight"] = 0
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    given = load_config({"model": {"name": record["config"]["model"]["name"]}})
+    kept = with_defaults_of(Location.of(tmp_path), given)
+    assert (kept.optim.name, getattr(kept.model, "ctc_weight", 0)) == ("adamw", 0)
+    assert (kept.model.direction, kept.model.image.rotate_tall) == ("ltr", None)
+    assert (kept.model.bidi, kept.model.normalize_labels) == (False, False)

@@ -8,8 +8,9 @@ from raytrain_ocr.data.images import Pixels
 
 MOST_SQUEEZED = 2.5  # A model still reads a line at half of its width.
 TALLEST_UPRIGHT = 4.0  # As height over width. A lone 1 is less.
+FEWEST_EDGES = 16
 FEWEST_ROWS = 3  # A crop may cut into the lines above and below it, but they are not whole.
-LOWEST_ROW = 6  # In pixels.
+LOWEST_ROW, LOWEST_PAGE = 6, 64  # In pixels.
 
 
 def describe_misfit(pixels: Pixels, image: ImageConfig, formulas: bool) -> str | None:
@@ -28,21 +29,14 @@ def describe_misfit(pixels: Pixels, image: ImageConfig, formulas: bool) -> str |
         return None
     if across > TALLEST_UPRIGHT * along:
         return f"{size}, and the model was not trained on vertical lines"
-    if (rows := _rows_of_text(np.rot90(pixels) if turned else pixels)) >= FEWEST_ROWS or (
-        turned and (rows := _rows_of_text(pixels)) >= FEWEST_ROWS and _is_page(pixels, rows)
-    ):
+    if (rows := _rows_of_text(pixels)) >= FEWEST_ROWS:
         return f"seems to hold {rows} lines of text, and the model reads one. Crop each line"
     return None
 
 
-def _is_page(pixels: Pixels, rows: int) -> bool:
-    """The characters of a vertical line are rows too, but each is about as high as it is wide."""
-    return pixels.shape[1] > 3 * pixels.shape[0] / rows
-
-
 def _rows_of_text(pixels: Pixels) -> int:
     """Bands of many edges, parted by nearly blank paper, that the image's border does not cut."""
-    if len(pixels) < 2 * FEWEST_ROWS * LOWEST_ROW:
+    if len(pixels) < LOWEST_PAGE:
         return 1
     grey = np.ascontiguousarray(pixels[..., pixels.shape[2] // 2])
     _, ink = cv2.threshold(grey, 0, 1, cv2.THRESH_BINARY | cv2.THRESH_OTSU)
@@ -51,5 +45,11 @@ def _rows_of_text(pixels: Pixels) -> int:
     paper, text = np.percentile(edges, [5, 90])
     inked = edges > paper + max((text - paper) / 6, 4)
     steps = np.flatnonzero(np.diff(inked, prepend=False, append=False)).reshape(-1, 2)
-    whole = (steps[:, 0] > 0) & (steps[:, 1] < len(inked))
-    return int((whole & (steps[:, 1] - steps[:, 0] >= LOWEST_ROW)).sum())
+    return sum(
+        # A line crosses more strokes than a bar of one large letter, or one character, does.
+        top > 0
+        and bottom < len(inked)
+        and bottom - top >= LOWEST_ROW
+        and edges[top:bottom].mean() >= FEWEST_EDGES
+        for top, bottom in steps.tolist()
+    )

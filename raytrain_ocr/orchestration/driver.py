@@ -66,8 +66,8 @@ def prepared(config: Config, run: Location) -> Iterator[Prepared]:
         else:
             config = with_absolute_source(config)
         data = pack_data(config, packs_folder(config))
-        _remove_outdated_packs(config, data, run)
         steps, parameters, examination = _announce_plan(config, data, bool(newest))
+        _remove_outdated_packs(config, data, run)  # Only now that the new ones have proved usable.
         if newest and newest.progress.step >= steps:  # Then no worker will.
             newest, _ = newest_whole(run)
         yield Prepared(config, data, steps, parameters, examination, newest)

@@ -1,11 +1,13 @@
 """The experiment and cluster files that `init` hands to a new project."""
 
 import json
+import os
 import re
 from importlib.metadata import files
 from pathlib import Path
 
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.version import PACKAGE
 
 FOLDERS = ("experiments", "cluster")
@@ -20,8 +22,10 @@ def write_starter(target: Path) -> dict[Path, bool]:
     for source in (file for name in FOLDERS for file in sorted((project / name).glob("*"))):
         if source.is_file():
             file = target / source.relative_to(project)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            written[file] = _create(file, _mounting_installed(source.read_text("utf-8"), project))
+            written[file] = not os.path.lexists(file)
+            if written[file]:
+                text = _mounting_installed(source.read_text("utf-8"), project)
+                Location.of(file).write(text.encode())
     return written
 
 
@@ -42,12 +46,3 @@ def _mounting_installed(text: str, project: Path) -> str:
         lambda found: json.dumps(str(places[found[0]]), ensure_ascii=False),
         text,
     )
-
-
-def _create(file: Path, text: str) -> bool:
-    try:
-        with file.open("x", encoding="utf-8") as new:
-            new.write(text)
-    except FileExistsError:
-        return False
-    return True
