@@ -8,6 +8,7 @@ import os
 import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,11 +27,13 @@ from support import (
 
 from raytrain_ocr import InputError, Reader, RunError, checkpoint
 from raytrain_ocr.config import OptimConfig, with_values
+from raytrain_ocr.data.loader import Loader
 from raytrain_ocr.training import compiling, loop, memory, validation
 from raytrain_ocr.training.health import Health
 from raytrain_ocr.training.muon import Muon
 from raytrain_ocr.training.optim import learning_rate
 from raytrain_ocr.training.plan import make_plan
+from raytrain_ocr.training.step import Step
 
 every_family = pytest.mark.parametrize("model", FAMILIES.values(), ids=FAMILIES)
 
@@ -48,6 +51,8 @@ def test_the_step_equals_a_plain_pytorch_step(tmp_path, lines, name):
     optimizer = torch.optim.SGD(groups, 0.01, 0.7)
     if name == "adamw":
         optimizer = torch.optim.AdamW(groups, 0.01, (0.7, 0.99))
+    # A key's bias has no gradient but rounding errors, which AdamW scales up to whole steps.
+    exact = [key for key in plain.state_dict() if not key.endswith("qkv.bias")]
     for step in range(4):
         batch = setup.loader.batch(step)
         loss, norm, _ = setup.step(batch, step, 0.01)
@@ -60,6 +65,32 @@ def test_the_step_equals_a_plain_pytorch_step(tmp_path, lines, name):
         torch.testing.assert_close(
             (loss, norm), (plain_loss.detach(), plain_norm), rtol=1e-3, atol=0
         )
+        ours, theirs = (
+            {key: model.state_dict()[key] for key in exact} for model in (setup.step.model, plain)
+        )
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
+
+
+def test_speed_and_the_wait_for_data_are_shares_of_the_wall_time(tmp_path, lines, monkeypatch):
+    """On a clock by which a batch takes 1 s to come, and a step 3 s."""
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    batches, step = Loader.batches, Step.compute
+
+    def slow_batches(*arguments):
+        for batch in batches(*arguments):
+            clock.now += 1
+            yield batch
+
+    def slow_step(*arguments):
+        clock.now += 3
+        return step(*arguments)
+
+    monkeypatch.setattr("raytrain_ocr.training.window.time", clock)
+    monkeypatch.setattr(Loader, "batches", slow_batches)
+    monkeypatch.setattr(Step, "compute", slow_step)
+    *_, last = fitting(small_config(tmp_path, lines))
+    assert last.metrics["train/data_wait_share"] == 0.25
+    assert last.metrics["train/samples_per_second"] == last.metrics["train/samples"] / 16
 
 
 @every_family

@@ -5,16 +5,21 @@ import math
 import os
 import signal
 import time
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest import mock
 
+import command_line
 import pytest
 import ray
 import torch
+import yaml
 from conftest import sane_and_wild
 from mlflow import MlflowClient
 from support import FAMILIES, fitting, folder_of, packed, small_config, weights_at, write_lines
 
-from raytrain_ocr import InputError, Reader, train, tune
+from raytrain_ocr import InputError, Reader, load_config, train, tune
+from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
 from raytrain_ocr.config import with_values
 from raytrain_ocr.orchestration import search, workers
 from raytrain_ocr.orchestration.resources import Layout
@@ -101,15 +106,16 @@ def test_workers_and_accumulation_change_nothing(tmp_path, lines):
     assert_cluster_becomes_idle()
 
 
-def test_a_run_is_interrupted_resumed_on_more_workers_and_recorded(tmp_path, lines):
+def test_a_run_is_interrupted_resumed_on_more_workers_and_recorded(tmp_path, lines, monkeypatch):
     config = small_config(tmp_path, lines, train__steps=120, **EXACT)
 
     def interrupt(name, report):
         if report.step == 4:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    with pytest.raises(KeyboardInterrupt):
-        train(config, interrupt)
+    monkeypatch.setattr("raytrain_ocr.cli.output.live_progress", lambda _: nullcontext(interrupt))
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config.public()))
+    assert "Interrupted" in command_line.run("train", tmp_path / "config.yaml", status=130).stderr
     (interrupted,) = mlflow_runs(tmp_path)[1].values()
     assert (interrupted.info.status, interrupted.data.tags["status"]) == ("KILLED", "interrupted")
 
@@ -132,17 +138,20 @@ def test_a_run_is_interrupted_resumed_on_more_workers_and_recorded(tmp_path, lin
     assert run.data.tags["resolved.workers"] == run.data.tags["resumed_with.cluster.workers"] == "2"
     assert run.data.tags["version.source"]
     assert run.data.metrics["best/cer"] == result.metrics["cer"]
-    assert (
-        run.data.metrics["train/samples_per_second"]
-        > 0
-        <= run.data.metrics["train/data_wait_share"]
+    samples, seconds, speed, waiting = (
+        run.data.metrics[f"train/{name}"]
+        for name in ("samples", "seconds", "samples_per_second", "data_wait_share")
     )
+    assert speed == pytest.approx(samples / seconds)
+    assert 0 < waiting < 1
     assert run.data.metrics["time/steps"] == result.seconds["steps"] > 0
     steps = sorted(point.step for point in client.get_metric_history(run.info.run_id, "train/loss"))
     assert steps == sorted({*range(4, 121, 4), *range(15, 121, 15)})
     path = f"checkpoints/{os.path.basename(result.best_checkpoint)}"
     downloaded = client.download_artifacts(run.info.run_id, path, str(tmp_path))
-    assert Reader(downloaded).evaluate(lines)["cer"] == result.metrics["cer"]
+    torch.testing.assert_close(
+        *(Checkpoint.find(f).tensors(WEIGHTS) for f in (downloaded, result.best_checkpoint))
+    )
 
     assert train(config) == result
     (model,) = client.search_logged_models([run.info.experiment_id])
@@ -205,6 +214,45 @@ def test_a_search_resumes_extends_and_prunes(tmp_path, lines):
     assert set(before) < set(after)
     with pytest.raises(InputError, match=r"train\.steps was 160"):
         tune(with_values(more, {"train.steps": 200}))
+
+
+def test_the_best_score_ever_wins_and_a_finished_search_is_extended(tmp_path, lines, monkeypatch):
+    curves = {"trial-000": [8, 6, 5], "trial-001": [9, 3, 9], "trial-002": [2, 7, 7]}
+
+    class Scripted(Job):
+        def fit_here(self, device):
+            from raytrain_ocr.training.validation import Validator
+
+            scores = [{"cer": n, "accuracy": 0, "samples": 40} for n in curves[self.run.name]]
+            with mock.patch.object(Validator, "_scores", side_effect=scores):
+                yield from super().fit_here(device)
+
+    monkeypatch.setattr(search, "Job", Scripted)
+    config = small_config(
+        tmp_path, lines, tune={"trials": 2, "prune_after": 1, "concurrency": 1},
+        train={"steps": 3, "validate_every": 1},
+    )  # fmt: skip
+    folder = tmp_path / "run/search"
+
+    def assert_winner(result, name, step, error):
+        best = str(folder / name / f"checkpoints/step-{step:08d}")
+        assert (result.best.best_checkpoint, result.best.metrics["cer"]) == (best, error)
+        assert str(Checkpoint.find(folder).folder) == best
+        assert load_config(folder / "best.yaml").optim.lr == result.best.params["optim.lr"]
+        parent = mlflow_runs(tmp_path)[1][result.mlflow_run_id].data
+        assert (parent.tags["best_checkpoint"], parent.metrics["best/cer"]) == (best, error)
+
+    first = tune(config)
+    assert_winner(first, "trial-001", step=2, error=3)
+
+    ran = set()
+    more = tune(with_values(config, {"tune.trials": 3}), lambda name, _: ran.add(name))
+    assert ran == {"trial-002"}
+    assert [trial.metrics["cer"] for trial in more.trials] == [2, 3, 5]
+    assert len({trial.params["optim.lr"] for trial in more.trials}) == 3
+    assert_winner(more, "trial-002", step=1, error=2)
+    assert (more.mlflow_run_id, len(mlflow_runs(tmp_path)[1])) == (first.mlflow_run_id, 4)
+    assert more.best.model_uri not in (None, first.best.model_uri)
 
 
 CUDA_ERROR = (

@@ -103,11 +103,20 @@ def test_the_summary_is_one_file_that_names_the_winner(searched, page):
     assert load_config(yaml.safe_load(page.text_content("#config"))).optim.lr == 0.002
 
 
-def test_the_runs_hold_their_pictures(searched, tmp_path):
+def shows(sheet, image):
+    """Whether one grey image is a part of another, pixel for pixel."""
+    pixels, (width, height) = image.tobytes(), image.size
+    top_rows = re.finditer(b"(?=%s)" % re.escape(pixels[:width]), sheet.tobytes())
+    corners = (divmod(found.start(), sheet.width) for found in top_rows)
+    return any(sheet.crop((x, y, x + width, y + height)).tobytes() == pixels for y, x in corners)
+
+
+def test_the_runs_hold_their_pictures(searched, lines, tmp_path):
     storage, result = searched
     client = mlflow.MlflowClient(f"sqlite:///{storage}/mlflow.db")
     sheet = client.download_artifacts(result.best.mlflow_run_id, "predictions.png", tmp_path)
-    assert Image.open(sheet).convert("L").getextrema()[0] < 50  # It has ink on it.
+    sheet, images = Image.open(sheet).convert("L"), (lines.parent / "images").iterdir()
+    assert sum(shows(sheet, Image.open(image)) for image in images) == 16
     summary = client.download_artifacts(result.mlflow_run_id, "summary.html", tmp_path)
     assert Path(summary).read_bytes() == Path(result.summary).read_bytes()
 
