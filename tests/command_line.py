@@ -16,11 +16,14 @@ def restoring_the_process():
     logger = logging.getLogger("raytrain_ocr")
     logging_before = logger.handlers, logger.propagate, logger.level
     on_sigterm, thresholds = signal.getsignal(signal.SIGTERM), gc.get_threshold()
+    # A shell has its background jobs ignore SIGINT, and the tests may be one.
+    on_sigint = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         yield
     finally:
         logger.handlers, logger.propagate, level = logging_before
         logger.setLevel(level)
+        signal.signal(signal.SIGINT, on_sigint)
         signal.signal(signal.SIGTERM, on_sigterm)
         gc.set_threshold(*thresholds)
 

@@ -6,6 +6,7 @@ from command_line import run
 from test_paddle_weights import write_peer
 
 from raytrain_ocr import Reader, load_config
+from raytrain_ocr.outputs import UNFINISHED
 
 
 def test_config_prints_a_config_of_ours(tmp_path):
@@ -26,6 +27,16 @@ def test_weights_writes_a_checkpoint_and_lists_the_rest(tmp_path, lines):
     assert "Not used: head.gtc_head.decoder.0.mlp.fc1.weight" in printed.splitlines()
     assert Reader(tmp_path / "out").model.vocab.tokens == ("x", "y", "z")
     assert json.loads(run("eval", tmp_path / "out", lines, "--json").stdout)["samples"] == 40
+
+
+def test_weights_clears_what_a_killed_import_left(tmp_path):
+    write_peer(tmp_path, "svtr")
+    (out := tmp_path / "out").mkdir()
+    for name in (UNFINISHED, "model.safetensors"):
+        (out / name).touch()
+    run("import", "weights", tmp_path / "peer.yml", tmp_path / "best.pdparams", out)
+    assert Reader(out).model.vocab.tokens == ("a", "b", "c")
+    assert not (out / UNFINISHED).exists()
 
 
 def test_weights_leaves_another_folder_alone(tmp_path):

@@ -215,9 +215,15 @@ def test_the_channel_order_is_the_decoders(tmp_path, decode, bgr):
     torch.testing.assert_close(logits(imported(tmp_path)[1], images), expected)
 
 
-@pytest.mark.parametrize(("dictionary", "order"), [("arabic_dict.txt", -1), ("dict.txt", 1)])
-def test_text_is_reversed_where_the_peer_reverses_it(tmp_path, dictionary, order):
-    letters = "\u0627\u0628\u062a"
+ARABIC = "\u0627\u0628\u062a"
+
+
+@pytest.mark.parametrize(
+    ("dictionary", "letters", "order"),
+    [("arabic_dict.txt", ARABIC, -1), ("dict.txt", ARABIC, 1), ("dict.txt", "e\u0301\u00a0", 1)],
+    ids=["reversed", "not-reversed", "not-normalised"],
+)
+def test_the_text_is_the_one_that_the_peer_gives(tmp_path, dictionary, letters, order):
     paddle, forward = write_peer(tmp_path, "svtr", dictionary=dictionary, entries=letters)
     pixels = random_images(8, (48, 64), channels=3).pixels
     paddle.state["head.fc.bias"] -= forward(pixels.flip(3)).mean((0, 1)).numpy()  # No favourite.
@@ -227,3 +233,10 @@ def test_text_is_reversed_where_the_peer_reverses_it(tmp_path, dictionary, order
     assert any(text != text[::-1] for text in texts)
     read = imported(tmp_path)[1].read([Image.fromarray(image.numpy()) for image in pixels])
     assert [prediction.text for prediction in read] == [text[::order] for text in texts]
+
+
+def test_a_checkpoint_depends_on_neither_data_nor_the_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYTRAIN_OCR_DEFAULTS", "model.image.channels=1")
+    write_peer(tmp_path, "svtr")
+    model = imported(tmp_path)[1].model.config
+    assert (model.direction, model.image.rotate_tall, model.image.channels) == ("ltr", None, 3)

@@ -5,14 +5,14 @@ import re
 from torch import Tensor
 
 from raytrain_ocr import checkpoint
-from raytrain_ocr.config import SvtrConfig
+from raytrain_ocr.config import Config, SvtrConfig, with_values
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.interop.configs import import_config
 from raytrain_ocr.interop.transforms import reads_bgr
 from raytrain_ocr.interop.unpickle import read_tensors
-from raytrain_ocr.location import Location, require_empty
+from raytrain_ocr.location import Location
 from raytrain_ocr.models import build_model
-from raytrain_ocr.vocab import Vocabulary
+from raytrain_ocr.outputs import new_folder
 
 _CONTEXT_UNITS = {"1": "narrow.0", "2": "narrow.1", "3": "widen", "4": "merge.0", "1x1": "merge.1"}
 # Applied in order to each of the peer's names.
@@ -50,24 +50,38 @@ _DERIVED = re.compile(r"\.mask$|^transform\.tps\.|num_batches_tracked$")
 
 def import_weights(config_file: str, weights: str, out: str, dictionary: str | None) -> list[str]:
     """Writes a checkpoint. Returns the names of the peer's tensors that have no part in it."""
-    imported, file, folder = (
-        import_config(config_file, dictionary),
-        Location.of(weights),
-        Location.of(out),
-    )
-    config, peer = imported.config, imported.peer
+    imported, folder = import_config(config_file, dictionary), Location.of(out)
+    config, peer = _reading_as_the_peer(imported.config), imported.peer
     if not isinstance(config.model, SvtrConfig) or not peer.keys("Architecture."):
         raise peer.error("only the weights of OpenOCR and PaddleOCR can be imported.")
     if imported.tokens is None:
         raise peer.error(f"its dictionary, {config.data.dictionary}, is absent. Give --dictionary.")
-    require_empty(folder)
 
-    model = build_model(
-        config.model, Vocabulary(tuple(imported.tokens), direction=config.model.direction)
-    )
-    own, from_paddle = model.state_dict(), file.name.endswith(".pdparams")
+    with new_folder(folder, "|".join(map(re.escape, (checkpoint.WEIGHTS, checkpoint.MANIFEST)))):
+        model = build_model(config.model, config.model.vocabulary(imported.tokens))
+        own = model.state_dict()
+        unused = _fill(own, Location.of(weights), config.model, reads_bgr(peer))
+        tensors = {checkpoint.WEIGHTS: own}
+        checkpoint.save(folder, config, model.vocab, checkpoint.Progress(), tensors)
+    return unused
+
+
+def _reading_as_the_peer(config: Config) -> Config:
+    """No data will settle an `auto`, and the peers use neither NFC nor Unicode's bidi order."""
+    settled = {
+        "model.direction": "rtl" if config.model.direction == "rtl" else "ltr",
+        "model.image.rotate_tall": config.model.image.turning_ratio,
+        "model.bidi": False,
+        "model.normalize_labels": False,
+    }
+    return with_values(config, settled)
+
+
+def _fill(own: dict[str, Tensor], file: Location, model: SvtrConfig, bgr: bool) -> list[str]:
+    """Copies the peer's weights into `own`, and returns the names of those that are left over."""
+    from_paddle = file.name.endswith(".pdparams")
     stored = {name: t for name, t in read_tensors(file).items() if not _DERIVED.search(name)}
-    their_names = _their_names(list(stored), config.model)
+    their_names = _their_names(list(stored), model)
     theirs = {
         ours: _laid_out(ours, stored[name], from_paddle) for ours, name in their_names.items()
     }
@@ -83,12 +97,11 @@ def import_weights(config_file: str, weights: str, out: str, dictionary: str | N
         "encoder.stem.1",
     ):  # A bias before BatchNorm only shifts its mean.
         own[f"{unit}.1.running_mean"] -= theirs.pop(f"{unit}.0.bias", 0)
-    if reads_bgr(peer):
+    if bgr:
         for name in {"encoder.stem.0.0.weight", "rectifier.convolutions.0.0.weight"} & set(own):
             own[name].copy_(own[name].flip(1))
     if from_paddle:  # Its last dropout scales down at inference, not up in training.
-        own["classifier.weight"] *= 1 - config.model.dropout
-    checkpoint.save(folder, config, model.vocab, checkpoint.Progress(), {checkpoint.WEIGHTS: own})
+        own["classifier.weight"] *= 1 - model.dropout
     return [their_names[name] for name in theirs]
 
 
