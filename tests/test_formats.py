@@ -123,7 +123,7 @@ def test_each_format_however_saved_gives_the_same_samples(folder, name):
     assert read(folder) == CLEAN
 
 
-any_label = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\n"), min_size=1)
+any_label = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\n\ufeff"), min_size=1)
 
 
 @given(
@@ -167,6 +167,7 @@ def test_another_encoding_is_named_and_never_guessed(folder, encoding):
         ("a.txt", "0.png\tone\n\n1.png two\n", "line 3: expected an image path, a tab"),
         ("a.txt", '0.png\t[{"transcription": "a", "points": []}]', "text detection"),
         ("a.txt", "0.png\tone\tchecked\n" * 3, "three columns"),
+        ("a.txt", "Title\n0.png\tone\tchecked\n" + "1.png\ttwo\t\n" * 2, "three columns"),
         ("a.txt", "\n\n", "holds no samples"),
         ("a.csv", "file,text,label\n0.png,a,b\n", "both 'text' and 'label'"),
         ("a.csv", "0.png,Latin,a\n", r"data\.columns"),

@@ -1,6 +1,7 @@
 """Any image file to plain 8-bit pixels: one rule for training, bucketing and prediction."""
 
 import io
+import re
 import warnings
 
 import cv2
@@ -15,7 +16,11 @@ Pixels = NDArray[np.uint8]
 MAX_PIXELS = 40_000_000
 MAX_FILE_BYTES = 128 * 2**20
 CANNOT_OPEN = "cannot be opened"
-SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".pgm", ".ppm")
+BAD_NAME = "has a name that is not valid UTF-8. Rename the file"
+SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".pgm", ".ppm"),
+    *(".jfif", ".jpe", ".jif", ".pjpeg", ".pjp", ".mpo", ".apng", ".dib", ".pbm", ".pnm"),
+)
 # Pillow would hand some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 _JPEG, _NOT_PLAIN = b"\xff\xd8\xff", (b"Exif", b"Orientation", b"Adobe")
@@ -28,7 +33,20 @@ class UnreadableImage(Exception):
     """The message completes "the image ..."."""
 
 
+def is_valid_text(text: str) -> bool:
+    """Python keeps the bytes of a file's name that are not UTF-8 as lone surrogates."""
+    return not re.search(r"[\ud800-\udfff]", text)
+
+
+def printable(name: str) -> str:
+    """With escapes such as `\\xe9` for what is not text."""
+    name = re.sub(r"[\0\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) & 0xFF:02x}", name)
+    return name.encode(errors="backslashreplace").decode()
+
+
 def read_image_file(file: Location) -> bytes:
+    if not is_valid_text(file.uri):
+        raise UnreadableImage(BAD_NAME)
     try:
         info = file.info()
         if not info.is_file:

@@ -11,3 +11,4 @@ class Sample:
     label: str
     line: int | None = None
     image: Location | bytes | None = None  # None until `name` has been looked for.
+    fault: str | None = None  # Why the image is unreadable, if its name alone shows that.

@@ -3,8 +3,17 @@
 from collections.abc import Callable, Iterator
 
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
-from raytrain_ocr.data.formats import containers, folders, json_records, lists, tables
+from raytrain_ocr.data.formats import (
+    containers,
+    folders,
+    json_records,
+    lists,
+    names,
+    predictions,
+    tables,
+)
 from raytrain_ocr.data.formats.detect import detect
+from raytrain_ocr.data.formats.labels import clean_samples
 from raytrain_ocr.data.formats.locate import locate_images
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Sample
@@ -16,13 +25,17 @@ _READERS: dict[str, Callable[[Source], Iterator[Sample]]] = {
     "tab": lists.read_tab,
     "space": lists.read_first_space,
     "icdar": lists.read_icdar,
+    "pylaia": lists.read_pylaia,
+    "predictions": predictions.read_predictions,
     "table": tables.read_table,
+    "unquoted": tables.read_unquoted,
     "json": json_records.read_json,
     "jsonl": json_records.read_json_lines,
     "parquet": containers.read_parquet,
     "lmdb": containers.read_lmdb,
     "pairs": folders.read_pairs,
-    "names": folders.read_names,
+    "names": names.read_names,
+    "id_text": names.read_id_text,
     "numbered": folders.read_numbered,
 }
 
@@ -36,4 +49,4 @@ def open_source(given: SourceConfig, data: DataConfig) -> Source:
 
 def read_samples(source: Source) -> Iterator[Sample]:
     assert source.format is not None, "open_source tells it"
-    return locate_images(_READERS[source.format](source), source)
+    return locate_images(clean_samples(_READERS[source.format](source), source), source)

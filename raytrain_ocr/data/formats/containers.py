@@ -7,12 +7,14 @@ import lmdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raytrain_ocr.data.formats.source import Source, files_below
+from raytrain_ocr.data.formats.listing import files_below
+from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
 _SUFFIXES = {"parquet": ".parquet", "lmdb": "data.mdb"}
+_READ_BYTES = 8 * 2**20
 
 
 def container_files(source: Source) -> list[Location]:
@@ -34,19 +36,21 @@ def read_parquet(source: Source) -> Iterator[Sample]:
     for file in container_files(source):
         try:
             yield from _parquet_rows(source, file)
-        except (pa.ArrowInvalid, OSError) as error:
+        except (pa.ArrowInvalid, OSError, UnicodeError) as error:
             raise InputError(f"{file} is not a whole Parquet file: {error}") from None
 
 
 def _parquet_rows(source: Source, file: Location) -> Iterator[Sample]:
     filesystem, path = file.filesystem
-    table = pq.ParquetFile(path, filesystem=filesystem)
+    # Without a buffer of its own size, Arrow reads a whole group of rows at once.
+    table = pq.ParquetFile(path, filesystem=filesystem, buffer_size=_READ_BYTES, pre_buffer=False)
     image, label = source.columns_of(table.schema_arrow.names)
-    rows = (
-        row
-        for batch in table.iter_batches(256, columns=[image, label])
-        for row in batch.to_pylist()
+    groups = map(table.metadata.row_group, range(table.num_row_groups))
+    row_bytes = max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
+    batches = table.iter_batches(
+        min(256, 1 + _READ_BYTES // (row_bytes or 1)), columns=[image, label]
     )
+    rows = (row for batch in batches for row in batch.to_pylist())
     for number, row in enumerate(rows, start=1):
         name, content, text = f"{file.name}, row {number}", row[image], row[label]
         if not isinstance(text, str | None):

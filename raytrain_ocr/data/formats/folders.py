@@ -1,17 +1,16 @@
-"""Formats in which the images' own names say what their labels are."""
+"""Formats in which an image's name says where its label is."""
 
 import posixpath
 import re
 from collections.abc import Iterator
 
-from raytrain_ocr.data.formats.source import Source, files_below, is_image
+from raytrain_ocr.data.formats.listing import files_below, folders_in, names_in
+from raytrain_ocr.data.formats.source import Source, is_image, stem_of
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
 MATCHING = ".matching.txt"
-# MJSynth's `12_LABEL_345`, `LABEL_345`, and the whole name.
-_NAME_PATTERNS = (r"\d+_([^_]+)_\d+", r"(.+)_\d+", r"(.*)")
 
 
 def read_pairs(source: Source) -> Iterator[Sample]:
@@ -22,10 +21,7 @@ def read_pairs(source: Source) -> Iterator[Sample]:
     unpaired = dict(texts)
 
     def label_in(name: str) -> str:
-        label = source.text(source.place / name).strip("\r\n")
-        if "\n" in label:
-            raise InputError(f"{source.place / name} holds several lines; a label is one.")
-        return label
+        return source.text(source.place / name)
 
     for image in filter(is_image, files):
         stem = posixpath.splitext(image)[0]
@@ -35,29 +31,10 @@ def read_pairs(source: Source) -> Iterator[Sample]:
         yield Sample(
             image, label_in(texts[stem]) if stem in texts else "", image=source.place / image
         )
+    # What an image is follows from its bytes, so one with a strange suffix, or none, is tried too.
+    others = {posixpath.splitext(name)[0]: name for name in files if not name.endswith(".txt")}
     for stem, name in unpaired.items():
-        yield Sample(name, label_in(name), image=source.place / f"{stem}.png")
-
-
-def labels_in_names(images: list[str]) -> list[str]:
-    """By the first pattern that fits every name."""
-    for pattern in map(re.compile, _NAME_PATTERNS):
-        if all(pattern.fullmatch(_stem(name)) for name in images):
-            return [pattern.sub(r"\1", _stem(name), count=1) for name in images]
-    return list(map(_stem, images))
-
-
-def looks_labelled(images: list[str]) -> bool:
-    """`cat_1.png` beside `dog_2.png` does; `img_1.png`, `7.png` and `page_3_crop_0.png` do not."""
-    labels = labels_in_names(images)
-    numbered = labels != list(map(_stem, images))
-    return numbered and len(set(labels)) > 1 and sum("_" in x for x in labels) < len(labels) / 2
-
-
-def read_names(source: Source) -> Iterator[Sample]:
-    images = list(filter(is_image, files_below(source.place)))
-    for name, label in zip(images, labels_in_names(images), strict=True):
-        yield Sample(name, label, image=source.place / name)
+        yield Sample(name, label_in(name), image=source.place / others.get(stem, f"{stem}.png"))
 
 
 def read_numbered(source: Source) -> Iterator[Sample]:
@@ -71,7 +48,7 @@ def read_numbered(source: Source) -> Iterator[Sample]:
             f"Set data.root to the folder of numbered images that {source.place} labels{found}."
         )
     lines = source.text().removesuffix("\n").split("\n")
-    numbers = {f.name: int(_stem(f.name)) for f in folders[0].children() if _is_numbered(f.name)}
+    numbers = {name: int(stem_of(name)) for name in filter(_is_numbered, names_in(folders[0]))}
     # im2latex's `val.matching.txt`, beside `val.formulas.txt`, gives each image's line.
     matching = source.place.parent / f"{source.place.name.split('.')[0]}{MATCHING}"
     if matching.exists():
@@ -79,22 +56,23 @@ def read_numbered(source: Source) -> Iterator[Sample]:
         if unlisted := numbers.keys() - listed.keys():
             raise InputError(f"{folders[0] / min(unlisted)} has no line in {matching}.")
         numbers = listed
+    if unused := sorted({n for n, line in enumerate(lines) if line.strip()} - {*numbers.values()}):
+        source.tell(
+            f"Leaving out the lines of {source.place} that have no image in {folders[0]}: "
+            f"{len(unused):,}, such as {', '.join(f'line {n + 1}' for n in unused[:5])}."
+        )
     for name in sorted(numbers, key=numbers.__getitem__):
         number, image = numbers[name], folders[0] / name
         if number >= len(lines):
             raise InputError(f"{image} has no line in {source.place}, which has {len(lines):,}.")
-        yield Sample(image.name, lines[number].rstrip("\r"), number + 1, image)
+        yield Sample(image.name, lines[number], number + 1, image)
 
 
 def numbered_folders(source: Source) -> list[Location]:
     here = source.place.parent
-    nearby = [source.root] if source.root else [here, *here.folders()]
-    return [folder for folder in nearby if any(_is_numbered(f.name) for f in folder.children())]
+    nearby = [source.root] if source.root else [here, *folders_in(here)]
+    return [folder for folder in nearby if any(map(_is_numbered, names_in(folder)))]
 
 
 def _is_numbered(name: str) -> bool:
-    return is_image(name) and _stem(name).isdecimal()
-
-
-def _stem(name: str) -> str:
-    return posixpath.splitext(posixpath.basename(name))[0]
+    return is_image(name) and stem_of(name).isdecimal()

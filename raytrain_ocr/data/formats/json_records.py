@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from raytrain_ocr.data.formats.source import Source
+from raytrain_ocr.data.formats.label_studio import refuse_pages
+from raytrain_ocr.data.formats.source import Source, is_image
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 
@@ -50,6 +51,7 @@ def _sample(source: Source, record: Any, where: str, line: int | None = None) ->
         image, label = source.columns_of(list(record))
     except InputError as error:
         raise InputError(f"{error} (At {where}.)") from None
+    refuse_pages(source, record, label)
     return Sample(_text(source, record[image], where), _text(source, record[label], where), line)
 
 
@@ -63,6 +65,8 @@ def _parse(source: Source, text: str, first_line: int) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key, value in pairs:
+            if key in values and values[key] == value and is_image(key):
+                source.tell(f"{source.place} gives {key!r} the same label twice. It counts once.")
             if values.setdefault(key, value) != value:
                 raise InputError(f"{source.place} gives {key!r} two values. Keep one.")
         return values

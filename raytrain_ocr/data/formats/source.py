@@ -1,14 +1,22 @@
 """A place that holds labels, and what the user has said of it."""
 
-import os
+import logging
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.images import SUFFIXES
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location, read_text
+
+log = logging.getLogger(__name__)
+
+IMAGE_SUFFIX = f"(?i:{'|'.join(map(re.escape, SUFFIXES))})"
+# A formula may hold a stray CR. Among LFs, one ends a line only if an image's name follows.
+_STRAY_LINE_END = re.compile(rf"\r(?=[^\r\n]*?{IMAGE_SUFFIX})")
 
 # Column names, in lower case and without spaces or punctuation.
 _IMAGE_COLUMNS = {
@@ -42,16 +50,29 @@ class Source:
         )
 
     def text(self, file: Location | None = None) -> str:
-        return read_text(file or self.place, self.encoding, "data.encoding")
+        text = read_text(file or self.place, self.encoding, "data.encoding")
+        return text if "\n" in text.rstrip() else re.sub(r"\r\n?", "\n", text)
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Those that are not blank, by number. Only LF and CRLF end a line."""
-        text = self.text()
-        if "\n" not in text.rstrip() and "\r" in text.strip():
-            raise InputError(f"{self.place} ends its lines with CR alone. Save it with LF or CRLF.")
-        for number, match in enumerate(re.finditer(r"([^\n]*)\n?", text), start=1):
+        """Those that are not blank, by number. Only LF, CRLF and CR end a line."""
+        text = _STRAY_LINE_END.sub("\n", self.text())
+        # Files that were joined keep the byte-order mark of each.
+        for number, match in enumerate(re.finditer(r"\ufeff?([^\n]*)\n?", text), start=1):
             if match[1].strip():
                 yield number, match[1].rstrip("\r")
+
+    def tell(self, message: str, level: int = logging.INFO) -> None:
+        """Only once, however often the source is read."""
+        if message not in self._told:
+            self._told.add(message)
+            log.log(level, message)
+
+    def warn(self, message: str) -> None:
+        self.tell(message, logging.WARNING)
+
+    @cached_property
+    def _told(self) -> set[str]:
+        return set()
 
     def error(self, line: int, problem: str) -> InputError:
         return InputError(f"{self.place}, line {line}: {problem}")
@@ -86,10 +107,12 @@ def is_image(name: str) -> bool:
     return name.strip().lower().endswith(SUFFIXES)
 
 
-def files_below(folder: Location) -> list[str]:
-    """Relative paths, in order, without hidden files."""
-    names = (name for name in folder.walk() if not re.search(r"(^|/)(\.|__MACOSX)", name))
-    return sorted(name.replace(os.sep, "/") for name in names)
+def is_label_column(name: str) -> bool:
+    return _plain(name) in _LABEL_COLUMNS
+
+
+def stem_of(name: str) -> str:
+    return posixpath.splitext(posixpath.basename(name))[0]
 
 
 def _plain(name: str) -> str:

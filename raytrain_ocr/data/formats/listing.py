@@ -1,0 +1,45 @@
+"""What a folder holds. Arrow cannot list a folder in which one name is not UTF-8, so `os` does."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from raytrain_ocr.data.images import is_valid_text
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location
+
+_HIDDEN = re.compile(r"(^|/)(\.|__MACOSX)")
+_SYSTEM_FILE = re.compile(
+    r"(^|/)(\._|\.[^/]*/|__MACOSX|(\.DS_Store|\.git\w+|Thumbs\.db|desktop\.ini)$)"
+)
+
+
+def files_below(folder: Location, hidden: bool = False) -> list[str]:
+    """Relative paths, in order. Even with `hidden`, not the files that systems leave behind."""
+    names = folder.walk() if folder.remote else _walk(folder.uri)
+    unwanted = _SYSTEM_FILE if hidden else _HIDDEN
+    return sorted(name for name in names if not unwanted.search(name))
+
+
+def names_in(folder: Location) -> list[str]:
+    if folder.remote:
+        return [child.name for child in folder.children()]
+    return sorted(os.listdir(folder.uri)) if os.path.isdir(folder.uri) else []
+
+
+def folders_in(folder: Location) -> list[Location]:
+    if folder.remote:
+        return folder.folders()
+    names = sorted(entry.name for entry in os.scandir(folder.uri) if entry.is_dir())
+    return [folder / name for name in names if is_valid_text(name)]
+
+
+def _walk(folder: str, prefix: str = "") -> Iterator[str]:
+    try:
+        for entry in list(os.scandir(folder)):
+            if not entry.is_dir():
+                yield prefix + entry.name
+            elif not entry.name.startswith("."):
+                yield from _walk(entry.path, f"{prefix}{entry.name}/")
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None

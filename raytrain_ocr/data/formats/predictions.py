@@ -1,0 +1,37 @@
+"""What `predict` prints, read back as labels. Its JSON is read like any other."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from raytrain_ocr.data.formats.lists import read_tab
+from raytrain_ocr.data.formats.source import Source
+from raytrain_ocr.data.sample import Sample
+
+# `predict --csv` puts an apostrophe before what a spreadsheet might not take for text. Some
+# spreadsheets drop it on saving, so one that it cannot have added, as in 'tis, is the label's own.
+_GUARD = re.compile(
+    r"\A'(?=['\t\r\n]|\s*[-=+@－＝＋＠]|\s*(true|false)\s*$|.*\d)", re.IGNORECASE | re.DOTALL
+)
+
+
+def read_predictions(source: Source) -> Iterator[Sample]:
+    """`image<TAB>text<TAB>confidence`. A row that was added by hand needs no confidence."""
+    source.tell(f"Reading {source.place} as image, text and confidence, as `predict` prints them.")
+    for sample in read_tab(source):
+        yield Sample(sample.name, sample.label.rsplit("\t", 1)[0], sample.line)
+
+
+def look_like_predictions(lines: Sequence[str]) -> bool:
+    """A spreadsheet drops zeros from the end of a confidence, so not all keep three digits."""
+    scored = [line for line in lines if re.fullmatch(r"[^\t]+\t.*\t[01]([.,]\d+)? *", line)]
+    as_printed = any(re.search(r"[.,]\d{3} *$", line) for line in scored)
+    four_columns = len(scored) > 2 and all(line.count("\t") > 2 for line in scored)
+    return as_printed and len(scored) >= len(lines) / 2 and not four_columns
+
+
+def has_guards(header: Sequence[str]) -> bool:
+    return {"image", "text", "confidence"} <= {name.strip().lower() for name in header}
+
+
+def unguarded(cell: str) -> str:
+    return _GUARD.sub("", cell)

@@ -1,0 +1,50 @@
+"""Tells the titles at the top of a list or table from its first samples."""
+
+import re
+from collections.abc import Sequence
+
+from raytrain_ocr.data.formats.locate import count_nearby
+from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source, is_label_column
+
+# A title, a `sep=` hint and empty rows may stand above the header.
+TOP_ROWS = 20
+
+# What pandas and spreadsheets call columns that have no names: `0,1` and `Column1,Column2`.
+_NUMBERED_COLUMNS = re.compile(r"0\t1|(\D+)[01]\t\1[12]")
+
+
+def count_titles(source: Source, rows: Sequence[tuple[str, str]]) -> int:
+    """Of these rows of a name and a label, how many come before the first that may be a sample."""
+    for index, row in enumerate(rows):
+        if _has_image_suffix(row[0]):
+            if index and _NUMBERED_COLUMNS.fullmatch("\t".join(rows[index - 1])):
+                return index
+            break
+        if source.find_columns(row):
+            return index + 1
+    return next((index for index, row in enumerate(rows) if _may_be_sample(source, *row)), 0)
+
+
+def print_title(source: Source, line: int, cells: Sequence[str]) -> None:
+    shown = ", ".join(repr(cell[:60]) for cell in cells[:8] if cell.strip())
+    if source.find_columns(cells):
+        source.tell(f"{source.place}, line {line}: taking {shown} for the header.")
+    else:
+        source.warn(f"{source.place}, line {line}: skipping {shown} as a title, not a sample.")
+
+
+def _may_be_sample(source: Source, name: str, label: str) -> bool:
+    name, label = name.strip(), label.strip()
+    if _has_image_suffix(name):
+        return True
+    # A title of one cell may end in a file's name, but is seldom a whole path.
+    suffix, folder = re.search(r"\.[A-Za-z]\w*$", name), re.search(r"[A-Za-z][/\\]\S+$", name)
+    if (suffix and folder) or ((suffix or folder) and (label or " " not in name)):
+        return True
+    if label and re.search(r"[/\\\d]", name) and not is_label_column(label):
+        return True
+    return bool(name) and count_nearby(source, [name]) > 0
+
+
+def _has_image_suffix(name: str) -> bool:
+    return bool(re.search(rf"{IMAGE_SUFFIX}\b", name))
