@@ -137,6 +137,8 @@ def test_samples_used_and_named_are_the_rows_given(tmp_path, said):
             with_images(folder, *[name] * exists)
             rows.append((name, label))
             expected.append((label, exists))
+        if not any(label.strip() or exists for label, exists in expected):
+            return  # Nothing here tells a row from a header.
         said.clear()
         try:
             found = rows_of(written(folder, kind, rows))
