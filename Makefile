@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint drill bench-gpu
+.PHONY: install demo test lint drill kills bench-gpu
 
 install: .venv/.installed
 
@@ -34,3 +34,7 @@ $(RAYTRAIN_OCR_PEERS): | install
 # Needs root, sshd, rsync and SeaweedFS; see docs/cluster.md.
 drill: install
 	.ci/sealed $(BIN)/python tests/drill/drill.py $(PARTS)
+
+# Kills each command and runs it again. Needs root.
+kills: install
+	.ci/sealed $(BIN)/python tests/kills.py $(ARGS)
