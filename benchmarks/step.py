@@ -196,7 +196,7 @@ def _plan(config: Config) -> Plan:
 
 def _config(name: str, options: Options) -> Config:
     if name == FORMULAS:
-        model: dict[str, Any] = {"name": "vit", "label_smoothing": 0}
+        model: dict[str, Any] = {"name": "vit", "label_smoothing": 0, "ctc_weight": 0}
         batch, lists = 64 if ON_GPU else 16, options.lists("formulas")
     else:
         work = WORKLOADS[name]
@@ -204,6 +204,7 @@ def _config(name: str, options: Options) -> Config:
         batch, lists = work.gpu_batch if ON_GPU else work.cpu_batch, _noise(name, options)
     size = 2 if options.tiny else batch
     config = {"storage": str(options.scratch), "model": model, "train": {"batch_size": size}}
+    config["optim.name"] = "adamw"  # As the peers train.
     if ON_GPU:  # Fixed, or it would depend on what the rows that are prepared beside it hold.
         config["train.micro_batch_size"] = size
     return load_config(config, [*as_overrides(lists), *options.overrides])

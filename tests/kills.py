@@ -103,6 +103,18 @@ def finish(name, folder):
     return result_of(name, folder), seconds, wrote or 0
 
 
+def kill(name, folder, rng, earliest, latest):
+    """Says how it was killed, or returns None if it had ended by then."""
+    number, moment = rng.choice([signal.SIGKILL] * 3 + [signal.SIGINT]), rng.uniform(earliest, latest)
+    process = start(name, folder)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(moment)
+        return None
+    process.send_signal(number)
+    process.wait(300)
+    return f"{number.name} at {moment:.1f} s"
+
+
 def result_of(name, folder):
     printed = Path(f"{folder}.out").read_text()
     if name in ("train", "tune"):
@@ -169,20 +181,16 @@ def main():
         rng = random.Random(f"{arguments.seed}/{name}")
         wanted, seconds, wrote = finish(name, fresh(name, root / name))
         for number in range(arguments.rounds):
-            folder, kills = fresh(name, root / f"{name}-{number}"), []
-            for _ in range(2):  # The second kill meets what the first has left.
-                signalled = rng.choice([signal.SIGKILL] * 3 + [signal.SIGINT])
-                # Imports are most of a short command, and little can go wrong in them.
-                moment = rng.uniform(rng.choice([0, wrote, wrote]), seconds)
-                process = start(name, folder)
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(moment)
-                if process.poll() is None:
-                    kills.append(f"{signalled.name} at {moment:.1f} s")
-                    process.send_signal(signalled)
-                process.wait(300)
+            folder = root / f"{name}-{number}"
+            # Imports are most of a short command, and little can go wrong in them.
+            earliest, latest = rng.choice([0, wrote, wrote]), seconds
+            while not (first := kill(name, fresh(name, folder), rng, earliest, latest)):
+                shutil.rmtree(folder)  # It ended first, which shows nothing.
+                earliest, latest = 0.8 * earliest, 0.8 * latest
+            # The second kill meets what the first has left.
+            kills = filter(None, [first, kill(name, folder, rng, earliest, latest)])
             assert finish(name, folder)[0] == wanted, f"{folder} differs from {root / name}."
-            print(f"{name} ({seconds:.1f} s): right after {', '.join(kills) or 'no kill'}.", flush=True)
+            print(f"{name} ({seconds:.1f} s): right after {' and '.join(kills)}.", flush=True)
 
 
 if __name__ == "__main__":

@@ -146,7 +146,7 @@ class Reader:
             raise InputError(f"There is no protocol {protocol}. Use one of {', '.join(PROTOCOLS)}.")
         if protocol != "strict" and self.model.vocab.tokenizer == "latex":
             raise InputError(f"The protocol {protocol} is for text. Formulas are scored strictly.")
-        return PROTOCOLS[protocol]
+        return lambda text: PROTOCOLS[protocol](self.model.vocab.clean(text))
 
     def _decoded(
         self, images: Iterable[ImageLike], readings: list[Reading], raises: bool

@@ -45,6 +45,9 @@ def check_data(path: str, config: Config) -> tuple[dict[str, Any], str]:
         alphabet = model.vocab.tokens_in(dataset.labels())
         lines = [f"{found.samples:,} samples; {config.model.name} can use {len(found.usable):,}."]
         lines += [found.describe(found.problems, CASES_PRINTED)] if found.problems else []
+        if found.problems.total() / found.samples > config.data.max_unreadable:
+            limit = f"data.max_unreadable, {config.data.max_unreadable:g}"
+            lines.append(f"More are left out than training allows ({limit}).")
         if found.doubts:
             lines += ["Usable, but worth a look:", found.describe(found.doubts, CASES_PRINTED)]
         layout = {"direction": model.vocab.direction, "rotate_tall": model.image.turning_ratio}
