@@ -3,6 +3,17 @@
 import os
 import traceback
 
+# Of the modules that MLflow imports only for some stores, those whose package has another name.
+_PACKAGES = {
+    "psycopg": "'psycopg[binary]'",
+    "psycopg2": "psycopg2-binary",
+    "mysqldb": "mysqlclient",
+    "mysqlconnector": "mysql-connector-python",
+    "botocore": "boto3",
+    "google": "google-cloud-storage",
+    "azure": "azure-storage-blob azure-identity",
+}
+
 
 class InputError(Exception):
     """A mistake in the config or the data. The message names the place and the fix."""
@@ -14,6 +25,12 @@ class RunError(Exception):
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+def missing_package(module: str) -> str:
+    """The end of a sentence whose subject needs the module."""
+    name = module.partition(".")[0]
+    return f"needs a package that is not installed. Run: pip install {_PACKAGES.get(name, name)}"
 
 
 def describe(error: BaseException) -> str:

@@ -5,7 +5,8 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import TypeVar
 from pyarrow import fs
 
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.uris import without_credentials
 
 T = TypeVar("T")
 
@@ -26,6 +28,8 @@ _PASSING_ERROR = re.compile(
     r"AWS Error (NETWORK_CONNECTION|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|SLOW_DOWN|THROTTLING"
     r"|REQUEST_TIMEOUT|UNKNOWN \(HTTP status (408|429|500|502|503|504)\))"
 )
+_OTHER_REGION = re.compile(r"the bucket is located in '([\w-]+)'")
+_guards: list[tuple[str, Callable[[], None]]] = []
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Location:
 
     @classmethod
     def of(cls, place: str | os.PathLike[str]) -> "Location":
-        text = os.fspath(place)
+        text = without_credentials(os.fspath(place))
         if text.startswith(S3):
             return cls(text.rstrip("/"))
         if "://" in text:
@@ -48,7 +52,9 @@ class Location:
         return self.uri
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(name if name.startswith(S3) else os.path.join(self.uri, name))
+        if name.startswith(S3):
+            return Location(without_credentials(name))
+        return Location(os.path.join(self.uri, name))
 
     @property
     def remote(self) -> bool:
@@ -110,7 +116,7 @@ class Location:
 
     def write(self, data: bytes) -> None:
         if self.remote:
-            self._call(lambda system: _upload(system, self._key, data))
+            self._change(lambda system: _upload(system, self._key, data))
             return
         partial = self._partial().local
         partial.parent.mkdir(parents=True, exist_ok=True)
@@ -139,11 +145,11 @@ class Location:
 
     def delete(self) -> None:
         if self.is_folder() and self.remote:
-            self._call(lambda system: system.delete_dir(self._key))
+            self._change(lambda system: system.delete_dir(self._key))
         elif self.is_folder():
             shutil.rmtree(self.local, ignore_errors=True)
         elif self.exists():
-            self._call(lambda system: system.delete_file(self._key))
+            self._change(lambda system: system.delete_file(self._key))
 
     def _entries(self, recursive: bool = False) -> list[fs.FileInfo]:
         selector = fs.FileSelector(self._key, allow_not_found=True, recursive=recursive)
@@ -152,6 +158,16 @@ class Location:
 
     def _partial(self) -> "Location":
         return self.parent / f"{PARTIAL}{uuid.uuid4().hex}"
+
+    def _change(self, action: Callable[[fs.FileSystem], None]) -> None:
+        def checked(system: fs.FileSystem) -> None:
+            """Each attempt checks anew, since an outage may outlast a lease."""
+            for folder, check in _guards.copy():
+                if f"{self.uri}/".startswith(f"{folder}/"):
+                    check()
+            action(system)
+
+        self._call(checked)
 
     def _call(self, action: Callable[[fs.FileSystem], T]) -> T:
         """Waits out an S3 outage, but only once S3 has answered: a wrong address fails at once."""
@@ -167,16 +183,32 @@ class Location:
                 time.sleep(2)
 
 
+@contextmanager
+def guarded(folder: Location, check: Callable[[], None]) -> Iterator[None]:
+    """Calls `check`, which may raise, before this process changes anything in a folder on S3."""
+    _guards.append(guard := (folder.uri, check))
+    try:
+        yield
+    finally:
+        _guards.remove(guard)
+
+
 @cache
 def _bucket(name: str) -> fs.FileSystem:
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    system = fs.S3FileSystem(
-        region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(name)),
-        endpoint_override=endpoint,
-    )
-    if system.get_file_info(name).type == fs.FileType.NotFound:
-        raise InputError(f"The bucket {S3}{name} does not exist. Create it, or mend its name.")
+    if not endpoint:
+        with suppress(OSError):  # A private network may reach no region but its own.
+            region = fs.resolve_s3_region(name)
+    system = fs.S3FileSystem(region=region, endpoint_override=endpoint)
+    try:
+        if system.get_file_info(name).type == fs.FileType.NotFound:
+            raise InputError(f"The bucket {S3}{name} does not exist. Create it, or fix its name.")
+    except OSError as error:
+        if other := _OTHER_REGION.search(str(error)):
+            return fs.S3FileSystem(region=other[1], endpoint_override=endpoint)
+        if "ACCESS_DENIED" not in str(error):  # A policy for one prefix denies this question.
+            raise
     return system
 
 

@@ -9,12 +9,17 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
 INDEX = ".run-ids"
+ATTEMPT = "~"  # In the key of a run, before the number of any attempt but the first.
 _THIS_MACHINE = "~/.raytrain_ocr"
 
 
-def note_run_id(run_id: str, run: Location, storage: Location) -> None:
+def note_run_id(run_id: str, run: Location, storage: Location, key: str) -> None:
     """The storage's note survives a move, and the machine's serves every working directory."""
-    (run / INDEX / run_id).write(b"")
+    for note in (run / INDEX).children():
+        # An empty note is of a first attempt. An earlier attempt's id must not find these weights.
+        if (note.read().decode() or key.partition(ATTEMPT)[0]) != key:
+            note.delete()
+    (run / INDEX / run_id).write(key.encode())
     (storage / INDEX / run_id).write(os.fsencode(os.path.relpath(run.uri, storage.uri)))
     with suppress(OSError):  # A container may have no home to write in.
         (Location.of(_THIS_MACHINE) / INDEX / run_id).write(os.fsencode(run.uri))

@@ -1,45 +1,189 @@
-"""Arrow's real S3 client, against a server on loopback that has bad moments."""
+"""Arrow's real S3 client, against a server on loopback."""
 
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import json
+import shutil
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import s3_mock
+from mlflow import MlflowClient
 from pyarrow import fs
+from support import packed, small_config
 
-from raytrain_ocr import location
+from raytrain_ocr import InputError, RunError, location
 from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration import lock
+from raytrain_ocr.orchestration.identity import Resumption, claim
+from raytrain_ocr.orchestration.lock import locked
+from raytrain_ocr.orchestration.resources import Layout
+from raytrain_ocr.orchestration.tracking import Tracker
+from raytrain_ocr.orchestration.ui import close_abandoned_runs
+from raytrain_ocr.orchestration.workers import Job
+
+STORAGE = Location("s3://bucket/team/runs")
+RUN, LEASE = STORAGE / "run", "team/runs/run/lease.json"
 
 
 @pytest.fixture
-def statuses(monkeypatch):
-    """What the server answers next. After those, it has every object."""
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    waiting = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(waiting.pop(0) if waiting else 200)
-            self.send_header("Content-Length", "0")
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        system = fs.S3FileSystem(
-            anonymous=True,
-            region="us-east-1",
-            endpoint_override=f"http://127.0.0.1:{server.server_port}",
-            retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=1),
-        )
-        monkeypatch.setattr(location, "_bucket", lambda name: system)
-        monkeypatch.setattr(location, "time", SimpleNamespace(monotonic=float, sleep=float))
-        yield waiting
-        server.shutdown()
+def s3(monkeypatch, tmp_path):
+    once = fs.AwsStandardS3RetryStrategy(max_attempts=1)
+    monkeypatch.setattr(fs, "S3FileSystem", partial(fs.S3FileSystem, retry_strategy=once))
+    monkeypatch.setattr(location, "time", SimpleNamespace(monotonic=float, sleep=float))
+    monkeypatch.setattr(lock, "time", SimpleNamespace(time=time.time, sleep=float))
+    with s3_mock.serving() as server:
+        for name, value in {
+            "HOME": str(tmp_path / "head"),
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_ENDPOINT_URL_S3": f"http://127.0.0.1:{server.server_port}",
+            "AWS_REGION": "us-east-1",
+            "AWS_ACCESS_KEY_ID": "key",
+            "AWS_SECRET_ACCESS_KEY": "secret",
+        }.items():
+            monkeypatch.setenv(name, value)
+        location._bucket.cache_clear()
+        yield server
+        location._bucket.cache_clear()
 
 
-def test_an_outage_is_waited_out_and_a_refusal_is_not(statuses):
-    statuses += [500, 502, 503, 504, 429, 408]
-    assert Location.of("s3://bucket/file").exists()
-    statuses.append(403)
+def take_over(s3):
+    s3.objects[LEASE] = json.dumps({"holder": "other", "until": time.time() + 60}).encode()
+    return s3.objects[LEASE]
+
+
+def test_an_outage_is_waited_out_and_a_refusal_is_not(s3):
+    (RUN / "file").write(b"")
+    s3.statuses += [500, 502, 503, 504, 429, 408]
+    assert (RUN / "file").exists()
+    s3.statuses.append(403)
     with pytest.raises(OSError, match="ACCESS_DENIED"):
-        Location.of("s3://bucket/file").exists()
+        (RUN / "file").exists()
+
+
+def test_a_policy_for_one_prefix_is_enough(s3):
+    s3.only_prefix = "team/runs/"
+    with locked(RUN):
+        (RUN / "folder/file").write(b"text")
+        assert (STORAGE.folders(), (RUN / "folder/file").read()) == ([RUN], b"text")
+        (RUN / "folder").delete()
+    with pytest.raises(InputError, match="does not exist"):
+        Location.of("s3://other/file").exists()
+
+
+def test_ray_can_keep_its_files_under_a_policy_for_one_prefix(s3):
+    from raytrain_ocr.orchestration.ray_files import ray_storage
+
+    s3.only_prefix = "team/runs/"
+    filesystem, path = ray_storage(RUN)
+    filesystem.create_dir(path)
+    filesystem.open_output_stream(f"{path}/marker").close()
+    assert (RUN / "ray/marker").exists()
+
+
+def test_the_region_that_a_server_names_beats_the_environment(s3):
+    s3.region = "eu-north-1"
+    (RUN / "file").write(b"text")
+    assert s3.objects == {"team/runs/run/file": b"text"}
+
+
+def test_the_region_of_a_bucket_on_aws_beats_the_environment(s3, monkeypatch):
+    s3.region, connect = "eu-north-1", fs.S3FileSystem
+    here, regions = f"http://127.0.0.1:{s3.server_port}", []
+
+    def to_the_mock(region, endpoint_override):
+        regions.append(region)
+        return connect(region=region, endpoint_override=here)
+
+    monkeypatch.delenv("AWS_ENDPOINT_URL_S3")
+    monkeypatch.delenv("AWS_ENDPOINT_URL", raising=False)
+    monkeypatch.setattr(fs, "resolve_s3_region", lambda bucket: s3.region)
+    monkeypatch.setattr(fs, "S3FileSystem", to_the_mock)
+    (RUN / "file").write(b"text")
+    assert regions == [s3.region]
+
+
+def test_a_lease_keeps_other_machines_out_until_it_lapses(s3):
+    take_over(s3)
+    assert lock.is_in_use(RUN)
+    with pytest.raises(InputError, match="on other"), locked(RUN):
+        pass
+    s3.objects[LEASE] = json.dumps({"holder": "other", "until": time.time() - 1}).encode()
+    assert not lock.is_in_use(RUN)
+    with locked(RUN):
+        assert json.loads(s3.objects[LEASE])["until"] > time.time()
+    assert LEASE not in s3.objects
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_holder_whose_lease_was_taken_over_writes_nothing_more(s3, finished):
+    with suppress(RunError), locked(RUN):
+        (RUN / "mine").write(b"")
+        take_over(s3)
+        if finished:
+            del s3.objects[LEASE]
+        before = dict(s3.objects)
+        for change in (partial((RUN / "late").write, b""), (RUN / "mine").delete):
+            with pytest.raises(RunError, match="taken over"):
+                change()
+    assert s3.objects == before
+
+
+def test_a_lease_that_was_taken_over_is_not_renewed(s3, monkeypatch):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.04)
+    takeovers = []
+    with pytest.raises(RunError, match="taken over"), locked(RUN):
+        s3.after_upload = lambda: takeovers.append(take_over(s3))  # Right after each renewal.
+        while len(takeovers) < 2 and not lock.lease_on(RUN).lost:
+            time.sleep(0.01)
+    assert takeovers == [s3.objects[LEASE]]
+
+
+def test_a_worker_saves_nothing_once_the_lease_was_taken_over(s3, tmp_path, lines):
+    config, lease = small_config(tmp_path, lines), lock.Lease(RUN, "this head")
+    job = Job(config, packed(config), RUN, Layout(1, 1, 0), lease=lease)
+    theirs = take_over(s3)
+    with pytest.raises(RunError, match="taken over"):
+        list(job.fit_here(job.only_device))
+    assert s3.objects == {LEASE: theirs}
+
+
+def test_the_history_outlives_the_head(s3, tmp_path, lines, monkeypatch):
+    config = small_config(STORAGE, lines)
+
+    def record_on(head, step):
+        monkeypatch.setenv("HOME", str(tmp_path / head))
+        with locked(RUN):
+            claim(RUN, config, {}, Resumption(begun=False))
+            tracker = Tracker(config, RUN)
+            tracker.journal.start("key", "run", None, {}, {"folder": str(RUN)})
+            tracker.journal.log("key", step, {"loss": 1.0}, {})
+            tracker.journal.publish("key", str(RUN / "checkpoints/step-00000300"))
+            tracker.journal.end("key", "FINISHED", {}, None)
+            tracker.close()
+        return tracker
+
+    def steps_on(head):
+        client = MlflowClient(
+            f"sqlite:///{tmp_path / head}/.raytrain_ocr/s3/{STORAGE._key}/mlflow.db"
+        )
+        (run,) = client.search_runs(["1"])
+        assert run.info.status == "FINISHED"
+        return sorted(point.step for point in client.get_metric_history(run.info.run_id, "loss"))
+
+    # This head is lost before it has copied its last record.
+    record_on("first", 1).journal.log("key", 2, {"loss": 1.0}, {})
+    record_on("second", 3)
+    assert steps_on("second") == [1, 3]
+    record_on("first", 4)
+    assert steps_on("first") == [1, 2, 3, 4]
+
+    for file in (Path(__file__).parent / "stored/v2/runs/svtr/checkpoints").glob("*/*"):
+        (RUN / f"checkpoints/{file.parent.name}/{file.name}").write(file.read_bytes())
+    shutil.rmtree(tmp_path / "first")
+    monkeypatch.setenv("HOME", str(tmp_path / "laptop"))
+    client = close_abandoned_runs(STORAGE)
+    assert steps_on("laptop") == [1, 2, 3, 4]
+    assert len(client.search_logged_models(["1"])) == 1

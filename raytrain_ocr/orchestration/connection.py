@@ -4,14 +4,17 @@ import gc
 import logging
 import os
 import re
+import shlex
+import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
+from unittest import mock
 
 import ray
 import yaml
@@ -22,6 +25,7 @@ from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.orchestration.launcher import start_launcher
 from raytrain_ocr.orchestration.resources import lay_out
 from raytrain_ocr.orchestration.version import PACKAGE
+from raytrain_ocr.uris import redact
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +123,7 @@ class Connection:
             # The dashboard is half of Ray's start. Ray Train needs it to free a stopped run's GPUs.
             options = {"include_dashboard": None if self._for_ray_train else False}
         try:
-            with _without_native_notes():
+            with _without_native_notes(), _command_line_redacted():
                 ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
             with suppress(InputError):  # The driver will find that it cannot fit, and say so.
                 self.launcher = run_on and start_launcher(lay_out(run_on, node_resources()))
@@ -147,6 +151,12 @@ def this_machine() -> dict[str, float]:
         "CPU": utils.get_num_cpus(),
         "GPU": gpus if visible is None else min(gpus, len(visible)),
     }
+
+
+def _command_line_redacted() -> AbstractContextManager[object]:
+    """Ray keeps a driver's command line in its job table and logs, and has no option against it."""
+    command = shlex.join(redact(argument) for argument in sys.orig_argv)
+    return mock.patch.object(utils, "get_entrypoint_name", lambda: command)
 
 
 @contextmanager

@@ -10,29 +10,54 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.journal_copy import merged
+from raytrain_ocr.orchestration.lock import lease_on
+
 log = logging.getLogger(__name__)
 
 FILE = "journal.jsonl"
+BOOKMARK = "journal.sent"
+PATH_TAGS = ("folder", "best_checkpoint", "last_checkpoint")
+_PATH_FIELDS = ("checkpoints", "checkpoint", "file")
 _READ_BYTES = 256 * 1024
 
 Event = dict[str, Any]
 MlflowStatus = Literal["FINISHED", "FAILED", "KILLED"]
 
 
+def relocated(path: str, old: str, new: str) -> str:
+    """Where `path` is, now that the folder `old` has become `new`."""
+    return new + path.removeprefix(old) if f"{path}/".startswith(f"{old}/") else path
+
+
 class Journal:
     """Events name a run by a key of ours, since MLflow may not yet have given it an id."""
 
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / FILE
+    def __init__(self, folder: Location | Path, abandoned: bool = True) -> None:
+        """`abandoned` says that no other machine is writing the run, so none of it is running."""
+        self.run = Location.of(str(folder))
+        self.path = self.run.local / FILE
         self.path.touch()
+        if self.run.remote and (self.run / FILE).exists():
+            self._take_in((self.run / FILE).read())
+        self._lease = lease_on(self.run)
         self._unwritten, self._lock = b"", threading.Lock()
         self._open: set[str] = set()
+        self._places: set[str] = set()  # Where this folder has been.
+        self.starts: dict[str, Event] = {}  # The latest of each run.
+        self.with_weights: set[str] = set()  # Runs that saved a checkpoint, and their parents.
+        self._replaced: set[str] = set()  # Runs whose folder holds a later attempt.
+        self._runs_by_folder: dict[str, str] = {}
         whole = 0
         for offset, event in self._entries():
             whole = offset
             self._track(event)
         os.truncate(self.path, whole)  # A killed process may have left half a line.
-        self.end_all("KILLED", {"status": "interrupted", "reason": "its process was killed"})
+        if not whole:
+            self.path.with_name(BOOKMARK).unlink(missing_ok=True)
+        if abandoned:
+            self.end_all("KILLED", {"status": "interrupted", "reason": "its process was killed"})
 
     def start(self, run: str, name: str, parent: str | None, config: Event, tags: Event) -> None:
         self._append("start", run, name=name, parent=parent, config=config, tags=tags)
@@ -71,6 +96,16 @@ class Journal:
         ends = accumulate(len(line) + 1 for line in lines)
         return [(offset + end, json.loads(line)) for end, line in zip(ends, lines, strict=True)]
 
+    def with_current_paths(self, event: Event) -> Event:
+        """Paths follow a folder that has moved, and are blank once it holds a later attempt."""
+
+        def current(values: Event, names: tuple[str, ...]) -> Event:
+            paths = {name: values[name] for name in names if values.get(name)}
+            replaced = event["run"] in self._replaced
+            return values | {k: "" if replaced else self._here(v) for k, v in paths.items()}
+
+        return current(event, _PATH_FIELDS) | {"tags": current(event.get("tags", {}), PATH_TAGS)}
+
     def curves(self, metric: str) -> dict[str, dict[int, float]]:
         """Each run's values of the metric, by step."""
         curves: dict[str, dict[int, float]] = {}
@@ -79,6 +114,18 @@ class Journal:
                 curves.setdefault(event["run"], {})[event["step"]] = event["metrics"][metric]
         return curves
 
+    def _here(self, path: str) -> str:
+        moved = (relocated(path, old, "") for old in self._places.copy())
+        below = min(moved, key=len, default=path)  # One place may lie within another.
+        return path if below == path else self.run.uri + below
+
+    def _take_in(self, stored: bytes) -> None:
+        local = self.path.read_bytes()
+        if (both := merged(stored, local)) != local:
+            if not both.startswith(local):
+                self.path.with_name(BOOKMARK).unlink(missing_ok=True)
+            Location.of(self.path).write(both)
+
     def _entries(self) -> Iterator[tuple[int, Event]]:
         offset = 0
         while entries := self.read(offset):
@@ -86,6 +133,8 @@ class Journal:
             yield from entries
 
     def _append(self, kind: str, run: str, **fields: Any) -> None:
+        if self._lease and self._lease.lost:  # The run is another process's to record now.
+            return
         event = {"kind": kind, "run": run, "time": int(time.time() * 1000), **fields}
         self._track(event)
         with self._lock:
@@ -99,7 +148,19 @@ class Journal:
                     log.warning(f"Cannot write {self.path} ({error.strerror}); will try again.")
 
     def _track(self, event: Event) -> None:
+        run: str = event["run"]
+        tags = event.get("tags", {})
         if event["kind"] == "start":
-            self._open.add(event["run"])
+            self._open.add(run)
+            self.starts[run] = event
+            if folder := tags.get("folder"):
+                if not event["parent"]:
+                    self._places.add(folder)
+                before: str = self._runs_by_folder.get(self._here(folder), run)
+                self._replaced = (self._replaced | {before}) - {run}
+                self._runs_by_folder[self._here(folder)] = run
         elif event["kind"] == "end":
-            self._open.discard(event["run"])
+            self._open.discard(run)
+        best = any(name.startswith("best/") for name in event.get("metrics", ()))
+        if best or tags.get("last_checkpoint"):
+            self.with_weights |= {run, self.starts.get(run, {}).get("parent") or run}

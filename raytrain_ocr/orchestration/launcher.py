@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain_ocr.errors import InputError, RunError, describe
 from raytrain_ocr.orchestration.heartbeat import Heartbeat, heartbeats
+from raytrain_ocr.orchestration.ray_files import ray_storage
 from raytrain_ocr.orchestration.resources import Layout
 from raytrain_ocr.process import collect_rarely
 
@@ -92,7 +93,7 @@ class Launcher:
 
         os.environ.update(_TRAIN_ENVIRONMENT)
         layout = job.layout
-        filesystem, path = (job.run / "ray").filesystem
+        filesystem, path = ray_storage(job.run)
         trainer = TorchTrainer(
             lambda: _work(job, launcher, get_device(), get_context().get_world_rank()),
             # NCCL needs a card for each rank.

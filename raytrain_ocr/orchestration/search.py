@@ -6,12 +6,13 @@ from typing import Any
 from ray.tune import Callback
 from ray.tune.search import Searcher
 
-from raytrain_ocr.checkpoint import keep_only
+from raytrain_ocr.checkpoint import keep_only, saved_steps
 from raytrain_ocr.config import flatten, with_values
 from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.orchestration.driver import Prepared, Watcher, packs_folder, with_absolute_source
-from raytrain_ocr.orchestration.recording import Recording, Status
+from raytrain_ocr.orchestration.lock import lease_on
+from raytrain_ocr.orchestration.recording import Outcome, Recording, Status
 from raytrain_ocr.orchestration.resources import Layout
 from raytrain_ocr.orchestration.space import Space
 from raytrain_ocr.orchestration.trials import Trial
@@ -38,6 +39,8 @@ class Search:
     ) -> None:
         self.ready, self.space, self.trials = ready, space, trials
         self.parent, self.watch, self.clock = parent, watch, clock
+        self.lease = lease_on(parent.run)
+        self._reopen_winners_without_weights()
         self._unsettled = [trial for trial in trials if not trial.settled]
         self.running: dict[int, Trial] = {}
         self._data: dict[int, PackedData] = {}
@@ -49,6 +52,8 @@ class Search:
     def begin_next(self, layout: Layout) -> tuple[int, Job] | None:
         while self.remaining:
             trial = self._unsettled.pop(0) if self._unsettled else self._new_trial()
+            if from_scratch := not saved_steps(self.parent.run / trial.name):
+                trial.outcome, trial.curve = Outcome(), []
             trial.outcome.status, trial.outcome.reason = "running", None
             trial.store(self.parent.run)
             self.running[trial.number] = trial
@@ -58,13 +63,14 @@ class Search:
                 if any(key.startswith(_DATA_KEYS) for key in flatten(trial.params)):
                     data = pack_data(config, packs_folder(config))
             except InputError as error:  # Values that are fine alone may clash together.
-                recording.start(trial.title, config, self.parent.key)
+                recording.start(trial.title, config, self.parent.key, from_scratch)
                 self.end(trial.number, "failed", str(error))
                 continue
-            recording.start(trial.title, config, self.parent.key)
+            recording.start(trial.title, config, self.parent.key, from_scratch)
             self._data[trial.number] = data
             later = self.remaining / layout.concurrency * _SHARE_NOT_PRUNED
-            return trial.number, Job(config, data, recording.run, layout, later_trials=later)
+            job = Job(config, data, recording.run, layout, later_trials=later, lease=self.lease)
+            return trial.number, job
         return None
 
     def receive(self, number: int, report: Report) -> None:
@@ -105,6 +111,14 @@ class Search:
     def recording(self, trial: Trial) -> Recording:
         key = f"{self.parent.key}-{trial.number}"
         return Recording(self.parent.journal, key, self.parent.run / trial.name)
+
+    def _reopen_winners_without_weights(self) -> None:
+        """Their checkpoints were deleted, so they train again. The losers' are not missed."""
+        metric = self.ready.config.train.metric
+        for trial in sorted(self.trials, key=lambda trial: trial.error(metric)):
+            if not trial.scored or saved_steps(self.parent.run / trial.name):
+                return
+            trial.outcome, trial.curve = Outcome(), []
 
     def _new_trial(self) -> Trial:
         metric = self.ready.config.train.metric

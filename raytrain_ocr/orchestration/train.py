@@ -19,6 +19,7 @@ from raytrain_ocr.orchestration.driver import (
     tracked,
 )
 from raytrain_ocr.orchestration.identity import Resumption, claim
+from raytrain_ocr.orchestration.lock import lease_on
 from raytrain_ocr.orchestration.recording import Outcome, Recording, RunResult
 from raytrain_ocr.orchestration.workers import Job, fit_on_workers
 from raytrain_ocr.timing import CommandClock
@@ -46,10 +47,18 @@ def run_training(
         outcome = Outcome(step=saved.step, saved=saved)
         with tracked(config, run) as tracker:
             recording = Recording(tracker.journal, key, run)
-            recording.start(config.name, ready.config)
+            recording.start(config.name, ready.config, from_scratch=not ready.newest)
+            key = recording.key
             if trains := saved.step < ready.steps:
                 with on_cluster(connection, ready, run) as layout:
-                    job = Job(ready.config, ready.data, run, layout, ready.examination)
+                    job = Job(
+                        ready.config,
+                        ready.data,
+                        run,
+                        layout,
+                        ready.examination,
+                        lease=lease_on(run),
+                    )
                     _run(job, connection.launcher, recording, outcome, clock, watch)
             else:
                 log.info(f"{run} has finished already. For more, raise train.epochs or steps.")

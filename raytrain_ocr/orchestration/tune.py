@@ -26,6 +26,8 @@ from raytrain_ocr.orchestration.driver import (
     tracked,
 )
 from raytrain_ocr.orchestration.identity import Resumption, as_yaml, claim
+from raytrain_ocr.orchestration.lock import Lease
+from raytrain_ocr.orchestration.ray_files import ray_storage
 from raytrain_ocr.orchestration.recording import Outcome, Recording, RunResult
 from raytrain_ocr.orchestration.resources import Layout
 from raytrain_ocr.orchestration.search import Search, TrialListener, TrialSource
@@ -71,7 +73,8 @@ def run_search(
             search = Search(
                 ready, space, trials, Recording(tracker.journal, key, folder), watch, clock
             )
-            search.parent.start(f"{config.name} search", ready.config)
+            search.parent.start(f"{config.name} search", ready.config, from_scratch=not trials)
+            key = search.parent.key
             tracker.journal.compare(key, list(config.tune.space), metric)
             if trains := search.remaining:
                 _run(search, connection)
@@ -123,6 +126,9 @@ def _run(search: Search, connection: Connection) -> None:
             raise RunError(
                 f"The search broke off: {str(error).strip().splitlines()[-1]}"
             ) from error
+        finally:
+            if search.lease:
+                search.lease.raise_if_lost()
     for number in list(search.running):
         search.end(number, "interrupted")
     if interrupted.is_set():
@@ -130,7 +136,7 @@ def _run(search: Search, connection: Connection) -> None:
 
 
 def _tuner(search: Search, layout: Layout, interrupted: threading.Event) -> ray.tune.Tuner:
-    filesystem, path = (search.parent.run / "ray").filesystem
+    filesystem, path = ray_storage(search.parent.run)
     resources = layout.per_worker if layout.workers == 1 else _ON_THE_HEAD
     trial = ray.tune.with_parameters(run_trial, examination=search.ready.examination)
     return ray.tune.Tuner(
@@ -150,7 +156,7 @@ def _tuner(search: Search, layout: Layout, interrupted: threading.Event) -> ray.
             storage_filesystem=filesystem,
             failure_config=ray.tune.FailureConfig(search.ready.config.cluster.max_failures),
             callbacks=[TrialListener(search)],
-            stop=_Interruption(interrupted),
+            stop=_Interruption(interrupted, search.lease),
             verbose=0,
         ),
     )
@@ -177,14 +183,14 @@ def _pruner(search: Search) -> ASHAScheduler:
 
 
 class _Interruption(ray.tune.Stopper):
-    def __init__(self, interrupted: threading.Event) -> None:
-        self._interrupted = interrupted
+    def __init__(self, interrupted: threading.Event, lease: Lease | None) -> None:
+        self._interrupted, self._lease = interrupted, lease
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
 
     def stop_all(self) -> bool:
-        return self._interrupted.is_set()
+        return self._interrupted.is_set() or bool(self._lease and self._lease.lost)
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tune pickles it, though we never restore a Tuner.

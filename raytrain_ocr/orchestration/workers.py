@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from raytrain_ocr.errors import RunError
 from raytrain_ocr.location import OUTAGE_SECONDS, Location
 from raytrain_ocr.orchestration.connection import node_resources
 from raytrain_ocr.orchestration.launcher import WorkerLost, cause_of, start_launcher
+from raytrain_ocr.orchestration.lock import Lease
 from raytrain_ocr.orchestration.resources import Layout
 from raytrain_ocr.training.group import Group
 from raytrain_ocr.training.loop import fit
@@ -34,6 +35,7 @@ class Job:
     layout: Layout
     examination: Examination | None = None
     later_trials: float | None = None
+    lease: Lease | None = None  # The driver's, on S3. A worker checks it before each write.
 
     @property
     def only_device(self) -> torch.device:
@@ -47,9 +49,10 @@ class Job:
         # The loop sizes its micro-batch to this share of the card's memory.
         config = with_values(self.config, {"cluster.gpus_per_worker": self.layout.gpus or 1})
         group = Group.current(device)
-        return fit(
-            config, self.data, self.run, group, should_stop, self.examination, self.later_trials
-        )
+        with self.lease.enforced() if self.lease else nullcontext():
+            yield from fit(
+                config, self.data, self.run, group, should_stop, self.examination, self.later_trials
+            )
 
 
 def fit_on_workers(
@@ -95,6 +98,8 @@ def _attempt(job: Job, launcher: Any, should_stop: Callable[[], bool]) -> Genera
     stop_by = heard_at = None
     try:
         while stop_by is None or time.monotonic() < stop_by:
+            if job.lease:
+                job.lease.raise_if_lost()
             if should_stop() and stop_by is None:
                 # Workers that have not begun have nothing to save.
                 stop_by = time.monotonic() + (STOP_SECONDS if heard_at else 0)
@@ -102,6 +107,8 @@ def _attempt(job: Job, launcher: Any, should_stop: Callable[[], bool]) -> Genera
             if ray.wait([answer], timeout=2)[0]:  # It may wait for a node, or be frozen.
                 answer, message = None, ray.get(answer)
             if isinstance(message, Exception):
+                if job.lease:  # A worker may be the first to find it lost.
+                    job.lease.check()
                 raise message
             if isinstance(message, Report):
                 yield message

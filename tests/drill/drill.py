@@ -335,6 +335,8 @@ def s3_and_node():
         -1
     ] == "head"
     assert S3["AWS_SECRET_ACCESS_KEY"] not in (run.folder / "journal.jsonl").read_text()
+    copy = s3.open_input_file("bucket/runs/on-s3/journal.jsonl").read()
+    assert copy == (run.folder / "journal.jsonl").read_bytes()
     print("The run on S3 finished on the node that was left.")
 
 
