@@ -76,7 +76,7 @@ class Delivery:
 
 def stored_runs(storage: Location) -> list[Location]:
     """The folders of the storage's runs and searches."""
-    folders = (run for folder in storage.folders() for run in (folder, folder / "search"))
+    folders = (run for folder in storage.folders() for run in (folder, folder / identity.SEARCH))
     return [run for run in folders if (run / identity.FILE).exists()]
 
 

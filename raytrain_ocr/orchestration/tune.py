@@ -202,7 +202,7 @@ def _conclude(search: Search, winner: Trial | None) -> None:
         parent.end(Outcome("failed", "every trial diverged or failed"))
         return
     best = with_values(search.ready.config, winner.params)
-    (parent.run / BEST_CONFIG).write(as_yaml(best).encode())
+    (parent.run / BEST_CONFIG).write(as_yaml(best, brief=True).encode())
     (parent.run / WINNER).write(winner.name.encode())
     saved = winner.outcome.saved
     tags = {f"best.{key}": value for key, value in winner.params.items()}
