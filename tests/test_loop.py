@@ -51,7 +51,7 @@ def test_the_step_equals_a_plain_pytorch_step(tmp_path, lines, name):
     optimizer = torch.optim.SGD(groups, 0.01, 0.7)
     if name == "adamw":
         optimizer = torch.optim.AdamW(groups, 0.01, (0.7, 0.99))
-    # A key's bias has no gradient but rounding errors, which AdamW scales up to whole steps.
+    # A key's bias has no gradient but rounding errors, which AdamW may scale up to a step.
     exact = [key for key in plain.state_dict() if not key.endswith("qkv.bias")]
     for step in range(4):
         batch = setup.loader.batch(step)
