@@ -34,9 +34,9 @@ def every_reading(logits):
 def interpolated(ngrams, before, token):
     """Straight from the stored grams."""
     order, by_length = ngrams.grams.shape[1], [1 / ngrams.classes]
-    padded = (BLANK,) * order + tuple(before)
+    *padded, token = ngrams.symbols[[BLANK] * order + [*before, token]].tolist()
     for length in range(order):
-        context = [-1] * (order - 1 - length) + list(padded[len(padded) - length :])
+        context = [-1] * (order - 1 - length) + padded[len(padded) - length :]
         stored = (ngrams.grams[:, :-1] == torch.tensor(context)).all(1)
         own = ngrams.shares[stored & (ngrams.grams[:, -1] == token)].sum().item()
         by_length.append(own + (1 - ngrams.shares[stored].sum().item()) * by_length[-1])
@@ -46,15 +46,15 @@ def interpolated(ngrams, before, token):
 def searched_probability(ngrams, before, token):
     prior, tree = Language(ngrams).prior, np.zeros((len(before) + 1, 4), np.int64)
     tree[1:, 0], tree[1:, 1] = range(len(before)), before
-    return ngram_probabilities(prior.ngrams, prior.order, prior.classes, tree, len(before), token)
+    return ngram_probabilities(prior, tree, len(before), token)
 
 
-def read(frames, ngrams=None, lexicon=None, **settings):
+def read(frames, ngrams=None, lexicon=None, vocab=VOCAB, **settings):
     """Each frame gives its characters' probabilities; `_` is the blank."""
-    rows = [[frame.get(token, 1e-12) for token in ("_", *VOCAB.tokens)] for frame in frames]
-    stored = Language.stored(Language(ngrams, lexicon).tensors(), VOCAB)
+    rows = [[frame.get(token, 1e-12) for token in ("_", *vocab.tokens)] for frame in frames]
+    stored = Language.stored(Language(ngrams, lexicon).tensors(), vocab)
     config = load_config({"model": SMALL_SVTR | settings}).model
-    return read_logits(torch.tensor([rows]).log(), config, VOCAB, stored)[0]
+    return read_logits(torch.tensor([rows]).log(), config, vocab, stored)[0]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -91,16 +91,70 @@ DOUBTFUL = [{"T": 1}, {"0": 0.6, "O": 0.4}, {"T": 1}, {"A": 1}, {"L": 1}]
 
 
 def test_ngrams_settle_a_doubt_and_do_not_overrule_the_image():
-    ngrams = Ngrams.count([f"TOTAL {'0' * n}" for n in range(1, 9)], 4, VOCAB)
+    ngrams = Ngrams.count([f"TOTAL {'L' * n} 00" for n in range(1, 9)], 4, VOCAB)
     assert read(DOUBTFUL).text == read(DOUBTFUL, ngrams, beam=1).text == "T0TAL"
     assert read(DOUBTFUL, ngrams) == ("TOTAL", pytest.approx(0.4))
     assert read([{"T": 1}, {"0": 0.98, "O": 0.02}, *DOUBTFUL[2:]], ngrams).text == "T0TAL"
 
 
+PRICES = Vocabulary(tuple(" .0123456789ALOT"))
+
+
+@pytest.fixture(scope="module")
+def habits():
+    """N-grams of lines in which a price has two digits and no cents."""
+    texts = [f"TOTAL {'A' * (n % 9 + 1)} {n}.00" for n in range(10, 100)]
+    return Ngrams.count([*texts, *(f"{n}.00" for n in range(10, 100))], 6, PRICES)
+
+
+def frames_of(*parts):
+    """A text is certain, with a blank after each character. A dict is one frame."""
+    spelled = ([p] if isinstance(p, dict) else [{c: 1} for c in "_".join(p) + "_"] for p in parts)
+    return list(itertools.chain(*spelled))
+
+
+@pytest.mark.parametrize("weight", [0.35, 10])
+@pytest.mark.parametrize("doubt", [(), ({"_": 0.5, "0": 0.3, "1": 0.2},)], ids=["alone", "doubt"])
+@pytest.mark.parametrize(
+    ("parts", "text"),
+    [
+        (("413.0", {"9": 0.95, "0": 0.05}), "413.09"),
+        (({"6": 0.95, "_": 0.05}, "72.84"), "672.84"),
+        (({"6": 0.78, "_": 0.22}, {"6": 0.78, "_": 0.22}, "72.84"), "672.84"),
+        (({"6": 0.86, "_": 0.14}, {"_": 0.55, "6": 0.45}, "72.84"), "672.84"),
+        (("T", {"0": 0.91, "O": 0.09}, "TAL"), "T0TAL"),
+        (("72", {"_": 0.95, ".": 0.05}, "84"), "7284"),
+        (("7", {"2": 1}, {"_": 0.5, "2": 0.46, ".": 0.04}, "84"), "7284"),
+    ],
+)
+def test_ngrams_never_overrule_a_sure_character(habits, parts, text, doubt, weight):
+    """A doubt at the end of the line gets it searched, however sure the rest is."""
+    found = read(frames_of(*parts, "", *doubt), habits, vocab=PRICES, ngram_weight=weight)
+    assert found.text in ({text, text + "0", text + "1"} if doubt else {text})
+
+
+def test_ngrams_know_the_shape_of_a_number_and_prefer_no_digit(habits):
+    point = frames_of("72", {"_": 0.6, ".": 0.4}, "84")
+    assert read(point, habits, vocab=PRICES).text == "72.84"
+    cents = frames_of("41.0", {"9": 0.51, "0": 0.49})
+    assert read(cents, habits, vocab=PRICES).text == "41.09"
+
+
+def test_ngrams_choose_among_the_words_of_a_lexicon_only_in_doubt(habits):
+    lexicon = Lexicon.of(["TOTAL", "T0TAL"], PRICES)
+    for sure, text in (0.6, "TOTAL"), (0.95, "T0TAL"):
+        # The lexicon overrules the last character, however sure that is.
+        frames = frames_of("T", {"0": sure, "O": 1 - sure}, "TA", {"1": 0.99, "L": 0.01})
+        assert read(frames, habits, lexicon, PRICES, ngram_weight=3).text == text
+
+
 @pytest.mark.parametrize("order", [1, 2, 6])
 def test_ngrams_are_a_distribution_in_any_context(order):
     chance = random.Random(0)
-    texts = ["".join(chance.choices("0ALT", k=chance.randint(1, 9))) for _ in range(300)]
+    texts = [
+        "".join(chance.choices("0ALT ", [1, 4, 4, 4, 3], k=chance.randint(1, 9)))
+        for _ in range(300)
+    ]
     ngrams = Ngrams.count([*texts, "not writable"], order, VOCAB)
     for text in ["", "A", "OOO", *texts[:20]]:
         ids = VOCAB.encode(text)
@@ -110,13 +164,6 @@ def test_ngrams_are_a_distribution_in_any_context(order):
         shares = [share for share, _ in found]
         assert min(shares) > 0
         assert sum(shares) == pytest.approx(1)
-
-
-def test_a_rare_fragment_of_a_label_is_not_stored():
-    ngrams = Ngrams.count(["TOTAL", "TOTAL 0", "0 TOTAL", "LOLLA"], 3, VOCAB)
-    stored = {VOCAB.decode(t for t in gram if t > 0) for gram in ngrams.grams.tolist()}
-    assert "OTA" in stored
-    assert not stored & {"LOL", "OLL", "LLA", "LL"}
 
 
 def test_a_lexicon_allows_only_its_words():

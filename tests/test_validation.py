@@ -8,9 +8,11 @@ from ray.tune.schedulers import ASHAScheduler
 from support import fitting, folder_of, small_config, write_lines
 
 from raytrain_ocr import Reader
-from raytrain_ocr.checkpoint import saved_steps
+from raytrain_ocr.checkpoint import LANGUAGE, Checkpoint, saved_steps, step_folder
 from raytrain_ocr.config import with_values
 from raytrain_ocr.config.schema import TuneConfig
+from raytrain_ocr.models import svtr
+from raytrain_ocr.models.recognizer import Prediction
 from raytrain_ocr.training import validation
 from raytrain_ocr.training.step import Step
 
@@ -122,3 +124,68 @@ def test_a_resumed_trial_keeps_a_peak_between_its_rungs(config, monkeypatch):
     *_, last = fitting(config, later_trials=0)
     assert last.saved.best_step == 60
     assert_eval_agrees(config, last.saved)
+
+
+def read_as(monkeypatch, text):
+    """Every line is read as `text(whether there are n-grams)`."""
+
+    def reading(logits, config, vocab, language):
+        return [Prediction(text(bool(language.ngrams)), 1)] * len(logits)
+
+    monkeypatch.setattr(svtr, "read_logits", reading)
+
+
+BETTER, WORSE = "a", "#" * 9
+
+
+def assert_decided(config, reports, kept):
+    best = Checkpoint.find(str(folder_of(config)))
+    assert (LANGUAGE in best.checksums, (best.folder / LANGUAGE).exists()) == (kept, kept)
+    assert_eval_agrees(config, reports[-1].saved)
+    *_, note = (note for report in reports for note in report.notes if "n-grams" in note)
+    assert note.endswith("keeps them." if kept else "leaves them out.")
+
+
+@pytest.mark.parametrize("metric", ["cer", "token_accuracy"])
+@pytest.mark.parametrize(("steered", "plain"), [(BETTER, WORSE), (WORSE, BETTER), (BETTER, BETTER)])
+def test_ngrams_are_kept_only_if_they_gain(tmp_path, lines, monkeypatch, steered, plain, metric):
+    read_as(monkeypatch, lambda ngrams: steered if ngrams else plain)
+    config = small_config(tmp_path, lines, train__steps=2, train__metric=metric)
+    assert_decided(config, list(fitting(config)), kept=plain == WORSE)
+
+
+@pytest.mark.parametrize("kept", [False, True])
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_full_validation_corrects_what_a_quick_one_stored(config, monkeypatch, kept, resumed):
+    """On the quick sample, the n-grams do the opposite of what they do on all lines."""
+    config = with_values(config, {"train.steps": 8, "train.log_every": 2})
+    spoil_from(monkeypatch, 2, math.nan)
+    scores, quickly = validation.Validator._scores, [False]
+
+    def telling(validator, quick):
+        quickly[0] = quick
+        return scores(validator, quick)
+
+    monkeypatch.setattr(validation.Validator, "_scores", telling)
+    read_as(monkeypatch, lambda ngrams: BETTER if (ngrams == kept) != quickly[0] else WORSE)
+    if resumed:
+        list(fitting(config, should_stop=lambda: True))
+        assert (LANGUAGE in Checkpoint.find(str(folder_of(config))).checksums) != kept
+    reports = list(fitting(config))
+    assert reports[-1].saved.best_step == 2
+    assert_decided(config, reports, kept)
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_a_choice_of_ngrams_outlasts_a_resume(tmp_path, lines, monkeypatch, kept):
+    read_as(monkeypatch, lambda ngrams: BETTER if ngrams == kept else WORSE)
+    train = {"steps": 5, "log_every": 1, "validate_every": 3, "checkpoint_minutes": 1e-9}
+    whole = small_config(tmp_path, lines, train=train)
+    broken, asked = with_values(whole, {"name": "broken"}), itertools.count(1)
+    list(fitting(broken, should_stop=lambda: next(asked) == 3))
+    for config in whole, broken:
+        list(fitting(config))
+    for step in 4, 5:  # The first had no validation.
+        ours, theirs = (Checkpoint.open(step_folder(folder_of(c), step)) for c in (broken, whole))
+        assert (ours.checksums, ours.progress) == (theirs.checksums, theirs.progress)
+        assert (LANGUAGE in ours.checksums) == kept

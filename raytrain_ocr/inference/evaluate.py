@@ -1,7 +1,7 @@
 """Scores a model on labelled data."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from raytrain_ocr.data.store import ImageStore
 from raytrain_ocr.inference.exported import Exported
 from raytrain_ocr.metrics import Tally
 from raytrain_ocr.models.recognizer import Prediction, Recognizer
+from raytrain_ocr.models.svtr import Svtr
 
 SMALLEST_BATCH, LARGEST_BATCH = 64, 1024
 # A GPU of 16 GiB takes the smallest batch of the widest lines, and more of narrower ones.
@@ -43,24 +44,29 @@ def evaluate(
     fold: Callable[[str], str] = str,
     record: Callable[[int, Prediction | None], None] = lambda row, prediction: None,
     pixels: int | None = None,
+    without_ngrams: Tally | None = None,
 ) -> Tally:
     """One rank's share of the counts. The batches are the same on any number of ranks.
 
     Texts are compared as `fold` leaves them. `record` is told what was read in each row.
     `pixels` is `batch_pixels`, and by default that of the model's device.
+    `without_ngrams` receives the counts that an SVTR would have if it had no n-grams.
     """
     tally, dataset = Tally(), store.dataset
+    tallies = [tally] if without_ngrams is None else [tally, without_ngrams]
 
-    def score(some: Iterable[int], predictions: Iterable[Prediction | None]) -> None:
-        for row, prediction in zip(some, predictions, strict=True):
-            text = fold(prediction.text) if prediction else None
-            tally.score(fold(dataset.value("label", row)), text, model.vocab)
+    def score(some: Rows, *readings: Sequence[Prediction | None]) -> None:
+        for into, predictions in zip(tallies, readings, strict=True):
+            for row, prediction in zip(some, predictions, strict=True):
+                text = fold(prediction.text) if prediction else None
+                into.score(fold(dataset.value("label", row)), text, model.vocab)
+        for row, prediction in zip(some, readings[0], strict=True):
             record(row, prediction)
 
     if isinstance(model, Recognizer):
         model.eval()
     unreadable = rows[~dataset.readable[rows]][rank::ranks]
-    score(unreadable, [None] * len(unreadable))
+    score(unreadable, *[[None] * len(unreadable)] * len(tallies))
     pixels = batch_pixels(model.device) if pixels is None else pixels
     batches = list(_batches(model, store, rows[dataset.readable[rows]], pixels))
     for bucket, batch in batches[rank::ranks]:
@@ -69,18 +75,19 @@ def evaluate(
             score(batch, model.read(images))
             continue
         features = model.encode(images)
-        score(batch, model.decode(features))
+        if without_ngrams is not None and isinstance(model, Svtr):
+            score(batch, *model.decode_both_ways(features))
+        else:
+            score(batch, model.decode(features))
         if len(batch) > 1:
             truths = [dataset.value("label", row) for row in batch]
             labels = _writable_labels(model, truths, model.image.sizes[bucket])
             loss = model.loss(features, labels)
             # Each label against its neighbour's image: no worse, if the model ignores images.
             shuffled = model.loss(tuple(part.roll(1, 0) for part in features), labels)
-            tally.add(
-                loss=loss.total.item(),
-                shuffled_loss=shuffled.total.item(),
-                loss_count=loss.units.item(),
-            )
+            total, other, units = loss.total.item(), shuffled.total.item(), loss.units.item()
+            for into in tallies:
+                into.add(loss=total, shuffled_loss=other, loss_count=units)
     return tally
 
 

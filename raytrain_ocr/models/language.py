@@ -1,12 +1,12 @@
 """What is known of a text before its image is seen: an n-gram model and a lexicon."""
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from raytrain_ocr.config import ModelConfig, SvtrConfig
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.models.redaction import HIDDEN, Redactor
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
 if TYPE_CHECKING:
@@ -23,8 +24,8 @@ Ids = tuple[int, ...]
 
 DISCOUNT = 0.75
 MAX_TOKENS = 500_000  # Counted for the n-grams.
-# A rarer fragment is not kept, so that no one's name or number can be read out of a checkpoint.
-FEWEST_SIGHTINGS = 3
+# A fragment of fewer different lines is not kept, so that a rare name cannot be read back.
+FEWEST_LINES = 5
 _NONE = -1  # Pads a short gram.
 
 
@@ -35,33 +36,87 @@ class Ngrams:
     grams: Tensor  # (count, order)
     shares: Tensor  # Of what follows a gram's context. What is left goes by the shorter context.
     classes: int
+    # What stands for each class in `grams`. The n-grams of earlier releases have none: they tell
+    # digits apart, and may overrule a sure character.
+    symbols: Tensor | None = None
 
     @classmethod
     def count(cls, texts: list[str], order: int, vocab: Vocabulary) -> "Ngrams":
-        texts = random.Random(0).sample(texts, len(texts))  # What is counted is a fair sample.
-        lines = ((BLANK,) * (order - 1) + ids + (BLANK,) for ids in _encoded(texts, vocab))
-        grams = (line[i : i + order] for line in lines for i in range(len(line) - order + 1))
-        counts = sightings = Counter(islice(grams, MAX_TOKENS))
+        redactor = Redactor(vocab)
+        groups = _grams_by_wording(texts, order, vocab, redactor)
+        counts = Counter(chain(*groups))
+        tokens = Counter(gram[-1:] for gram in chain(*groups))
+        distinct = [set(group) for group in groups]
         shares: dict[Ids, float] = {}
         for padding in range(order):
-            totals = _summed(counts, slice(-1))
+            # The search measures a context's gain against a token's plain frequency.
+            counts = tokens if padding == order - 1 else counts
+            totals, lines = _totals(counts), Counter(chain(*distinct))
             shares |= {
                 (_NONE,) * padding + gram: (count - DISCOUNT) / totals[gram[:-1]]
                 for gram, count in counts.items()
-                if sightings[gram] >= FEWEST_SIGHTINGS
+                if lines[gram] >= FEWEST_LINES and HIDDEN not in gram
             }
-            # A shorter gram counts once for each token that it has followed.
-            counts, sightings = Counter(g[1:] for g in counts), _summed(sightings, slice(1, None))
+            # A shorter gram counts once for each stored gram that ends in it, and in full for
+            # each other one, since it stands in for those.
+            longer, counts = counts, Counter()
+            for gram, count in longer.items():
+                counts[gram[1:]] += 1 if (_NONE,) * padding + gram in shares else count
+            distinct = [{gram[1:] for gram in group} for group in distinct]
+        return cls._of(shares, order, redactor)
+
+    def redacted(self, vocab: Vocabulary) -> "Ngrams":
+        """Those of an earlier release, with digits merged and fragments of codes left out."""
+        redactor = Redactor(vocab)
+        sums: dict[Ids, float] = defaultdict(float)
+        merged: dict[Ids, set[Ids]] = defaultdict(set)  # The contexts that become each new one.
+        for old, share in zip(self.grams.tolist(), self.shares.tolist(), strict=True):
+            padding = old.count(_NONE)
+            gram = (_NONE,) * padding + redactor.redact(old[padding:])
+            if HIDDEN not in gram:
+                sums[gram] += share
+                merged[gram[:-1]].add(tuple(old[:-1]))
+        shares = {gram: total / len(merged[gram[:-1]]) for gram, total in sums.items()}
+        return self._of(shares, self.grams.shape[1], redactor)
+
+    @classmethod
+    def _of(cls, shares: dict[Ids, float], order: int, redactor: Redactor) -> "Ngrams":
         kept = sorted(shares)  # The order of counting would spell out the texts.
         table = torch.tensor(kept, dtype=torch.int32).view(-1, order)
-        return cls(table, torch.tensor([shares[gram] for gram in kept]), vocab.classes)
+        symbols = torch.tensor(redactor.symbols, dtype=torch.int32)
+        return cls(table, torch.tensor([shares[gram] for gram in kept]), len(symbols), symbols)
 
 
-def _summed(counts: Counter[Ids], part: slice) -> Counter[Ids]:
-    sums: Counter[Ids] = Counter()
+def _grams_by_wording(
+    texts: list[str], order: int, vocab: Vocabulary, redactor: Redactor
+) -> list[list[Ids]]:
+    """Lines with the same letters, whatever their case and all else in them, are one group."""
+    letters = {n: "".join(filter(str.isalpha, t)).casefold() for t, n in vocab.ids.items()}
+    for n, symbol in enumerate(redactor.symbols):
+        if n != symbol:  # Chinese numerals are letters too.
+            letters[n] = letters[symbol] = ""
+    groups: dict[str | Ids, set[Ids]] = defaultdict(set)
+    texts, left = list(dict.fromkeys(texts)), MAX_TOKENS
+    random.Random(0).shuffle(texts)  # What is counted is a fair sample.
+    for ids in _encoded(texts, vocab):
+        line = (BLANK,) * (order - 1) + redactor.redact(ids[:left]) + (BLANK,)
+        wording = "".join(letters.get(symbol, "") for symbol in line)
+        # A line without letters shows only a shape, so each one may count.
+        groups[wording or ids].add(line)
+        if (left := left - len(ids) - 1) <= 0:
+            break
+    return [
+        [line[i : i + order] for line in sorted(lines) for i in range(len(line) - order + 1)]
+        for lines in groups.values()
+    ]
+
+
+def _totals(counts: Counter[Ids]) -> Counter[Ids]:
+    """Of each context."""
+    totals: Counter[Ids] = Counter()
     for gram, count in counts.items():
-        sums[gram[part]] += count
-    return sums
+        totals[gram[:-1]] += count
+    return totals
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,15 +145,18 @@ class Language:
 
     @classmethod
     def stored(cls, tensors: dict[str, Tensor], vocab: Vocabulary) -> "Language":
-        grams, shares, words = map(tensors.get, ("grams", "shares", "lexicon"))
-        return cls(
-            None if grams is None or shares is None else Ngrams(grams, shares, vocab.classes),
-            None if words is None else Lexicon(words, vocab.ids.get(" ")),
-        )
+        grams, shares, symbols, words = map(tensors.get, ("grams", "shares", "symbols", "lexicon"))
+        ngrams = None
+        if grams is not None and shares is not None:
+            ngrams = Ngrams(grams, shares, vocab.classes, symbols)
+        return cls(ngrams, None if words is None else Lexicon(words, vocab.ids.get(" ")))
 
     def tensors(self) -> dict[str, Tensor]:
-        stored = {"grams": self.ngrams.grams, "shares": self.ngrams.shares} if self.ngrams else {}
-        return stored | ({"lexicon": self.lexicon.ids} if self.lexicon else {})
+        stored = {"lexicon": self.lexicon.ids} if self.lexicon else {}
+        if ngrams := self.ngrams:
+            stored |= {"grams": ngrams.grams, "shares": ngrams.shares}
+            stored |= {} if ngrams.symbols is None else {"symbols": ngrams.symbols}
+        return stored
 
     def taught(
         self, config: ModelConfig, texts: list[str], words: list[str], vocab: Vocabulary
@@ -110,15 +168,31 @@ class Language:
             ngrams if order else None, Lexicon.of(words, vocab) if words else self.lexicon
         )
 
+    def for_export(self, vocab: Vocabulary) -> "Language":
+        """Without the numbers that the n-grams of an earlier release hold."""
+        if self.ngrams and not self.guarded:
+            return Language(self.ngrams.redacted(vocab), self.lexicon)
+        return self
+
+    @property
+    def guarded(self) -> bool:
+        """Whether it has n-grams that must leave sure characters alone."""
+        return self.ngrams is not None and self.ngrams.symbols is not None
+
+    @cached_property
+    def without_ngrams(self) -> "Language":
+        return Language(None, self.lexicon)
+
     @cached_property
     def prior(self) -> "Prior":
         """In the form that the search takes."""
         from raytrain_ocr.models.prefix_search import Prior, ngram_table, word_table
 
         prior = Prior()
-        if self.ngrams:
-            grams, shares = self.ngrams.grams.long().numpy(), self.ngrams.shares.double().numpy()
-            prior = Prior(ngram_table(grams, shares), grams.shape[1], self.ngrams.classes)
+        if ngrams := self.ngrams:
+            table = ngram_table(ngrams.grams.long().numpy(), ngrams.shares.double().numpy())
+            symbols = torch.arange(ngrams.classes) if ngrams.symbols is None else ngrams.symbols
+            prior = Prior(table, ngrams.grams.shape[1], symbols.long().numpy())
         if self.lexicon:
             words = word_table(self.lexicon.ids.long().numpy())
             prior = prior._replace(words=words, space=self.lexicon.space or _NONE)

@@ -98,33 +98,34 @@ def _look_up(table: Table, key: int, default: float) -> float:
 _PARENT, _TOKEN, _HASH, _WORD_HASH = range(4)
 
 
-@_inlined
-def ngram_probabilities(
-    ngrams: Table, order: int, classes: int, tree: Integers, node: int, token: int
-) -> tuple[float, float]:
-    """The token's probability after the prefix at `node`, and with no context."""
-    context, probability, alone = 0, 1 / classes, 1 / classes
-    for length in range(order):
-        followed = _extended(context, _FOLLOWED_BY)
-        left = _look_up(ngrams, _extended(followed, NONE), np.nan)
-        if np.isnan(left):  # No longer context is stored either.
-            break
-        probability = _look_up(ngrams, _extended(followed, token), 0.0) + left * probability
-        if not length:
-            alone = probability
-        context, node = _extended(context, tree[node, _TOKEN]), tree[node, _PARENT]
-    return probability, alone
-
-
 class Prior(NamedTuple):
     """What steers the search. An order of 0 means no n-grams, and EMPTY words no lexicon."""
 
     ngrams: Table = EMPTY
     order: int = 0
-    classes: int = 1
+    symbols: Integers = np.zeros(0, np.int64)  # What stands for each class in the n-grams.
     weight: float = 0.0
     words: Table = EMPTY
     space: int = NONE
+
+
+@_inlined
+def ngram_probabilities(prior: Prior, tree: Integers, node: int, token: int) -> tuple[float, float]:
+    """The token's probability after the prefix at `node`, and with no context."""
+    ngrams, symbols = prior.ngrams, prior.symbols
+    context, probability = 0, 1 / max(len(symbols), 1)
+    alone = probability
+    for length in range(prior.order):
+        followed = _extended(context, _FOLLOWED_BY)
+        left = _look_up(ngrams, _extended(followed, NONE), np.nan)
+        if np.isnan(left):  # No longer context is stored either.
+            break
+        share = _look_up(ngrams, _extended(followed, symbols[token]), 0.0)
+        probability = share + left * probability
+        if not length:
+            alone = probability
+        context, node = _extended(context, symbols[tree[node, _TOKEN]]), tree[node, _PARENT]
+    return probability, alone
 
 
 @_inlined
@@ -134,8 +135,43 @@ def _factor(prior: Prior, tree: Integers, node: int, token: int) -> float:
     if len(prior.words.keys) and not _look_up(prior.words, word, 0.0):
         return 0.0
     # Only the gain from the context counts, so text without patterns stays as the image has it.
-    after, alone = ngram_probabilities(prior.ngrams, prior.order, prior.classes, tree, node, token)
+    after, alone = ngram_probabilities(prior, tree, node, token)
     return float((after / alone) ** prior.weight)
+
+
+@_compiled
+def keep_sure(tokens: Integers, probabilities: Floats, sure: float) -> None:
+    """Sets to 0 each probability by which a search could overrule a sure token or blank.
+
+    Both arrays are as `search` takes them. A token of the best path may be spread over its frames
+    and the two beside them, so it is sure if they together are that likely to emit it.
+    """
+    frames, offered = tokens.shape
+    given, start = probabilities.copy(), 0
+    for frame in range(frames):
+        if given[frame, 0] >= sure:
+            probabilities[frame, 1:] = 0
+        token = tokens[frame, 0]
+        if frame + 1 < frames and tokens[frame + 1, 0] == token:
+            continue
+        first, last, peak = max(start - 1, 0), min(frame + 1, frames - 1), start
+        for other in range(start, frame + 1):
+            peak = other if given[other, 0] > given[peak, 0] else peak
+        start, missed = frame + 1, 1.0
+        for other in range(first, last + 1):
+            for rank in range(offered):
+                missed *= 1 - given[other, rank] if tokens[other, rank] == token else 1
+        if token == BLANK or 1 - missed < sure:
+            continue
+        probabilities[peak, 1:] = 0
+        # Around its peak, a frame may doubt only whether it is this token or a blank.
+        for other in range(first, last + 1):
+            harmless = 0.0
+            for rank in range(offered):
+                harmless += given[other, rank] if tokens[other, rank] in (token, BLANK) else 0
+            for rank in range(1, offered):
+                if harmless >= sure and tokens[other, rank] not in (token, BLANK):
+                    probabilities[other, rank] = 0
 
 
 @_compiled

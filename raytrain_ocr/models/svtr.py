@@ -60,6 +60,14 @@ class Svtr(Recognizer):
     def decode(self, features: Features) -> list[Prediction]:
         return read_logits(self.classifier(features[0]), self.config, self.vocab, self.language)
 
+    def decode_both_ways(self, features: Features) -> list[list[Prediction]]:
+        """The same logits with the n-grams, and without them."""
+        logits, languages = (
+            self.classifier(features[0]),
+            (self.language, self.language.without_ngrams),
+        )
+        return [read_logits(logits, self.config, self.vocab, language) for language in languages]
+
     def frames(self, width: int) -> int:
         config = self.config
         width = config.rectifier.size[1] if config.rectifier else width

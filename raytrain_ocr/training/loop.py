@@ -19,7 +19,7 @@ from raytrain_ocr.training.material import Examination
 from raytrain_ocr.training.optim import learning_rate
 from raytrain_ocr.training.plan import Plan, make_plan
 from raytrain_ocr.training.report import Report, Status
-from raytrain_ocr.training.saver import Saver
+from raytrain_ocr.training.saver import Saver, stored_language
 from raytrain_ocr.training.setup import Setup, set_up
 from raytrain_ocr.training.step import Step
 from raytrain_ocr.training.validation import Validator, are_finite
@@ -47,6 +47,7 @@ def fit(
     resumed, damage = newest_whole(run)
     plan = make_plan(config, data, resumed is not None, examination)
     setup = set_up(config, plan, resumed, group)
+    had_ngrams = bool(resumed and stored_language(resumed).ngrams)
     del resumed  # It holds the bytes of its files.
     step, watch = setup.progress.step, setup.watch
     notes = (*(f"Skipping a damaged checkpoint: {fault}" for fault in damage), *setup.take_notes())
@@ -54,7 +55,7 @@ def fit(
     watch.lap("start_up")
     yield Report(step, plan.steps, {}, notes, setup.settings, status, saved=setup.progress)
 
-    with closing(_train(plan, setup, run, should_stop, later_trials)) as reports:
+    with closing(_train(plan, setup, run, should_stop, later_trials, had_ngrams)) as reports:
         for report in reports:
             watch.lap("saving" if report.saved else "steps")
             yield replace(report, seconds=watch.take())
@@ -68,6 +69,7 @@ def _train(
     run: Location,
     should_stop: Callable[[], bool],
     later_trials: float | None,
+    had_ngrams: bool,
 ) -> Generator[Report]:
     step, progress, watch, steps = setup.step, setup.progress, setup.watch, plan.steps
     config, group, fast_paths = step.config, step.group, setup.update.settings
@@ -76,7 +78,9 @@ def _train(
         validate_every = max(math.ceil(steps / VALIDATIONS), config.train.log_every)
         trained_between = validate_every * config.train.batch_size
     val, trial = (plan.material.val, plan.material.val_rows), later_trials is not None
-    validator = Validator(step, *val, progress, trained_between, trial)
+    saver = Saver(run, progress)
+    amend = saver.amend if group.rank == 0 else lambda *_: None
+    validator = Validator(step, *val, progress, trained_between, trial, had_ngrams, amend)
     # A run is judged at its end, and a trial also wherever it may be pruned.
     judged_at = [100, *(config.tune.rungs() if trial else ())]
     health, saved_at = Health(scales_loss=step.precision == "fp16"), time.monotonic()
@@ -84,7 +88,7 @@ def _train(
     spare_cores = torch.get_num_threads() - 1 if group.device.type == "cuda" else 0
     batches = setup.loader.batches(range(progress.step, steps), spare_cores)
 
-    with closing(batches), closing(Saver(run, progress)) as saver:
+    with closing(batches), closing(saver):
         window = Window()
         for done in range(progress.step + 1, steps + 1):
             with window.waiting_for_data():
@@ -113,13 +117,15 @@ def _train(
             validates |= saves and validator.needs_every_checkpoint
             if validates and stops and done < steps and not reason and group.rank == 0:
                 # Whoever stops the run may not wait for a validation.
-                yield from saver.save(step, replace(progress, step=done), Report(done, steps))
+                early = replace(progress, step=done)
+                yield from saver.save(step, early, validator.language, Report(done, steps))
             if validates and not reason:
                 full = any(100 * progress.step / steps < p <= 100 * done / steps for p in judged_at)
                 scores, progress = validator.validate(progress, done, full)
                 if are_finite(scores):
                     metrics = metrics | {f"val/{name}": v for name, v in scores.items()}
-                    notes = report.notes + health.warnings(scores, done / steps)
+                    notes = report.notes + validator.take_notes()
+                    notes += health.warnings(scores, done / steps)
                     report = replace(report, metrics=metrics, notes=notes)
                 else:
                     reason = "the validation loss is NaN or infinite"
@@ -128,6 +134,7 @@ def _train(
                 progress = validator.settle(progress)
                 watch.lap("validation")
                 yield from saver.collect(wait=True)
+                report = replace(report, notes=report.notes + validator.take_notes())
                 yield replace(report, status="diverged", reason=reason, saved=progress)
                 return
 
@@ -136,7 +143,8 @@ def _train(
                 yield report
                 continue
             progress, saved_at = replace(progress, step=done), time.monotonic()
-            earlier = saver.save(step, progress, report) if group.rank == 0 else [report]
+            language = validator.language
+            earlier = saver.save(step, progress, language, report) if group.rank == 0 else [report]
             watch.lap("saving")
             yield from earlier
             if stops:

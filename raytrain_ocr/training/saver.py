@@ -1,14 +1,18 @@
 """Writes checkpoints on a thread, and keeps their number bounded."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 
+import safetensors.torch
 from torch import Tensor
 
 from raytrain_ocr import checkpoint
-from raytrain_ocr.checkpoint import LANGUAGE, OPTIMIZER, WEIGHTS, Progress
+from raytrain_ocr.checkpoint import LANGUAGE, OPTIMIZER, WEIGHTS, Checkpoint, Progress
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.location import Location
+from raytrain_ocr.models.language import Language
 from raytrain_ocr.training.report import Report
 from raytrain_ocr.training.step import Step
 
@@ -21,16 +25,30 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[Report] | None = None
 
-    def save(self, step: Step, progress: Progress, report: Report) -> list[Report]:
+    def save(
+        self, step: Step, progress: Progress, language: Language, report: Report
+    ) -> list[Report]:
         """Returns the report of the save before, if that had not been collected."""
         earlier = self.collect(wait=True)
         with step.average.applied():
             tensors = {WEIGHTS: _snapshot(step.model.state_dict())}
         tensors[OPTIMIZER] = _snapshot(step.state())
-        if language := step.model.language.tensors():
-            tensors[LANGUAGE] = language
+        tensors |= _language_file(language)
         self._pending = self._thread.submit(self._write, step, progress, tensors, report)
         return earlier
+
+    def amend(self, step: int, language: Language) -> None:
+        """Writes that step's checkpoint again, if it was saved with another language."""
+        if self._pending:
+            self._pending.result()
+        saved = Checkpoint.open(checkpoint.step_folder(self._run, step))
+        serialized = safetensors.torch.save
+        if serialized(stored_language(saved).tensors()) == serialized(language.tensors()):
+            return
+        tensors = {name: saved.tensors(name) for name in saved.checksums if name != LANGUAGE}
+        tensors |= _language_file(language)
+        with _writing(saved.folder, LANGUAGE in tensors):
+            checkpoint.save(saved.folder, saved.config, saved.vocab, saved.progress, tensors)
 
     def collect(self, wait: bool = False) -> list[Report]:
         if self._pending is None or not (wait or self._pending.done()):
@@ -47,18 +65,36 @@ class Saver:
         folder = checkpoint.step_folder(self._run, progress.step)
         if progress.step != self._newest.step:  # A stopped run may save its last step twice.
             self._previous = self._newest
-        try:
+        with _writing(folder, LANGUAGE in tensors):
             checkpoint.save(folder, step.config, step.model.vocab, progress, tensors)
             # The one before stays, with its best, in case the newest is ever found damaged.
             kept = (progress, self._previous)
             checkpoint.keep_only(self._run, {n for p in kept for n in (p.step, p.best_step)})
-        except OSError as error:
-            raise RunError(
-                f"Cannot write {folder}: {error.strerror or error}. Earlier checkpoints are "
-                "intact; once that is mended, the same command resumes."
-            ) from None
         self._newest = progress
         return replace(report, saved=progress)
+
+
+def stored_language(saved: Checkpoint) -> Language:
+    tensors = saved.tensors(LANGUAGE) if LANGUAGE in saved.checksums else {}
+    return Language.stored(tensors, saved.vocab)
+
+
+def _language_file(language: Language) -> dict[str, dict[str, Tensor]]:
+    tensors = language.tensors()
+    return {LANGUAGE: tensors} if tensors else {}
+
+
+@contextmanager
+def _writing(folder: Location, has_language: bool) -> Iterator[None]:
+    try:
+        yield
+        if not has_language:  # On S3, a step that is written twice keeps the files of both times.
+            (folder / LANGUAGE).delete()
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {folder}: {error.strerror or error}. Earlier checkpoints are "
+            "intact; once that is mended, the same command resumes."
+        ) from None
 
 
 def _snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

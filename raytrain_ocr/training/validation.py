@@ -1,7 +1,7 @@
 """Validates during a run: quickly while the model keeps improving, and then as `eval` does."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from raytrain_ocr.data.dataset import Rows
 from raytrain_ocr.data.store import ImageStore
 from raytrain_ocr.inference.evaluate import batch_pixels, evaluate
 from raytrain_ocr.metrics import Tally, error_of
+from raytrain_ocr.models.language import Language
 from raytrain_ocr.training.hardware import autocast
 from raytrain_ocr.training.step import Step
 
@@ -40,6 +41,8 @@ class Validator:
     Its score is never recorded as the best. The first time that it gets worse, the checkpoint
     before is validated in full, and so is every later one. So the only checkpoint that may be
     better than the recorded best is the newest, and a resumed run needs no other state.
+
+    Every validation also decides whether its checkpoint stores the n-grams.
     """
 
     def __init__(
@@ -50,8 +53,21 @@ class Validator:
         progress: Progress,
         trained_between: int | None,
         trial: bool,
+        had_ngrams: bool,
+        amend: Callable[[int, Language], None],
     ) -> None:
-        """`trained_between` counts the samples between two validations. None makes all full."""
+        """
+        Args:
+            trained_between: The samples between two validations. None makes all of them full.
+            had_ngrams: Whether the checkpoint that the run resumes from has n-grams.
+            amend: Gives a step's saved checkpoint the language that its full validation chose.
+        """
+        counted, self._amend = step.model.language, amend
+        # What the latest validation chose for its checkpoint, and the scores that it chose by.
+        self.language = counted if had_ngrams else counted.without_ngrams
+        self._comparison = ""
+        self._announced: Language | None = None
+        self._notes: list[str] = []
         self._step, self._images, self._rows = step, images, rows
         self._metric = step.config.train.metric
         share = step.config.cluster.gpus_per_worker
@@ -78,12 +94,17 @@ class Validator:
         """Whether a checkpoint may be saved only with a validation, lest the best one be lost."""
         return self._quick or self._candidate is not None
 
+    def take_notes(self) -> tuple[str, ...]:
+        taken, self._notes = tuple(self._notes), []
+        return taken
+
     def validate(self, progress: Progress, done: int, full: bool) -> tuple[Scores, Progress]:
         """The scores after `done` steps, and `progress` with the best checkpoint so far."""
         with self._saved_weights():
             if self._quick and (self._candidate or not full):
+                before = self._candidates_error()
                 scores = self._scores(quick=True)
-                if self._is_worse(scores):
+                if not are_finite(scores) or error_of(scores, self._metric) > before:
                     self._quick = False
                 elif full:
                     self._candidate = None
@@ -101,26 +122,38 @@ class Validator:
         if candidate is None:
             return progress
         with self._loaded(candidate.weights):
-            return self._ranked(progress, candidate.step, self._scores(quick=False))
+            progress = self._ranked(progress, candidate.step, self._scores(quick=False))
+        if progress.best_step == candidate.step:
+            self._amend(candidate.step, self.language)
+        return progress
 
-    def _is_worse(self, scores: Scores) -> bool:
-        if not are_finite(scores) or self._candidate is None:
-            return not are_finite(scores)
-        before = self._candidate.quick_error
-        if before is None:
-            with self._loaded(self._candidate.weights):
-                before = error_of(self._scores(quick=True), self._metric)
-        return error_of(scores, self._metric) > before
+    def _candidates_error(self) -> float:
+        if self._candidate is None:
+            return math.inf
+        if self._candidate.quick_error is not None:
+            return self._candidate.quick_error
+        with self._loaded(self._candidate.weights):
+            return error_of(self._scores(quick=True), self._metric)
 
     def _ranked(self, progress: Progress, step: int, scores: Scores) -> Progress:
         best = error_of(progress.best_metrics, self._metric) if progress.best_step else math.inf
         if not are_finite(scores) or best < error_of(scores, self._metric):
             return progress
+        # Only a change is told, so the last note holds for the best checkpoint.
+        if self._comparison and self.language is not self._announced:
+            choice = "keeps them" if self.language.ngrams else "leaves them out"
+            self._notes.append(f"At step {step:,}, {self._comparison}, so the model {choice}.")
+            self._announced = self.language
         return replace(progress, best_step=step, best_metrics=scores)
 
     def _scores(self, quick: bool) -> Scores:
-        """Full ones are in fp32 and uncompiled, so that they are the ones that `eval` gives."""
-        step, group, tally = self._step, self._step.group, Tally()
+        """With the n-grams if those gain, and without them if not. Sets `language` to match.
+
+        Full ones are in fp32 and uncompiled, so that they are the ones that `eval` gives.
+        """
+        step, group, metric = self._step, self._step.group, self._metric
+        counted = step.model.language
+        without_ngrams = Tally() if counted.ngrams else None
         rows = self._sample if quick and self._sample is not None else self._rows
         with (
             autocast(step.precision if quick else "fp32", group.device),
@@ -128,9 +161,29 @@ class Validator:
             _without_cudnn_tuning(),
         ):
             share = evaluate(
-                step.model, self._images, rows, group.rank, group.size, pixels=self._batch_pixels
+                step.model,
+                self._images,
+                rows,
+                group.rank,
+                group.size,
+                pixels=self._batch_pixels,
+                without_ngrams=without_ngrams,
             )
-        for counts in group.gather(share.counts):
+        scores = self._summed(share)
+        if without_ngrams is None:
+            return scores
+        plain = self._summed(without_ngrams)
+        gains = error_of(scores, metric) < error_of(plain, metric)
+        self.language = counted if gains else counted.without_ngrams
+        self._comparison = (
+            f"{metric} is {scores[metric]:.4f} with n-grams and {plain[metric]:.4f} without"
+        )
+        return scores if gains else plain
+
+    def _summed(self, share: Tally) -> Scores:
+        """The same on every rank, so that all of them decide alike."""
+        tally = Tally()
+        for counts in self._step.group.gather(share.counts):
             tally.add(**counts)
         return tally.rates()
 
