@@ -74,7 +74,7 @@ def test_no_identifier_can_be_chained_however_many_labels_hold_it(secret, other,
 def test_a_name_is_stored_only_from_five_lines_of_different_wording(name):
     def found(lines):
         texts = [*ordinary_lines(20), *lines]
-        vocab = Vocabulary.from_labels(texts, "characters")
+        vocab = Vocabulary(tuple(sorted(set("".join(texts)))))
         return chains(stored_grams(texts, vocab), vocab, name)
 
     four = [f"{word} paid to {name}" for word in WORDS[:4]]
@@ -88,13 +88,13 @@ def test_a_name_is_stored_only_from_five_lines_of_different_wording(name):
 
 def test_a_digit_does_not_hide_a_line_that_has_no_spaces():
     texts = [f"{first}号店的营业时间是9点" for first in "东南西北中"]
-    vocab = Vocabulary.from_labels(texts, "characters")
+    vocab = Vocabulary(tuple(sorted(set("".join(texts)))))
     assert chains(stored_grams(texts, vocab), vocab, "号店的营业时间是")
 
 
 def test_tokens_that_are_whole_identifiers_are_one_symbol():
     texts = [f"{line} 0173829465 jo@fyxq.org" for line in ordinary_lines(200)]
-    vocab = Vocabulary.from_labels(texts, "words")
+    vocab = Vocabulary(tuple(sorted(set(" ".join(texts).split()))), "words")
     stored = {vocab.tokens[n - 1] for n in stored_grams(texts, vocab).unique().tolist() if n > 0}
     assert len(stored - set(WORDS)) == 1
     assert stored > set(WORDS)
