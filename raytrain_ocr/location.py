@@ -217,11 +217,6 @@ def _upload(system: fs.FileSystem, key: str, data: bytes) -> None:
         stream.write(data)
 
 
-def require_empty(folder: Location) -> None:
-    if folder.exists() and (not folder.is_folder() or folder.children()):
-        raise InputError(f"{folder} exists already. Give a new folder.")
-
-
 def read_text(file: Location, encoding: str = "utf-8", setting: str | None = None) -> str:
     """The text of a user's file, less any byte-order mark. `setting` names its encoding."""
     try:

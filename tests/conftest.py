@@ -15,6 +15,14 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # The models are tiny, and threads that wait for a busy core cost minutes.
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share Ray, or the fixtures of one file, run in the same process."""
+    with_ray = {item.path for item in items if "cluster" in item.fixturenames}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if item.path in with_ray else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def lines(tmp_path_factory):
     """A label list of 40 small images whose labels have uneven lengths."""

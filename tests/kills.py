@@ -105,7 +105,10 @@ def finish(name, folder):
 
 def kill(name, folder, rng, earliest, latest):
     """Says how it was killed, or returns None if it had ended by then."""
-    number, moment = rng.choice([signal.SIGKILL] * 3 + [signal.SIGINT]), rng.uniform(earliest, latest)
+    number, moment = (
+        rng.choice([signal.SIGKILL] * 3 + [signal.SIGINT]),
+        rng.uniform(earliest, latest),
+    )
     process = start(name, folder)
     with suppress(subprocess.TimeoutExpired):
         process.wait(moment)
@@ -136,7 +139,9 @@ def trained(result, folder):
     best = result.get("best", result)
     images = [file.read_bytes() for file in sorted((folder.parent / "images").iterdir())]
     mlflow.set_tracking_uri(f"sqlite:///{folder}/runs/mlflow.db")
-    logged = mlflow.pyfunc.load_model(best["model_uri"]).predict(pandas.DataFrame({"image": images}))
+    logged = mlflow.pyfunc.load_model(best["model_uri"]).predict(
+        pandas.DataFrame({"image": images})
+    )
     own = Reader(best["best_checkpoint"]).read(images)
     assert list(logged["confidence"]) == [found.confidence for found in own]
     return [
@@ -148,7 +153,9 @@ def trained(result, folder):
 def recorded(folder):
     client = mlflow.MlflowClient(f"sqlite:///{folder}/runs/mlflow.db")
     runs = client.search_runs([client.get_experiment_by_name("run").experiment_id])
-    return sorted((run.info.run_name, run.info.status, run.data.metrics["best/cer"]) for run in runs)
+    return sorted(
+        (run.info.run_name, run.info.status, run.data.metrics["best/cer"]) for run in runs
+    )
 
 
 def prepare(root):
@@ -163,7 +170,9 @@ def prepare(root):
     (root / "peer.yml").write_text(yaml.safe_dump(PEER))
     model = import_config(str(root / "peer.yml")).config.model
     weights = build_model(model, model.vocabulary("ab")).state_dict()
-    torch.save({re.sub(r"^classifier", "decoder.fc", k): v for k, v in weights.items()}, root / "peer.pth")
+    torch.save(
+        {re.sub(r"^classifier", "decoder.fc", k): v for k, v in weights.items()}, root / "peer.pth"
+    )
     command = [sys.executable, "-m", "raytrain_ocr", "train", "config.yaml"]
     subprocess.run(command, cwd=root, check=True, capture_output=True)
 

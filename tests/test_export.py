@@ -45,6 +45,17 @@ def test_the_file_alone_reads_and_scores_as_its_checkpoint(files, family, tmp_pa
     assert reader.evaluate(labels)["accuracy"] == 1
 
 
+def test_an_export_of_an_earlier_checkpoint_leaves_its_digits_behind(tmp_path, caplog):
+    run = ROOT / "tests/stored/v2/runs/svtr"
+    exporting.export(run, tmp_path / "model.onnx")
+    before, after = Reader(run), Reader(tmp_path / "model.onnx")
+    digit = before.model.vocab.ids["2"]
+    assert digit in before.model.language.ngrams.grams
+    assert digit not in after.model.language.ngrams.grams
+    assert "leaves those out" in caplog.text
+    assert after.evaluate(run.parent.parent / "shards")["accuracy"] == 1
+
+
 @pytest.mark.parametrize(
     ("family", "block", "printed"), [("svtr", 1, "bb\n"), ("vit", 2, "b b\n")], ids=["svtr", "vit"]
 )

@@ -58,6 +58,13 @@ def export(
     if not all(weight.isfinite().all() for weight in model.state_dict().values()):
         raise InputError(f"{checkpoint} has weights that are not finite. Export an earlier one.")
 
+    if (language := model.language.for_export(model.vocab)) is not model.language:
+        model.language = language
+        log.warning(
+            f"{checkpoint} is from an earlier release, whose n-grams hold numbers and codes from "
+            "the labels. The export leaves those out, so a few lines may read differently."
+        )
+
     log.info(f"Tracing {model.config.name}.")
     content = to_onnx(model)
     exported, probes = Exported(content, file), list(_probes(model.image))

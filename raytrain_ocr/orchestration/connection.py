@@ -21,7 +21,7 @@ import yaml
 from ray._private import accelerators, utils, worker  # Ray has no public form of what we ask these.
 
 from raytrain_ocr.config.schema import ClusterConfig
-from raytrain_ocr.errors import InputError, RunError
+from raytrain_ocr.errors import InputError, RunError, first_line
 from raytrain_ocr.orchestration.launcher import start_launcher
 from raytrain_ocr.orchestration.resources import lay_out
 from raytrain_ocr.orchestration.version import PACKAGE
@@ -95,6 +95,10 @@ class Connection:
         except ConnectionError as error:
             raise RunError(
                 f"Cannot reach the Ray cluster: {error} If it has gone, `ray stop` forgets it."
+            ) from None
+        except Exception as error:  # Ray has no class for a start that fails or times out.
+            raise RunError(
+                f"Ray did not start: {first_line(error)} The same command tries again."
             ) from None
         _wait_for_listed_nodes()
 

@@ -23,7 +23,10 @@ from raytrain_ocr.training.report import Report
 log = logging.getLogger(__name__)
 
 # A trial that differs only in other keys shares the search's packed data.
-_DATA_KEYS = ("data.", "model.tokenizer", "model.direction", "model.name")
+_DATA_KEYS = (
+    *("data.", "model.name", "model.tokenizer"),
+    *("model.direction", "model.bidi", "model.normalize_labels"),
+)
 _SHARE_NOT_PRUNED = 0.5  # About this much of a search's steps is run, with the default rungs.
 
 
