@@ -21,6 +21,7 @@ from raytrain_ocr.vocab import BLANK, Vocabulary
 
 ROOT = Path(__file__).parent.parent
 RUNS = ROOT / "tests/stored/v1/runs"
+EARLIER = ROOT / "tests/stored/v2/svtr.onnx"
 TEXTS = ["abc", "c1", "21a", "bb", "a2c1"]  # What the stored runs have learned.
 
 
@@ -45,13 +46,11 @@ def test_the_file_alone_reads_and_scores_as_its_checkpoint(files, family, tmp_pa
     assert reader.evaluate(labels)["accuracy"] == 1
 
 
-def test_an_export_of_an_earlier_checkpoint_leaves_its_digits_behind(tmp_path, caplog):
+def test_an_export_redacts_the_ngrams_of_an_earlier_checkpoint(tmp_path, caplog):
     run = ROOT / "tests/stored/v2/runs/svtr"
     exporting.export(run, tmp_path / "model.onnx")
     before, after = Reader(run), Reader(tmp_path / "model.onnx")
-    digit = before.model.vocab.ids["2"]
-    assert digit in before.model.language.ngrams.grams
-    assert digit not in after.model.language.ngrams.grams
+    assert (before.model.language.guarded, after.model.language.guarded) == (False, True)
     assert "leaves those out" in caplog.text
     assert after.evaluate(run.parent.parent / "shards")["accuracy"] == 1
 
@@ -109,21 +108,23 @@ def test_a_graph_that_differs_is_not_written(files, family, tmp_path, monkeypatc
         return files[family].read_bytes()
 
     monkeypatch.setattr(exporting, "to_onnx", of_other_weights)
-    (tmp_path / "model.onnx").write_text("earlier")
+    earlier = EARLIER.read_bytes()
+    (tmp_path / "model.onnx").write_bytes(earlier)
     with pytest.raises(RunError, match="differs from the checkpoint"):
         exporting.export(RUNS / family, tmp_path / "model.onnx", replace=True)
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [earlier]
 
 
 def test_a_file_is_replaced_only_on_request(files, tmp_path, monkeypatch):
     monkeypatch.setattr(exporting, "to_onnx", lambda model: files["svtr"].read_bytes())
     out = tmp_path / "model.onnx"
-    out.write_text("earlier")
+    out.write_bytes(EARLIER.read_bytes())
     command = [sys.executable, "-m", "raytrain_ocr", "export", RUNS / "svtr", out]
     refusal = subprocess.run(command, capture_output=True, text=True)
-    assert (refusal.returncode, out.read_text()) == (2, "earlier")
+    assert (refusal.returncode, out.read_bytes()) == (2, EARLIER.read_bytes())
     assert "--replace" in refusal.stderr
-    assert exporting.export(RUNS / "svtr", out, replace=True)["bytes"] == out.stat().st_size > 1000
+    assert exporting.export(RUNS / "svtr", out, replace=True)["bytes"] == out.stat().st_size
+    assert out.read_bytes() == files["svtr"].read_bytes()
 
 
 def test_mistakes_are_named(files, tmp_path):
@@ -158,7 +159,7 @@ def test_a_missing_extra_is_named(files, tmp_path, monkeypatch):
 
 def test_a_lexicon_and_ngrams_given_after_training_travel_in_the_file(tmp_path):
     (tmp_path / "words.txt").write_text("abb\nc1\n")
-    (tmp_path / "corpus.txt").write_text("abc1\nabc2\nabcc\n")
+    (tmp_path / "corpus.txt").write_text("abca\nabcb\nabcc\naabc\nbabc\n")
     lexicon, corpus = f"data.lexicon={tmp_path}/words.txt", f"data.corpus={tmp_path}/corpus.txt"
     exporting.export(RUNS / "svtr", tmp_path / "model.onnx", [lexicon, corpus, "model.ngram=3"])
     (tmp_path / "words.txt").unlink()

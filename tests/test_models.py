@@ -8,6 +8,7 @@ from support import SMALL_SVTR, SMALL_VIT, draw, encoded, random_images
 
 from raytrain_ocr import load_config
 from raytrain_ocr.config.presets import PRESETS
+from raytrain_ocr.config.schema import OptimConfig
 from raytrain_ocr.data.batch import Images, Labels, stack
 from raytrain_ocr.data.canvas import place
 from raytrain_ocr.data.images import decode
@@ -54,7 +55,8 @@ def test_svtr_has_as_many_parameters_as_openocrs(name, encoder, head):
 
 def test_vit_has_the_size_of_pix2tex():
     # pix2tex has a class token, with a position. We have one more position in the decoder.
-    assert count(build({"name": "vit"}, map(chr, range(7999)))) == 17_044_032 - 2 * 256 + 256
+    model = build({"name": "vit", "ctc_weight": 0}, map(chr, range(7999)))
+    assert count(model) == 17_044_032 - 2 * 256 + 256
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -64,7 +66,8 @@ def test_every_model_can_overfit_one_batch(name):
     pixels = [decode(encoded(draw(text)), model.image.channels) for text in texts]
     images = stack([place(image, (16, 32), model.image) for image in pixels])
     labels = Labels.of([model.vocab.encode(text) for text in texts], [True, True])
-    optimizer = build_optimizer(model, load_config().optim, torch.tensor(2e-4))
+    # On two samples, Muon's own work would be most of each step.
+    optimizer = build_optimizer(model, OptimConfig(name="adamw"), torch.tensor(2e-4))
     for step in range(1, 301):
         model.train()(images, labels).total.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)

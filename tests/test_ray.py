@@ -4,9 +4,12 @@ import json
 import math
 import os
 import signal
+import subprocess
+import sys
 import time
 from contextlib import nullcontext
 from dataclasses import replace
+from subprocess import PIPE
 from unittest import mock
 
 import command_line
@@ -160,10 +163,22 @@ def test_a_run_is_interrupted_resumed_on_more_workers_and_recorded(tmp_path, lin
         train(with_values(config, {"optim.lr": 0.5}))
 
 
+@pytest.fixture
+def second_ray():
+    """As another command on the same machine would start it."""
+    script = (
+        "import ray, sys; ray.init('local', include_dashboard=False); print(); sys.stdin.read()"
+    )
+    with subprocess.Popen([sys.executable, "-uc", script], stdin=PIPE, stdout=PIPE) as process:
+        assert process.stdout.readline()
+        yield
+
+
 @pytest.mark.parametrize("workers", [1, 2])
-def test_a_search_tells_a_sane_rate_from_a_wild_one(tmp_path, lines, searched, workers):
+def test_a_search_tells_a_sane_rate_from_a_wild_one(tmp_path, lines, searched, workers, request):
     storage, result = searched
     if workers > 1:
+        request.getfixturevalue("second_ray")
         storage, result = tmp_path, tune(sane_and_wild(tmp_path, lines, workers))
     sane, wild = result.trials
     assert (sane.status, sane.params["optim.lr"], result.best) == ("finished", 0.002, sane)

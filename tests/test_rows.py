@@ -330,6 +330,15 @@ def test_a_number_that_may_begin_a_formula_gets_a_message(folder):
     assert usable(file, format="space") == ["to be", "or not"]
 
 
+@pytest.mark.parametrize("rest", ['"a\tb"', '"a\tb"\t0.913', '"a\nb"\t0.913'])
+def test_a_cell_that_a_spreadsheet_has_quoted_is_not_taken_for_text(folder, rest):
+    end = rest.rpartition('"')[2]
+    with pytest.raises(InputError, match="line 2: cannot tell what the quotes"):
+        usable(saved(folder, "a.txt", f"img/0.png\tc{end}\nimg/1.png\t{rest}\nimg/2.png\td{end}\n"))
+    speech = saved(folder, "b.txt", 'img/0.png\t"To be\nimg/1.png\tor not"\n')
+    assert usable(speech) == ['"To be', 'or not"']
+
+
 def easyocr(folder, labels, header="filename,words"):
     rows = (f"img/{number}.png,{label}\n" for number, label in enumerate(labels))
     return saved(folder, "labels.csv", f"{header}\n{''.join(rows)}")

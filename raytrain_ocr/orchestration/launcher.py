@@ -50,8 +50,16 @@ def start_launcher(layout: Layout) -> Any:
             "scheduling_strategy": "DEFAULT",
         }
     else:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        options = {"num_cpus": 0, "scheduling_strategy": here}
+        context = ray.get_runtime_context()
+        options = {
+            "num_cpus": 0,
+            "scheduling_strategy": NodeAffinitySchedulingStrategy(
+                context.get_node_id(), soft=False
+            ),
+            # Without an address, Ray Train never frees a stopped run's workers if a second Ray
+            # runs on this machine.
+            "runtime_env": {"env_vars": {"RAY_ADDRESS": context.gcs_address}},
+        }
     return ray.remote(Launcher).options(max_concurrency=8, **options).remote(layout.workers == 1)
 
 

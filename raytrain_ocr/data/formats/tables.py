@@ -19,6 +19,8 @@ from raytrain_ocr.errors import InputError
 DELIMITERS = "\t,;|"
 _EASYOCR_HEADER = ("filename", "words")
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+# A cell that a spreadsheet has quoted for the tab or the line break in it.
+_QUOTED_SEPARATOR = re.compile(r'\t("[^"\t\n]*(?:\t[^"\n]*|\n[^"\t]*)")(?=[\t\r\n]|$)')
 _IF_UNQUOTED = (
     "If the quotes belong to the labels, as in EasyOCR's files, set data.format=unquoted."
 )
@@ -80,6 +82,10 @@ def refuse_if_quoted(source: Source, as_list: str, as_table: str) -> None:
     doubled = [(number, cell) for number, cell in cells if '""' in cell[1:-1] and cell.strip('"')]
     if doubled and all(_QUOTED.fullmatch(cell) for _, cell in cells):
         raise _quotes_error(source, *doubled[0], as_list, as_table)
+    text = source.text() if cells else ""
+    if found := _QUOTED_SEPARATOR.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise _quotes_error(source, line, repr(found[1]), as_list, as_table)
 
 
 def _quotes_error(source: Source, line: int, label: str, unquoted: str, quoted: str) -> InputError:
