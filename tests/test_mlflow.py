@@ -17,7 +17,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from mlflow.store.db import utils as schema
 from support import fitting, folder_of, small_config
 
-from raytrain_ocr import InputError, Reader, load_config, train, tune
+from raytrain_ocr import InputError, Reader, load_config, run_ids, train, tune
 from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint, saved_steps, step_folder
 from raytrain_ocr.config import with_values
 from raytrain_ocr.location import Location
@@ -130,7 +130,8 @@ def test_other_weights_at_the_same_step_are_another_model(tmp_path):
     assert logged == (other / WEIGHTS).read_bytes()
 
 
-def test_a_winner_whose_checkpoints_were_deleted_trains_again(searched, tmp_path):
+def test_a_winner_whose_checkpoints_were_deleted_trains_again(searched, tmp_path, monkeypatch):
+    monkeypatch.setattr(run_ids, "_THIS_MACHINE", str(tmp_path))  # Or the ids lead to the copy.
     storage, before = searched
     copy = shutil.copytree(storage, tmp_path / "runs")
     shutil.rmtree(copy / "run/search" / before.best.name / "checkpoints")
