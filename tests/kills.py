@@ -183,6 +183,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
+    # A script in the background ignores SIGINT, and its commands would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     root = Path(tempfile.mkdtemp(prefix="kills-"))
     print(f"Logs are in {root}.", flush=True)
     prepare(root)

@@ -64,7 +64,7 @@ def serving(*arguments):
 def test_the_link_that_ui_prints_compares_the_trials(searched, page):
     storage, result = searched
     sane, wild = result.trials
-    with serving("raytrain_ocr", "ui", "--storage", storage) as (_, server):
+    with serving("raytrain_ocr", "ui", "--storage", storage) as (address, server):
         assert "MLflow is starting" in server.stderr.readline()
         page.goto(server.stderr.readline().split()[-1])
         page.get_by_role("button", name="Close").first.click()  # MLflow's assistant.
@@ -89,6 +89,11 @@ def test_the_link_that_ui_prints_compares_the_trials(searched, page):
         page.get_by_role("button", name="Compare").click()
         expect(page.get_by_text("Comparing 2 Runs")).to_be_visible()
         expect(page.get_by_role("row", name="optim.lr 0.002 10000.0")).to_be_attached()
+
+        server.kill()
+        server.communicate(timeout=60)  # Standard error closes once no process of it is left.
+        with pytest.raises(OSError, match="refused"):
+            urllib.request.urlopen(f"{address}/health")
 
 
 def test_the_summary_is_one_file_that_names_the_winner(searched, page):

@@ -3,9 +3,11 @@
 import os
 import socket
 import sys
-from typing import TYPE_CHECKING, NoReturn
+from contextlib import suppress
+from subprocess import PIPE, Popen
+from typing import TYPE_CHECKING
 
-from raytrain_ocr.errors import InputError
+from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.delivery import replay_storage, stored_runs
 from raytrain_ocr.orchestration.mlflow_client import (
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 LINKS = 10
+# MLflow serves from a child process, which would outlive a `kill -9` and keep the port. So a shell
+# ends its whole process group once our end of a pipe closes, however we end.
+_UNTIL_INPUT_CLOSES = 'exec 3<&0; (read -r _ <&3; kill 0) & exec "$@"'
 _SERVER_ENVIRONMENT = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     "MLFLOW_ENABLE_AI_GATEWAY": "false",
@@ -28,7 +33,7 @@ _SERVER_ENVIRONMENT = {
 }
 
 
-def serve(storage: Location, port: int) -> NoReturn:
+def serve(storage: Location, port: int) -> None:
     if not (storage.local / DATABASE).exists() and not stored_runs(storage):
         raise InputError(f"{storage} holds no runs. Train first, or give another --storage.")
     try:  # The server's own message would be among those that it is told to keep to itself.
@@ -44,7 +49,13 @@ def serve(storage: Location, port: int) -> NoReturn:
     command += ["--default-artifact-root", (storage.local / ARTIFACTS).as_uri()]
     command += ["--uvicorn-opts", "--log-level critical"]  # Or the links scroll away at once.
     environment = ENVIRONMENT | _SERVER_ENVIRONMENT | dict(os.environ)
-    os.execve(sys.executable, [sys.executable, "-m", *command], environment)
+    command = ["sh", "-c", _UNTIL_INPUT_CLOSES, "sh", sys.executable, "-m", *command]
+    with (
+        suppress(KeyboardInterrupt),
+        Popen(command, stdin=PIPE, env=environment, start_new_session=True) as server,
+    ):
+        if status := server.wait():
+            raise RunError(f"MLflow's server ended with status {status}.")
 
 
 def _links(client: "MlflowClient", address: str) -> list[str]:
