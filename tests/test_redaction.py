@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from support import SMALL_SVTR
+from support import SMALL_SVTR, packed, small_config, write_lines
 
 from raytrain_ocr import load_config
 from raytrain_ocr.models.ctc_search import read_logits
 from raytrain_ocr.models.language import Language
+from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.vocab import Vocabulary
 
 CONFIG = load_config({"model": SMALL_SVTR}).model
@@ -71,7 +72,7 @@ def test_no_identifier_can_be_chained_however_many_labels_hold_it(secret, other,
 
 
 @pytest.mark.parametrize("name", ["Zofia Kwiq", "欧阳娜娜"])
-def test_a_name_is_stored_only_from_five_lines_of_different_wording(name):
+def test_a_name_is_stored_only_from_five_lines_in_three_wordings(name):
     def found(lines):
         texts = [*ordinary_lines(20), *lines]
         vocab = Vocabulary(tuple(sorted(set("".join(texts)))))
@@ -79,11 +80,27 @@ def test_a_name_is_stored_only_from_five_lines_of_different_wording(name):
 
     four = [f"{word} paid to {name}" for word in WORDS[:4]]
     assert not found(four)
-    assert not found(four * 5)
+    assert not found(four[:2] * 50)
     assert not found([f"{'TOTAL'[:n]}{'total'[n:]} paid to {name}" for n in range(6)])
     assert not found([f"total{' ' * n}paid to {name}" for n in range(9)])
-    assert not found([f"{line} {n**n}, K{chr(65 + n)}7" for line in four for n in range(9)])
-    assert found([*four, f"sale paid to {name}"])
+    assert not found([f"{line} {n**n}, K{chr(65 + n)}7" for line in four[:2] for n in range(9)])
+    assert found([*four[:3], *four[:2]])
+
+
+def test_copies_of_an_image_and_a_corpus_do_not_make_a_name_common(tmp_path):
+    def found(texts):
+        folder = tmp_path / str(len(texts))
+        folder.mkdir()
+        labels, corpus = write_lines(folder, texts), folder / "corpus.txt"
+        labels.write_text(labels.read_text() * 3)
+        corpus.write_text("\n".join(texts * 3))
+        config = small_config(folder, labels, data__corpus=str(corpus), model__ngram=3)
+        data = packed(config)
+        grams = make_plan(config, data, False).material.examination.language.ngrams.grams
+        return chains(grams, data.vocab, "cba")
+
+    texts = ["cba", "acba", "bcba", "cbaa", "cbab"]
+    assert (found(texts[:4]), found(texts)) == (False, True)
 
 
 def test_a_digit_does_not_hide_a_line_that_has_no_spaces():

@@ -64,8 +64,10 @@ class Split(NamedTuple):
     dataset: Dataset
     rows: Rows
 
-    def distinct_labels(self, most: int) -> list[str]:
-        """Of the real rows. Where there are more, rows from all over the data."""
+    def real_labels(self, most: int) -> list[str]:
+        """Where there are more, those of rows from all over the data."""
         rows = self.rows[self.dataset.real()[self.rows]]
-        rows = rows[:: len(rows) // most + 1]
-        return list(dict.fromkeys(self.dataset.value("label", row) for row in rows))
+        return [self.dataset.value("label", row) for row in rows[:: len(rows) // most + 1]]
+
+    def distinct_labels(self, most: int) -> list[str]:
+        return list(dict.fromkeys(self.real_labels(most)))

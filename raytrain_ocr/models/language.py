@@ -24,8 +24,9 @@ Ids = tuple[int, ...]
 
 DISCOUNT = 0.75
 MAX_TOKENS = 500_000  # Counted for the n-grams.
-# A fragment of fewer different lines is not kept, so that a rare name cannot be read back.
-FEWEST_LINES = 5
+# A rarer fragment is not kept, so that a rare name cannot be read back, however often one line
+# repeats it. Five wordings would lose the set phrases of forms, and a sixth of the gain.
+FEWEST_LINES, FEWEST_WORDINGS = 5, 3
 _NONE = -1  # Pads a short gram.
 
 
@@ -43,26 +44,24 @@ class Ngrams:
     @classmethod
     def count(cls, texts: list[str], order: int, vocab: Vocabulary) -> "Ngrams":
         redactor = Redactor(vocab)
-        groups = _grams_by_wording(texts, order, vocab, redactor)
-        counts = Counter(chain(*groups))
-        tokens = Counter(gram[-1:] for gram in chain(*groups))
-        distinct = [set(group) for group in groups]
+        groups = _lines_by_wording(texts, order, vocab, redactor)
+        grams = [gram for group in groups for line in group for gram in _grams(line, order)]
+        counts, tokens = Counter(grams), Counter(gram[-1:] for gram in grams)
         shares: dict[Ids, float] = {}
         for padding in range(order):
             # The search measures a context's gain against a token's plain frequency.
             counts = tokens if padding == order - 1 else counts
-            totals, lines = _totals(counts), Counter(chain(*distinct))
+            totals, common = _totals(counts), _common_grams(groups, order - padding, order)
             shares |= {
                 (_NONE,) * padding + gram: (count - DISCOUNT) / totals[gram[:-1]]
                 for gram, count in counts.items()
-                if lines[gram] >= FEWEST_LINES and HIDDEN not in gram
+                if gram in common and HIDDEN not in gram
             }
             # A shorter gram counts once for each stored gram that ends in it, and in full for
             # each other one, since it stands in for those.
             longer, counts = counts, Counter()
             for gram, count in longer.items():
                 counts[gram[1:]] += 1 if (_NONE,) * padding + gram in shares else count
-            distinct = [{gram[1:] for gram in group} for group in distinct]
         return cls._of(shares, order, redactor)
 
     def redacted(self, vocab: Vocabulary) -> "Ngrams":
@@ -87,28 +86,42 @@ class Ngrams:
         return cls(table, torch.tensor([shares[gram] for gram in kept]), len(symbols), symbols)
 
 
-def _grams_by_wording(
+def _lines_by_wording(
     texts: list[str], order: int, vocab: Vocabulary, redactor: Redactor
-) -> list[list[Ids]]:
+) -> list[Counter[Ids]]:
     """Lines with the same letters, whatever their case and all else in them, are one group."""
     letters = {n: "".join(filter(str.isalpha, t)).casefold() for t, n in vocab.ids.items()}
     for n, symbol in enumerate(redactor.symbols):
         if n != symbol:  # Chinese numerals are letters too.
             letters[n] = letters[symbol] = ""
-    groups: dict[str | Ids, set[Ids]] = defaultdict(set)
-    texts, left = list(dict.fromkeys(texts)), MAX_TOKENS
-    random.Random(0).shuffle(texts)  # What is counted is a fair sample.
-    for ids in _encoded(texts, vocab):
-        line = (BLANK,) * (order - 1) + redactor.redact(ids[:left]) + (BLANK,)
-        wording = "".join(letters.get(symbol, "") for symbol in line)
-        # A line without letters shows only a shape, so each one may count.
-        groups[wording or ids].add(line)
-        if (left := left - len(ids) - 1) <= 0:
+    groups: dict[str | Ids, Counter[Ids]] = defaultdict(Counter)
+    distinct, left = list(Counter(texts).items()), MAX_TOKENS
+    random.Random(0).shuffle(distinct)  # What is counted is a fair sample.
+    for text, copies in distinct:
+        for ids in _encoded([text], vocab):
+            line = (BLANK,) * (order - 1) + redactor.redact(ids[:left]) + (BLANK,)
+            wording = "".join(letters.get(symbol, "") for symbol in line)
+            # A line without letters shows only a shape, so each one may count.
+            groups[wording or ids][line] += copies
+            left -= len(ids) + 1
+        if left <= 0:
             break
-    return [
-        [line[i : i + order] for line in sorted(lines) for i in range(len(line) - order + 1)]
-        for lines in groups.values()
-    ]
+    return list(groups.values())
+
+
+def _grams(line: Ids, length: int) -> Iterator[Ids]:
+    return zip(*(line[start:] for start in range(length)), strict=False)
+
+
+def _common_grams(groups: list[Counter[Ids]], length: int, order: int) -> set[Ids]:
+    """Those that stand in enough lines, of enough wordings."""
+    lines, wordings = Counter[Ids](), Counter[Ids]()
+    for group in groups:
+        grams = {line: set(_grams(line[order - length :], length)) for line in group}
+        wordings.update(set().union(*grams.values()))
+        for line, copies in group.items():
+            lines.update([*grams[line]] * min(copies, FEWEST_LINES))
+    return {g for g, n in wordings.items() if n >= FEWEST_WORDINGS and lines[g] >= FEWEST_LINES}
 
 
 def _totals(counts: Counter[Ids]) -> Counter[Ids]:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
+
 from raytrain_ocr.config import Config, SvtrConfig
 from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.dataset import Rows, Split
@@ -73,9 +75,18 @@ def _examined(
     notes += _check_validation(model, train, val)
 
     counted = isinstance(config.model, SvtrConfig) and config.model.ngram
-    texts = [*train.distinct_labels(MAX_LABELS_IMITATED), *data.corpus] if counted else []
+    texts = _lines_to_count(train, data.corpus) if counted else []
     language = Language().taught(config.model, texts, data.lexicon, data.vocab)
     return Examination(key, found, language, notes, own, own_usable)
+
+
+def _lines_to_count(train: Split, corpus: list[str]) -> list[str]:
+    """A copy of an image, or a corpus that repeats a label, must not make a name look common."""
+    dataset, rows = train
+    _, firsts = np.unique(dataset.column("fingerprint")[rows], return_index=True)
+    labels = Split(dataset, rows[np.sort(firsts)]).real_labels(MAX_LABELS_IMITATED)
+    known = {" ".join(label.split()) for label in labels}
+    return [*labels, *(line for line in corpus if line not in known)]
 
 
 def check_left_out(found: Audit, samples: int, usable: int, limit: float) -> None:
