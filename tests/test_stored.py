@@ -15,7 +15,9 @@ from raytrain_ocr.orchestration.trials import stored_trials
 STORED = Path(__file__).parent / "stored"
 
 
-@pytest.mark.parametrize(("version", "family"), [("v1", "svtr"), ("v1", "vit"), ("v2", "svtr")])
+@pytest.mark.parametrize(
+    ("version", "family"), [("v1", "svtr"), ("v1", "vit"), ("v2", "svtr"), ("v3", "svtr")]
+)
 def test_a_stored_run_reads_its_stored_shards_and_resumes(tmp_path, monkeypatch, version, family):
     monkeypatch.chdir(shutil.copytree(STORED / version, tmp_path / "copy"))
     assert Reader(f"runs/{family}").evaluate("shards")["accuracy"] == 1
@@ -31,10 +33,11 @@ def test_a_stored_run_reads_its_stored_shards_and_resumes(tmp_path, monkeypatch,
     assert (opening.step, last.status, last.metrics["val/accuracy"]) == (300, "finished", 1)
 
 
-def test_a_stored_export_reads_with_its_ngrams_and_lexicon():
-    reader = Reader(STORED / "v2/svtr.onnx")
-    assert reader.evaluate(STORED / "v2/shards")["accuracy"] == 1
-    assert reader.model.language.tensors().keys() == {"grams", "shares", "lexicon"}
+@pytest.mark.parametrize(("version", "more"), [("v2", []), ("v3", ["symbols"])])
+def test_a_stored_export_reads_with_its_ngrams_and_lexicon(version, more):
+    reader = Reader(STORED / version / "svtr.onnx")
+    assert reader.evaluate(STORED / version / "shards")["accuracy"] == 1
+    assert reader.model.language.tensors().keys() == {"grams", "shares", "lexicon", *more}
 
 
 def test_a_stored_trial_opens():
