@@ -11,8 +11,10 @@ from raytrain_ocr.errors import InputError, missing_package
 
 _SERVERS = ("http", "https")
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
-# A password may hold any character, so it ends at the last @. An @ in a mere path is left alone.
+# A password may hold any character, so it ends at the last @.
 _LOGIN = re.compile(r"(?<=://)([^/:\n]*:.*|[^/\s]*)@", re.DOTALL)
+# Here the last @ may end a password that holds a slash, or may belong to the path.
+_HOST_AND_PATH = re.compile(r"([^/]*@)?([\w.-]+|\[[\w:.]+\])(:\d+)?/")
 _QUERY = re.compile(r"[?#][^\s?#/=]+=")
 _FROM_THE_QUERY_ON = re.compile(rf"(://.*?){_QUERY.pattern}.*")
 _BARE_TOKEN = re.compile(r"(?<!s3)(://[^/\s]\S*?)[?#]\S*")  # In a mere path, both are letters.
@@ -68,6 +70,11 @@ def check_tracking_uri(uri: str | None) -> None:
     scheme, separator, _ = uri.partition("://")
     if not separator or not (is_server(uri) or scheme.partition("+")[0] in _DATABASES):
         raise InputError("tracking.uri must be http(s)://host:port, a database's URI, or null.")
+    if (login := _LOGIN.search(uri)) and _HOST_AND_PATH.match(login[1]):
+        raise InputError(
+            "tracking.uri has an @ after a slash. Its host is not clear until you percent-encode "
+            "the password, and any @ in the path (@ is %40, and / is %2F)."
+        )
     try:
         parts = urlsplit(percent_encoded(uri))
         _ = parts.port  # It is parsed only when asked for.

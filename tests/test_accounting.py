@@ -1,12 +1,18 @@
 """Each sample is trained on, held out or named."""
 
+import re
+from collections import Counter
+from itertools import product
+
 import pytest
 from support import draw, fitting, packed, small_config, write_lines
 
 from raytrain_ocr import InputError
 from raytrain_ocr.config import with_values
 from raytrain_ocr.data.dataset import Dataset
+from raytrain_ocr.data.packing import pack_into
 from raytrain_ocr.inference.survey import check_data
+from raytrain_ocr.location import Location
 from raytrain_ocr.training.plan import make_plan
 
 
@@ -16,6 +22,28 @@ def test_only_real_lines_are_held_out(tmp_path, lines):
     dataset, rows = packed(config).open()[1]
     assert len(rows)
     assert all(dataset.origin(row).startswith(str(lines)) for row in rows)
+
+
+def test_synthetic_lines_are_known_after_they_were_written_out(tmp_path, lines):
+    config = small_config(
+        tmp_path, lines, data={"val": None, "synthetic_style": "plain", "synthetic_samples": 200}
+    )
+    written = pack_into("synthetic", config.data, Location.of(tmp_path / "written")).folder.uri
+    for sources, held_out in ([lines, written], lines), ([written], written):
+        dataset, rows = packed(with_values(config, {"data.train": [*map(str, sources)]})).open()[1]
+        assert {re.split(r",| \(", dataset.origin(row))[0] for row in rows} == {str(held_out)}
+
+
+@pytest.mark.parametrize("views", [".png .jpg", ".png .bin.png", ".bin.png .dewarp.bin.png"])
+def test_views_may_have_any_suffixes(tmp_path, views):
+    rows = []
+    for number, (shade, view) in product(range(100), enumerate(views.split())):
+        draw(str(number), shade).save(tmp_path / f"book.p1.{number}{view}")
+        rows.append(f"book.p1.{number}{view}\t{number}\n")
+    (tmp_path / "labels.txt").write_text("".join(rows))
+    config = small_config(tmp_path, tmp_path / "labels.txt", data__val=None)
+    dataset, held_out = packed(config).open()[1]
+    assert set(Counter(dataset.value("label", row) for row in held_out).values()) == {2}
 
 
 def test_views_of_one_line_and_their_copies_stay_on_one_side(tmp_path):

@@ -124,3 +124,9 @@ def test_new_runs_default_to_what_the_recipes_use():
         recipe.optim.name,
         recipe.model.ctc_weight,
     )
+
+
+def test_naming_a_model_gives_it_though_the_file_names_none():
+    base = load_config({"model": {"name": "svtrv2-base"}})
+    assert load_config({"model": {"dims": [8, 16, 32]}}, ["model.name=svtrv2-base"]) == base
+    assert load_config({"model": {"dim": 64}}, ["model.name=vit"]).model.dim == 64

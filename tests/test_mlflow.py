@@ -225,6 +225,24 @@ def test_a_copied_storage_keeps_what_users_added_and_leaves_the_old_one_alone(tm
     assert (tags["mlflow.note.content"], tags["folder"]) == ("My note", str(new / "run"))
 
 
+@pytest.mark.parametrize("copied", [False, True])
+def test_storages_that_share_a_database_keep_their_models(tmp_path, copied):
+    one, other, uri = tmp_path / "one", tmp_path / "other", f"sqlite:///{tmp_path}/one/mlflow.db"
+    models = [record(one, "a", model=True).model_uri("a")]
+    if copied:
+        shutil.copytree(one, other)
+    models.append(record(other, "b", model=True, uri=uri).model_uri("b"))
+    models.append(record(one, "c", model=True).model_uri("c"))
+    record(other, "d", uri=uri)
+    weights = next(STORED.rglob(WEIGHTS)).read_bytes()
+    assert [logged_weights(m, uri, tmp_path / m[-8:]) for m in models] == [weights] * 3
+
+
+def test_a_run_cannot_take_the_name_of_the_database(tmp_path, lines, without_ray):
+    with pytest.raises(InputError, match="MLflow needs the name"):
+        train(small_config(tmp_path, lines, name="mlflow.db"))
+
+
 def test_a_replay_after_a_move_reads_the_new_place(tmp_path):
     record(tmp_path / "old", model=True)
     new = (tmp_path / "old").rename(tmp_path / "new")

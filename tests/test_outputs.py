@@ -157,10 +157,12 @@ def test_every_result_names_its_checkpoint(trained, lines):
 
 def test_output_is_utf_8_in_any_locale(tmp_path):
     lines = write_lines(tmp_path, ["a"])
-    lines.write_text("images/0.png\t漢字\n", "utf-8")
+    (lines.parent / "images/0.png").rename(lines.parent / "images/café.png")
+    lines.write_text("images/café.png\t漢字\n", "utf-8")
+    not_utf_8 = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONIOENCODING": "latin-1"}
     result = subprocess.run(
         [sys.executable, "-m", "raytrain_ocr", "data", "check", lines, "--json"],
-        env=os.environ | {"PYTHONIOENCODING": "latin-1"},
+        env=os.environ | not_utf_8,
         capture_output=True,
     )
     assert result.returncode == 0, result.stderr

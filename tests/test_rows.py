@@ -209,6 +209,7 @@ def test_files_and_lines_that_make_no_sample_are_named(tmp_path, said):
         ("0_harbour 1_mill 2_a_b 3_77", ["harbour", "mill", "a_b", "77"]),
         ("18_2 4071_0 993205_1", ["18", "4071", "993205"]),
         ("3_1 3_3 7_0 7_2", ["3", "3", "7", "7"]),
+        ("cat_0 cat_1 dog_0 dog_1", ["cat", "cat", "dog", "dog"]),
         ("AB123_40 AB977_7", ["AB123", "AB977"]),
     ],
 )
@@ -223,6 +224,7 @@ def test_names_that_can_mean_only_one_thing_are_read(tmp_path, stems, labels):
         "001_001 001_002 002_001",
         "1_1 1_2 2_3 2_4",
         "1_2_1 1_3_1 2_1_1",
+        "X5102_0 X5102_1 X7733_0 X7733_1 3fa8_0 3fa8_1",
         "page1_1 page1_2 page2_1",
         "20240101_120000 20240101_093015 20240102_101500",
         "0_crop1 1_crop2 2_crop3",
@@ -270,7 +272,7 @@ def test_every_format_refuses_the_same_labels(folder, kind, label, message):
 
 
 def test_a_formula_may_have_several_lines_but_no_label_half_a_character(folder):
-    rows = [("img/0.png", "\\frac{a}\n{b}"), ("img/1.png", "a +\nb")]
+    rows = [("img/1.png", "a +\nb"), ("img/0.png", "\\frac{a}\n{b}")]
     assert usable(written(folder, "doctr.json", rows)) == [label for _, label in rows]
     with pytest.raises(InputError, match="not valid Unicode"):
         usable(written(folder, "doctr.json", [("img/0.png", "\ud83d")]))
@@ -294,7 +296,8 @@ def test_predictions_read_back_from_a_spreadsheet_and_other_tables_keep_apostrop
     cells = list(csv.reader(io.StringIO(as_csv(predicted(rows)).removeprefix("\ufeff"))))
     again = table([(note, *row) for note, row in zip("N" + " " * 99, cells, strict=False)], ";")
     assert usable(saved(folder, "again.csv", again)) == PREDICTED
-    assert usable(saved(folder, "a.csv", "image,text,confidence\nimg/0.png,'tis,1\n")) == ["'tis"]
+    for own in "'tis", "'90s music":
+        assert usable(saved(folder, "a.csv", f"image,text,confidence\nimg/0.png,{own},1")) == [own]
     assert usable(saved(folder, "b.csv", "image,text\nimg/0.png,'90\n")) == ["'90"]
 
 
@@ -312,6 +315,7 @@ def test_a_prediction_that_failed_is_named(folder):
         ("img/0.png t o <space> b e\nimg/1.png a\n", ["to be", "a"]),
         ("0 t o <space> b e\n1 o r\n", ["to be", "or"]),
         ("img/0 t o\nimg/1 b e\n", ["to", "be"]),
+        ("img/0\tA B C\nimg/1\tx y\n", ["A B C", "x y"]),
         ("img/0 to be\nimg/1 or not\n", ["to be", "or not"]),
         ("img/0.png a + b\nimg/1.png x\n", ["a + b", "x"]),
         ("img/0.png press <space> now\n", ["press <space> now"]),

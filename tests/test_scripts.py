@@ -160,9 +160,13 @@ def test_pages_and_far_wider_lines_get_a_warning_that_names_them(tmp_path, lines
     font, page = ImageFont.truetype(BUNDLED / "DejaVuSans.ttf", 20), Image.new("L", (400, 300), 255)
     ImageDraw.Draw(page).text((10, 10), "Some words on a page, in rows\n" * 8, 0, font, spacing=12)
     images = {"page": page, "wide": draw("abc12" * 9), "large": draw("abc12").resize((920, 280))}
+    faint = page.point(lambda shade: 190 + shade // 4)
+    faint.paste(0, (0, 270, 400, 300))
+    images |= {"faint": faint, "sideways": page.rotate(90, expand=True)}
     for name, image in images.items():
         image.save(tmp_path / f"{name}.png")
-    assert len(Reader(tmp_path / "run").read([tmp_path / f"{name}.png" for name in images])) == 3
-    assert "page.png seems to hold 8 lines" in caplog.text
+    assert len(Reader(tmp_path / "run").read([tmp_path / f"{name}.png" for name in images])) == 5
+    for name in "page", "faint", "sideways":
+        assert f"{name}.png seems to hold 8 lines" in caplog.text
     assert "wide.png is 366×14 pixels, far wider" in caplog.text
     assert "large.png" not in caplog.text

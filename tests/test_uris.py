@@ -1,5 +1,6 @@
 """No secret of a URI is shown or stored."""
 
+import re
 import sys
 import traceback
 from urllib.parse import unquote, urlsplit
@@ -31,6 +32,9 @@ def refusal(call, *arguments):
 @example("[hunter2]")
 def test_any_password_is_hidden_and_reaches_the_server(password):
     uri = f"http://me@corp:{password}@host:5000/path"
+    if re.search(r"@[é.]+/", password):  # This could be a host and its path.
+        assert "not clear" in refusal(check_tracking_uri, uri)
+        return
     check_tracking_uri(uri)
     assert (
         load_config({"tracking": {"uri": uri}}).public()["tracking"]
@@ -51,6 +55,8 @@ def test_any_password_is_hidden_and_reaches_the_server(password):
         ("postgresql://me:hun@host/db?user=me@corp&password=ter2", "percent-encode"),
         ("postgresql://me:hunter2/db", "percent-encode"),
         ("http://me:hunter2@[host", "percent-encode"),
+        ("http://me:hunter2@host:5001/user/me@corp.org/proxy", "%40"),
+        ("http://host:5000/user/me@corp.org/proxy", "%40"),
         ("https://host/?token=hun ter2", "MLFLOW_TRACKING_TOKEN"),
         ("https://host/?hunter2", "MLFLOW_TRACKING_TOKEN"),
         ("postgres://me:[hunter2]@host", "must be"),
@@ -98,6 +104,23 @@ def test_a_missing_database_driver_is_named(monkeypatch, scheme, module, package
     monkeypatch.setitem(sys.modules, module, None)
     uri = f"{scheme}://me:hunter2@127.0.0.1/db"
     assert refusal(check_tracking_uri, uri).endswith(f"pip install {package}")
+
+
+def test_a_mistyped_config_does_not_show_its_password(monkeypatch):
+    uri = "http://me:hunter2@host.org"
+    assert "unknown key" in refusal(load_config, {"tracking": {f"uri:{uri}": None}})
+    assert "quotes" in refusal(load_config, None, ["tracking.uri=http://me:hun", "ter2@host"])
+    assert "hunter2" not in repr(load_config({"tracking": {"uri": uri}}))
+    monkeypatch.setenv("RAYTRAIN_OCR_DEFAULTS", "tracking.uri=http://me:hun'ter2@host")
+    assert "No closing quotation" in refusal(load_config)
+
+
+def test_a_signed_address_in_a_label_file_is_stored_without_its_secrets(tmp_path):
+    (tmp_path / "labels.txt").write_text("https://me:hunter2@host/a.png?sig=hunter2\ta\n")
+    pack_into(str(tmp_path / "labels.txt"), load_config().data, Location.of(tmp_path / "out"))
+    (shard,) = (tmp_path / "out").glob("*.arrow")
+    assert b"https://host/a.png" in shard.read_bytes()
+    assert b"hunter2" not in shard.read_bytes()
 
 
 def test_ray_is_not_told_the_password_on_the_command_line(monkeypatch):

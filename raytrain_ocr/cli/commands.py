@@ -1,5 +1,7 @@
 """Each command imports what it needs when it runs, so that `--help` answers at once."""
 
+import os
+import sys
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -89,6 +91,9 @@ def ui(
 
 
 def main() -> None:
+    if sys.getfilesystemencoding() != "utf-8":  # Label files and Arrow name their files in UTF-8.
+        command = [sys.executable, "-X", "utf8", *sys.orig_argv[1:]]
+        os.execve(sys.executable, command, os.environ | {"PYTHONUTF8": "1"})
     collect_rarely()
     app(prog_name="raytrain-ocr")
 

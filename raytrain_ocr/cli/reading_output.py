@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,15 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from raytrain_ocr.cli.output import LINE_EVERY_SECONDS, figures
-
-# A spreadsheet would run these as a formula, or turn them into a number, a date or a truth value.
-_NOT_TAKEN_FOR_TEXT = re.compile(
-    r"""[\t\r\n'].* | \s*[-=+@－＝＋＠].* | \s*(true|false)\s*
-    | (?=.*\d) ( [\d\s.,:/%$€£¥()e+-] | [ap]m
-                 | (jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)
-                   (r?uary|ch|il|y|ust|t?ember|ober|t)? )++""",
-    re.VERBOSE | re.IGNORECASE | re.DOTALL,
-)
+from raytrain_ocr.spreadsheets import guarded
 
 
 @contextmanager
@@ -74,12 +65,6 @@ def as_csv(rows: list[dict[str, Any]]) -> str:
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerow(["image", "text", "confidence"])
     for row in rows:
-        writer.writerow(
-            [_as_text(row["image"]), _as_text(row["text"]), round(row["confidence"], 4)]
-        )
+        writer.writerow([guarded(row["image"]), guarded(row["text"]), round(row["confidence"], 4)])
     text = file.getvalue().removesuffix("\n")
     return text if text.isascii() else "\ufeff" + text  # Without the mark, Excel misreads UTF-8.
-
-
-def _as_text(cell: str) -> str:
-    return "'" + cell if _NOT_TAKEN_FOR_TEXT.fullmatch(cell) else cell

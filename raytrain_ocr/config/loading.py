@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from raytrain_ocr.config.models import ModelConfig
 from raytrain_ocr.config.presets import PRESETS
-from raytrain_ocr.config.schema import Config
+from raytrain_ocr.config.schema import DEFAULT_MODEL, Config
 from raytrain_ocr.config.yaml_text import MAX_DEPTH, Document
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location, read_text
@@ -38,7 +38,11 @@ def load_config(
     """Reads a YAML file or a mapping, then applies `key=value` texts or values by dotted key."""
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
-    for key, value in _parse_overrides(shlex.split(os.environ.get(DEFAULTS, ""))).items():
+    try:
+        defaults = shlex.split(os.environ.get(DEFAULTS, ""))
+    except ValueError as error:
+        raise InputError(f"{DEFAULTS}: {error}. Quote its values as in a shell.") from None
+    for key, value in _parse_overrides(defaults).items():
         _assign(values, key, value)
         origins[key] = DEFAULTS
     if isinstance(source, str | os.PathLike):
@@ -108,9 +112,11 @@ def _changed(
 
 def _for_another_model(section: Any, name: Any, origins: dict[str, str]) -> Any:
     """Naming another model gives that network, so the sizes that were set for the first one go."""
-    first = section.get("name", name) if isinstance(section, dict) else name
+    first = section.get("name", DEFAULT_MODEL) if isinstance(section, dict) else name
     if first == name or str(name) not in PRESETS:
         return section
+    if "name" not in section and section.keys() - type(PRESETS[first]).model_fields.keys():
+        return section  # It was written for another family, whose name comes only now.
     own = changes_from_preset(_validate({"model": section}, origins).model)
     keys = type(PRESETS[name]).model_fields
     kept = {key: value for key, value in own.items() if key in _OF_THE_TASK and key in keys}
@@ -120,9 +126,12 @@ def _for_another_model(section: Any, name: Any, origins: dict[str, str]) -> Any:
 
 
 def _parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
-    changes = {}
+    changes: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = override.partition("=")
+        if not equals and any("://" in str(value) for value in changes.values()):
+            # It may be the rest of a password, and so is not shown.
+            raise InputError("An argument is not key=value. Put a value with a space in quotes.")
         if not equals or not key:
             raise InputError(f"`{redact(override)}` is not key=value, such as optim.lr=0.001.")
         # A plain value is taken whole, since a path may hold `#` or `: `.
@@ -183,7 +192,7 @@ def _key_of(error: ErrorDetails) -> str:
 
 def _explain(key: str, errors: list[ErrorDetails], values: dict[str, Any]) -> str:
     if errors[0]["type"] == "extra_forbidden":
-        return f"unknown key `{key}`. {_suggest(key, values)}"
+        return f"unknown key `{redact(key)}`. {_suggest(key, values)}"
     if errors[0]["type"] == "value_error":
         return f"{key}: {errors[0]['ctx']['error']}.".removeprefix(": ")
     if errors[0]["type"] == "model_type":

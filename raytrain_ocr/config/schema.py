@@ -135,7 +135,7 @@ class ClusterConfig(Section):
 
 
 class TrackingConfig(Section):
-    uri: str | None = None
+    uri: str | None = Field(default=None, repr=False)  # It may hold a password.
     experiment: Annotated[str, Field(min_length=1, max_length=200)] | None = None
 
 

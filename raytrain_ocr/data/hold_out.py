@@ -8,8 +8,8 @@ from raytrain_ocr.data.dataset import Dataset
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 5000
-# `0001.bin.png` and `0001.nrm.png` are views of the line `0001`.
-_VIEW = r"^(.*[^/.])\.[^/.]+\.[^/.]+$"
+# Without these, `0001.png`, `0001.jpg` and `0001.dewarp.bin.png` are views of the line `0001`.
+_SUFFIXES = r"(\.[A-Za-z]\w*)+$"
 
 
 def hold_out(dataset: Dataset) -> NDArray[np.bool_]:
@@ -25,14 +25,14 @@ def hold_out(dataset: Dataset) -> NDArray[np.bool_]:
 
 def _line_fingerprints(dataset: Dataset, eligible: NDArray[np.bool_]) -> NDArray[np.uint64]:
     """One fingerprint for all the views of a line, and for all their copies."""
-    fingerprints, names = dataset.column("fingerprint"), dataset.texts("name")
-    if not pc.any(pc.match_substring_regex(names, _VIEW)).as_py():
+    fingerprints = dataset.column("fingerprint")
+    stems = pc.replace_substring_regex(dataset.texts("name"), _SUFFIXES, "")
+    lines = pc.binary_join_element_wise(stems, dataset.texts("label"), "\n").filter(eligible)
+    if len(distinct := pc.unique(lines)) == len(lines):
         return fingerprints
     from scipy.sparse import coo_array, csgraph  # It is slow to import.
 
-    stems = pc.replace_substring_regex(names, _VIEW + r"|^(.*)\.[^/.]+$", r"\1\2")
-    lines = pc.binary_join_element_wise(stems, dataset.texts("label"), "\n").filter(eligible)
-    line_of = pc.index_in(lines, pc.unique(lines)).to_numpy()
+    line_of = pc.index_in(lines, distinct).to_numpy()
     images, image_of = np.unique(fingerprints[eligible], return_inverse=True)
     # A graph of the images and then the lines, in which each row joins its image to its line.
     nodes = len(images) + len(line_of)

@@ -16,7 +16,7 @@ from raytrain_ocr.data import shards
 from raytrain_ocr.data.formats import Source, open_source, read_samples
 from raytrain_ocr.data.formats.containers import container_files
 from raytrain_ocr.data.images import CANNOT_OPEN
-from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.data.sample import RENDERED, Sample
 from raytrain_ocr.data.scan import scan
 from raytrain_ocr.location import Location
 from raytrain_ocr.outputs import new_folder
@@ -73,6 +73,13 @@ def cached_pack(
             log.info(f"Checking and packing {name}.")
         shards.write_shards(scan(samples, name, keep_images=True), folder, name)
     return Pack(name, folder, given.weight, origins=tuple(origins.items()))
+
+
+def is_rendered(pack: Pack) -> bool:
+    """Whether it holds synthetic lines, such as those of `data synth`, going by a few of them."""
+    images = shards.map_shards(pack.folder)["image"]
+    rows = range(0, len(images), len(images) // 50 + 1)
+    return all(RENDERED in (images[row].as_py() or b"")[:100] for row in rows)
 
 
 def outdated_packs(cache: Location, current: Sequence[Pack]) -> list[Location]:

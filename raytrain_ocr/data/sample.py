@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from raytrain_ocr.location import Location
 
+# In the header of each synthetic image, so that it is known as one wherever it is copied.
+RENDERED = b"Rendered by raytrain-ocr"
+
 
 @dataclass(frozen=True, slots=True)
 class Sample:

@@ -13,7 +13,7 @@ from raytrain_ocr.config.schema import SYNTHETIC, SourceConfig
 from raytrain_ocr.data.dataset import Dataset, Split
 from raytrain_ocr.data.hold_out import hold_out
 from raytrain_ocr.data.layout import find_layout, with_layout
-from raytrain_ocr.data.packing import Likeness, Pack, cached_pack
+from raytrain_ocr.data.packing import Likeness, Pack, cached_pack, is_rendered
 from raytrain_ocr.data.shards import read_manifest
 from raytrain_ocr.data.text_files import read_corpus, read_dictionary, read_lexicon
 from raytrain_ocr.errors import InputError
@@ -61,6 +61,8 @@ def pack_data(config: Config, cache: Location) -> PackedData:
     # A fault in any of these is found before the images are read.
     dictionary, corpus, lexicon = read_dictionary(data), read_corpus(data), read_lexicon(data)
     real = {s: cached_pack(s, data, cache) for s in data.train if s.path != SYNTHETIC}
+    if len(real) > 1 and not all(rendered := [is_rendered(pack) for pack in real.values()]):
+        real = {s: replace(real[s], imitation=r) for s, r in zip(real, rendered, strict=True)}
     packs = list(real.values())
     layout = find_layout(
         Dataset(packs) if packs else None, corpus or dictionary or [], config.model.tokenizer

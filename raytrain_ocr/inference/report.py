@@ -25,8 +25,8 @@ THUMBNAIL = (720, 96)
 CONFIDENT = 0.9
 RANGES = 7
 _CONFIDENCE_EDGES = np.array([0, 20, 40, 60, 80, 90, 99])  # In percent.
-# The template holds these words.
-REPORT = FileKind("report", (".html", ".htm"), lambda page: b"raytrain-ocr eval --report" in page)
+_FOOTER = b'<small class="faint">Written by raytrain-ocr eval --report.</small>'  # The template's.
+REPORT = FileKind("report", (".html", ".htm"), lambda page: _FOOTER in page)
 
 
 class Bar(NamedTuple):

@@ -10,7 +10,7 @@ MOST_SQUEEZED = 2.5  # A model still reads a line at half of its width.
 TALLEST_UPRIGHT = 4.0  # As height over width. A lone 1 is less.
 FEWEST_EDGES = 16
 FEWEST_ROWS = 3  # A crop may cut into the lines above and below it, but they are not whole.
-LOWEST_ROW, LOWEST_PAGE = 6, 64  # In pixels.
+LOWEST_ROW, LOWEST_PAGE, SMALLEST_SIDEWAYS_PAGE = 6, 64, 256  # In pixels.
 
 
 def describe_misfit(pixels: Pixels, image: ImageConfig, formulas: bool) -> str | None:
@@ -29,7 +29,10 @@ def describe_misfit(pixels: Pixels, image: ImageConfig, formulas: bool) -> str |
         return None
     if across > TALLEST_UPRIGHT * along:
         return f"{size}, and the model was not trained on vertical lines"
-    if (rows := _rows_of_text(pixels)) >= FEWEST_ROWS:
+    rows = _rows_of_text(pixels)
+    if min(height, width) >= SMALLEST_SIDEWAYS_PAGE:
+        rows = max(rows, _rows_of_text(pixels.swapaxes(0, 1)))
+    if rows >= FEWEST_ROWS:
         return f"seems to hold {rows} lines of text, and the model reads one. Crop each line"
     return None
 
@@ -39,7 +42,8 @@ def _rows_of_text(pixels: Pixels) -> int:
     if len(pixels) < LOWEST_PAGE:
         return 1
     grey = np.ascontiguousarray(pixels[..., pixels.shape[2] // 2])
-    _, ink = cv2.threshold(grey, 0, 1, cv2.THRESH_BINARY | cv2.THRESH_OTSU)
+    # One threshold for the whole image would lose faint print beside a bold title.
+    ink = cv2.adaptiveThreshold(grey, 1, cv2.ADAPTIVE_THRESH_MEAN_C, cv2.THRESH_BINARY, 51, 20)
     edges = np.count_nonzero(ink[:, 1:] != ink[:, :-1], axis=1)
     # A page's margins and the rules of a table add the same few edges to every row.
     paper, text = np.percentile(edges, [5, 90])

@@ -30,6 +30,7 @@ from raytrain_ocr.orchestration.mlflow_client import (
     REBUILDING,
     sqlite_uri,
 )
+from raytrain_ocr.run_ids import INDEX
 
 log = logging.getLogger(__name__)
 
@@ -178,21 +179,33 @@ def _point_at(storage: Location, uri: str, embedded: bool) -> None:
         for table, name in _ADDRESSES[:2]:
             column = sql.table(table, sql.column(name, sql.Text)).c[name]
             for address in connection.scalars(sql.select(column).where(column.contains(ARTIFACTS))):
-                found = _IN_A_STORAGE.fullmatch(address)
-                # Another database may serve many storages. Ours is the one whose files came along.
-                if found and (embedded or (found["run"] and (here / found["run"]).is_dir())):
+                # A database may serve many storages. Ours is the one whose runs came along.
+                if (found := _IN_A_STORAGE.fullmatch(address)) and (
+                    _holds_run(storage, found["run"])
+                    or (embedded and not _path(found["storage"]).exists())
+                ):
                     earlier.add(found["storage"])
         for old in earlier - {storage.local.as_uri()}:
             for table, name in _ADDRESSES:
                 _replace_folder(connection, table, name, f"{old}/{ARTIFACTS}", here.as_uri())
-            path = unquote(old.removeprefix("file://")) if old.startswith("file://") else old
             ours = sql.column("key").in_(PATH_TAGS)
-            _replace_folder(connection, "tags", "value", path, str(storage.local), ours)
+            _replace_folder(connection, "tags", "value", str(_path(old)), str(storage.local), ours)
     # MLflow remembers addresses, and keeps files open that may since have been moved or replaced.
     _artifact_repos_cache.clear()
     for store in (TrackingStore, RegistryStore):
         if uri in store._engine_map:
             store._engine_map[uri].dispose()
+
+
+def _holds_run(storage: Location, run_id: str | None) -> bool:
+    return any(
+        (storage.local / folder / run_id).exists() for folder in (ARTIFACTS, INDEX) if run_id
+    )
+
+
+def _path(address: str) -> Path:
+    is_uri = address.startswith("file://")
+    return Path(unquote(address.removeprefix("file://")) if is_uri else address)
 
 
 def _replace_folder(
@@ -202,5 +215,8 @@ def _replace_folder(
     column = rows.c[name]
     found = sql.select(column).where(column.startswith(old, autoescape=True), *where).distinct()
     for value in connection.scalars(found).all():
-        if (moved := relocated(value, old, new)) != value:
+        moved = relocated(value, old, new)
+        # What was added to the old place since it was copied is only there.
+        only_there = value != old and _path(value).exists() and not _path(moved).exists()
+        if moved != value and not only_there:
             connection.execute(rows.update().where(column == value, *where).values({name: moved}))

@@ -18,6 +18,7 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.connection import Connection, node_resources
 from raytrain_ocr.orchestration.identity import SEARCH, check_folder, with_defaults_of
 from raytrain_ocr.orchestration.lock import is_in_use, locked
+from raytrain_ocr.orchestration.mlflow_client import ARTIFACTS, DATABASE
 from raytrain_ocr.orchestration.preflight import check_nodes
 from raytrain_ocr.orchestration.resources import Layout, is_small, lay_out
 from raytrain_ocr.orchestration.tracking import Tracker
@@ -53,6 +54,8 @@ def prepared(config: Config, run: Location) -> Iterator[Prepared]:
             "In a Ray job, the working directory is deleted when the job ends, and the run would "
             "go with it. Set storage to an absolute path or to s3://."
         )
+    if config.name.startswith((DATABASE, ARTIFACTS)):
+        raise InputError(f"MLflow needs the name {config.name} in the storage. Give another name=.")
     # Ray stores what it hands to trials, and they have no use for the password.
     config = with_values(config, {"tracking.uri": uri and redact(uri)})
     for folder in dict.fromkeys([Location.of(config.storage) / config.name, run]):

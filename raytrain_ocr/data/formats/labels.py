@@ -8,7 +8,8 @@ from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.images import BAD_NAME, is_valid_text, printable
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.location import S3, Location
+from raytrain_ocr.uris import redact
 
 MAX_LABEL_CHARACTERS = 10_000
 
@@ -16,22 +17,28 @@ MAX_LABEL_CHARACTERS = 10_000
 _BEFORE = re.compile(r"\ufeff*(?:\s*[\r\n])?")
 _LINE_BREAK = re.compile(r"[\r\n]")
 _CONTROL = re.compile(r"[\x01-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufeff]")
-_LATEX = re.compile(r"\\[a-z]{2}|[_^] ?\{")
+_LATEX = re.compile(r"\\[a-z]{2}|_ ?\{|\^")
 
 
 def clean_samples(samples: Iterator[Sample], source: Source) -> Iterator[Sample]:
     """One sample for each. Spaces and accents are left to the model's vocabulary."""
-    formulas, with_controls, example = False, 0, ""
+    rows, formulas, with_controls, example, broken = 0, 0, 0, "", None
     for sample in map(_with_valid_name, samples):
-        formulas = formulas or bool(_LATEX.search(sample.label))
+        rows, formulas = rows + 1, formulas + bool(_LATEX.search(sample.label))
         if len(sample.label) > MAX_LABEL_CHARACTERS or not sample.label.isprintable():
             sample = replace(sample, label=_trimmed(sample.label))
-            if problem := _problem(sample.label, formulas):
+            if problem := _problem(sample.label):
                 raise InputError(f"{_origin(sample, source)} has a label {problem}.")
+            broken = broken or (sample if _LINE_BREAK.search(sample.label) else None)
             if control := _CONTROL.search(sample.label):
                 with_controls += 1
                 example = example or f"{_origin(sample, source)} has U+{ord(control[0]):04X}"
         yield sample
+    if broken and formulas < rows / 10:  # In LaTeX, a line break is only a space.
+        raise InputError(
+            f"{_origin(broken, source)} has a label of several lines. Crop each line to an image "
+            "of its own, or join them with a space."
+        )
     if with_controls:
         source.warn(
             f"{example} in its label. No image shows a control character, so a model cannot read "
@@ -44,20 +51,20 @@ def _trimmed(label: str) -> str:
     return _BEFORE.sub("", label[: end.start()] if end else label, count=1)
 
 
-def _problem(label: str, formulas: bool) -> str | None:
+def _problem(label: str) -> str | None:
     if len(label) > MAX_LABEL_CHARACTERS:
         return f"over the limit of {MAX_LABEL_CHARACTERS:,} characters"
     if not is_valid_text(label):
         return "that is not valid Unicode"
     if "\0" in label:
         return "with a NUL character. Remove it or, if the text is UTF-16, set data.encoding"
-    if _LINE_BREAK.search(label) and not formulas:  # In LaTeX, a line break is only a space.
-        return "of several lines. Crop each line to an image of its own, or join them with a space"
     return None
 
 
 def _with_valid_name(sample: Sample) -> Sample:
-    """Arrow can neither open nor store such a name, so the sample goes on only to be named."""
+    """Arrow can neither open nor store a name that is not text, so its sample is only named."""
+    if "://" in sample.name and not sample.name.startswith(S3):  # `Location` refuses those.
+        sample = replace(sample, name=redact(sample.name))  # A signed URL holds a secret.
     if sample.name.isprintable() or (is_valid_text(sample.name) and "\0" not in sample.name):
         return sample
     image = sample.image

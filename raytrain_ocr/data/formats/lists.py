@@ -46,9 +46,10 @@ def read_pylaia(source: Source) -> Iterator[Sample]:
     def joined(label: str) -> str:
         return "".join(" " if token in _SPACE_TOKENS else token for token in label.split(" "))
 
+    plain = "tab" if any("\t" in line for _, line in islice(source.lines(), TOP_ROWS)) else "space"
     source.tell(
         f"Joining the characters of each label in {source.place}, as PyLaia does. To keep the "
-        "spaces between them, set data.format=space."
+        f"spaces between them, set data.format={plain}."
     )
     return _read(source, _TOKENS, "an image, a space and the label's characters", joined)
 
@@ -60,11 +61,12 @@ def look_like_pylaia(source: Source, lines: Sequence[str]) -> bool:
     single = sum(len(token) == 1 or token in _SPACE_TOKENS for token in tokens)
     if single <= 0.8 * len(tokens) or len(tokens) <= len(rows):
         return False
+    as_pylaia_writes = not any("." in name for name, _ in rows) and "\t" not in "".join(lines)
     symbols, text = source.place.parent / "syms.txt", source.text()
     return (
         any(f" {token} " in text for token in _SPACE_TOKENS)
         or (symbols.exists() and b"<ctc>" in symbols.read())
-        or (single == len(tokens) and not any("." in name for name, _ in rows))
+        or (single == len(tokens) and as_pylaia_writes)
     )
 
 

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from raytrain_ocr.data.formats.listing import files_below
@@ -38,6 +39,8 @@ def format_of_names(images: Sequence[str]) -> str | None:
     if pattern is _ID_TEXT:
         varied = len(shapes) > max(1, min(len(labels) / 2, 20))
         return "id_text" if distinct and varied and max(ids) < 2 * len(ids) else None
+    if not distinct and _are_pages(labels, ids):
+        return None
     if len(shapes) > 1:
         return "names"
     # The labels differ only in their digits, which may as well count pages or images.
@@ -64,6 +67,15 @@ def no_labels_error(source: Source, images: Sequence[str]) -> InputError:
         if (fit := _first_fit(images, *patterns))
     ]
     return InputError(message + "".join(advice))
+
+
+def _are_pages(labels: list[str], ids: list[int]) -> bool:
+    """Whether codes repeat and each counts its crops anew: `X5102_0`, `X5102_1`, `X7733_0`."""
+    crops = defaultdict(list)
+    for label, number in zip(labels, ids, strict=True):
+        crops[label].append(number)
+    pages = sum(bool(re.search(r"\d", label)) and min(own) < 2 for label, own in crops.items())
+    return len(labels) >= 2 * len(crops) and pages > len(crops) / 2
 
 
 def _are_labels(numbers: list[int], ids: list[int]) -> bool:

@@ -7,12 +7,6 @@ from raytrain_ocr.data.formats.lists import read_tab
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Sample
 
-# `predict --csv` puts an apostrophe before what a spreadsheet might not take for text. Some
-# spreadsheets drop it on saving, so one that it cannot have added, as in 'tis, is the label's own.
-_GUARD = re.compile(
-    r"\A'(?=['\t\r\n]|\s*[-=+@－＝＋＠]|\s*(true|false)\s*$|.*\d)", re.IGNORECASE | re.DOTALL
-)
-
 
 def read_predictions(source: Source) -> Iterator[Sample]:
     """`image<TAB>text<TAB>confidence`. A row that was added by hand needs no confidence."""
@@ -31,7 +25,3 @@ def look_like_predictions(lines: Sequence[str]) -> bool:
 
 def has_guards(header: Sequence[str]) -> bool:
     return {"image", "text", "confidence"} <= {name.strip().lower() for name in header}
-
-
-def unguarded(cell: str) -> str:
-    return _GUARD.sub("", cell)

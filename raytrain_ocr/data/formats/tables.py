@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from raytrain_ocr.data.formats.label_studio import refuse_pages
 from raytrain_ocr.data.formats.locate import count_nearby
-from raytrain_ocr.data.formats.predictions import has_guards, unguarded
+from raytrain_ocr.data.formats.predictions import has_guards
 from raytrain_ocr.data.formats.source import Source, is_image
 from raytrain_ocr.data.formats.titles import TOP_ROWS, count_titles, print_title
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.spreadsheets import unguarded
 
 DELIMITERS = "\t,;|"
 _EASYOCR_HEADER = ("filename", "words")
@@ -144,8 +145,14 @@ def _read(source: Source, quoted: bool) -> Iterator[Sample]:
                 continue
             if index < layout.skipped_rows:
                 print_title(source, first, cells)
-            else:
-                yield _sample(source, layout, [*map(unguarded, cells)] if guarded else cells, first)
+                continue
+            sample = _sample(source, layout, [*map(unguarded, cells)] if guarded else cells, first)
+            if guarded and re.match(r"'.*\d", sample.label) and sample.label in cells:
+                source.warn(
+                    f"{source.place}, line {first}: {sample.label[:60]!r} keeps its apostrophe, "
+                    "which `predict` would not have added."
+                )
+            yield sample
     except csv.Error as error:
         if "field limit" in str(error):
             problem = f"a cell is over the limit of {csv.field_size_limit():,} characters"

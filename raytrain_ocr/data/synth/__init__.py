@@ -9,7 +9,7 @@ from pathlib import Path
 
 from raytrain_ocr.config import DataConfig
 from raytrain_ocr.data.parallel import in_parallel
-from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.data.sample import RENDERED, Sample
 from raytrain_ocr.data.synth import fonts, plain, worn
 from raytrain_ocr.data.synth.texts import Writer
 from raytrain_ocr.data.synth.typesetting import typeset
@@ -60,7 +60,7 @@ def _rendered(
             image = worn.draw(typeset(shown, font, direction, chance), chance, scene)
             quality = chance.randint(30, 90)
         file = io.BytesIO()
-        image.save(file, "JPEG", quality=quality)
+        image.save(file, "JPEG", quality=quality, comment=RENDERED)
         samples.append(Sample(f"images/{index:07d}.jpg", label, image=file.getvalue()))
     return samples
 
