@@ -158,7 +158,8 @@ def test_narrow_characters_and_tall_formulas_stay_upright(tmp_path):
 def test_pages_and_far_wider_lines_get_a_warning_that_names_them(tmp_path, lines, caplog):
     list(fitting(small_config(tmp_path, lines)))
     font, page = ImageFont.truetype(BUNDLED / "DejaVuSans.ttf", 20), Image.new("L", (400, 300), 255)
-    ImageDraw.Draw(page).text((10, 10), "Some words on a page, in rows\n" * 8, 0, font, spacing=12)
+    rows = [("Some words on a page, in rows. " * 2)[3 * n :][:31] for n in range(8)]
+    ImageDraw.Draw(page).text((10, 10), "\n".join(rows), 0, font, spacing=12)
     images = {"page": page, "wide": draw("abc12" * 9), "large": draw("abc12").resize((920, 280))}
     faint = page.point(lambda shade: 190 + shade // 4)
     faint.paste(0, (0, 270, 400, 300))

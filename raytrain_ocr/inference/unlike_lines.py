@@ -30,8 +30,8 @@ def describe_misfit(pixels: Pixels, image: ImageConfig, formulas: bool) -> str |
     if across > TALLEST_UPRIGHT * along:
         return f"{size}, and the model was not trained on vertical lines"
     rows = _rows_of_text(pixels)
-    if min(height, width) >= SMALLEST_SIDEWAYS_PAGE:
-        rows = max(rows, _rows_of_text(pixels.swapaxes(0, 1)))
+    if rows < FEWEST_ROWS and min(height, width) >= SMALLEST_SIDEWAYS_PAGE:
+        rows = _rows_of_text(pixels.swapaxes(0, 1))
     if rows >= FEWEST_ROWS:
         return f"seems to hold {rows} lines of text, and the model reads one. Crop each line"
     return None
