@@ -16,9 +16,9 @@ import lmdb
 import numpy as np
 import psutil
 
-from raytrain_ocr.data.dataset import Dataset
 from raytrain_ocr.data.images import decode
-from raytrain_ocr.data.packing import Pack
+from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.location import Location
 
 # What a worker does between its imports and its first batch.
@@ -26,11 +26,11 @@ START_UP = """
 import sys, time, torch
 from raytrain_ocr import load_config
 from raytrain_ocr.data.splits import pack_data
-from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.plan import make_plan
 config = load_config({"model": {"name": "svtrv2-nano"}, "data": {"train": sys.argv[1]}})
 plan = make_plan(config, pack_data(config, None))
-plan.loader(256, Group(torch.device("cpu"))).batch(0)
+plan.loader(256, DistributedContext(torch.device("cpu"))).batch(0)
 """
 
 

@@ -4,7 +4,7 @@ import torch
 from peers import DEVICE, calls_per_second, pix2tex_vit
 
 from raytrain_ocr import load_config
-from raytrain_ocr.data.batch import Images
+from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.models import build_model
 from raytrain_ocr.vocab import BLANK, Vocabulary
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from raytrain_ocr import Reader
-from raytrain_ocr.inference.export import export
-from raytrain_ocr.inference.survey import opened
+from raytrain_ocr.cli.data_inspection import opened
+from raytrain_ocr.inference.onnx.export import export
 
 ROUNDS = 3
 SINGLES = 300

@@ -16,7 +16,7 @@ from harness import ROOT, Options, apart, breakdown, timed
 from raytrain_ocr import Reader, load_config
 from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.orchestration.driver import packs_folder
-from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import prepare_process
 from raytrain_ocr.training.plan import make_plan
 
@@ -83,7 +83,9 @@ def _loader(options: Options) -> str:
     changes = {"data.cache_gib": 0, "train.batch_size": 256}
     config, cpu = load_config(None, options.receipts("host/loader", changes)), torch.device("cpu")
     prepare_process(cpu)
-    source = make_plan(config, pack_data(config, packs_folder(config))).loader(256, Group(cpu))
+    source = make_plan(config, pack_data(config, packs_folder(config))).loader(
+        256, DistributedContext(cpu)
+    )
     rates = []
     for processes in sorted({1, len(os.sched_getaffinity(0))}):
         with closing(source.batches(range(16 if options.tiny else 400), processes)) as batches:

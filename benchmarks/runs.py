@@ -14,8 +14,8 @@ from peers import calls_per_second
 from step import ON_GPU, bare_step
 
 from raytrain_ocr import load_config, tune
-from raytrain_ocr.data.loader import Batch
-from raytrain_ocr.orchestration.journal import FILE as JOURNAL
+from raytrain_ocr.data.loading.loader import Batch
+from raytrain_ocr.orchestration.tracking.journal import FILE as JOURNAL
 from raytrain_ocr.training.report import Report
 
 

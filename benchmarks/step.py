@@ -18,10 +18,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from raytrain_ocr import load_config
 from raytrain_ocr.config import Config, with_values
-from raytrain_ocr.data.loader import Batch
+from raytrain_ocr.data.loading.loader import Batch
 from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.orchestration.driver import packs_folder
-from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import peak_memory_bytes, prepare_process
 from raytrain_ocr.training.plan import Plan, make_plan
 from raytrain_ocr.training.setup import set_up
@@ -86,7 +86,7 @@ def bare_step(config: Config) -> tuple[Callable[[Batch], object], Callable[[int]
     compiles = ON_GPU if config.train.compile == "auto" else config.train.compile  # As a long run.
     config = with_values(config, {"data.augment": "none", "train.compile": compiles})
     prepare_process(DEVICE)
-    setup, steps = set_up(config, _plan(config), None, Group(DEVICE)), count(1)
+    setup, steps = set_up(config, _plan(config), None, DistributedContext(DEVICE)), count(1)
 
     def update(batch: Batch) -> None:
         setup.update(batch, next(steps), 1e-4)
@@ -121,7 +121,7 @@ def _theirs(name: str, options: Options) -> tuple[float, int]:
     torch.backends.cudnn.benchmark = True
     config = _config(name, options)
     plan = _plan(config)
-    loader, batches = plan.loader(config.train.batch_size, Group(DEVICE)), []
+    loader, batches = plan.loader(config.train.batch_size, DistributedContext(DEVICE)), []
     for step in _steps(name):
         ((images, labels, *_),) = loader.batch(step).parts
         floats = plan.model.normalize(images).permute(0, 3, 1, 2).contiguous()

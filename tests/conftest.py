@@ -47,7 +47,7 @@ def formula_labels(real_data):
 @pytest.fixture(scope="session")
 def cluster():
     """One real Ray for all tests, since starting it costs more than most of them."""
-    from raytrain_ocr.orchestration.connection import connected
+    from raytrain_ocr.orchestration.cluster.connection import connected
 
     with connected():
         yield

@@ -10,10 +10,10 @@ from PIL import Image, ImageDraw
 
 from raytrain_ocr import load_config
 from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint, step_folder
-from raytrain_ocr.data.batch import Images
+from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.location import Location
-from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.loop import fit
 from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.setup import set_up
@@ -65,8 +65,8 @@ def encoded(image, kind="PNG", **options):
 def write_lines(folder, labels):
     """`labels` is a list of texts, or how many to make up."""
     if isinstance(labels, int):
-        chance = random.Random(labels)
-        labels = ["".join(chance.choices("abc12", k=chance.randint(1, 6))) for _ in range(labels)]
+        rng = random.Random(labels)
+        labels = ["".join(rng.choices("abc12", k=rng.randint(1, 6))) for _ in range(labels)]
     folder = Path(folder)
     (folder / "images").mkdir(parents=True, exist_ok=True)
     for number, label in enumerate(labels):
@@ -98,11 +98,13 @@ def folder_of(config):
 
 def fitting(config, **options):
     """The loop in this process, without Ray."""
-    return fit(config, packed(config), folder_of(config), Group.current(CPU), **options)
+    return fit(
+        config, packed(config), folder_of(config), DistributedContext.current(CPU), **options
+    )
 
 
 def set_up_here(config):
-    return set_up(config, make_plan(config, packed(config)), None, Group.current(CPU))
+    return set_up(config, make_plan(config, packed(config)), None, DistributedContext.current(CPU))
 
 
 def weights_at(config, step):

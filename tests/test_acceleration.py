@@ -6,7 +6,8 @@ from support import fitting, packed, set_up_here, small_config
 
 from raytrain_ocr import timing
 from raytrain_ocr.config import with_values
-from raytrain_ocr.training import compiling, material, saver, setup, step, validation
+from raytrain_ocr.training import material, saver, setup, step, validation
+from raytrain_ocr.training.acceleration import compiling
 from raytrain_ocr.training.plan import make_plan
 
 

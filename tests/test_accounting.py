@@ -8,10 +8,10 @@ import pytest
 from support import draw, fitting, packed, small_config, write_lines
 
 from raytrain_ocr import InputError
+from raytrain_ocr.cli.data_inspection import check_data
 from raytrain_ocr.config import with_values
-from raytrain_ocr.data.dataset import Dataset
-from raytrain_ocr.data.packing import pack_into
-from raytrain_ocr.inference.survey import check_data
+from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.data.storage.packing import pack_into
 from raytrain_ocr.location import Location
 from raytrain_ocr.training.plan import make_plan
 

@@ -99,7 +99,7 @@ def test_a_mistake_gets_one_line_and_status_2(trained, arguments, message):
 def test_references_may_be_freed_while_a_private_ray_stops():
     code = """
 import ray, time
-from raytrain_ocr.orchestration.connection import Connection
+from raytrain_ocr.orchestration.cluster.connection import Connection
 with Connection(for_ray_train=False) as connection:
     connection.wait()
     references = [ray.put(n) for n in range(3000)]

@@ -13,14 +13,14 @@ from PIL import Image
 from support import CPU, SMALL_VIT, draw, fitting, packed, small_config, write_lines
 
 from raytrain_ocr import InputError, Reader
+from raytrain_ocr.cli.data_inspection import check_data, preview_data
 from raytrain_ocr.config import DataConfig, with_values
-from raytrain_ocr.data import scan, shards
-from raytrain_ocr.data.dataset import Dataset
-from raytrain_ocr.data.packing import pack_into
+from raytrain_ocr.data.storage import scan, shards
+from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.data.storage.packing import pack_into
 from raytrain_ocr.data.text_files import read_dictionary
-from raytrain_ocr.inference.survey import check_data, preview_data
 from raytrain_ocr.location import Location
-from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.vocab import Vocabulary
 
@@ -258,7 +258,7 @@ def test_the_latex_tokenizer_refuses_to_drop_the_spaces_of_prose(tmp_path):
 
 def test_processes_decode_the_batches_that_the_worker_would(tmp_path, lines):
     config = small_config(tmp_path, lines, data__cache_gib=1e-5)  # Room for a few of the images.
-    loader = make_plan(config, packed(config)).loader(4, Group(CPU))
+    loader = make_plan(config, packed(config)).loader(4, DistributedContext(CPU))
     apart = [batch.parts for batch in loader.batches(range(12), processes=2)]
     here = [loader.batch(step).parts for step in range(12)]
     torch.testing.assert_close(apart, here, rtol=0, atol=0)

@@ -10,10 +10,15 @@ import torch
 import yaml
 from support import CPU, FAMILIES, small_config
 
-from raytrain_ocr.models import ctc
+from raytrain_ocr.models.ctc import loss as ctc
 from raytrain_ocr.orchestration.doctor import doctor
-from raytrain_ocr.training import fast_path_checks, machine_checks
-from raytrain_ocr.training.machine_checks import Check, Driver, compiler_check, gpu_checks
+from raytrain_ocr.training.diagnostics import fast_path_checks, machine_checks
+from raytrain_ocr.training.diagnostics.machine_checks import (
+    Check,
+    Driver,
+    compiler_check,
+    gpu_checks,
+)
 
 built_for_cuda = pytest.mark.skipif(not torch.version.cuda, reason="needs a build for CUDA")
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

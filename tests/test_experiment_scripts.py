@@ -10,7 +10,7 @@ from command_line import restoring_the_process
 
 from raytrain_ocr import load_config
 from raytrain_ocr.checkpoint import Checkpoint
-from raytrain_ocr.orchestration.space import Space
+from raytrain_ocr.orchestration.search.space import Space
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 # What each trains on a CPU.

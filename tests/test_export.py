@@ -13,8 +13,8 @@ import torch
 from support import SMALL_SVTR, SMALL_VIT, draw, random_images, write_lines
 
 from raytrain_ocr import InputError, Reader, RunError, load_config
-from raytrain_ocr.inference import export as exporting
-from raytrain_ocr.inference.exported import Exported
+from raytrain_ocr.inference.onnx import export as exporting
+from raytrain_ocr.inference.onnx.exported import Exported
 from raytrain_ocr.location import Location
 from raytrain_ocr.models import build_model
 from raytrain_ocr.vocab import BLANK, Vocabulary

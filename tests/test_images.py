@@ -10,10 +10,10 @@ from PIL import Image, ImageOps
 from support import draw, encoded
 
 from raytrain_ocr.config.presets import PRESETS
-from raytrain_ocr.data.augment import DRAWS, STRENGTHS, _warp, augment
-from raytrain_ocr.data.batch import Images, stack
-from raytrain_ocr.data.canvas import buckets_of, place
 from raytrain_ocr.data.images import UnreadableImage, decode, decode_checked
+from raytrain_ocr.data.loading.augment import DRAWS, STRENGTHS, _warp, augment
+from raytrain_ocr.data.loading.batch import Images, stack
+from raytrain_ocr.data.loading.canvas import buckets_of, place
 
 PLAIN = draw("abc12")
 

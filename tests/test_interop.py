@@ -14,8 +14,8 @@ from support import draw, fitting, random_images, small_config
 
 from raytrain_ocr import InputError, Reader, load_config
 from raytrain_ocr.config import flatten
-from raytrain_ocr.data.batch import stack
-from raytrain_ocr.data.canvas import buckets_of, place
+from raytrain_ocr.data.loading.batch import stack
+from raytrain_ocr.data.loading.canvas import buckets_of, place
 from raytrain_ocr.interop.configs import import_config
 from raytrain_ocr.interop.unpickle import read_tensors
 from raytrain_ocr.interop.weights import import_weights

@@ -12,11 +12,11 @@ from rapidfuzz.distance import Levenshtein
 from support import SMALL_SVTR
 
 from raytrain_ocr import InputError, load_config
-from raytrain_ocr.data.batch import Labels
-from raytrain_ocr.models import risk
-from raytrain_ocr.models.ctc_search import PLAUSIBLE, POSSIBLE, n_best, read_logits
-from raytrain_ocr.models.language import Language, Lexicon, Ngrams
-from raytrain_ocr.models.prefix_search import ngram_probabilities
+from raytrain_ocr.data.loading.batch import Labels
+from raytrain_ocr.models.ctc import risk
+from raytrain_ocr.models.ctc.decoding import PLAUSIBLE, POSSIBLE, n_best, read_logits
+from raytrain_ocr.models.ctc.language_model import LanguageModel, Lexicon, Ngrams
+from raytrain_ocr.models.ctc.prefix_search import ngram_probabilities
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
 VOCAB = Vocabulary(tuple(" 0ALOT"))
@@ -44,7 +44,7 @@ def interpolated(ngrams, before, token):
 
 
 def searched_probability(ngrams, before, token):
-    prior, tree = Language(ngrams).prior, np.zeros((len(before) + 1, 4), np.int64)
+    prior, tree = LanguageModel(ngrams).prior, np.zeros((len(before) + 1, 4), np.int64)
     tree[1:, 0], tree[1:, 1] = range(len(before)), before
     return ngram_probabilities(prior, tree, len(before), token)
 
@@ -52,7 +52,7 @@ def searched_probability(ngrams, before, token):
 def read(frames, ngrams=None, lexicon=None, vocab=VOCAB, **settings):
     """Each frame gives its characters' probabilities; `_` is the blank."""
     rows = [[frame.get(token, 1e-12) for token in ("_", *vocab.tokens)] for frame in frames]
-    stored = Language.stored(Language(ngrams, lexicon).tensors(), vocab)
+    stored = LanguageModel.stored(LanguageModel(ngrams, lexicon).tensors(), vocab)
     config = load_config({"model": SMALL_SVTR | settings}).model
     return read_logits(torch.tensor([rows]).log(), config, vocab, stored)[0]
 
@@ -69,7 +69,7 @@ def test_a_steered_search_ranks_as_the_sum_over_all_paths_times_the_prior(seed):
     rng, vocab = random.Random(seed), Vocabulary(tuple(" ab"))
     texts = ["".join(rng.choices("ab ", [5, 2, 1], k=6)) for _ in range(200)]
     words = ["a", "ab", "bab"]
-    language = Language(Ngrams.count(texts, 3, vocab), Lexicon.of(words, vocab))
+    language = LanguageModel(Ngrams.count(texts, 3, vocab), Lexicon.of(words, vocab))
     logits = torch.randn(5, 4, generator=torch.Generator().manual_seed(seed))
     weights = {}
     for ids, p in every_reading(logits).items():
@@ -150,10 +150,9 @@ def test_ngrams_choose_among_the_words_of_a_lexicon_only_in_doubt(habits):
 
 @pytest.mark.parametrize("order", [1, 2, 6])
 def test_ngrams_are_a_distribution_in_any_context(order):
-    chance = random.Random(0)
+    rng = random.Random(0)
     texts = [
-        "".join(chance.choices("0ALT ", [1, 4, 4, 4, 3], k=chance.randint(1, 9)))
-        for _ in range(300)
+        "".join(rng.choices("0ALT ", [1, 4, 4, 4, 3], k=rng.randint(1, 9))) for _ in range(300)
     ]
     ngrams = Ngrams.count([*texts, "not writable"], order, VOCAB)
     for text in ["", "A", "OOO", *texts[:20]]:

@@ -27,8 +27,9 @@ from support import (
 
 from raytrain_ocr import InputError, Reader, RunError, checkpoint
 from raytrain_ocr.config import OptimConfig, with_values
-from raytrain_ocr.data.loader import Loader
-from raytrain_ocr.training import compiling, loop, memory, validation
+from raytrain_ocr.data.loading.loader import Loader
+from raytrain_ocr.training import loop, validation
+from raytrain_ocr.training.acceleration import compiling, memory
 from raytrain_ocr.training.health import Health
 from raytrain_ocr.training.muon import Muon
 from raytrain_ocr.training.optim import learning_rate
@@ -184,7 +185,7 @@ def test_late_divergence_keeps_the_last_good_checkpoint(tmp_path, lines, monkeyp
 def test_a_spike_is_not_divergence_but_a_collapsed_loss_scale_is():
     health = Health(scales_loss=True)
     for loss in (1, 1, 1e9, math.nan, 1e9, 1, 1, 1):
-        health.record(loss, chance_loss=2, skipped=math.isnan(loss))
+        health.record(loss, uniform_loss=2, skipped=math.isnan(loss))
     assert health.verdict(loss_scale=1, final=True) is None
     assert "collapsed" in health.verdict(loss_scale=2**-11, final=False)
 

@@ -21,10 +21,11 @@ from raytrain_ocr import InputError, Reader, load_config, run_ids, train, tune
 from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint, saved_steps, step_folder
 from raytrain_ocr.config import with_values
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration import pyfunc, tracking
+from raytrain_ocr.orchestration import pyfunc
 from raytrain_ocr.orchestration.identity import Resumption, claim
-from raytrain_ocr.orchestration.tracking import Tracker
-from raytrain_ocr.orchestration.ui import close_abandoned_runs
+from raytrain_ocr.orchestration.tracking import tracker as tracking
+from raytrain_ocr.orchestration.tracking.tracker import Tracker
+from raytrain_ocr.orchestration.tracking.ui import close_abandoned_runs
 
 STORED = Path(__file__).parent / "stored/v2/runs/svtr/checkpoints"
 
@@ -76,8 +77,8 @@ def contents(folder):
 @pytest.fixture
 def without_ray(monkeypatch):
     """`train`, with its one worker in this process."""
-    from raytrain_ocr.orchestration import connection
     from raytrain_ocr.orchestration import train as module
+    from raytrain_ocr.orchestration.cluster import connection
 
     monkeypatch.setattr(connection.Connection, "start", lambda *_: None)
     monkeypatch.setattr(module, "on_cluster", contextmanager(lambda *_: iter([None])))
@@ -151,7 +152,7 @@ def test_a_set_up_that_is_cut_off_leaves_no_database(tmp_path, monkeypatch, name
 
     monkeypatch.setattr(tracking, "FAILING_SECONDS", 0.0)
     monkeypatch.setattr(schema, "_upgrade_db", cut_off)
-    if database := sys.modules.get("raytrain_ocr.orchestration.database"):
+    if database := sys.modules.get("raytrain_ocr.orchestration.tracking.database"):
         monkeypatch.setattr(database, "_empty_database", database._empty_database.__wrapped__)
     record(tmp_path, uri=f"sqlite:///{tmp_path / name}" if name == "own.db" else None)
     assert not (tmp_path / name).exists()

@@ -9,15 +9,15 @@ from support import SMALL_SVTR, SMALL_VIT, draw, encoded, random_images
 from raytrain_ocr import load_config
 from raytrain_ocr.config.presets import PRESETS
 from raytrain_ocr.config.schema import OptimConfig
-from raytrain_ocr.data.batch import Images, Labels, stack
-from raytrain_ocr.data.canvas import place
 from raytrain_ocr.data.images import decode
-from raytrain_ocr.data.loader import MicroBatch
+from raytrain_ocr.data.loading.batch import Images, Labels, stack
+from raytrain_ocr.data.loading.canvas import place
+from raytrain_ocr.data.loading.loader import MicroBatch
 from raytrain_ocr.inference.evaluate import PIXELS_PER_GIB, batch_pixels, batch_size
 from raytrain_ocr.models import build_model
-from raytrain_ocr.models.ctc import classified_losses, ctc_losses, frames_needed
+from raytrain_ocr.models.ctc.loss import classified_losses, ctc_losses, frames_needed
 from raytrain_ocr.models.layers import Attention, LocalAttention, Repeated
-from raytrain_ocr.training import compiling
+from raytrain_ocr.training.acceleration import compiling
 from raytrain_ocr.training.muon import Muon
 from raytrain_ocr.training.optim import build_optimizer
 from raytrain_ocr.vocab import BLANK, Vocabulary

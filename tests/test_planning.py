@@ -9,11 +9,11 @@ import pytest
 from raytrain_ocr import InputError, load_config
 from raytrain_ocr.config.schema import ClusterConfig
 from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.cluster.preflight import _fault
+from raytrain_ocr.orchestration.cluster.resources import Layout, is_small, lay_out
 from raytrain_ocr.orchestration.identity import Resumption, claim
 from raytrain_ocr.orchestration.lock import RunInUse, locked
-from raytrain_ocr.orchestration.preflight import _fault
-from raytrain_ocr.orchestration.resources import Layout, is_small, lay_out
-from raytrain_ocr.orchestration.space import Space
+from raytrain_ocr.orchestration.search.space import Space
 from raytrain_ocr.orchestration.version import code_version
 
 LAPTOP = [{"CPU": 8}]

@@ -24,9 +24,10 @@ from support import FAMILIES, fitting, folder_of, packed, small_config, weights_
 from raytrain_ocr import InputError, Reader, load_config, train, tune
 from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
 from raytrain_ocr.config import with_values
-from raytrain_ocr.orchestration import search, workers
-from raytrain_ocr.orchestration.resources import Layout
-from raytrain_ocr.orchestration.workers import Job, fit_on_workers
+from raytrain_ocr.orchestration.cluster import workers
+from raytrain_ocr.orchestration.cluster.resources import Layout
+from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
+from raytrain_ocr.orchestration.search import controller as search
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -73,10 +74,11 @@ def test_workers_and_accumulation_change_nothing(tmp_path, lines):
 
     class Cases(Job):
         def fit_here(self, device, should_stop):
-            from raytrain_ocr.training import group, loop, plan, setup
+            from raytrain_ocr.training import distributed as group
+            from raytrain_ocr.training import loop, plan, setup
             from raytrain_ocr.training.report import Report
 
-            ranks = group.Group.current(device)
+            ranks = group.DistributedContext.current(device)
             for config, run in runs:
                 list(loop.fit(config, data, run, ranks))
 

@@ -10,8 +10,8 @@ import torch
 from support import SMALL_SVTR, packed, small_config, write_lines
 
 from raytrain_ocr import load_config
-from raytrain_ocr.models.ctc_search import read_logits
-from raytrain_ocr.models.language import Language
+from raytrain_ocr.models.ctc.decoding import read_logits
+from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.vocab import Vocabulary
 
@@ -26,7 +26,7 @@ def ordinary_lines(count, seed=0):
 
 
 def stored_grams(texts, vocab):
-    return Language().taught(CONFIG, texts, [], vocab).tensors()["grams"]
+    return LanguageModel().fit(CONFIG, texts, [], vocab).tensors()["grams"]
 
 
 def chains(grams, vocab, secret):
@@ -64,7 +64,7 @@ def test_no_identifier_can_be_chained_however_many_labels_hold_it(secret, other,
         [*plain, *(f"{line} {planted}" for line in ordinary_lines(labels, seed=1))]
         for planted in (secret, other)
     )
-    first, second = (Language().taught(CONFIG, t, [], vocab).tensors() for t in (one, another))
+    first, second = (LanguageModel().fit(CONFIG, t, [], vocab).tensors() for t in (one, another))
     assert chains(first["grams"], vocab, "receipt")
     assert not chains(first["grams"], vocab, secret)
     # Nor by a cleverer search: another identifier of the same shape leaves the very same tensors.
@@ -123,7 +123,7 @@ def earlier():
     about = json.loads((STORED / "readings.json").read_text())
     vocab = Vocabulary(tuple(about["tokens"]))
     tensors = safetensors.torch.load_file(STORED / "language.safetensors")
-    return Language.stored(tensors, vocab), vocab, about
+    return LanguageModel.stored(tensors, vocab), vocab, about
 
 
 def noisy_logits(vocab):
@@ -142,15 +142,13 @@ def noisy_logits(vocab):
 @pytest.mark.parametrize("words", [[], [*WORDS, "1.00", "12.00", "21.00"]], ids=["free", "lexicon"])
 def test_earlier_ngrams_read_as_they_did(earlier, words):
     language, vocab, about = earlier
-    found = read_logits(
-        noisy_logits(vocab), CONFIG, vocab, language.taught(CONFIG, [], words, vocab)
-    )
+    found = read_logits(noisy_logits(vocab), CONFIG, vocab, language.fit(CONFIG, [], words, vocab))
     assert [text for text, _ in found] == about["lexicon" if words else "free"]
 
 
 def test_an_export_of_earlier_ngrams_holds_no_number(earlier):
     language, vocab, _ = earlier
-    exported = Language.stored(language.for_export(vocab).tensors(), vocab)
+    exported = LanguageModel.stored(language.for_export(vocab).tensors(), vocab)
     for secret in "0173829465", "xkq7-zwvj", "jo@fyxq.org":
         assert chains(language.ngrams.grams, vocab, secret)
         assert not chains(exported.ngrams.grams, vocab, secret)

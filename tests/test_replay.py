@@ -11,12 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from raytrain_ocr.config import with_values
-from raytrain_ocr.models.beam import GraphFault, beam_search
 from raytrain_ocr.models.cuda_graph import CudaRecorder
-from raytrain_ocr.training.group import Group
+from raytrain_ocr.models.vit.beam_search import GraphFault, beam_search
+from raytrain_ocr.training.acceleration.cuda_graph_step import CudaGraphStep
+from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import prepare_process
 from raytrain_ocr.training.plan import make_plan
-from raytrain_ocr.training.replay import Replay
 from raytrain_ocr.training.setup import set_up
 
 ONE_SHAPE = {"drop_path": 0.2, "image": {"sizes": [[16, 64]]}}
@@ -56,7 +56,7 @@ class Tape(TorchDispatchMode):
 
 def train(config, record, steps=12, meddle=lambda step, number: None):
     setup, notes, results = set_up_here(config), [], []
-    update = Replay(setup.step, record, notes) if record else setup.step
+    update = CudaGraphStep(setup.step, record, notes) if record else setup.step
     for number in range(steps):
         batch = setup.loader.batch(number)
         if number == steps - 3:
@@ -203,7 +203,9 @@ def test_ranks_give_way_together_though_a_reduction_was_half_made(tmp_path, line
 def test_a_cuda_graph_follows_the_plain_step(tmp_path, lines, model):
     def losses(config):
         prepare_process(torch.device(0))
-        setup = set_up(config, make_plan(config, packed(config)), None, Group(torch.device(0)))
+        setup = set_up(
+            config, make_plan(config, packed(config)), None, DistributedContext(torch.device(0))
+        )
         results = []
         for number in range(30):
             batch = setup.loader.batch(number)

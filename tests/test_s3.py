@@ -17,12 +17,12 @@ from support import packed, small_config
 from raytrain_ocr import InputError, RunError, location
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration import lock
+from raytrain_ocr.orchestration.cluster.resources import Layout
+from raytrain_ocr.orchestration.cluster.workers import Job
 from raytrain_ocr.orchestration.identity import Resumption, claim
 from raytrain_ocr.orchestration.lock import locked
-from raytrain_ocr.orchestration.resources import Layout
-from raytrain_ocr.orchestration.tracking import Tracker
-from raytrain_ocr.orchestration.ui import close_abandoned_runs
-from raytrain_ocr.orchestration.workers import Job
+from raytrain_ocr.orchestration.tracking.tracker import Tracker
+from raytrain_ocr.orchestration.tracking.ui import close_abandoned_runs
 
 STORAGE = Location("s3://bucket/team/runs")
 RUN, LEASE = STORAGE / "run", "team/runs/run/lease.json"
@@ -74,7 +74,7 @@ def test_a_policy_for_one_prefix_is_enough(s3):
 
 
 def test_ray_can_keep_its_files_under_a_policy_for_one_prefix(s3):
-    from raytrain_ocr.orchestration.ray_files import ray_storage
+    from raytrain_ocr.orchestration.cluster.ray_files import ray_storage
 
     s3.only_prefix = "team/runs/"
     filesystem, path = ray_storage(RUN)

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import CPU, packed, small_config
 
-from raytrain_ocr.data.sampler import Sampler
-from raytrain_ocr.training.group import Group
+from raytrain_ocr.data.loading.sampler import Sampler
+from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.plan import make_plan
 
 
@@ -39,7 +39,9 @@ def test_a_step_has_the_same_samples_and_draws_on_any_workers(tmp_path, lines):
     plan = make_plan(config, packed(config))
 
     def seen(step, ranks, micro):
-        loaders = [plan.loader(micro, Group(CPU, rank, ranks)) for rank in range(ranks)]
+        loaders = [
+            plan.loader(micro, DistributedContext(CPU, rank, ranks)) for rank in range(ranks)
+        ]
         parts = [part for loader in loaders for part in loader.batch(step).parts]
         assert len({part.images.pixels.shape for part in parts}) == 1
         assert len(parts[0].draws) <= micro

@@ -12,9 +12,9 @@ from PIL import Image, ImageDraw, ImageFont, features
 from support import SMALL_VIT, draw, fitting, packed, small_config, write_lines
 
 from raytrain_ocr import InputError, Reader
-from raytrain_ocr.data.dataset import Dataset
+from raytrain_ocr.cli.data_inspection import check_data
+from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.synth.fonts import BUNDLED
-from raytrain_ocr.inference.survey import check_data
 
 ARABIC, HEBREW = "رقم", "מחיר"
 NUMBERS = ["2024-01-15", "050-1234567", "50%", "$20", "12.5", "(25)", "1/2", "+972", "١٢٣", "-"]

@@ -10,7 +10,7 @@ from support import fitting, packed
 from raytrain_ocr import Reader, load_config
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.identity import Resumption, claim, with_defaults_of
-from raytrain_ocr.orchestration.trials import stored_trials
+from raytrain_ocr.orchestration.search.trials import stored_trials
 
 STORED = Path(__file__).parent / "stored"
 

@@ -11,12 +11,12 @@ import pytest
 from raytrain_ocr import load_config
 from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.journal import Journal
-from raytrain_ocr.orchestration.recording import Outcome, Recording
-from raytrain_ocr.orchestration.search import Search
-from raytrain_ocr.orchestration.space import Space
-from raytrain_ocr.orchestration.summary import edge_notes, write_summary
-from raytrain_ocr.orchestration.trials import Trial
+from raytrain_ocr.orchestration.search.controller import Search
+from raytrain_ocr.orchestration.search.space import Space
+from raytrain_ocr.orchestration.search.summary import edge_notes, write_summary
+from raytrain_ocr.orchestration.search.trials import Trial
+from raytrain_ocr.orchestration.tracking.journal import Journal
+from raytrain_ocr.orchestration.tracking.recording import Outcome, Recording
 
 
 @pytest.mark.parametrize(

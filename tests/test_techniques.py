@@ -21,8 +21,8 @@ from support import (
 
 from raytrain_ocr import Reader
 from raytrain_ocr.config import with_values
-from raytrain_ocr.data import augment
-from raytrain_ocr.data.batch import Images
+from raytrain_ocr.data.loading import augment
+from raytrain_ocr.data.loading.batch import Images
 
 
 def test_the_average_warms_up_and_ignores_a_skipped_step(tmp_path, lines):

@@ -14,10 +14,10 @@ from mlflow import MlflowClient
 
 from raytrain_ocr import load_config
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration import tracking
 from raytrain_ocr.orchestration.identity import Resumption, claim
-from raytrain_ocr.orchestration.tracking import Tracker
-from raytrain_ocr.orchestration.ui import close_abandoned_runs
+from raytrain_ocr.orchestration.tracking import tracker as tracking
+from raytrain_ocr.orchestration.tracking.tracker import Tracker
+from raytrain_ocr.orchestration.tracking.ui import close_abandoned_runs
 
 
 def begin(tmp_path, **values):

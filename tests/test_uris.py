@@ -11,7 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from raytrain_ocr import InputError, Reader, load_config, uris
-from raytrain_ocr.data.packing import pack_into
+from raytrain_ocr.data.storage.packing import pack_into
 from raytrain_ocr.location import Location
 from raytrain_ocr.uris import check_tracking_uri, redact
 
@@ -126,7 +126,7 @@ def test_a_signed_address_in_a_label_file_is_stored_without_its_secrets(tmp_path
 def test_ray_is_not_told_the_password_on_the_command_line(monkeypatch):
     import ray
 
-    from raytrain_ocr.orchestration.connection import Connection
+    from raytrain_ocr.orchestration.cluster.connection import Connection
 
     told, arguments = [], ["train", "tracking.uri=http://me:hun ter2@host"]
     monkeypatch.setattr(sys, "orig_argv", arguments)

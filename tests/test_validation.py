@@ -11,8 +11,8 @@ from raytrain_ocr import Reader
 from raytrain_ocr.checkpoint import LANGUAGE, Checkpoint, saved_steps, step_folder
 from raytrain_ocr.config import with_values
 from raytrain_ocr.config.schema import TuneConfig
-from raytrain_ocr.models import svtr
 from raytrain_ocr.models.recognizer import Prediction
+from raytrain_ocr.models.svtr import model as svtr
 from raytrain_ocr.training import validation
 from raytrain_ocr.training.step import Step
 

@@ -40,7 +40,7 @@ app.add_typer(import_commands.app, name="import")
 def init(folder: Annotated[Path, typer.Argument(help="By default, this one.")] = Path()) -> None:
     """Write the starter experiment and cluster files. No file is overwritten."""
     with output.command(as_json=False) as out:
-        from raytrain_ocr.orchestration.starter import write_starter
+        from raytrain_ocr.cli.starter_files import write_starter
 
         out.result({}, output.describe_starter(write_starter(folder), folder))
 
@@ -85,7 +85,7 @@ def ui(
     with output.command(as_json=False):
         from raytrain_ocr import load_config
         from raytrain_ocr.location import Location
-        from raytrain_ocr.orchestration.ui import serve
+        from raytrain_ocr.orchestration.tracking.ui import serve
 
         serve(Location.of(storage or load_config().storage), port)
 
@@ -107,12 +107,12 @@ def run_search(on_cpu: Mapping[str, Any], on_gpu: Mapping[str, Any]) -> None:
             from raytrain_ocr import load_config
 
             config = load_config(on_cpu, overrides or ())
-            from raytrain_ocr.orchestration.connection import (
+            from raytrain_ocr.orchestration.cluster.connection import (
                 Connection,
                 node_resources,
                 this_machine,
             )
-            from raytrain_ocr.orchestration.resources import uses_gpu
+            from raytrain_ocr.orchestration.cluster.resources import uses_gpu
 
             with Connection() as cluster:
                 if not cluster.is_private:

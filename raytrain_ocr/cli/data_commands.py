@@ -20,7 +20,7 @@ def check(
     """Count and name every sample that training would leave out."""
     with output.command(as_json) as out:
         from raytrain_ocr import load_config
-        from raytrain_ocr.inference.survey import check_data
+        from raytrain_ocr.cli.data_inspection import check_data
 
         found, words = check_data(data, load_config(config, overrides or ()))
         out.result(found, [words])
@@ -39,7 +39,7 @@ def preview(
     """Draw a contact sheet of exactly what the model will see."""
     with output.command(as_json=False) as printer:
         from raytrain_ocr import load_config
-        from raytrain_ocr.inference.survey import preview_data
+        from raytrain_ocr.cli.data_inspection import preview_data
         from raytrain_ocr.location import Location
 
         preview_data(data, load_config(config, overrides or ()), count, Location.of(out))
@@ -51,9 +51,9 @@ def pack(data: Data, out: NewFolder, overrides: Overrides = None, as_json: Json 
     """Pack data into shards, on a disk or S3, that any run can use as they are."""
     with output.command(as_json) as printer:
         from raytrain_ocr import load_config
-        from raytrain_ocr.data.dataset import Dataset
-        from raytrain_ocr.data.packing import pack_into
         from raytrain_ocr.data.splits import likeness_for
+        from raytrain_ocr.data.storage.dataset import Dataset
+        from raytrain_ocr.data.storage.packing import pack_into
         from raytrain_ocr.location import Location
 
         config = load_config(None, overrides or ())
@@ -74,7 +74,7 @@ def synth(
     """Write rendered lines, and a labels.txt that lists them."""
     with output.command(as_json=False) as printer:
         from raytrain_ocr import load_config
-        from raytrain_ocr.data.synth.writing import write_lines
+        from raytrain_ocr.data.synthetic_files import write_lines
         from raytrain_ocr.location import Location
 
         labels = write_lines(Location.of(out), count, load_config(None, overrides or ()))

@@ -94,7 +94,7 @@ def export(
 ) -> None:
     """Write a model as one ONNX file, after checking it against the checkpoint."""
     with output.command(as_json) as out:
-        from raytrain_ocr.inference.export import export
+        from raytrain_ocr.inference.onnx.export import export
 
         written = export(checkpoint, file, overrides or (), replace)
         summary = (

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from raytrain_ocr.config import ImageConfig
-from raytrain_ocr.data.canvas import Size, buckets_of
-from raytrain_ocr.data.dataset import Rows, Split
 from raytrain_ocr.data.layout import TURNING_RATIOS, tallness, vertical_lines
-from raytrain_ocr.data.store import LabelStore
+from raytrain_ocr.data.loading.canvas import Size, buckets_of
+from raytrain_ocr.data.loading.store import LabelStore
+from raytrain_ocr.data.storage.dataset import Rows, Split
 from raytrain_ocr.unicode_text import is_visible
 from raytrain_ocr.vocab import Vocabulary
 

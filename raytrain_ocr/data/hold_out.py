@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from raytrain_ocr.data.dataset import Dataset
+from raytrain_ocr.data.storage.dataset import Dataset
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 5000

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from raytrain_ocr.config import Config, flatten, with_values
-from raytrain_ocr.data.dataset import Dataset, Rows
+from raytrain_ocr.data.storage.dataset import Dataset, Rows
 from raytrain_ocr.unicode_text import main_direction
 
 # Ratios of height to width from which crops may be turned. A lone 1 or I is often above the first.

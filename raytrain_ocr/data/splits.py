@@ -2,7 +2,10 @@
 
 import hashlib
 import logging
+import tempfile
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,11 +13,17 @@ import numpy as np
 
 from raytrain_ocr.config import Config
 from raytrain_ocr.config.schema import SYNTHETIC, SourceConfig
-from raytrain_ocr.data.dataset import Dataset, Split
 from raytrain_ocr.data.hold_out import hold_out
 from raytrain_ocr.data.layout import find_layout, with_layout
-from raytrain_ocr.data.packing import Likeness, Pack, cached_pack, is_rendered
-from raytrain_ocr.data.shards import read_manifest
+from raytrain_ocr.data.storage.dataset import Dataset, Split
+from raytrain_ocr.data.storage.packing import (
+    Pack,
+    SyntheticTextSpec,
+    cached_pack,
+    is_rendered,
+    pack_into,
+)
+from raytrain_ocr.data.storage.shards import read_manifest
 from raytrain_ocr.data.text_files import read_corpus, read_dictionary, read_lexicon
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
@@ -83,22 +92,34 @@ def pack_data(config: Config, cache: Location) -> PackedData:
     return PackedData(train, val, vocabulary_of(Dataset(train), config), corpus, lexicon, layout)
 
 
-def likeness(config: Config, dictionary: list[str] | None, corpus: list[str]) -> Likeness:
+@contextmanager
+def opened(
+    source: SourceConfig | str, config: Config, keep_images: bool = True, validation: bool = False
+) -> Iterator[Dataset]:
+    like = likeness_for(SourceConfig.model_validate(source).path, config)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Location.of(scratch)
+        yield Dataset([pack_into(source, config.data, folder, keep_images, validation, like)])
+
+
+def likeness(config: Config, dictionary: list[str] | None, corpus: list[str]) -> SyntheticTextSpec:
     vocab = config.model.vocabulary()
     entries = dictionary and list(map(vocab.clean, dictionary))
-    return Likeness(vocab, entries, list(map(vocab.clean, corpus)))
+    return SyntheticTextSpec(vocab, entries, list(map(vocab.clean, corpus)))
 
 
-def likeness_for(path: str, config: Config) -> Likeness:
+def likeness_for(path: str, config: Config) -> SyntheticTextSpec:
     """For a source that stands alone. Only `synthetic` needs the config's text files."""
     if path != SYNTHETIC:
-        return Likeness()
+        return SyntheticTextSpec()
     dictionary, corpus = read_dictionary(config.data), read_corpus(config.data)
     layout = find_layout(None, corpus or dictionary or [], config.model.tokenizer)
     return likeness(with_layout(config, layout), dictionary, corpus)
 
 
-def imitating(like: Likeness, real: list[Pack], val: list[Pack], config: Config) -> Likeness:
+def imitating(
+    like: SyntheticTextSpec, real: list[Pack], val: list[Pack], config: Config
+) -> SyntheticTextSpec:
     """Never the labels that are held out, or validation would be of lines that were trained on."""
     if not real or config.data.synthetic_style == "plain" or config.model.tokenizer != "characters":
         return like

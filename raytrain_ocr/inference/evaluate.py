@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from raytrain_ocr.data.batch import Labels
-from raytrain_ocr.data.canvas import Size
-from raytrain_ocr.data.dataset import Rows
-from raytrain_ocr.data.store import ImageStore
-from raytrain_ocr.inference.exported import Exported
+from raytrain_ocr.data.loading.batch import Labels
+from raytrain_ocr.data.loading.canvas import Size
+from raytrain_ocr.data.loading.store import ImageStore
+from raytrain_ocr.data.storage.dataset import Rows
+from raytrain_ocr.inference.onnx.exported import Exported
 from raytrain_ocr.metrics import Tally
 from raytrain_ocr.models.recognizer import Prediction, Recognizer
-from raytrain_ocr.models.svtr import Svtr
+from raytrain_ocr.models.svtr.model import Svtr
 
 SMALLEST_BATCH, LARGEST_BATCH = 64, 1024
 # A GPU of 16 GiB takes the smallest batch of the widest lines, and more of narrower ones.
@@ -85,7 +85,7 @@ def evaluate(
             loss = model.loss(features, labels)
             # Each label against its neighbour's image: no worse, if the model ignores images.
             shuffled = model.loss(tuple(part.roll(1, 0) for part in features), labels)
-            total, other, units = loss.total.item(), shuffled.total.item(), loss.units.item()
+            total, other, units = loss.total.item(), shuffled.total.item(), loss.num_targets.item()
             for into in tallies:
                 into.add(loss=total, shuffled_loss=other, loss_count=units)
     return tally

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from raytrain_ocr.data.dataset import Dataset
+from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.metrics import Interval, Tally, intervals_of
 from raytrain_ocr.models.recognizer import Prediction
 from raytrain_ocr.vocab import Vocabulary

@@ -13,26 +13,26 @@ import torch
 
 from raytrain_ocr.checkpoint import LANGUAGE, WEIGHTS, Checkpoint
 from raytrain_ocr.config import Config, SvtrConfig, flatten, with_overrides, with_values
-from raytrain_ocr.data.batch import stack
-from raytrain_ocr.data.canvas import Size, buckets_of, place
 from raytrain_ocr.data.images import (
     Pixels,
     UnreadableImage,
 )
-from raytrain_ocr.data.store import ImageStore
+from raytrain_ocr.data.loading.batch import stack
+from raytrain_ocr.data.loading.canvas import Size, buckets_of, place
+from raytrain_ocr.data.loading.store import ImageStore
+from raytrain_ocr.data.splits import opened
 from raytrain_ocr.data.text_files import read_corpus, read_lexicon
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.evaluate import batch_pixels, batch_size, evaluate
-from raytrain_ocr.inference.exported import Exported, is_exported
 from raytrain_ocr.inference.findings import Findings
 from raytrain_ocr.inference.inputs import ImageLike, printable, to_array
+from raytrain_ocr.inference.onnx.exported import Exported, is_exported
 from raytrain_ocr.inference.report import REPORT, report_page
-from raytrain_ocr.inference.survey import opened
 from raytrain_ocr.inference.unlike_lines import describe_misfit
 from raytrain_ocr.location import Location
 from raytrain_ocr.metrics import PROTOCOLS
 from raytrain_ocr.models import build_model
-from raytrain_ocr.models.language import Language
+from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.recognizer import Prediction, Recognizer
 from raytrain_ocr.outputs import check_file
 
@@ -79,7 +79,7 @@ class Reader:
             self.checkpoint = str(found.folder)
             self.config, self.model = _trained(found, overrides)
         texts, words = read_corpus(self.config.data), read_lexicon(self.config.data)
-        language = self.model.language.taught(self.config.model, texts, words, self.model.vocab)
+        language = self.model.language.fit(self.config.model, texts, words, self.model.vocab)
         self.model.language = language
 
     def read(self, images: Iterable[ImageLike], watch: Watch | None = None) -> list[Prediction]:
@@ -194,7 +194,7 @@ def _trained(found: Checkpoint, overrides: Iterable[str]) -> tuple[Config, Recog
     model = build_model(config.model, found.vocab).eval()
     model.load_state_dict(found.tensors(WEIGHTS))
     if LANGUAGE in found.checksums:
-        model.language = Language.stored(found.tensors(LANGUAGE), found.vocab)
+        model.language = LanguageModel.stored(found.tensors(LANGUAGE), found.vocab)
     return config, model.to("cuda" if on_gpu else "cpu")
 
 

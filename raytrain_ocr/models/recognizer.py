@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from raytrain_ocr.config import ImageConfig
-from raytrain_ocr.data.batch import Images, Labels
-from raytrain_ocr.data.canvas import Size
-from raytrain_ocr.models.language import Language
+from raytrain_ocr.data.loading.batch import Images, Labels
+from raytrain_ocr.data.loading.canvas import Size
+from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.vocab import Vocabulary
 
 # What an encoder makes of a batch. Every tensor has the batch as its first dimension.
@@ -23,7 +23,7 @@ class Loss(NamedTuple):
     """Kept apart so that one division, after all micro-batches and ranks, is exact."""
 
     total: Tensor
-    units: Tensor  # Samples or tokens, as the model sees fit.
+    num_targets: Tensor  # Samples or tokens, as the model sees fit.
 
 
 class Prediction(NamedTuple):
@@ -37,7 +37,7 @@ class Recognizer(nn.Module, ABC):
     def __init__(self, image: ImageConfig, vocab: Vocabulary) -> None:
         super().__init__()
         self.image, self.vocab = image, vocab
-        self.language = Language()
+        self.language = LanguageModel()
         self.refining = False  # Whether training has reached the stage that `train.refine` sets.
 
     @abstractmethod
@@ -54,7 +54,7 @@ class Recognizer(nn.Module, ABC):
         """Why the model could never write this label for an image on this canvas, and the fix."""
 
     @abstractmethod
-    def chance_loss(self, canvas: Size) -> float:
+    def uniform_loss(self, canvas: Size) -> float:
         """The loss, per unit, of guessing uniformly: the yardstick of an explosion."""
 
     def forward(self, images: Images, labels: Labels) -> Loss:

@@ -10,14 +10,14 @@ import torch
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.connection import connected, this_machine
+from raytrain_ocr.orchestration.cluster.connection import connected, this_machine
+from raytrain_ocr.orchestration.cluster.resources import lay_out
+from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
 from raytrain_ocr.orchestration.driver import packs_folder, with_absolute_source
-from raytrain_ocr.orchestration.resources import lay_out
-from raytrain_ocr.orchestration.workers import Job, fit_on_workers
 from raytrain_ocr.outputs import FileKind, check_file
-from raytrain_ocr.training.advice import advise
-from raytrain_ocr.training.bench import bench
-from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.diagnostics.advice import advise
+from raytrain_ocr.training.diagnostics.bench import bench
+from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.report import Report
 
 TRACE = FileKind("trace", (".json",), lambda content: b'"traceEvents"' in content)
@@ -37,7 +37,9 @@ class BenchJob(Job):
         self, device: torch.device, should_stop: Callable[[], bool] = lambda: False
     ) -> Generator[Report]:
         torch.set_num_threads(self.layout.threads)
-        figures = bench(self.config, self.data, Group.current(device), self.seconds, self.trace)
+        figures = bench(
+            self.config, self.data, DistributedContext.current(device), self.seconds, self.trace
+        )
         yield Measurement(0, 0, status="finished", figures=figures)
 
 

@@ -14,14 +14,14 @@ from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration import preflight
-from raytrain_ocr.orchestration.connection import connected, live_nodes, node_resources
-from raytrain_ocr.orchestration.resources import Layout, lay_out, uses_gpu
+from raytrain_ocr.orchestration.cluster import preflight
+from raytrain_ocr.orchestration.cluster.connection import connected, live_nodes, node_resources
+from raytrain_ocr.orchestration.cluster.resources import Layout, lay_out, uses_gpu
+from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
 from raytrain_ocr.orchestration.version import code_version
-from raytrain_ocr.orchestration.workers import Job, fit_on_workers
-from raytrain_ocr.training.fast_path_checks import fast_path_checks
-from raytrain_ocr.training.group import Group
-from raytrain_ocr.training.machine_checks import Check, compiler_check, gpu_checks
+from raytrain_ocr.training.diagnostics.fast_path_checks import fast_path_checks
+from raytrain_ocr.training.diagnostics.machine_checks import Check, compiler_check, gpu_checks
+from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.report import Report
 from raytrain_ocr.vocab import Vocabulary
 
@@ -122,7 +122,7 @@ class DoctorJob(Job):
         self, device: torch.device, should_stop: Callable[[], bool] = lambda: False
     ) -> Generator[Report]:
         torch.set_num_threads(self.layout.threads)
-        group, node = Group.current(device), ray.get_runtime_context().get_node_id()
+        group, node = DistributedContext.current(device), ray.get_runtime_context().get_node_id()
         yield Findings(0, 0, checks=dict(group.gather((node, [_all_reduce(group)]))))
         found = group.gather((node, list(fast_path_checks(self.config, device))))
         # Of a node's workers, the one with the most faults is shown.
@@ -130,7 +130,7 @@ class DoctorJob(Job):
         yield Findings(0, 0, status="finished", checks=dict(found))
 
 
-def _all_reduce(group: Group) -> Check:
+def _all_reduce(group: DistributedContext) -> Check:
     if group.size == 1:
         return Check("all-reduce", "unused", "there is one worker")
     values = torch.full((ALL_REDUCE_VALUES,), group.rank + 1.0, device=group.device)

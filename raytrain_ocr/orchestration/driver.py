@@ -10,18 +10,18 @@ from types import FrameType
 
 from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, newest_whole
 from raytrain_ocr.config import Config, with_values
-from raytrain_ocr.data import shards
-from raytrain_ocr.data.packing import delete_pack, outdated_packs
 from raytrain_ocr.data.splits import PackedData, pack_data
+from raytrain_ocr.data.storage import shards
+from raytrain_ocr.data.storage.packing import delete_pack, outdated_packs
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.connection import Connection, node_resources
+from raytrain_ocr.orchestration.cluster.connection import Connection, node_resources
+from raytrain_ocr.orchestration.cluster.preflight import check_nodes
+from raytrain_ocr.orchestration.cluster.resources import Layout, is_small, lay_out
 from raytrain_ocr.orchestration.identity import SEARCH, check_folder, with_defaults_of
 from raytrain_ocr.orchestration.lock import is_in_use, locked
-from raytrain_ocr.orchestration.mlflow_client import ARTIFACTS, DATABASE
-from raytrain_ocr.orchestration.preflight import check_nodes
-from raytrain_ocr.orchestration.resources import Layout, is_small, lay_out
-from raytrain_ocr.orchestration.tracking import Tracker
+from raytrain_ocr.orchestration.tracking.mlflow_client import ARTIFACTS, DATABASE
+from raytrain_ocr.orchestration.tracking.tracker import Tracker
 from raytrain_ocr.timing import CommandClock
 from raytrain_ocr.training.material import Examination
 from raytrain_ocr.training.plan import make_plan

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 from raytrain_ocr.config import Config
 from raytrain_ocr.config.schema import SYNTHETIC
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.connection import Connection, this_machine
-from raytrain_ocr.orchestration.resources import uses_gpu
+from raytrain_ocr.orchestration.cluster.connection import Connection, this_machine
+from raytrain_ocr.orchestration.cluster.resources import uses_gpu
 from raytrain_ocr.timing import CommandClock
 
 if TYPE_CHECKING:
     from raytrain_ocr.orchestration.driver import Watcher
-    from raytrain_ocr.orchestration.recording import RunResult
-    from raytrain_ocr.orchestration.tune import SearchResult
+    from raytrain_ocr.orchestration.search.tune import SearchResult
+    from raytrain_ocr.orchestration.tracking.recording import RunResult
 
 
 def train(
@@ -48,7 +48,7 @@ def tune(
     """Searches in `<storage>/<name>/search`, or resumes there. The arguments are `train`'s."""
     clock = clock or CommandClock()
     with _connection(config, search=True) as connection:
-        from raytrain_ocr.orchestration.tune import run_search
+        from raytrain_ocr.orchestration.search.tune import run_search
 
         return run_search(config, connection, clock, watch, on_result)
 

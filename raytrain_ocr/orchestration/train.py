@@ -9,7 +9,8 @@ from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.config import Config
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.connection import Connection
+from raytrain_ocr.orchestration.cluster.connection import Connection
+from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
 from raytrain_ocr.orchestration.driver import (
     Watcher,
     interruptible,
@@ -20,8 +21,7 @@ from raytrain_ocr.orchestration.driver import (
 )
 from raytrain_ocr.orchestration.identity import Resumption, claim
 from raytrain_ocr.orchestration.lock import lease_on
-from raytrain_ocr.orchestration.recording import Outcome, Recording, RunResult
-from raytrain_ocr.orchestration.workers import Job, fit_on_workers
+from raytrain_ocr.orchestration.tracking.recording import Outcome, Recording, RunResult
 from raytrain_ocr.timing import CommandClock
 
 log = logging.getLogger(__name__)

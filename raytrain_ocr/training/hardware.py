@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 import cv2
 import torch
 
-from raytrain_ocr.data.loader import stream_of
+from raytrain_ocr.data.loading.loader import stream_of
 from raytrain_ocr.errors import InputError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

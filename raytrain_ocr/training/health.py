@@ -17,9 +17,9 @@ class Health:
     # Each recent step's loss over that of guessing; NaN if its update was not finite.
     _recent: deque[float] = field(default_factory=lambda: deque(maxlen=RECENT_STEPS))
 
-    def record(self, loss: float, chance_loss: float, skipped: bool) -> None:
+    def record(self, loss: float, uniform_loss: float, skipped: bool) -> None:
         routine_overflow = self.scales_loss and math.isfinite(loss)
-        self._recent.append(math.nan if skipped and not routine_overflow else loss / chance_loss)
+        self._recent.append(math.nan if skipped and not routine_overflow else loss / uniform_loss)
 
     def verdict(self, loss_scale: float, final: bool) -> str | None:
         """Why the run has diverged, if it has. A few bad steps among good ones are no reason."""

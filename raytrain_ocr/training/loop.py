@@ -12,7 +12,7 @@ from raytrain_ocr.checkpoint import newest_whole
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.location import Location
-from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import peak_memory_bytes, prepare_process
 from raytrain_ocr.training.health import Health
 from raytrain_ocr.training.material import Examination
@@ -32,7 +32,7 @@ def fit(
     config: Config,
     data: PackedData,
     run: Location,
-    group: Group,
+    group: DistributedContext,
     should_stop: Callable[[], bool] = lambda: False,
     examination: Examination | None = None,
     later_trials: float | None = None,
@@ -96,7 +96,7 @@ def _train(
             lr = learning_rate(config.optim, done - 1, steps)
             plan.model.refining = done > steps * (1 - config.train.refine)
             result = setup.update(batch, done - 1, lr)
-            window.add(result, batch.samples, plan.model.chance_loss(batch.canvas))
+            window.add(result, batch.samples, plan.model.uniform_loss(batch.canvas))
             yield from saver.collect()
             validates = done % validate_every == 0 or done == steps
             if done % config.train.log_every and not validates:

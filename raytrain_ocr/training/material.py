@@ -10,11 +10,11 @@ import numpy as np
 
 from raytrain_ocr.config import Config, SvtrConfig
 from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
-from raytrain_ocr.data.dataset import Rows, Split
+from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.splits import MAX_LABELS_IMITATED, PackedData
-from raytrain_ocr.data.store import ImageStore
+from raytrain_ocr.data.storage.dataset import Rows, Split
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.models.language import Language
+from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.recognizer import Recognizer
 
 
@@ -24,7 +24,7 @@ class Examination:
 
     key: str  # Of the data and the model that it holds for.
     audit: Audit
-    language: Language
+    language: LanguageModel
     notes: list[str]
     own_samples: int  # Of training, without the synthetic lines that are added to them.
     own_usable: int
@@ -76,7 +76,7 @@ def _examined(
 
     counted = isinstance(config.model, SvtrConfig) and config.model.ngram
     texts = _lines_to_count(train, data.corpus) if counted else []
-    language = Language().taught(config.model, texts, data.lexicon, data.vocab)
+    language = LanguageModel().fit(config.model, texts, data.lexicon, data.vocab)
     return Examination(key, found, language, notes, own, own_usable)
 
 

@@ -6,15 +6,15 @@ import torch
 
 from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.config import Config
-from raytrain_ocr.data.joining import Joiner
 from raytrain_ocr.data.layout import with_layout
-from raytrain_ocr.data.loader import Loader
-from raytrain_ocr.data.sampler import Sampler
+from raytrain_ocr.data.loading.joining import Joiner
+from raytrain_ocr.data.loading.loader import Loader
+from raytrain_ocr.data.loading.sampler import Sampler
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.models import build_model
 from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.finetune import initialize_from
-from raytrain_ocr.training.group import Group
 from raytrain_ocr.training.material import Examination, Material, check_left_out, material_for
 
 
@@ -29,7 +29,7 @@ class Plan:
     parameters: int
     notes: list[str]  # What the user should know before any time is spent.
 
-    def loader(self, micro_batch_size: int, group: Group) -> Loader:
+    def loader(self, micro_batch_size: int, group: DistributedContext) -> Loader:
         found = self.material.examination.audit
         data = (self.material.train, found.labels, self.sampler, self.joiner)
         longest = max(found.longest_labels.values())

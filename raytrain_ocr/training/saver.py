@@ -12,7 +12,7 @@ from raytrain_ocr import checkpoint
 from raytrain_ocr.checkpoint import LANGUAGE, OPTIMIZER, WEIGHTS, Checkpoint, Progress
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.location import Location
-from raytrain_ocr.models.language import Language
+from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.training.report import Report
 from raytrain_ocr.training.step import Step
 
@@ -26,7 +26,7 @@ class Saver:
         self._pending: Future[Report] | None = None
 
     def save(
-        self, step: Step, progress: Progress, language: Language, report: Report
+        self, step: Step, progress: Progress, language: LanguageModel, report: Report
     ) -> list[Report]:
         """Returns the report of the save before, if that had not been collected."""
         earlier = self.collect(wait=True)
@@ -37,7 +37,7 @@ class Saver:
         self._pending = self._thread.submit(self._write, step, progress, tensors, report)
         return earlier
 
-    def amend(self, step: int, language: Language) -> None:
+    def amend(self, step: int, language: LanguageModel) -> None:
         """Writes that step's checkpoint again, if it was saved with another language."""
         if self._pending:
             self._pending.result()
@@ -74,12 +74,12 @@ class Saver:
         return replace(report, saved=progress)
 
 
-def stored_language(saved: Checkpoint) -> Language:
+def stored_language(saved: Checkpoint) -> LanguageModel:
     tensors = saved.tensors(LANGUAGE) if LANGUAGE in saved.checksums else {}
-    return Language.stored(tensors, saved.vocab)
+    return LanguageModel.stored(tensors, saved.vocab)
 
 
-def _language_file(language: Language) -> dict[str, dict[str, Tensor]]:
+def _language_file(language: LanguageModel) -> dict[str, dict[str, Tensor]]:
     tensors = language.tensors()
     return {LANGUAGE: tensors} if tensors else {}
 

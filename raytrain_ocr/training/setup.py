@@ -7,12 +7,12 @@ import torch
 
 from raytrain_ocr.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint, Progress
 from raytrain_ocr.config import Config
-from raytrain_ocr.data.loader import Loader
+from raytrain_ocr.data.loading.loader import Loader
 from raytrain_ocr.timing import Stopwatch
-from raytrain_ocr.training.acceleration import AcceleratedStep
-from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.acceleration.accelerated_step import AcceleratedStep
+from raytrain_ocr.training.acceleration.memory import largest_micro_batch
+from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import common_precision, resolve_precision
-from raytrain_ocr.training.memory import largest_micro_batch
 from raytrain_ocr.training.plan import Plan
 from raytrain_ocr.training.step import Step
 
@@ -32,7 +32,9 @@ class Setup:
         return taken
 
 
-def set_up(config: Config, plan: Plan, resumed: Checkpoint | None, group: Group) -> Setup:
+def set_up(
+    config: Config, plan: Plan, resumed: Checkpoint | None, group: DistributedContext
+) -> Setup:
     """Call `prepare_process` first."""
     device, notes, watch = group.device, [], Stopwatch()
     on_gpu = device.type == "cuda"

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain_ocr.config import Config
-from raytrain_ocr.data.augment import augment
-from raytrain_ocr.data.loader import Batch, MicroBatch
+from raytrain_ocr.data.loading.augment import augment
+from raytrain_ocr.data.loading.loader import Batch, MicroBatch
 from raytrain_ocr.models.recognizer import Recognizer
-from raytrain_ocr.training.average import Average
-from raytrain_ocr.training.group import Group
+from raytrain_ocr.training.distributed import DistributedContext
+from raytrain_ocr.training.ema import Ema
 from raytrain_ocr.training.hardware import autocast, seed_device
 from raytrain_ocr.training.optim import build_optimizer, load_optimizer_tensors, optimizer_tensors
 
@@ -23,14 +23,16 @@ LOSS_SCALE_PATIENCE = 1000
 
 
 class Step:
-    def __init__(self, model: Recognizer, config: Config, precision: str, group: Group) -> None:
+    def __init__(
+        self, model: Recognizer, config: Config, precision: str, group: DistributedContext
+    ) -> None:
         self.model, self.config, self.precision, self.group = model, config, precision, group
         self.lr = torch.tensor(config.optim.lr, device=group.device)
         self.optimizer = build_optimizer(model, config.optim, self.lr)
-        self.average = Average(model, config.train.ema)
+        self.average = Ema(model, config.train.ema)
         self.lap: Callable[[str], None] = lambda phase: None  # Told when each phase has ended.
         self.parallel: DistributedDataParallel | None = None
-        self.join_ranks()
+        self.wrap_ddp()
         self.loss_scale = torch.tensor(1.0, device=group.device)
         self.steps_at_this_scale = torch.tensor(0.0, device=group.device)
         if self._scales:
@@ -43,7 +45,7 @@ class Step:
         self.prepare(step, lr)
         return self.compute(batch.parts)
 
-    def join_ranks(self) -> None:
+    def wrap_ddp(self) -> None:
         """Done again after a backward pass has broken off, which leaves a reduction half made."""
         if self.group.size == 1:
             return

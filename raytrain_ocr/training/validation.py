@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from raytrain_ocr.checkpoint import Progress
-from raytrain_ocr.data.dataset import Rows
-from raytrain_ocr.data.store import ImageStore
+from raytrain_ocr.data.loading.store import ImageStore
+from raytrain_ocr.data.storage.dataset import Rows
 from raytrain_ocr.inference.evaluate import batch_pixels, evaluate
 from raytrain_ocr.metrics import Tally, error_of
-from raytrain_ocr.models.language import Language
+from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.training.hardware import autocast
 from raytrain_ocr.training.step import Step
 
@@ -54,7 +54,7 @@ class Validator:
         trained_between: int | None,
         trial: bool,
         had_ngrams: bool,
-        amend: Callable[[int, Language], None],
+        amend: Callable[[int, LanguageModel], None],
     ) -> None:
         """
         Args:
@@ -66,7 +66,7 @@ class Validator:
         # What the latest validation chose for its checkpoint, and the scores that it chose by.
         self.language = counted if had_ngrams else counted.without_ngrams
         self._comparison = ""
-        self._announced: Language | None = None
+        self._announced: LanguageModel | None = None
         self._notes: list[str] = []
         self._step, self._images, self._rows = step, images, rows
         self._metric = step.config.train.metric

@@ -15,7 +15,7 @@ class Window:
     def __init__(self) -> None:
         self._began = time.perf_counter()
         self._results: list[Tensor] = []
-        self._chance_losses: list[float] = []
+        self._uniform_losses: list[float] = []
         self._samples = 0
         self._waited = 0.0
         self.step_seconds = 0.0  # Once closed: the mean of a step, without the wait for data.
@@ -26,9 +26,9 @@ class Window:
         yield
         self._waited += time.perf_counter() - began
 
-    def add(self, result: Tensor, samples: int, chance_loss: float) -> None:
+    def add(self, result: Tensor, samples: int, uniform_loss: float) -> None:
         self._results.append(result)
-        self._chance_losses.append(chance_loss)
+        self._uniform_losses.append(uniform_loss)
         self._samples += samples
 
     def close(self, health: Health) -> dict[str, float]:
@@ -36,8 +36,8 @@ class Window:
         results = torch.stack(self._results).tolist()
         seconds = time.perf_counter() - self._began
         self.step_seconds = (seconds - self._waited) / len(results)
-        for (loss, _, skipped), chance_loss in zip(results, self._chance_losses, strict=True):
-            health.record(loss, chance_loss, bool(skipped))
+        for (loss, _, skipped), uniform_loss in zip(results, self._uniform_losses, strict=True):
+            health.record(loss, uniform_loss, bool(skipped))
         applied = [result for result in results if not result[2]]
         return {
             "loss": fmean(loss for loss, _, _ in applied or results),

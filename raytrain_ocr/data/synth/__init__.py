@@ -49,16 +49,16 @@ def _rendered(
     """Each line has its own seed, so the result does not depend on the number of processes."""
     available, samples = [font for file in files if (font := fonts.load(file))], []
     for index in indices:
-        chance = random.Random(f"{seed}/{index}")
-        label, shown, able = _drawable_line(writer, available, chance)
+        rng = random.Random(f"{seed}/{index}")
+        label, shown, able = _drawable_line(writer, available, rng)
         direction = vocab.direction_of(shown)
         if style == "plain":
-            image = plain.draw(shown, chance.choice(able), direction, chance)
-            quality = chance.randint(50, 95)
+            image = plain.draw(shown, rng.choice(able), direction, rng)
+            quality = rng.randint(50, 95)
         else:
-            font, scene = fonts.choose(able, chance), style == "scene"
-            image = worn.draw(typeset(shown, font, direction, chance), chance, scene)
-            quality = chance.randint(30, 90)
+            font, scene = fonts.choose(able, rng), style == "scene"
+            image = worn.draw(typeset(shown, font, direction, rng), rng, scene)
+            quality = rng.randint(30, 90)
         file = io.BytesIO()
         image.save(file, "JPEG", quality=quality, comment=RENDERED)
         samples.append(Sample(f"images/{index:07d}.jpg", label, image=file.getvalue()))
@@ -66,10 +66,10 @@ def _rendered(
 
 
 def _drawable_line(
-    writer: Writer, available: list[fonts.Font], chance: random.Random
+    writer: Writer, available: list[fonts.Font], rng: random.Random
 ) -> tuple[str, str, list[fonts.Font]]:
     for _ in range(TRIES):
-        label, shown = writer.line(chance)
+        label, shown = writer.line(rng)
         if is_visible(shown) and (able := fonts.able_to_draw(shown, available)):
             return label, shown, able
     raise InputError(

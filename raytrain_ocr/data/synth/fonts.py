@@ -77,10 +77,10 @@ def able_to_draw(text: str, fonts: Sequence[Font]) -> list[Font]:
     return [f for f in fonts if wanted <= f.characters and all(_has_ink(f, c) for c in wanted)]
 
 
-def choose(fonts: Sequence[Font], chance: random.Random) -> Font:
+def choose(fonts: Sequence[Font], rng: random.Random) -> Font:
     """Each family is as likely as the next, and little print is in italics."""
     members = Counter(font.family for font in fonts)
-    return chance.choices(fonts, [(0.1 if f.slanted else 1) / members[f.family] for f in fonts])[0]
+    return rng.choices(fonts, [(0.1 if f.slanted else 1) / members[f.family] for f in fonts])[0]
 
 
 @lru_cache(maxsize=2**18)

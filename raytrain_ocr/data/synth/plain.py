@@ -9,19 +9,17 @@ from raytrain_ocr.data.synth.typesetting import is_shaped
 from raytrain_ocr.unicode_text import Direction
 
 
-def draw(text: str, font: Font, direction: Direction, chance: random.Random) -> Image.Image:
+def draw(text: str, font: Font, direction: Direction, rng: random.Random) -> Image.Image:
     shaping = direction if is_shaped(text, direction) else None
-    face = font.at(chance.randint(20, 30), shaped=bool(shaping))
+    face = font.at(rng.randint(20, 30), shaped=bool(shaping))
     left, top, right, bottom = face.getbbox(text, direction=shaping)
     # Detectors crop to the ink or to the line's height; the model should know both.
-    if chance.random() < 0.5:
+    if rng.random() < 0.5:
         _, line_top, _, line_bottom = face.getbbox("Ay")
         top, bottom = min(top, line_top), max(bottom, line_bottom)
-    margins = [chance.randint(1, 7) for _ in range(4)]
+    margins = [rng.randint(1, 7) for _ in range(4)]
     size = (int(right - left) + sum(margins[:2]), int(bottom - top) + sum(margins[2:]))
-    image = Image.new("L", size, chance.randint(170, 255))
+    image = Image.new("L", size, rng.randint(170, 255))
     corner = (margins[0] - left, margins[2] - top)
-    ImageDraw.Draw(image).text(
-        corner, text, fill=chance.randint(0, 90), font=face, direction=shaping
-    )
+    ImageDraw.Draw(image).text(corner, text, fill=rng.randint(0, 90), font=face, direction=shaping)
     return image

@@ -27,43 +27,43 @@ class Writer:
         cased = (case(word) for word in _english_words() for case in (str, str.title, str.upper))
         self._english = [word for word in cased if known.issuperset(word)]
 
-    def line(self, chance: random.Random) -> tuple[str, str]:
+    def line(self, rng: random.Random) -> tuple[str, str]:
         """A label, and the text that its image shows."""
         if self._texts:
-            label = self._varied(chance)
-            return label, self._in_any_case(label, chance)
-        label = self._random_words(chance) if self.alphabet else _english_line(chance)
+            label = self._varied(rng)
+            return label, self._in_any_case(label, rng)
+        label = self._random_words(rng) if self.alphabet else _english_line(rng)
         return label, label
 
-    def _varied(self, chance: random.Random) -> str:
-        text = chance.choice(self._texts)
-        start = chance.randrange(max(len(text) - LONGEST_LINE, 0) + 1)
+    def _varied(self, rng: random.Random) -> str:
+        text = rng.choice(self._texts)
+        start = rng.randrange(max(len(text) - LONGEST_LINE, 0) + 1)
         words = text[start : start + LONGEST_LINE].split()
-        change = chance.choice([0, 0.3, 0.7])
-        words = [self._word(chance) if chance.random() < change else word for word in words]
-        line = " ".join(words or [self._word(chance)])
-        return re.sub("[0-9]", lambda digit: self._digit(digit[0], chance), line)
+        change = rng.choice([0, 0.3, 0.7])
+        words = [self._word(rng) if rng.random() < change else word for word in words]
+        line = " ".join(words or [self._word(rng)])
+        return re.sub("[0-9]", lambda digit: self._digit(digit[0], rng), line)
 
-    def _word(self, chance: random.Random) -> str:
-        kind = chance.random()
+    def _word(self, rng: random.Random) -> str:
+        kind = rng.random()
         if kind < 0.35:
-            return chance.choice(self._words)[:LONGEST_LINE]
+            return rng.choice(self._words)[:LONGEST_LINE]
         if kind < 0.7 and self._english:
-            return chance.choice(self._english)
-        return self._random_word(chance)
+            return rng.choice(self._english)
+        return self._random_word(rng)
 
-    def _digit(self, digit: str, chance: random.Random) -> str:
-        return chance.choice(self._digits) if chance.random() < 0.5 else digit
+    def _digit(self, digit: str, rng: random.Random) -> str:
+        return rng.choice(self._digits) if rng.random() < 0.5 else digit
 
-    def _random_word(self, chance: random.Random) -> str:
-        return "".join(chance.choices(self.alphabet, k=chance.randint(2, 7)))
+    def _random_word(self, rng: random.Random) -> str:
+        return "".join(rng.choices(self.alphabet, k=rng.randint(2, 7)))
 
-    def _random_words(self, chance: random.Random) -> str:
-        count = chance.randint(1, 2) if self._spaces else 1
-        return " ".join(self._random_word(chance) for _ in range(count))
+    def _random_words(self, rng: random.Random) -> str:
+        count = rng.randint(1, 2) if self._spaces else 1
+        return " ".join(self._random_word(rng) for _ in range(count))
 
-    def _in_any_case(self, label: str, chance: random.Random) -> str:
-        shown = chance.choice([label] * 3 + [label.title()] * 2 + [label.swapcase()])
+    def _in_any_case(self, label: str, rng: random.Random) -> str:
+        shown = rng.choice([label] * 3 + [label.title()] * 2 + [label.swapcase()])
         return shown if self._fold(shown) == label else label
 
 
@@ -71,18 +71,18 @@ def _within(text: str, known: set[str], spaces: bool) -> str:
     return (" " * spaces).join(word for word in text.split() if known.issuperset(word))
 
 
-def _english_line(chance: random.Random) -> str:
+def _english_line(rng: random.Random) -> str:
     def word() -> str:
-        kind = chance.random()
+        kind = rng.random()
         if kind < 0.15:
-            return f"{chance.randrange(10 ** chance.randint(1, 3))}.{chance.randrange(100):02d}"
+            return f"{rng.randrange(10 ** rng.randint(1, 3))}.{rng.randrange(100):02d}"
         if kind < 0.3:
             alphabet = string.ascii_letters + string.digits * 3 + "-/:$%&#()"
-            return "".join(chance.choices(alphabet, k=chance.randint(3, 7)))
-        case = chance.choice([str.lower, str.lower, str.title, str.upper])
-        return case(chance.choice(_english_words())) + chance.choice([""] * 12 + list(",.!?"))
+            return "".join(rng.choices(alphabet, k=rng.randint(3, 7)))
+        case = rng.choice([str.lower, str.lower, str.title, str.upper])
+        return case(rng.choice(_english_words())) + rng.choice([""] * 12 + list(",.!?"))
 
-    return " ".join(word() for _ in range(chance.choice([1, 1, 1, 2, 2, 3])))
+    return " ".join(word() for _ in range(rng.choice([1, 1, 1, 2, 2, 3])))
 
 
 @cache

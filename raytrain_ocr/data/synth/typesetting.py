@@ -18,14 +18,14 @@ EM = 32  # The font's size in pixels, and the room left on either side.
 HEIGHT, BASELINE = 2 * EM, 42
 
 
-def typeset(text: str, font: Font, direction: Direction, chance: random.Random) -> Ink:
+def typeset(text: str, font: Font, direction: Direction, rng: random.Random) -> Ink:
     if is_shaped(text, direction):
         return _drawn(text, font, direction)[0]
     glyphs = [_glyph(character, font) for character in text]
     # As a till prints: any font, with each character in the middle of a cell of one width.
-    cell = EM * chance.uniform(0.55, 0.7) if chance.random() < 0.3 else 0
-    tracking = EM * chance.choice([0, 0, chance.uniform(-0.03, 0.1)])
-    space = chance.choice([1, 1, chance.uniform(1, 2.2)])
+    cell = EM * rng.uniform(0.55, 0.7) if rng.random() < 0.3 else 0
+    tracking = EM * rng.choice([0, 0, rng.uniform(-0.03, 0.1)])
+    space = rng.choice([1, 1, rng.uniform(1, 2.2)])
     advances = [
         (max(advance, cell) + tracking) * (space if character == " " else 1)
         for character, (_, advance) in zip(text, glyphs, strict=True)

@@ -1,0 +1,83 @@
+"""A look at data through a model's eyes, before any training."""
+
+import io
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrain_ocr.config import Config
+from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
+from raytrain_ocr.data.layout import find_layout, with_layout
+from raytrain_ocr.data.loading.augment import DRAWS, augment
+from raytrain_ocr.data.loading.store import ImageStore
+from raytrain_ocr.data.splits import opened, vocabulary_of
+from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location
+from raytrain_ocr.models import build_model
+from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.outputs import check_file
+
+CASES_PRINTED = 20
+
+
+def check_data(path: str, config: Config) -> tuple[dict[str, Any], str]:
+    """The findings as values, and in words."""
+    with opened(path, config, keep_images=False) as dataset:
+        model, found = _audited(dataset, config)
+        alphabet = model.vocab.tokens_in(dataset.labels())
+        lines = [f"{found.samples:,} samples; {config.model.name} can use {len(found.usable):,}."]
+        lines += [found.describe(found.problems, CASES_PRINTED)] if found.problems else []
+        if found.problems.total() / found.samples > config.data.max_unreadable:
+            limit = f"data.max_unreadable, {config.data.max_unreadable:g}"
+            lines.append(f"More are left out than training allows ({limit}).")
+        if found.doubts:
+            lines += ["Usable, but worth a look:", found.describe(found.doubts, CASES_PRINTED)]
+        layout = {"direction": model.vocab.direction, "rotate_tall": model.image.turning_ratio}
+        if model.vocab.direction == "rtl":
+            lines.append("Lines are read from right to left.")
+        if ratio := model.image.turning_ratio:
+            lines.append(f"Crops at least {ratio:g} times as tall as wide are turned.")
+        for source in config.data.val or ():
+            with opened(source, config, keep_images=False, validation=True) as val:
+                repeated = overlap(dataset.whole(), val.whole())
+                lines += describe_overlap(repeated, val.whole())
+                found.problems += Counter(in_both_splits=len(repeated))
+    joiner = "" if config.model.tokenizer == "characters" else " "
+    lines.append(f"{len(alphabet):,} tokens: {joiner.join(alphabet[:500])!r}")
+    values = {
+        "samples": found.samples,
+        "usable": len(found.usable),
+        "problems": dict(found.problems),
+        "doubts": dict(found.doubts),
+    }
+    return values | layout | {"cases": found.cases, "alphabet": list(alphabet)}, "\n".join(lines)
+
+
+def preview_data(path: str, config: Config, count: int, out: Location) -> None:
+    """Usable samples after bucketing, augmentation and normalisation, as training has them."""
+    from raytrain_ocr.data.preview import SHEET, contact_sheet
+
+    check_file(out, SHEET)
+    rng, tiles = np.random.default_rng(config.seed), []
+    with opened(path, config) as dataset:
+        model, found = _audited(dataset, config)
+        if not len(found.usable):
+            raise InputError(f"No sample is usable.\n{found.describe(found.problems)}")
+        store = ImageStore(dataset, model.image)
+        for row in rng.permutation(found.usable)[:count]:
+            draws = torch.from_numpy(rng.random((1, DRAWS))).float()
+            seen = model.normalize(augment(store.gather(row[None]), draws, config.data.augment))[0]
+            shown = (seen / seen.abs().max().clamp(min=1) + 1) * 127.5  # 0 is mid-grey.
+            tiles.append((shown.round().byte().numpy(), dataset.value("label", row)))
+    file = io.BytesIO()
+    contact_sheet(tiles).save(file, "PNG")
+    out.write(file.getvalue())
+
+
+def _audited(dataset: Dataset, config: Config) -> tuple[Recognizer, Audit]:
+    config = with_layout(config, find_layout(dataset, [], config.model.tokenizer))
+    model = build_model(config.model, vocabulary_of(dataset, config))
+    return model, audit(dataset.whole(), model.vocab, model.image, model.too_long, name_all=True)

@@ -1,0 +1,48 @@
+"""Images and labels as tensors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raytrain_ocr.data.images import Pixels
+from raytrain_ocr.data.loading.canvas import Size
+
+
+class Images(NamedTuple):
+    pixels: Tensor  # (batch, height, width, channels), 0 to 255
+    extents: Tensor  # (batch, 2): the height and width that are not padding
+
+    def to(self, device: torch.device) -> "Images":
+        return Images(*(tensor.to(device) for tensor in self))
+
+    def mask(self, dtype: torch.dtype = torch.bool) -> Tensor:
+        """(batch, height, width, 1): 1 where the image is, and 0 in the padding."""
+        _, height, width, _ = self.pixels.shape
+        rows = torch.arange(height, device=self.pixels.device) < self.extents[:, :1]
+        columns = torch.arange(width, device=self.pixels.device) < self.extents[:, 1:]
+        return (rows.to(dtype)[:, :, None] * columns.to(dtype)[:, None, :])[..., None]
+
+
+class Labels(NamedTuple):
+    ids: Tensor  # (batch, longest), padded with BLANK
+    lengths: Tensor  # (batch,)
+    weights: Tensor  # (batch,): 1, or 0 for a sample that must not count
+
+    @classmethod
+    def of(cls, encoded: Sequence[list[int]], weights: Sequence[bool]) -> "Labels":
+        lengths = [len(ids) for ids in encoded]
+        padded = np.zeros((len(encoded), max(*lengths, 1)), np.int64)
+        for row, ids in zip(padded, encoded, strict=True):
+            row[: len(ids)] = ids
+        return cls(torch.from_numpy(padded), torch.tensor(lengths), torch.tensor(weights).float())
+
+    def to(self, device: torch.device) -> "Labels":
+        return Labels(*(tensor.to(device) for tensor in self))
+
+
+def stack(placed: Sequence[tuple[Pixels, Size]]) -> Images:
+    pixels, extents = zip(*placed, strict=True)
+    return Images(torch.from_numpy(np.stack(pixels)), torch.tensor(extents))

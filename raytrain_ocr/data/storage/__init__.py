@@ -1,0 +1,1 @@
+"""Packing sources into shards, and opening shards as a dataset."""

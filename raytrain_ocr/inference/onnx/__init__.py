@@ -1,0 +1,1 @@
+"""Export to ONNX, and running an exported model."""

@@ -1,0 +1,128 @@
+"""Writes a checkpoint as one ONNX file, once the file has shown that it reads the same."""
+
+import base64
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+
+from raytrain_ocr.config import ImageConfig
+from raytrain_ocr.data.loading.batch import Images
+from raytrain_ocr.errors import InputError, RunError
+from raytrain_ocr.inference.onnx.exported import (
+    FORMAT_VERSION,
+    METADATA,
+    SUFFIX,
+    Exported,
+    require,
+)
+from raytrain_ocr.inference.reader import Reader
+from raytrain_ocr.location import Location
+from raytrain_ocr.models.svtr.model import Svtr
+from raytrain_ocr.models.vit.model import Vit
+from raytrain_ocr.outputs import FileKind, check_file
+from raytrain_ocr.vocab import BLANK
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 2e-3  # Of a probability in a frame, or of a token's log-probability.
+CHECKED_SIZES = 6
+EXPORT = FileKind("export", (SUFFIX,), lambda content: METADATA.encode() in content)
+
+
+def export(
+    checkpoint: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    overrides: Iterable[str] = (),
+    replace: bool = False,
+) -> dict[str, Any]:
+    """Says what was written, and how far it was from the checkpoint."""
+    file = Location.of(out)
+    check_file(file, EXPORT)
+    if file.exists() and not replace:
+        raise InputError(f"{file} exists already. Give a new name, or --replace.")
+    require("onnx", "onnxscript", "onnxruntime")
+    reader = Reader(checkpoint, [*overrides, "cluster.device=cpu"])
+    model = reader.model
+    if not isinstance(model, Svtr | Vit):
+        raise InputError(
+            f"{checkpoint} is exported already. Give the checkpoint that it came from."
+        )
+    if not all(weight.isfinite().all() for weight in model.state_dict().values()):
+        raise InputError(f"{checkpoint} has weights that are not finite. Export an earlier one.")
+
+    if (language := model.language.for_export(model.vocab)) is not model.language:
+        model.language = language
+        log.warning(
+            f"{checkpoint} is from an earlier release, whose n-grams hold numbers and codes from "
+            "the labels. The export leaves those out, so a few lines may read differently."
+        )
+
+    log.info(f"Tracing {model.config.name}.")
+    content = to_onnx(model)
+    exported, probes = Exported(content, file), list(_probes(model.image))
+    largest = float(np.max([difference(model, exported, images) for images in probes]))
+    if not largest <= TOLERANCE:
+        raise RunError(
+            f"The exported model differs from the checkpoint by {largest:.2g}, and {TOLERANCE} "
+            f"is allowed, so {file} was not written."
+        )
+    file.write(content)
+    return {
+        "file": str(file),
+        "checkpoint": reader.checkpoint,
+        "bytes": len(content),
+        "checked_shapes": [list(images.pixels.shape[:3]) for images in probes],
+        "largest_difference": largest,
+    }
+
+
+def to_onnx(model: Svtr | Vit) -> bytes:
+    # Only now, since these import the extra.
+    from raytrain_ocr.inference.onnx.graph_svtr import svtr_graph
+    from raytrain_ocr.inference.onnx.graph_vit import vit_graph
+
+    graph = svtr_graph(model) if isinstance(model, Svtr) else vit_graph(model)
+    about = {
+        "format_version": FORMAT_VERSION,
+        "tokens": model.vocab.tokens,
+        "model": model.config.model_dump(mode="json"),
+        "language": base64.b64encode(safetensors.torch.save(model.language.tensors())).decode(),
+    }
+    graph.metadata_props.add(key=METADATA, value=json.dumps(about))
+    return bytes(graph.SerializeToString())
+
+
+@torch.no_grad()
+def difference(model: Svtr | Vit, exported: Exported, images: Images) -> float:
+    """Compares numbers and not texts, which rounding may part wherever two tokens tie."""
+    features = model.encode(images)
+    outputs = [torch.from_numpy(output) for output in exported.run(images)]
+    if isinstance(model, Svtr):
+        wanted, (got,) = model.classifier(features[0]), outputs
+        if wanted.shape != got.shape:
+            return math.inf
+        return (wanted.softmax(2) - got.softmax(2)).abs().max().item()
+    tokens, got = outputs
+    before = F.pad(tokens, (1, 0), value=BLANK)[:, :-1]
+    losses = F.cross_entropy(model.decoder(before, *features).mT, tokens, reduction="none")
+    written = (before == BLANK).cumsum(1) == 1  # From the start token up to the end token.
+    return (((losses * written).sum(1) + got).abs() / written.sum(1)).max().item()
+
+
+def _probes(image: ImageConfig) -> Iterator[Images]:
+    """Coarse noise, from the smallest canvas to the largest: alone, and three with padding."""
+    sizes, rng = sorted(image.sizes, key=math.prod), np.random.default_rng(0)
+    for turn, index in enumerate(np.linspace(0, len(sizes) - 1, CHECKED_SIZES).round()):
+        (height, width), batch = sizes[int(index)], 3 if turn % 2 else 1
+        blots = rng.integers(0, 256, (batch, height, width, image.channels), np.uint8)
+        pixels = blots.repeat(3, 1).repeat(3, 2)[:, :height, :width].copy()
+        extents = [(height, width), (height, width // 2), (height // 2, width - 1)][:batch]
+        yield Images(torch.from_numpy(pixels), torch.tensor(extents))

@@ -1,0 +1,64 @@
+"""SVTR as an ONNX graph. What branches on a size is replaced by what holds for every size."""
+
+from copy import deepcopy
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from raytrain_ocr.data.loading.batch import Images
+from raytrain_ocr.inference.onnx.tracing import image_inputs, trace
+from raytrain_ocr.models.layers import Block, LocalAttention, attend, split_heads
+from raytrain_ocr.models.svtr.model import Svtr
+
+
+def svtr_graph(model: Svtr) -> onnx.ModelProto:
+    """`pixels` and `extents` to `logits`, of (batch, frames, classes)."""
+    return trace(_Logits(model), image_inputs(model.image), ["logits"])
+
+
+class _Logits(nn.Module):
+    def __init__(self, model: Svtr) -> None:
+        super().__init__()
+        self.model = model = deepcopy(model)
+        for block in list(model.modules()):
+            if isinstance(block, Block) and isinstance(block.mixer, LocalAttention):
+                block.mixer = _MaskedAttention(block.mixer)
+
+    def forward(self, pixels: Tensor, extents: Tensor) -> Tensor:
+        model = self.model
+        grid = model.encoder(model.rectifier(model.normalize(Images(pixels, extents))))
+        # Asked for as many frames as there are columns, a head leaves the pooling to us.
+        if model.config.head == "columns":
+            frames = self._pooled(model.head(grid, grid.shape[2]), pixels.shape[2])
+        else:
+            row = self._pooled(grid.mean(1), pixels.shape[2])
+            frames = model.head(row[:, None], row.shape[1])
+        return model.classifier(frames)
+
+    def _pooled(self, columns: Tensor, width: int) -> Tensor:
+        """Adaptive average pooling, which ONNX lacks, as a product with a matrix."""
+        if not self.model.config.frames and self.model.config.head != "context":
+            return columns
+        count, frames = columns.shape[1], self.model.frames(width)
+        frame, column = torch.arange(frames)[:, None], torch.arange(count)
+        overlaps = ((column + 1) * frames > frame * count) & (column * frames < (frame + 1) * count)
+        return (overlaps / overlaps.sum(1, keepdim=True)) @ columns
+
+
+class _MaskedAttention(nn.Module):
+    """`LocalAttention` without its strips."""
+
+    def __init__(self, local: LocalAttention) -> None:
+        super().__init__()
+        self.local = local
+
+    def forward(self, x: Tensor) -> Tensor:
+        local, (height, width) = self.local, x.shape[1:3]
+        rows, columns = (
+            (torch.arange(side)[:, None] - torch.arange(side)).abs() <= reach
+            for side, reach in zip((height, width), local.reach, strict=True)
+        )
+        allowed = (rows[:, None, :, None] & columns[:, None]).flatten(2).flatten(0, 1)
+        query, key, value = split_heads(local.qkv(x.flatten(1, 2)), 3, local.heads)
+        return local.proj(attend(query, key, value, allowed)).view(x.shape)

@@ -1,0 +1,138 @@
+"""The ViT as one ONNX graph: the encoder, then a Loop over one cached step of the search."""
+
+from dataclasses import dataclass
+
+import onnx
+import torch
+import torch.nn.functional as F
+from onnx import TensorProto, helper
+from onnx.compose import add_prefix
+from torch import Tensor, nn
+
+from raytrain_ocr.data.loading.batch import Images
+from raytrain_ocr.inference.onnx.tracing import Input, image_inputs, trace
+from raytrain_ocr.models.layers import split_heads
+from raytrain_ocr.models.vit.beam_search import IMPOSSIBLE
+from raytrain_ocr.models.vit.decoder import LayerCache
+from raytrain_ocr.models.vit.model import Vit
+from raytrain_ocr.vocab import BLANK
+
+
+def vit_graph(model: Vit) -> onnx.ModelProto:
+    """`pixels` and `extents` to `tokens`, of (batch, steps), and each text's `log_probability`."""
+    config, layers = model.config, range(2 * len(model.decoder.layers))
+    batch, patches, steps = 2, 3, 2
+
+    def heads(rows: int, positions: int, name: str) -> Input:
+        example = torch.zeros(rows, config.heads, positions, config.head_dim)
+        return Input(example, {0: "batch" if rows == batch else "rows", 2: name})
+
+    # What a step hands to the next, and what all steps share.
+    tokens = torch.ones(batch, config.beam, steps, dtype=torch.int64)
+    carried = {
+        "tokens": Input(tokens, {0: "batch", 2: "steps"}),
+        "scores": Input(torch.zeros(batch, config.beam), {0: "batch"}),
+        **{f"text_{n}": heads(batch * config.beam, steps, "steps") for n in layers},
+    }
+    shared = {
+        "attention_mask": Input(
+            torch.ones(batch, patches, dtype=torch.bool), {0: "batch", 1: "patches"}
+        ),
+        **{f"image_{n}": heads(batch, patches, "patches") for n in layers},
+    }
+    first = [f"first_{name}" for name in carried]
+    whole = trace(_Start(model), image_inputs(model.image), [*first, *shared])
+    following = ["going", "best", "best_score", *(f"next_{name}" for name in carried)]
+    step = trace(_Step(model), carried | shared, following)
+    _loop(whole.graph, add_prefix(step, "step/").graph, first, list(shared), config.max_tokens)
+    return whole
+
+
+def _loop(
+    graph: onnx.GraphProto, step: onnx.GraphProto, first: list[str], shared: list[str], limit: int
+) -> None:
+    """Appends `step` to `graph`, to be repeated until it says that it is done."""
+    tokens = helper.make_tensor_value_info("tokens", TensorProto.INT64, ["batch", "steps"])
+    score = helper.make_tensor_value_info("log_probability", TensorProto.FLOAT, ["batch"])
+    links = [helper.make_node("Identity", [name], [f"step/{name}"]) for name in shared]
+    inputs = [
+        helper.make_tensor_value_info("step/number", TensorProto.INT64, []),
+        helper.make_tensor_value_info("step/begun", TensorProto.BOOL, []),
+        # A loop returns only what it carries, so the leaders are carried, though no step uses them.
+        helper.make_tensor_value_info("step/leader", TensorProto.INT64, None),
+        helper.make_tensor_value_info("step/leader_score", TensorProto.FLOAT, None),
+        *step.input[: len(first)],
+    ]
+    body = helper.make_graph([*links, *step.node], "step", inputs, step.output, step.initializer)
+    graph.initializer.extend(
+        [
+            helper.make_tensor("max_tokens", TensorProto.INT64, [], [limit]),
+            helper.make_tensor("begin", TensorProto.BOOL, [], [True]),
+            helper.make_tensor("no_tokens", TensorProto.INT64, [0, 0], []),
+            helper.make_tensor("no_score", TensorProto.FLOAT, [0], []),
+        ]
+    )
+    arguments = ["max_tokens", "begin", "no_tokens", "no_score", *first]
+    results = [tokens.name, score.name, *(f"{name}_at_the_end" for name in first)]
+    graph.node.append(helper.make_node("Loop", arguments, results, body=body))
+    del graph.output[:]
+    graph.output.extend([tokens, score])
+
+
+class _Start(nn.Module):
+    def __init__(self, model: Vit) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixels: Tensor, extents: Tensor) -> tuple[Tensor, ...]:
+        config, batch = self.model.config, pixels.shape[0]
+        patches, attention_mask = self.model.encode(Images(pixels, extents))
+        image = [
+            part
+            for layer in self.model.decoder.layers
+            for part in split_heads(layer.image_key_value(patches), 2, config.heads)
+        ]
+        text = [torch.zeros(batch * config.beam, config.heads, 0, config.head_dim) for _ in image]
+        tokens = torch.zeros(batch, config.beam, 0, dtype=torch.int64)
+        scores = torch.tensor([0] + [IMPOSSIBLE] * (config.beam - 1)) + torch.zeros(batch, 1)
+        return tokens, scores, *text, attention_mask, *image
+
+
+@dataclass
+class _GrowingCache(LayerCache):
+    def store(self, position: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, None]:
+        self.keys, self.values = torch.cat([self.keys, key], 2), torch.cat([self.values, value], 2)
+        return self.keys, self.values, None
+
+
+class _Step(nn.Module):
+    """One position of `beam_search`. An image that is done goes on writing blanks."""
+
+    def __init__(self, model: Vit) -> None:
+        super().__init__()
+        self.decoder, self.width = model.decoder, model.config.beam
+
+    def forward(self, tokens: Tensor, scores: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+        middle, classes = len(rest) // 2, self.decoder.classifier.out_features
+        text, attention_mask, image = rest[:middle], rest[middle], rest[middle + 1 :]
+        caches: list[LayerCache] = [
+            _GrowingCache(image[n], image[n + 1], text[n], text[n + 1]) for n in range(0, middle, 2)
+        ]
+        newest = F.pad(tokens, (1, 0), value=BLANK)[:, :, -1]
+        logits = self.decoder.step(
+            newest, torch.full((1,), tokens.shape[2]), caches, attention_mask
+        )
+        only_end = (torch.arange(classes) != BLANK).float() * IMPOSSIBLE
+        ended = (tokens == BLANK).sum(2, keepdim=True) > 0
+        log_probs = torch.where(ended, only_end, logits.log_softmax(2))
+        scores, choices = (scores[:, :, None] + log_probs).flatten(1).topk(self.width)
+        if self.width > 1:
+            parents = choices // classes
+            tokens = tokens.gather(1, parents[:, :, None].expand_as(tokens))
+            rows = self.width * torch.arange(tokens.shape[0])[:, None] + parents
+            for cache in caches:
+                cache.keep_hypotheses(rows.flatten())
+        tokens = torch.cat([tokens, choices[:, :, None] % classes], 2)
+        going = (tokens[:, 0, -1] != BLANK).any()
+        grown = [part for cache in caches for part in (cache.keys, cache.values)]
+        return going, tokens[:, 0], scores[:, 0], tokens, scores, *grown

@@ -1,0 +1,1 @@
+"""The CTC loss, and CTC decoding with a language model."""

@@ -1,0 +1,1 @@
+"""SVTR and SVTRv2, for text lines."""

@@ -1,0 +1,165 @@
+"""SVTR (Du et al., 2022) and SVTRv2 (Du et al., 2024): text lines, trained with CTC."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from raytrain_ocr.config import SvtrConfig
+from raytrain_ocr.data.loading.batch import Images, Labels
+from raytrain_ocr.data.loading.canvas import Size
+from raytrain_ocr.models.ctc.decoding import read_logits
+from raytrain_ocr.models.ctc.loss import classified_losses, frames_needed
+from raytrain_ocr.models.ctc.risk import risk_losses
+from raytrain_ocr.models.layers import (
+    Attention,
+    Block,
+    Conv,
+    LocalAttention,
+    Repeated,
+    conv_unit,
+)
+from raytrain_ocr.models.recognizer import Features, Loss, Prediction, Recognizer
+from raytrain_ocr.models.svtr.guidance import Guidance
+from raytrain_ocr.models.svtr.heads import HEADS
+from raytrain_ocr.models.svtr.rectifier import Rectifier
+from raytrain_ocr.vocab import Vocabulary
+
+STEM_STRIDE = 4
+
+
+class Svtr(Recognizer):
+    def __init__(self, config: SvtrConfig, vocab: Vocabulary) -> None:
+        super().__init__(config.image, vocab)
+        self.config = config
+        self.rectifier: nn.Module = nn.Identity()
+        if config.rectifier:
+            self.rectifier = Rectifier(config.rectifier, config.image.channels)
+        self.encoder = Encoder(config)
+        self.head = HEADS[config.head](config)
+        self.dropout = nn.Dropout(config.dropout)
+        dim = config.dims[-1] if config.head == "columns" else config.out_dim
+        self.classifier = nn.Linear(dim, vocab.classes)
+        self.guidance = Guidance(config.dims[-1], vocab.classes) if config.guidance else None
+
+    def encode(self, images: Images) -> Features:
+        grid = self.encoder(self.rectifier(self.normalize(images)))
+        frames = self.head(grid, self.frames(images.pixels.shape[2]))
+        return self.dropout(frames), grid
+
+    def loss(self, features: Features, labels: Labels) -> Loss:
+        frames, grid = features
+        if self.refining and self.training:
+            losses = risk_losses(self.classifier(frames), labels)
+        else:
+            losses = classified_losses(frames, self.classifier, labels)
+        if self.guidance and self.training:
+            losses = losses + self.config.guidance * self.guidance(grid, labels)
+        return Loss((losses * labels.weights).sum(), labels.weights.sum())
+
+    def decode(self, features: Features) -> list[Prediction]:
+        return read_logits(self.classifier(features[0]), self.config, self.vocab, self.language)
+
+    def decode_both_ways(self, features: Features) -> list[list[Prediction]]:
+        """The same logits with the n-grams, and without them."""
+        logits, languages = (
+            self.classifier(features[0]),
+            (self.language, self.language.without_ngrams),
+        )
+        return [read_logits(logits, self.config, self.vocab, language) for language in languages]
+
+    def frames(self, width: int) -> int:
+        config = self.config
+        width = config.rectifier.size[1] if config.rectifier else width
+        if config.frames:
+            return math.ceil(config.frames * width / _largest_input(config)[1])
+        stride = STEM_STRIDE * math.prod(across for _, across in config.strides)
+        return math.ceil(width / stride / (2 if config.head == "context" else 1))
+
+    def too_long(self, ids: list[int], canvas: Size) -> str | None:
+        needed, frames = frames_needed(ids), self.frames(canvas[1])
+        if needed <= frames:
+            return None
+        if self.config.frames:
+            fix = "raise model.frames"
+        elif self.config.rectifier:
+            fix = "widen model.rectifier.size"
+        elif canvas[1] < max(width for _, width in self.image.sizes):
+            fix = "raise model.image.widen"
+        else:
+            fix = "put a wider size in model.image.sizes"
+        return f"CTC needs {needed} frames for it and has {frames}; for more, {fix}"
+
+    def uniform_loss(self, canvas: Size) -> float:
+        return self.frames(canvas[1]) * math.log(self.vocab.classes) * (1 + self.config.guidance)
+
+
+def _largest_input(config: SvtrConfig) -> Size:
+    heights, widths = zip(*config.image.sizes, strict=True)
+    return config.rectifier.size if config.rectifier else (max(heights), max(widths))
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: SvtrConfig) -> None:
+        super().__init__()
+        dims = config.dims
+        self.stem = nn.Sequential(
+            conv_unit(config.image.channels, dims[0] // 2, stride=2),
+            conv_unit(dims[0] // 2, dims[0], stride=2),
+        )
+        grid = [math.ceil(side / STEM_STRIDE) for side in _largest_input(config)]
+        self.positions = None
+        if config.positions:
+            self.positions = nn.Parameter(0.02 * torch.randn(*grid, dims[0]))
+
+        blocks = enumerate(config.mixers)
+        self.stages = nn.Sequential()
+        for stage, depth in enumerate(config.depths):
+            layers = [_block(config, stage, *next(blocks)) for _ in range(depth)]
+            if stage < len(config.strides):
+                merge = Conv(dims[stage], dims[stage + 1], stride=config.strides[stage])
+                layers.append(nn.Sequential(merge, nn.LayerNorm(dims[stage + 1])))
+            self.stages.append(nn.Sequential(*layers))
+        self.norm = nn.LayerNorm(dims[-1], 1e-6) if config.norm == "pre" else nn.Identity()
+        self.apply(_initialize)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        x = self.stem(pixels)
+        if self.positions is not None:
+            x = x + self.positions[: x.shape[1], : x.shape[2]]
+        return self.norm(self.stages(x))
+
+
+class Residual(Repeated):
+    """A convolution with BatchNorm and no MLP. On a CPU it learns the most per second."""
+
+    def __init__(self, dim: int, window: Size) -> None:
+        super().__init__()
+        self.branch = conv_unit(dim, dim, window)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.branch(x)
+
+
+def _block(config: SvtrConfig, stage: int, index: int, kind: str) -> nn.Module:
+    dim, heads, window = config.dims[stage], config.heads[stage], config.windows[stage]
+    if kind == "residual":
+        return Residual(dim, window)
+    mixer: nn.Module
+    if kind == "global":
+        mixer = Attention(dim, heads)
+    elif kind == "local":
+        mixer = LocalAttention(dim, heads, window)
+    else:
+        count = 2 if kind == "conv2" else 1
+        mixer = nn.Sequential(*(Conv(dim, dim, window, groups=heads) for _ in range(count)))
+    drop_path = config.drop_path * index / max(len(config.mixers) - 1, 1)
+    return Block(dim, mixer, config.mlp_ratio, drop_path, post_norm=config.norm == "post")
+
+
+def _initialize(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear):
+        nn.init.normal_(module.weight, std=0.02)
+        nn.init.zeros_(module.bias)
+    elif isinstance(module, nn.Conv2d):
+        nn.init.kaiming_normal_(module.weight, mode="fan_out")

@@ -1,0 +1,162 @@
+"""A ViT encoder and a transformer decoder, in the shape of pix2tex: images to token sequences."""
+
+import logging
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from raytrain_ocr.config import VitConfig
+from raytrain_ocr.data.loading.batch import Images, Labels
+from raytrain_ocr.data.loading.canvas import Size
+from raytrain_ocr.models.ctc.loss import classified_losses
+from raytrain_ocr.models.cuda_graph import CudaRecorder
+from raytrain_ocr.models.layers import Attention, Block, Conv, Repeated, conv_unit
+from raytrain_ocr.models.recognizer import Features, Loss, Prediction, Recognizer
+from raytrain_ocr.models.vit.beam_search import GraphFault, beam_search
+from raytrain_ocr.models.vit.decoder import Decoder, sinusoids
+from raytrain_ocr.vocab import BLANK, Vocabulary
+
+log = logging.getLogger(__name__)
+
+
+class Vit(Recognizer):
+    def __init__(self, config: VitConfig, vocab: Vocabulary) -> None:
+        super().__init__(config.image, vocab)
+        self.config = config
+        self.cached_tokens = config.beam * config.max_tokens
+        self.encoder = Encoder(config)
+        self.decoder = Decoder(config, vocab.classes)
+        self.ctc_classifier = nn.Linear(config.dim, vocab.classes) if config.ctc_weight else None
+        self._decodes_by_graph = True  # On a GPU, until a graph fails.
+
+    def encode(self, images: Images) -> Features:
+        """Patches as (batch, patches, dim), column by column, and which of them are not padding."""
+        patch = self.config.patch
+        attention_mask = images.mask()[:, ::patch, ::patch, 0].transpose(1, 2).flatten(1)
+        return self.encoder(self.normalize(images), attention_mask), attention_mask
+
+    def loss(self, features: Features, labels: Labels) -> Loss:
+        """Per token. Outside training it is the decoder's plain cross-entropy."""
+        patches, attention_mask = features
+        logits = self.decoder(F.pad(labels.ids, (1, 0), value=BLANK), patches, attention_mask)
+        targets = F.pad(labels.ids, (0, 1), value=BLANK)
+        smoothing = self.config.label_smoothing if self.training else 0.0
+        losses = F.cross_entropy(
+            logits.float().flatten(0, 1),
+            targets.flatten(),
+            reduction="none",
+            label_smoothing=smoothing,
+        )
+        positions = torch.arange(targets.shape[1], device=targets.device)
+        counted = (positions <= labels.lengths[:, None]) * labels.weights[:, None]
+        total = (losses * counted.flatten()).sum()
+        if self.ctc_classifier and self.training:
+            # Only a guide for the encoder: a label with more tokens than patches goes without.
+            guide = classified_losses(patches, self.ctc_classifier, labels, skip_unalignable=True)
+            total = total + self.config.ctc_weight * (guide * labels.weights).sum()
+        return Loss(total, counted.sum())
+
+    def decode(self, features: Features) -> list[Prediction]:
+        (patches, attention_mask), beam, longest = (
+            features,
+            self.config.beam,
+            self.config.max_tokens,
+        )
+        record = CudaRecorder() if patches.is_cuda and self._decodes_by_graph else None
+        try:
+            found = beam_search(self.decoder, patches, attention_mask, beam, longest, record)
+        except GraphFault as fault:
+            log.warning(f"Decoding without CUDA graphs, and so slower: {fault}.")
+            self._decodes_by_graph = False
+            return self.decode(features)
+        return [Prediction(self.vocab.decode(ids), probability) for ids, probability in found]
+
+    def too_long(self, ids: list[int], canvas: Size) -> str | None:
+        if len(ids) <= self.config.max_tokens:
+            return None
+        return f"it has {len(ids)} tokens; raise model.max_tokens from {self.config.max_tokens}"
+
+    def uniform_loss(self, canvas: Size) -> float:
+        # A label has a few tokens at the least, among which CTC's loss over all patches is shared.
+        patches_per_token = math.prod(canvas) / self.config.patch**2 / 4
+        return math.log(self.vocab.classes) * (1 + self.config.ctc_weight * patches_per_token)
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: VitConfig) -> None:
+        super().__init__()
+        self.convolutions, channels = _convolutions(config)
+        self.patch = config.patch // config.convolution_stride
+        self.embed = nn.Linear(channels * self.patch**2, config.dim)
+        rows, columns = (
+            max(side) // config.patch for side in zip(*config.image.sizes, strict=True)
+        )
+        # Learned, but begun as waves, so that neighbours are alike from the first step.
+        by_row = sinusoids(rows, config.dim // 2)[:, None].expand(-1, columns, -1)
+        by_column = sinusoids(columns, config.dim // 2).expand(rows, -1, -1)
+        self.positions = nn.Parameter(torch.cat([by_row, by_column], -1))
+        inner = config.heads * config.head_dim
+        self.blocks = nn.ModuleList(
+            Block(
+                config.dim,
+                Attention(config.dim, config.heads, inner, bias=False),
+                config.mlp_ratio,
+                config.drop_path,
+            )
+            for _ in range(config.encoder_depth)
+        )
+        self.norm = nn.LayerNorm(config.dim)
+
+    def forward(self, pixels: Tensor, attention_mask: Tensor) -> Tensor:
+        x = self.convolutions(pixels)
+        x = x.unflatten(2, (-1, self.patch)).unflatten(1, (-1, self.patch)).transpose(2, 3)
+        x = self.embed(x.flatten(3))
+        x = (x + self.positions[: x.shape[1], : x.shape[2]]).transpose(1, 2).flatten(1, 2)
+        for block in self.blocks:
+            x = block(x, attention_mask[:, None, None])
+        return self.norm(x)
+
+
+def _convolutions(config: VitConfig) -> tuple[nn.Module, int]:
+    """What stands in front of the patches, and its channels. For the pure ViT, nothing."""
+    layers, channels = nn.Sequential(), config.image.channels
+    for outputs in config.stem:
+        layers.append(conv_unit(channels, outputs, stride=2))
+        channels = outputs
+    for stage, depth in enumerate(config.backbone):
+        outputs = 4 * (config.stem[-1] if config.stem else 64) * 2**stage
+        for index in range(depth):
+            layers.append(Bottleneck(channels, outputs, stride=2 if stage and not index else 1))
+            channels = outputs
+    return layers, channels
+
+
+class GroupNorm(nn.GroupNorm):
+    def __init__(self, channels: int) -> None:
+        super().__init__(math.gcd(32, channels), channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+class Bottleneck(Repeated):
+    """ResNet's block, with GroupNorm so that the size of a micro-batch does not matter."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        middle, strides, last_norm = outputs // 4, (stride, stride), GroupNorm(outputs)
+        nn.init.zeros_(last_norm.weight)  # A deep stack then starts out as a shallow one.
+        self.branch = nn.Sequential(
+            *(Conv(inputs, middle, (1, 1), bias=False), GroupNorm(middle), nn.ReLU()),
+            *(Conv(middle, middle, (3, 3), strides, bias=False), GroupNorm(middle), nn.ReLU()),
+            *(Conv(middle, outputs, (1, 1), bias=False), last_norm),
+        )
+        self.shortcut = nn.Sequential()
+        if inputs != outputs or stride > 1:
+            self.shortcut.extend([Conv(inputs, outputs, (1, 1), strides, bias=False)])
+            self.shortcut.append(GroupNorm(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.shortcut(x) + self.branch(x))

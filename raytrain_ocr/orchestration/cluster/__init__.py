@@ -1,0 +1,1 @@
+"""Ray: connecting, sharing out resources, and running workers."""

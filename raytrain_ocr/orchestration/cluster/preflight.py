@@ -1,0 +1,102 @@
+"""Quick checks on every node, since a fault there would otherwise show late and unclearly."""
+
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.cluster.connection import live_nodes
+from raytrain_ocr.orchestration.version import code_version
+
+T = TypeVar("T")
+
+ANSWER_SECONDS = 120
+_SHARE = "Mount it at the same path on every node, or use s3:// with credentials on every node."
+
+
+def check_nodes(run: Location, needed: list[Location], on_gpu: bool) -> None:
+    nodes = live_nodes()
+    with probe_in(run) as probe:
+        answers = on_nodes(nodes, on_gpu, _fault, probe, needed, code_version())
+    faults = [
+        f"Node {node['NodeManagerHostname']} ({node['NodeManagerAddress']}) {fault}"
+        for node, fault in zip(nodes, answers, strict=True)
+        if fault
+    ]
+    if faults:
+        raise InputError("\n".join(faults))
+
+
+@contextmanager
+def probe_in(folder: Location) -> Iterator[Location]:
+    probe = folder / f".probe-{uuid.uuid4().hex}"
+    (probe / "driver").write(b"")
+    try:
+        yield probe
+    finally:
+        probe.delete()
+
+
+def on_nodes(
+    nodes: list[dict[str, Any]], on_gpu: bool, check: Callable[..., T], *arguments: object
+) -> list[T | str]:
+    """Each node's answer, or why it gave none. `check` is first told whether its GPUs are used."""
+    answers = [
+        ray.remote(check)
+        .options(
+            num_cpus=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+        )
+        .remote(on_gpu and bool(node["Resources"].get("GPU")), *arguments)
+        for node in nodes
+    ]
+    ray.wait(answers, num_returns=len(answers), timeout=ANSWER_SECONDS)
+    return [_answer(answer) for answer in answers]
+
+
+def _answer(answer: "ray.ObjectRef[T]") -> T | str:
+    try:
+        return ray.get(answer, timeout=1)
+    except ray.exceptions.GetTimeoutError:
+        return f"did not answer in {ANSWER_SECONDS} s. Check that it can reach the storage."
+    except ray.exceptions.RayError as error:
+        cause = str(error).strip().splitlines()[-1]
+        return f"cannot run raytrain_ocr ({cause}). Install it there, as `ray up` does."
+
+
+def _fault(
+    on_gpu: bool, probe: Location, needed: list[Location], code: dict[str, str]
+) -> str | None:
+    return code_fault(code) or storage_fault(probe, needed) or (_gpu_fault() if on_gpu else None)
+
+
+def code_fault(code: dict[str, str]) -> str | None:
+    if code_version() != code:
+        return f"runs {code_version()}, but the driver runs {code}. Run `ray up` again."
+    return None
+
+
+def storage_fault(probe: Location, needed: list[Location]) -> str | None:
+    try:
+        if not (probe / "driver").exists():
+            return f"does not see what the driver wrote in {probe.parent}. {_SHARE}"
+        for file in needed:
+            if not file.exists():
+                return f"does not see {file.parent}. {_SHARE}"
+            file.read()
+        (probe / uuid.uuid4().hex).write(b"")
+    except (OSError, InputError) as error:
+        return f"cannot use the storage ({error}). Check its permissions and credentials."
+    return None
+
+
+def _gpu_fault() -> str | None:
+    from raytrain_ocr.training.diagnostics.machine_checks import gpu_checks  # It imports PyTorch.
+
+    failed = (check for check in gpu_checks(quick=True) if check.status == "failed")
+    return next((f"cannot use its GPU: {check.detail}. {check.fix}" for check in failed), None)

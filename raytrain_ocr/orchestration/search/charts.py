@@ -1,0 +1,165 @@
+"""The charts of a search's summary, each as the address of an inline SVG image."""
+
+import base64
+import io
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from raytrain_ocr.metrics import HIGHER_IS_BETTER, error_of
+from raytrain_ocr.orchestration.search.space import Space
+from raytrain_ocr.orchestration.search.trials import Trial, short
+
+_STYLE: Any = {
+    "svg.fonttype": "none",  # The browser has glyphs that matplotlib's fonts lack.
+    "text.parse_math": False,  # A `$` in a searched value stays text.
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#9aa5b1",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e9edf1",
+    "legend.frameon": False,
+}
+_COLOURS = {"best": "#146c37", "finished": "#2563c9", "pruned": "#9aa5b1"}
+_BROKEN = "#b3202c"
+_WIDE, _HALF = (11.3, 3.9), (5.6, 3.3)
+
+
+def space_chart(space: Space, trials: list[Trial], winner: Trial | None) -> str:
+    """The score over two searched keys, by preference rate and momentum, or against the one."""
+    dimensions, metric = space.config.tune.space, space.config.train.metric
+    keys = sorted(dimensions, key=lambda key: (key != "optim.lr", key != "optim.momentum"))[:2]
+    scored = [trial for trial in trials if trial.scored]
+
+    def draw(axes: Axes) -> None:
+        def points(some: list[Trial]) -> tuple[list[Any], list[Any]]:
+            found = [[_position(space, key, t.params[key]) for t in some] for key in keys]
+            return found[0], found[1] if len(keys) == 2 else [t.score(metric) for t in some]
+
+        for name, key in zip("xy", keys, strict=False):
+            _lay_out_axis(axes, name, space, key)
+        if scored:
+            scores = [trial.score(metric) for trial in scored]
+            wide = _spans_decades(metric, scores)
+            colours: Any = {
+                "cmap": "viridis_r" if metric in HIGHER_IS_BETTER else "viridis",
+                "norm": "log" if wide else "linear",
+            }
+            dots = axes.scatter(*points(scored), s=130, c=scores, clip_on=False, **colours)
+            bar = axes.figure.colorbar(dots, label=f"{metric} (darker is better)", pad=0.02)
+            if wide:
+                _log_ticks(bar.ax.yaxis)
+        for rank, (trial, x, y) in enumerate(zip(scored[:20], *points(scored), strict=False)):
+            label = f"{trial.number:03d}" + (" pruned" if trial.outcome.status == "pruned" else "")
+            # Neighbours in rank are often neighbours here, so they take turns above and beside.
+            offset, side = ((9, -3), "left") if rank % 2 else ((0, 13), "center")
+            axes.annotate(label, (x, y), offset, textcoords="offset points", ha=side, size=9)
+        if winner:
+            ring: Any = {"facecolors": "none", "edgecolors": _COLOURS["best"], "linewidths": 2}
+            axes.scatter(*points([winner]), s=340, label="best", clip_on=False, **ring)
+        for status, marker in (("diverged", "x"), ("failed", "+")):
+            if broken := [trial for trial in trials if trial.outcome.status == status]:
+                x, y = points(broken)
+                style: Any = {"marker": marker, "c": _BROKEN, "linewidths": 2.5, "clip_on": False}
+                if len(keys) == 1:  # They have no score, so they go along the top.
+                    y, style["transform"] = [1.0] * len(x), axes.get_xaxis_transform()
+                axes.scatter(x, y, s=90, label=status, **style)
+        if len(keys) == 1:
+            axes.set_ylabel(metric)
+
+    return _chart(_WIDE, draw)
+
+
+def curves_chart(metric: str, trials: list[Trial], winner: Trial | None) -> str:
+    def draw(axes: Axes) -> None:
+        for trial in reversed(trials):
+            # Taken twice, `error_of` gives the score back.
+            curve = {percent: error_of({metric: error}, metric) for percent, error in trial.curve}
+            _draw_curve(axes, curve, trial, winner)
+        axes.set(xlabel="% of the run", ylabel=f"best validation {metric} so far")
+        if _spans_decades(metric, [error for trial in trials for _, error in trial.curve]):
+            _log_scale(axes, "y")
+
+    return _chart(_HALF, draw)
+
+
+def loss_chart(losses: list[tuple[Trial, dict[int, float]]], winner: Trial | None) -> str:
+    def draw(axes: Axes) -> None:
+        # An exploded loss would flatten the other curves, so it is drawn along the top.
+        sound = (y for trial, curve in losses if trial.scored for y in curve.values())
+        top = 3 * max(filter(math.isfinite, sound), default=1e9)
+        for trial, curve in reversed(losses):
+            shown = {x: y if y < top else top for x, y in curve.items() if y != 0}
+            _draw_curve(axes, shown, trial, winner)
+        axes.set(xlabel="step", ylabel="training loss")
+        _log_scale(axes, "y")
+
+    return _chart(_HALF, draw)
+
+
+def _draw_curve(axes: Axes, curve: dict[Any, float], trial: Trial, winner: Trial | None) -> None:
+    kind = "best" if trial is winner else trial.outcome.status
+    axes.plot(
+        list(curve),
+        list(curve.values()),
+        color=_COLOURS.get(kind, _BROKEN),
+        linewidth=2.5 if trial is winner else 1.2,
+        marker="o" if kind in _COLOURS else "x",
+        markevery=[-1] if curve else None,
+        markersize=5,
+        label=kind,
+    )
+
+
+def _spans_decades(metric: str, scores: list[float]) -> bool:
+    """On a linear scale, one poor score would then make all good ones look alike."""
+    return metric not in HIGHER_IS_BETTER and 0 < 10 * min(scores or [0]) < max(scores)
+
+
+def _position(space: Space, key: str, value: Any) -> Any:
+    return space.options[key].index(value) if key in space.options else value
+
+
+def _lay_out_axis(axes: Axes, name: str, space: Space, key: str) -> None:
+    """It spans all that might have been tried, so that an edge shows as one."""
+    dimension = space.config.tune.space[key]
+    if dimension.loguniform:
+        _log_scale(axes, name)
+    labels = [short(option)[-30:] for option in space.options.get(key, ())]
+    if labels:
+        getattr(axes, f"{name}axis").set_ticks(range(len(labels)), labels)
+    axes.set(**{f"{name}label": key, f"{name}lim": dimension.bounds or (-0.5, len(labels) - 0.5)})
+
+
+def _log_scale(axes: Axes, name: str) -> None:
+    axes.set(**{f"{name}scale": "log"})
+    _log_ticks(getattr(axes, f"{name}axis"))
+
+
+def _log_ticks(axis: Axis) -> None:
+    axis.set_major_locator(LogLocator(subs=(1, 3)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _chart(size: tuple[float, float], draw: Callable[[Axes], None]) -> str:
+    file = io.BytesIO()
+    # matplotlib warns of glyphs that it lacks, and of axes with nothing on them.
+    with rc_context(_STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
+        figure = Figure(size, layout="constrained")
+        axes = figure.subplots()
+        draw(axes)
+        handles, labels = axes.get_legend_handles_labels()
+        kinds = dict(sorted(dict(zip(labels, handles, strict=True)).items()))
+        figure.legend(kinds.values(), kinds, loc="outside upper left", ncols=5, markerscale=0.7)
+        figure.savefig(file, format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,0 +1,183 @@
+"""Hands Ray Tune its trials, and keeps the record of what becomes of each."""
+
+import logging
+from typing import Any
+
+from ray.tune import Callback
+from ray.tune.search import Searcher
+
+from raytrain_ocr.checkpoint import keep_only, saved_steps
+from raytrain_ocr.config import flatten, with_values
+from raytrain_ocr.data.splits import PackedData, pack_data
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.orchestration.cluster.resources import Layout
+from raytrain_ocr.orchestration.cluster.workers import Job
+from raytrain_ocr.orchestration.driver import Prepared, Watcher, packs_folder, with_absolute_source
+from raytrain_ocr.orchestration.lock import lease_on
+from raytrain_ocr.orchestration.search.space import Space
+from raytrain_ocr.orchestration.search.trials import Trial
+from raytrain_ocr.orchestration.tracking.recording import Outcome, Recording, Status
+from raytrain_ocr.timing import CommandClock
+from raytrain_ocr.training.report import Report
+
+log = logging.getLogger(__name__)
+
+# A trial that differs only in other keys shares the search's packed data.
+_DATA_KEYS = (
+    *("data.", "model.name", "model.tokenizer"),
+    *("model.direction", "model.bidi", "model.normalize_labels"),
+)
+_SHARE_NOT_PRUNED = 0.5  # About this much of a search's steps is run, with the default rungs.
+
+
+class Search:
+    def __init__(
+        self,
+        ready: Prepared,
+        space: Space,
+        trials: list[Trial],
+        parent: Recording,
+        watch: Watcher | None,
+        clock: CommandClock,
+    ) -> None:
+        self.ready, self.space, self.trials = ready, space, trials
+        self.parent, self.watch, self.clock = parent, watch, clock
+        self.lease = lease_on(parent.run)
+        self._reopen_winners_without_weights()
+        self._unsettled = [trial for trial in trials if not trial.settled]
+        self.running: dict[int, Trial] = {}
+        self._data: dict[int, PackedData] = {}
+
+    @property
+    def remaining(self) -> int:
+        return len(self._unsettled) + self.space.trials - len(self.trials)
+
+    def begin_next(self, layout: Layout) -> tuple[int, Job] | None:
+        while self.remaining:
+            trial = self._unsettled.pop(0) if self._unsettled else self._new_trial()
+            if from_scratch := not saved_steps(self.parent.run / trial.name):
+                trial.outcome, trial.curve = Outcome(), []
+            trial.outcome.status, trial.outcome.reason = "running", None
+            trial.store(self.parent.run)
+            self.running[trial.number] = trial
+            recording, config, data = self.recording(trial), self.ready.config, self.ready.data
+            try:
+                config = with_absolute_source(with_values(config, trial.params))
+                if any(key.startswith(_DATA_KEYS) for key in flatten(trial.params)):
+                    data = pack_data(config, packs_folder(config))
+            except InputError as error:  # Values that are fine alone may clash together.
+                recording.start(trial.title, config, self.parent.key, from_scratch)
+                self.end(trial.number, "failed", str(error))
+                continue
+            recording.start(trial.title, config, self.parent.key, from_scratch)
+            self._data[trial.number] = data
+            later = self.remaining / layout.concurrency * _SHARE_NOT_PRUNED
+            job = Job(config, data, recording.run, layout, later_trials=later, lease=self.lease)
+            return trial.number, job
+        return None
+
+    def receive(self, number: int, report: Report) -> None:
+        if not (trial := self.running.get(number)):
+            return
+        self.clock.add(report.seconds)
+        trial.outcome.update(report)
+        self.recording(trial).log(report)
+        for note in report.notes:
+            log.info(f"{trial.name}: {note}")
+        if self.watch:
+            self.watch(trial.name, report)
+        if report.saved and report.saved.best_step and "val/samples" in report.metrics:
+            trial.curve.append(
+                (100 * report.step / report.steps, trial.error(self.ready.config.train.metric))
+            )
+            trial.store(self.parent.run)
+        if trial.settled:
+            self.end(number, trial.outcome.status, trial.outcome.reason)
+
+    def end(self, number: int, status: Status, reason: str | None = None) -> None:
+        """Only the first end of a trial counts."""
+        if not (trial := self.running.pop(number, None)):
+            return
+        outcome, recording = trial.outcome, self.recording(trial)
+        outcome.status, outcome.reason = status, reason
+        trial.store(self.parent.run)
+        if trial.settled:
+            keep_only(recording.run, {outcome.saved.step, outcome.saved.best_step})
+        recording.end(outcome)
+        if data := self._data.pop(number, None):
+            recording.show_samples(outcome, data)
+        because = f": {reason}" if reason else ""
+        log.info(f"{trial.name} {status} at step {outcome.step:,}{because}".rstrip(".") + ".")
+        if self.watch:
+            self.watch(trial.name, Report(outcome.step, outcome.step, status="stopped"))
+
+    def recording(self, trial: Trial) -> Recording:
+        key = f"{self.parent.key}-{trial.number}"
+        return Recording(self.parent.journal, key, self.parent.run / trial.name)
+
+    def _reopen_winners_without_weights(self) -> None:
+        """Their checkpoints were deleted, so they train again. The losers' are not missed."""
+        metric = self.ready.config.train.metric
+        for trial in sorted(self.trials, key=lambda trial: trial.error(metric)):
+            if not trial.scored or saved_steps(self.parent.run / trial.name):
+                return
+            trial.outcome, trial.curve = Outcome(), []
+
+    def _new_trial(self) -> Trial:
+        metric = self.ready.config.train.metric
+        earlier = [
+            (trial.params, None if trial.number in self.running else trial.error(metric))
+            for trial in self.trials
+        ]
+        number = self.trials[-1].number + 1 if self.trials else 0
+        self.trials.append(Trial(number, self.space.suggest(number, earlier)))
+        return self.trials[-1]
+
+
+class _Adapter:
+    """Tune pickles its searcher and callbacks. Ours hold nothing that it need restore."""
+
+    search: Search
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+class TrialSource(_Adapter, Searcher):
+    def __init__(self, search: Search, layout: Layout) -> None:
+        super().__init__("error", "min")
+        self.search, self.layout = search, layout
+
+    def suggest(self, trial_id: str) -> Any:
+        begun = self.search.begin_next(self.layout)
+        return {"number": begun[0], "job": begun[1]} if begun else Searcher.FINISHED
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """TrialListener records that."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """Each trial's own folder holds all there is to save."""
+
+
+class TrialListener(_Adapter, Callback):
+    def __init__(self, search: Search) -> None:
+        self.search = search
+        # Tune stores a trial's exception only after it has told us of the failure.
+        self._exceptions: dict[int, str | None] = {}
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
+    ) -> None:
+        number = trial.config["number"]
+        for report in result.pop("reports"):
+            self.search.receive(number, report)
+        self._exceptions[number] = result.get("exception")
+        if "failure" in result:
+            self.search.end(number, "failed", result["failure"])
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        self.search.end(trial.config["number"], "pruned", "it trailed the other trials")
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        number = trial.config["number"]
+        self.search.end(number, "failed", self._exceptions.get(number) or "its process died")

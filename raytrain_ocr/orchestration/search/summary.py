@@ -1,0 +1,63 @@
+"""A search's summary, as one HTML file."""
+
+import math
+import os
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from raytrain_ocr.orchestration.search.charts import curves_chart, loss_chart, space_chart
+from raytrain_ocr.orchestration.search.controller import Search
+from raytrain_ocr.orchestration.search.space import Params, Space
+from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, SUMMARY, Trial, short
+from raytrain_ocr.pages import render
+
+EDGE = 0.1  # Of a range, on the scale that it is sampled on.
+
+
+def write_summary(search: Search, ranked: list[Trial], winner: Trial | None) -> None:
+    config, folder = search.ready.config, search.parent.run
+    metric, best = config.train.metric, folder / BEST_CONFIG
+    losses = search.parent.journal.curves("train/loss")
+    page = render(
+        "search.html",
+        config=config,
+        metric=metric,
+        trials=ranked,
+        winner=winner,
+        short=short,
+        edges=list(edge_notes(search.space, winner.params)) if winner else [],
+        importance=search.space.importance([(t.params, t.error(metric)) for t in ranked]),
+        space_chart=space_chart(search.space, ranked, winner),
+        curves_chart=curves_chart(metric, ranked, winner),
+        loss_chart=loss_chart(
+            [(trial, losses.get(search.recording(trial).key, {})) for trial in ranked], winner
+        ),
+        best_config=best.read().decode() if winner else "",
+        best_path=shlex.quote(best.uri.removeprefix(os.getcwd() + os.sep)),
+    )
+    (folder / SUMMARY).write(page.encode())
+
+
+def edge_notes(space: Space, best: Params) -> Iterator[str]:
+    for key, value in best.items():
+        share = _share_of_range(space, key, value)
+        if share is not None and not EDGE < share < 1 - EDGE:
+            end, beyond = ("low", "below") if share < 0.5 else ("high", "above")
+            yield (
+                f"The best {key}, {short(value)}, lies at the {end} end of its range. "
+                f"A better value may lie {beyond} it: search a wider range under another name."
+            )
+
+
+def _share_of_range(space: Space, key: str, value: Any) -> float | None:
+    """Where the value lies, from 0 to 1. None if the values have no order."""
+    dimension = space.config.tune.space[key]
+    if dimension.bounds:
+        scale = math.log if dimension.loguniform else float
+        low, high = map(scale, dimension.bounds)
+        return (scale(value) - low) / (high - low)
+    numbers = sorted({option for option in space.options[key] if type(option) in (int, float)})
+    if key == "seed" or len(numbers) < 3 or value not in numbers:  # Of two, either is at an end.
+        return None
+    return {numbers[0]: 0.0, numbers[-1]: 1.0}.get(value, 0.5)

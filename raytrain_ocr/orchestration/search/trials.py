@@ -1,0 +1,73 @@
+"""A search's trials, each stored in its own folder so that the search can always be resumed."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, field
+
+from raytrain_ocr.checkpoint import Progress
+from raytrain_ocr.location import Location
+from raytrain_ocr.metrics import error_of
+from raytrain_ocr.orchestration.search.space import Params
+from raytrain_ocr.orchestration.tracking.recording import Outcome
+
+FILE = "trial.json"
+BEST_CONFIG = "best.yaml"
+SUMMARY = "summary.html"
+
+
+@dataclass
+class Trial:
+    number: int
+    params: Params
+    outcome: Outcome = field(default_factory=Outcome)
+    # The percentage of the run done at each validation, and the lowest error until then.
+    curve: list[tuple[float, float]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return f"trial-{self.number:03d}"
+
+    @property
+    def title(self) -> str:
+        """Says what differs from the other trials."""
+        last = [key.split(".")[-1] for key in self.params]
+        values = (
+            f"{name if last.count(name) == 1 else key}={short(value)}"
+            for name, (key, value) in zip(last, self.params.items(), strict=True)
+        )
+        return f"{self.number:03d} {' '.join(values)}"[:200]
+
+    @property
+    def settled(self) -> bool:
+        """A failed trial is not: the next command tries it again."""
+        return self.outcome.status in ("finished", "pruned", "diverged")
+
+    @property
+    def scored(self) -> bool:
+        broke = self.outcome.status in ("diverged", "failed")
+        return bool(self.outcome.saved.best_step) and not broke
+
+    def score(self, metric: str) -> float:
+        return self.outcome.saved.best_metrics[metric] if self.scored else math.nan
+
+    def error(self, metric: str) -> float:
+        """The one rule that ranks trials: the lowest error at any validation, unless it broke."""
+        return error_of(self.outcome.saved.best_metrics, metric) if self.scored else math.inf
+
+    def store(self, search: Location) -> None:
+        (search / self.name / FILE).write(json.dumps(asdict(self), indent=1).encode())
+
+
+def short(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def stored_trials(search: Location) -> list[Trial]:
+    trials = []
+    for folder in search.children():
+        if folder.name.startswith("trial-") and (folder / FILE).exists():
+            stored = json.loads((folder / FILE).read())
+            saved = Progress(**stored["outcome"]["saved"])
+            outcome = Outcome(**stored["outcome"] | {"saved": saved})
+            trials.append(Trial(**stored | {"outcome": outcome}))
+    return sorted(trials, key=lambda trial: trial.number)

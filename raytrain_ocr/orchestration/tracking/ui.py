@@ -1,0 +1,70 @@
+"""MLflow's own UI, on the runs of a storage folder."""
+
+import os
+import socket
+import sys
+from contextlib import suppress
+from subprocess import PIPE, Popen
+from typing import TYPE_CHECKING
+
+from raytrain_ocr.errors import InputError, RunError
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.tracking.delivery import replay_storage, stored_runs
+from raytrain_ocr.orchestration.tracking.mlflow_client import (
+    ARTIFACTS,
+    DATABASE,
+    ENVIRONMENT,
+    embedded_uri,
+    mlflow_client,
+)
+from raytrain_ocr.orchestration.tracking.views import runs_page
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+LINKS = 10
+# MLflow serves from a child process, which would outlive a `kill -9` and keep the port. So a shell
+# ends its whole process group once our end of a pipe closes, however we end.
+_UNTIL_INPUT_CLOSES = 'exec 3<&0; (read -r _ <&3; kill 0) & exec "$@"'
+_SERVER_ENVIRONMENT = {
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
+    "PYTHONWARNINGS": "ignore",  # Of MLflow's own use of its libraries.
+}
+
+
+def serve(storage: Location, port: int) -> None:
+    if not (storage.local / DATABASE).exists() and not stored_runs(storage):
+        raise InputError(f"{storage} holds no runs. Train first, or give another --storage.")
+    try:  # The server's own message would be among those that it is told to keep to itself.
+        socket.create_server(("127.0.0.1", port)).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Cannot listen on port {port} ({error}). Give another --port.") from None
+    client = close_abandoned_runs(storage)
+    address = f"http://127.0.0.1:{port}"
+    print(f"MLflow is starting on {address}", *_links(client, address), sep="\n", flush=True)
+    # The server has no login, so it listens on loopback alone. Its defaults start 16 processes.
+    command = ["mlflow", "server", "--backend-store-uri", embedded_uri(storage), "--workers", "1"]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--no-serve-artifacts"]
+    command += ["--default-artifact-root", (storage.local / ARTIFACTS).as_uri()]
+    command += ["--uvicorn-opts", "--log-level critical"]  # Or the links scroll away at once.
+    environment = ENVIRONMENT | _SERVER_ENVIRONMENT | dict(os.environ)
+    command = ["sh", "-c", _UNTIL_INPUT_CLOSES, "sh", sys.executable, "-m", *command]
+    with (
+        suppress(KeyboardInterrupt),
+        Popen(command, stdin=PIPE, env=environment, start_new_session=True) as server,
+    ):
+        if status := server.wait():
+            raise RunError(f"MLflow's server ended with status {status}.")
+
+
+def _links(client: "MlflowClient", address: str) -> list[str]:
+    newest = client.search_experiments(max_results=LINKS, filter_string="name != 'Default'")
+    return [f"  {experiment.name}: {address}{runs_page(experiment)}" for experiment in newest]
+
+
+def close_abandoned_runs(storage: Location) -> "MlflowClient":
+    """Brings the storage's database up to date. A killed process could not say that it ended."""
+    client = mlflow_client(None, storage)
+    replay_storage(client, storage)
+    return client

@@ -1,0 +1,72 @@
+"""Finds, before training, a micro-batch that fits."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from raytrain_ocr.data.loading.batch import Images, Labels
+from raytrain_ocr.data.loading.canvas import Size
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.training.hardware import autocast
+
+# A CPU cannot be asked, since running out there gets the process killed.
+CPU_ACTIVATION_BYTES = 2 * 2**30
+# Beyond what autograd keeps: the backward pass's own tensors, workspaces and fragmentation.
+HEADROOM = 1.6
+
+
+def largest_micro_batch(
+    model: Recognizer, longest_labels: dict[Size, int], precision: str, most: int, gpu_share: float
+) -> int:
+    """Measures what autograd keeps for a sample of each bucket; on a GPU, then tries the worst."""
+    probe = copy.deepcopy(model).train()  # BatchNorm must not learn from these images.
+    forwards = [partial(_loss, probe, *bucket, precision) for bucket in longest_labels.items()]
+    per_sample, worst = max(
+        ((_kept_bytes(forward, 3) - _kept_bytes(forward, 2), forward) for forward in forwards),
+        key=lambda measured: measured[0],
+    )
+    if model.device.type != "cuda":
+        return min(max(CPU_ACTIVATION_BYTES // per_sample, 1), most)
+
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(model.device)
+    # Gradients, their buckets, two optimizer moments and the weights' half-precision copy.
+    budget = min(free, total * gpu_share) - 4.5 * sum(p.nbytes for p in model.parameters())
+    return shrink_to_fit(worst, min(max(int(budget / (per_sample * HEADROOM)), 1), most))
+
+
+def shrink_to_fit(forward: Callable[[int], Tensor], samples: int) -> int:
+    while samples:
+        try:
+            forward(samples).backward()
+            return samples
+        except torch.OutOfMemoryError:
+            samples //= 2
+    raise InputError(
+        "Not even one sample fits in the GPU's free memory. Choose a smaller model.name or "
+        "smaller model.image.sizes."
+    )
+
+
+def _loss(model: Recognizer, canvas: Size, length: int, precision: str, samples: int) -> Tensor:
+    pixels = torch.zeros(samples, *canvas, model.image.channels, dtype=torch.uint8)
+    images = Images(pixels, torch.tensor([canvas] * samples)).to(model.device)
+    labels = Labels.of([[1] * length] * samples, [True] * samples).to(model.device)
+    with autocast(precision, model.device):
+        return model(images, labels).total
+
+
+def _kept_bytes(forward: Callable[[int], Tensor], samples: int) -> int:
+    storages: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward(samples)
+    return sum(storages.values())

@@ -1,0 +1,127 @@
+"""Times the real loop on the configured data, and then each phase of its step."""
+
+import tempfile
+import time
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from raytrain_ocr.config import Config, with_values
+from raytrain_ocr.data.splits import PackedData
+from raytrain_ocr.errors import RunError
+from raytrain_ocr.location import Location
+from raytrain_ocr.timing import Stopwatch
+from raytrain_ocr.training.distributed import DistributedContext
+from raytrain_ocr.training.hardware import prepare_process
+from raytrain_ocr.training.loop import fit
+from raytrain_ocr.training.plan import make_plan
+from raytrain_ocr.training.setup import set_up
+
+PHASES = ("data", "forward", "backward", "optimizer", "communication")
+NEVER = 10**9
+WINDOW_STEPS = TRACED_STEPS = 5
+
+
+def bench(
+    config: Config, data: PackedData, group: DistributedContext, seconds: float, trace: bool = False
+) -> dict[str, Any]:
+    """Warms up for a third of `seconds`, measures for `seconds`, and splits up a third more."""
+    endless: dict[str, object] = {
+        "steps": NEVER,
+        "validate_every": NEVER,
+        "checkpoint_minutes": NEVER,
+        "refine": 0,
+    }
+    # Reading results makes the host wait, which only on a GPU costs anything.
+    endless["log_every"] = config.train.log_every if group.device.type == "cuda" else WINDOW_STEPS
+    if config.train.compile == "auto":  # As in a long run.
+        endless["compile"] = group.device.type == "cuda"
+    config = with_values(config, {"train": endless})
+
+    began = time.perf_counter()
+    prepare_process(group.device)
+    phases = PhasedStep(config, data, group)
+    phases.run(0)
+    first_step_seconds = time.perf_counter() - began
+    speed = _speed(config, data, group, seconds)
+    split = {"phase_seconds": phases.measure(seconds / 3)}
+    traced = {"trace": phases.trace()} if trace else {}
+    return speed | {"first_step_seconds": first_step_seconds} | split | traced
+
+
+def _speed(
+    config: Config, data: PackedData, group: DistributedContext, seconds: float
+) -> dict[str, Any]:
+    windows: list[dict[str, float]] = []
+
+    def total(name: str) -> float:
+        return sum(window[f"train/{name}"] for window in windows)
+
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        closing(fit(config, data, Location.of(scratch), group)) as reports,
+    ):
+        settings, warm_up = next(reports).settings, seconds / 3
+        while total("seconds") < seconds:
+            report = next(reports)
+            if report.reason:
+                raise RunError(f"The run diverged while being timed: {report.reason}.")
+            settings = settings | report.settings
+            # One clock, so that all ranks stop together.
+            metrics, spent = group.gather((report.metrics, report.seconds))[0]
+            if spent.get("compiling"):
+                continue
+            if warm_up > 0:
+                warm_up -= metrics["train/seconds"]
+            else:
+                windows.append(metrics)
+    waited = sum(window["train/data_wait_share"] * window["train/seconds"] for window in windows)
+    return {
+        "samples_per_second": total("samples") / total("seconds"),
+        "data_wait_share": waited / total("seconds"),
+        "peak_memory_bytes": int(windows[-1]["train/peak_memory_bytes"]),
+        **settings,
+    }
+
+
+class PhasedStep:
+    """A worker's step with nothing overlapped or replayed, so that each phase can be timed."""
+
+    def __init__(self, config: Config, data: PackedData, group: DistributedContext) -> None:
+        self._group, self._lr = group, config.optim.lr / NEVER
+        plan = make_plan(config, data)
+        alone = set_up(config, plan, None, DistributedContext(group.device))
+        self._step, self._accelerated = alone.step, alone.update
+        self._loader = plan.loader(alone.loader.micro_batch_size, group)
+        self._gradients = torch.nn.utils.parameters_to_vector(
+            parameter.detach().contiguous() * 0 for parameter in plan.model.parameters()
+        )
+
+    def run(self, number: int) -> dict[str, float]:
+        watch = Stopwatch(torch.get_device_module(self._group.device).synchronize)
+        self._step.lap = watch.lap
+        self._step(self._loader.batch(number), number, self._lr)
+        if self._group.size > 1:
+            self._group.sum(self._gradients)
+            watch.lap("communication")
+        return watch.seconds
+
+    def measure(self, seconds: float) -> dict[str, float]:
+        """The mean of each phase, over steps whose shapes have been run once before."""
+        self._accelerated.start(self._loader.batch(0))
+        began, steps = time.perf_counter(), 0
+        while self._group.gather(not steps or time.perf_counter() - began < seconds / 2)[0]:
+            self.run(steps)
+            steps += 1
+        runs = [self.run(number) for number in range(steps)]
+        return {phase: sum(run[phase] for run in runs) / steps for phase in PHASES}
+
+    def trace(self) -> bytes:
+        """In Chrome's format, which Perfetto opens."""
+        with torch.profiler.profile(record_shapes=True) as profile:
+            for number in range(TRACED_STEPS):
+                self.run(number)
+        with tempfile.NamedTemporaryFile(suffix=".json") as file:
+            profile.export_chrome_trace(file.name)
+            return Location.of(file.name).read()
