@@ -11,7 +11,8 @@ from PIL import Image
 from support import packed, small_config, write_lines
 
 from raytrain_ocr import InputError, load_config
-from raytrain_ocr.data.synth import fonts, render_lines, writing
+from raytrain_ocr.data import synthetic_files as writing
+from raytrain_ocr.data.synth import fonts, render_lines
 from raytrain_ocr.data.synth.typesetting import typeset
 from raytrain_ocr.location import Location
 from raytrain_ocr.training.plan import make_plan
