@@ -15,7 +15,7 @@ from raytrain_ocr.config import Config
 from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import PARTIAL, Location
-from raytrain_ocr.run_ids import folder_meant_by
+from raytrain_ocr.run_ids import resolve_run_folder
 from raytrain_ocr.vocab import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Checkpoint:
     @classmethod
     def find(cls, place: str | os.PathLike[str]) -> "Checkpoint":
         """The checkpoint at `place` or, given a run's or search's folder or id, its best one."""
-        folder = folder_meant_by(place)
+        folder = resolve_run_folder(place)
         if folder.name in (MANIFEST, WEIGHTS):
             folder = folder.parent
         if not (folder / "checkpoints").exists() and (folder / "search").exists():

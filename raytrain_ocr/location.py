@@ -15,7 +15,7 @@ from typing import TypeVar
 from pyarrow import fs
 
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.uris import without_credentials
+from raytrain_ocr.uris import reject_credentials
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Location:
 
     @classmethod
     def of(cls, place: str | os.PathLike[str]) -> "Location":
-        text = without_credentials(os.fspath(place))
+        text = reject_credentials(os.fspath(place))
         if text.startswith(S3):
             return cls(text.rstrip("/"))
         if "://" in text:
@@ -53,7 +53,7 @@ class Location:
 
     def __truediv__(self, name: str) -> "Location":
         if name.startswith(S3):
-            return Location(without_credentials(name))
+            return Location(reject_credentials(name))
         return Location(os.path.join(self.uri, name))
 
     @property
@@ -184,7 +184,7 @@ class Location:
 
 
 @contextmanager
-def guarded(folder: Location, check: Callable[[], None]) -> Iterator[None]:
+def guard_writes(folder: Location, check: Callable[[], None]) -> Iterator[None]:
     """Calls `check`, which may raise, before this process changes anything in a folder on S3."""
     _guards.append(guard := (folder.uri, check))
     try:

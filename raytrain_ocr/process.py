@@ -4,7 +4,7 @@ import atexit
 import gc
 
 
-def collect_rarely() -> None:
+def reduce_gc_overhead() -> None:
     """Python's collector would walk through all of PyTorch many times, at import and at exit."""
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)

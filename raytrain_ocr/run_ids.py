@@ -13,7 +13,7 @@ ATTEMPT = "~"  # In the key of a run, before the number of any attempt but the f
 _THIS_MACHINE = "~/.raytrain_ocr"
 
 
-def note_run_id(run_id: str, run: Location, storage: Location, key: str) -> None:
+def register_run_id(run_id: str, run: Location, storage: Location, key: str) -> None:
     """The storage's note survives a move, and the machine's serves every working directory."""
     for note in (run / INDEX).children():
         # An empty note is of a first attempt. An earlier attempt's id must not find these weights.
@@ -25,7 +25,7 @@ def note_run_id(run_id: str, run: Location, storage: Location, key: str) -> None
         (Location.of(_THIS_MACHINE) / INDEX / run_id).write(os.fsencode(run.uri))
 
 
-def folder_meant_by(place: str | os.PathLike[str]) -> Location:
+def resolve_run_folder(place: str | os.PathLike[str]) -> Location:
     """`place` is a path, a run id, or STORAGE/ID."""
     folder = Location.of(place)
     run_id = folder.name

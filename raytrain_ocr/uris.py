@@ -38,7 +38,7 @@ def redact(text: str, uri: str | None = None) -> str:
     return text
 
 
-def without_credentials(place: str) -> str:
+def reject_credentials(place: str) -> str:
     """Returns the path or address of a file. Not a ValueError, to which pydantic adds the input."""
     if redact(place) != place:
         raise InputError(
@@ -49,7 +49,7 @@ def without_credentials(place: str) -> str:
     return place
 
 
-def percent_encoded(uri: str) -> str:
+def percent_encode(uri: str) -> str:
     """The URI with its user and password in the form that every library reads alike."""
 
     def encode(login: re.Match[str]) -> str:
@@ -76,7 +76,7 @@ def check_tracking_uri(uri: str | None) -> None:
             "the password, and any @ in the path (@ is %40, and / is %2F)."
         )
     try:
-        parts = urlsplit(percent_encoded(uri))
+        parts = urlsplit(percent_encode(uri))
         _ = parts.port  # It is parsed only when asked for.
     except ValueError:
         parts = None
@@ -98,7 +98,7 @@ def _check_driver(uri: str) -> None:
     from sqlalchemy import exc, make_url  # Slow to import.
 
     try:
-        dialect = make_url(percent_encoded(uri)).get_dialect()
+        dialect = make_url(percent_encode(uri)).get_dialect()
     except exc.ArgumentError:
         raise InputError("tracking.uri names a driver that SQLAlchemy does not know.") from None
     try:
@@ -108,7 +108,7 @@ def _check_driver(uri: str) -> None:
 
 
 def _secrets(uri: str) -> set[str]:
-    uri = percent_encoded(uri)
+    uri = percent_encode(uri)
     login = _LOGIN.search(uri)
     password = login[1].rpartition(":")[2] if login else ""  # Or a token in the user's place.
     values = (value for _, value in parse_qsl(uri.partition("?")[2]))

@@ -12,7 +12,8 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.cluster.preflight import _fault
 from raytrain_ocr.orchestration.cluster.resources import Layout, is_small, lay_out
 from raytrain_ocr.orchestration.identity import Resumption, claim
-from raytrain_ocr.orchestration.lock import RunInUse, locked
+from raytrain_ocr.orchestration.lease import RunInUse
+from raytrain_ocr.orchestration.lock import locked
 from raytrain_ocr.orchestration.search.space import Space
 from raytrain_ocr.orchestration.version import code_version
 

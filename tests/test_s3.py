@@ -16,6 +16,7 @@ from support import packed, small_config
 
 from raytrain_ocr import InputError, RunError, location
 from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration import lease as leases
 from raytrain_ocr.orchestration import lock
 from raytrain_ocr.orchestration.cluster.resources import Layout
 from raytrain_ocr.orchestration.cluster.workers import Job
@@ -33,7 +34,7 @@ def s3(monkeypatch, tmp_path):
     once = fs.AwsStandardS3RetryStrategy(max_attempts=1)
     monkeypatch.setattr(fs, "S3FileSystem", partial(fs.S3FileSystem, retry_strategy=once))
     monkeypatch.setattr(location, "time", SimpleNamespace(monotonic=float, sleep=float))
-    monkeypatch.setattr(lock, "time", SimpleNamespace(time=time.time, sleep=float))
+    monkeypatch.setattr(leases, "time", SimpleNamespace(time=time.time, sleep=float))
     with s3_mock.serving() as server:
         for name, value in {
             "HOME": str(tmp_path / "head"),
@@ -132,17 +133,17 @@ def test_a_holder_whose_lease_was_taken_over_writes_nothing_more(s3, finished):
 
 
 def test_a_lease_that_was_taken_over_is_not_renewed(s3, monkeypatch):
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.04)
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 0.04)
     takeovers = []
     with pytest.raises(RunError, match="taken over"), locked(RUN):
         s3.after_upload = lambda: takeovers.append(take_over(s3))  # Right after each renewal.
-        while len(takeovers) < 2 and not lock.lease_on(RUN).lost:
+        while len(takeovers) < 2 and not leases.lease_on(RUN).lost:
             time.sleep(0.01)
     assert takeovers == [s3.objects[LEASE]]
 
 
 def test_a_worker_saves_nothing_once_the_lease_was_taken_over(s3, tmp_path, lines):
-    config, lease = small_config(tmp_path, lines), lock.Lease(RUN, "this head")
+    config, lease = small_config(tmp_path, lines), leases.Lease(RUN, "this head")
     job = Job(config, packed(config), RUN, Layout(1, 1, 0), lease=lease)
     theirs = take_over(s3)
     with pytest.raises(RunError, match="taken over"):

@@ -16,7 +16,8 @@ from raytrain_ocr.orchestration.search.space import Space
 from raytrain_ocr.orchestration.search.summary import edge_notes, write_summary
 from raytrain_ocr.orchestration.search.trials import Trial
 from raytrain_ocr.orchestration.tracking.journal import Journal
-from raytrain_ocr.orchestration.tracking.recording import Outcome, Recording
+from raytrain_ocr.orchestration.tracking.recording import Recording
+from raytrain_ocr.orchestration.tracking.results import Outcome
 
 
 @pytest.mark.parametrize(

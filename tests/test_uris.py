@@ -41,9 +41,9 @@ def test_any_password_is_hidden_and_reaches_the_server(password):
         == (load_config({"tracking": {"uri": "http://host:5000/path"}}).public()["tracking"])
     )
     assert redact(f"Cannot reach {uri} today.") == "Cannot reach http://host:5000/path today."
-    parts = urlsplit(uris.percent_encoded(uri))
+    parts = urlsplit(uris.percent_encode(uri))
     assert (unquote(parts.username), unquote(parts.password)) == ("me@corp", password)
-    url = sqlalchemy.make_url(uris.percent_encoded(f"postgresql://me:{password}@host/db"))
+    url = sqlalchemy.make_url(uris.percent_encode(f"postgresql://me:{password}@host/db"))
     assert (url.password, url.host, url.database) == (password, "host", "db")
     assert redact(f'Wrong password "{password}".', uri) == 'Wrong password "***".'
 

@@ -19,7 +19,7 @@ from raytrain_ocr.cli import (
 )
 from raytrain_ocr.cli.arguments import ConfigFile, Json, Overrides
 from raytrain_ocr.errors import RunError
-from raytrain_ocr.process import collect_rarely
+from raytrain_ocr.process import reduce_gc_overhead
 from raytrain_ocr.timing import CommandClock
 
 app = typer.Typer(
@@ -94,7 +94,7 @@ def main() -> None:
     if sys.getfilesystemencoding() != "utf-8":  # Label files and Arrow name their files in UTF-8.
         command = [sys.executable, "-X", "utf8", *sys.orig_argv[1:]]
         os.execve(sys.executable, command, os.environ | {"PYTHONUTF8": "1"})
-    collect_rarely()
+    reduce_gc_overhead()
     app(prog_name="raytrain-ocr")
 
 
@@ -122,7 +122,7 @@ def run_search(on_cpu: Mapping[str, Any], on_gpu: Mapping[str, Any]) -> None:
                     config = load_config(on_gpu, overrides or ())
                 _search(config, out, clock)
 
-    collect_rarely()
+    reduce_gc_overhead()
     typer.run(search)
 
 

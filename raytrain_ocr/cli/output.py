@@ -29,7 +29,7 @@ from raytrain_ocr.errors import InputError, RunError
 if TYPE_CHECKING:
     from raytrain_ocr.config import Config
     from raytrain_ocr.orchestration.search.tune import SearchResult
-    from raytrain_ocr.orchestration.tracking.recording import RunResult
+    from raytrain_ocr.orchestration.tracking.results import RunResult
     from raytrain_ocr.training.report import Report
 
 # No markup anywhere: a label such as `[red]` stays text.

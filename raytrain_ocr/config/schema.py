@@ -19,7 +19,7 @@ from pydantic import (
 
 from raytrain_ocr.config.models import ModelConfig, Positive, Section, Share, SvtrConfig
 from raytrain_ocr.config.presets import PRESETS
-from raytrain_ocr.uris import redact, without_credentials
+from raytrain_ocr.uris import redact, reject_credentials
 
 Auto = Literal["auto"]
 Metric = Literal["cer", "accuracy", "bleu", "edit_distance", "token_accuracy"]
@@ -27,7 +27,7 @@ SYNTHETIC = "synthetic"
 DEFAULT_MODEL = "svtrv2-tiny"
 
 
-Place = Annotated[str, Field(min_length=1), AfterValidator(without_credentials)]
+Place = Annotated[str, Field(min_length=1), AfterValidator(reject_credentials)]
 
 
 class SourceConfig(Section):

@@ -20,8 +20,9 @@ from raytrain_ocr.orchestration.driver import (
     tracked,
 )
 from raytrain_ocr.orchestration.identity import Resumption, claim
-from raytrain_ocr.orchestration.lock import lease_on
-from raytrain_ocr.orchestration.tracking.recording import Outcome, Recording, RunResult
+from raytrain_ocr.orchestration.lease import lease_on
+from raytrain_ocr.orchestration.tracking.recording import Recording
+from raytrain_ocr.orchestration.tracking.results import Outcome, RunResult
 from raytrain_ocr.timing import CommandClock
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from raytrain_ocr.errors import InputError, RunError, describe
 from raytrain_ocr.orchestration.cluster.heartbeat import Heartbeat, heartbeats
 from raytrain_ocr.orchestration.cluster.ray_files import ray_storage
 from raytrain_ocr.orchestration.cluster.resources import Layout
-from raytrain_ocr.process import collect_rarely
+from raytrain_ocr.process import reduce_gc_overhead
 
 if TYPE_CHECKING:
     import torch
@@ -79,7 +79,7 @@ class Launcher:
     """
 
     def __init__(self, trains: bool) -> None:
-        collect_rarely()
+        reduce_gc_overhead()
         # These take seconds, which may pass while the driver is still busy with the data.
         import_module("raytrain_ocr.orchestration.cluster.workers")
         # The first optimizer would import PyTorch's compiler, even if nothing is compiled.

@@ -16,7 +16,7 @@ from raytrain_ocr.location import OUTAGE_SECONDS, Location
 from raytrain_ocr.orchestration.cluster.connection import node_resources
 from raytrain_ocr.orchestration.cluster.launcher import WorkerLost, cause_of, start_launcher
 from raytrain_ocr.orchestration.cluster.resources import Layout
-from raytrain_ocr.orchestration.lock import Lease
+from raytrain_ocr.orchestration.lease import Lease
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.loop import fit
 from raytrain_ocr.training.material import Examination

@@ -13,10 +13,11 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.orchestration.cluster.resources import Layout
 from raytrain_ocr.orchestration.cluster.workers import Job
 from raytrain_ocr.orchestration.driver import Prepared, Watcher, packs_folder, with_absolute_source
-from raytrain_ocr.orchestration.lock import lease_on
+from raytrain_ocr.orchestration.lease import lease_on
 from raytrain_ocr.orchestration.search.space import Space
 from raytrain_ocr.orchestration.search.trials import Trial
-from raytrain_ocr.orchestration.tracking.recording import Outcome, Recording, Status
+from raytrain_ocr.orchestration.tracking.recording import Recording
+from raytrain_ocr.orchestration.tracking.results import Outcome, Status
 from raytrain_ocr.timing import CommandClock
 from raytrain_ocr.training.report import Report
 

@@ -8,7 +8,7 @@ from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.location import Location
 from raytrain_ocr.metrics import error_of
 from raytrain_ocr.orchestration.search.space import Params
-from raytrain_ocr.orchestration.tracking.recording import Outcome
+from raytrain_ocr.orchestration.tracking.results import Outcome
 
 FILE = "trial.json"
 BEST_CONFIG = "best.yaml"

@@ -28,12 +28,13 @@ from raytrain_ocr.orchestration.driver import (
     tracked,
 )
 from raytrain_ocr.orchestration.identity import Resumption, as_yaml, claim
-from raytrain_ocr.orchestration.lock import Lease
+from raytrain_ocr.orchestration.lease import Lease
 from raytrain_ocr.orchestration.search.controller import Search, TrialListener, TrialSource
 from raytrain_ocr.orchestration.search.space import Space
 from raytrain_ocr.orchestration.search.trial_function import run_trial
 from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, SUMMARY, Trial, stored_trials
-from raytrain_ocr.orchestration.tracking.recording import Outcome, Recording, RunResult
+from raytrain_ocr.orchestration.tracking.recording import Recording
+from raytrain_ocr.orchestration.tracking.results import Outcome, RunResult
 from raytrain_ocr.timing import CommandClock
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,8 @@ from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.errors import InputError, first_line
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration import identity
-from raytrain_ocr.orchestration.lock import is_leased, locked_for_replay
+from raytrain_ocr.orchestration.lease import is_leased
+from raytrain_ocr.orchestration.lock import locked_for_replay
 from raytrain_ocr.orchestration.tracking.journal import BOOKMARK, Event, Journal
 from raytrain_ocr.orchestration.tracking.mlflow_client import REBUILDING
 from raytrain_ocr.orchestration.tracking.mlflow_store import MlflowStore

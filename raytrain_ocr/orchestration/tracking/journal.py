@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.lock import lease_on
+from raytrain_ocr.orchestration.lease import lease_on
 from raytrain_ocr.orchestration.tracking.journal_copy import merged
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from filelock import FileLock
 
 from raytrain_ocr.location import Location
-from raytrain_ocr.uris import is_server, percent_encoded
+from raytrain_ocr.uris import is_server, percent_encode
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -48,13 +48,13 @@ def mlflow_client(uri: str | None, storage: Location) -> "MlflowClient":
     # It logs a database driver's errors with their secrets, and then raises them to us as well.
     logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
     if uri and is_server(uri):
-        return MlflowClient(percent_encoded(uri))
+        return MlflowClient(percent_encode(uri))
 
     from raytrain_ocr.orchestration.tracking import database
 
     if uri:
-        database.prepare_external(percent_encoded(uri), storage)
+        database.prepare_external(percent_encode(uri), storage)
     else:
         database.prepare_embedded(storage)
     with FileLock(storage.local / LOCK):  # Racing to set up a database crashes.
-        return MlflowClient(percent_encoded(uri) if uri else embedded_uri(storage))
+        return MlflowClient(percent_encode(uri) if uri else embedded_uri(storage))

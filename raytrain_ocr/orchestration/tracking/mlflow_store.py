@@ -23,7 +23,7 @@ from raytrain_ocr.orchestration.tracking import views
 from raytrain_ocr.orchestration.tracking.journal import Event
 from raytrain_ocr.orchestration.tracking.mlflow_client import ARTIFACTS, LOCK
 from raytrain_ocr.orchestration.tracking.uploads import Uploader
-from raytrain_ocr.run_ids import note_run_id
+from raytrain_ocr.run_ids import register_run_id
 from raytrain_ocr.uris import is_server, redact
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class MlflowStore:
         if folder := event["tags"].get("folder"):
             with suppress(OSError, RunError):  # Reading by id then says what else to give.
                 if Location.of(folder).exists():  # Unless it has been deleted since.
-                    note_run_id(run_id, Location.of(folder), self._storage, event["run"])
+                    register_run_id(run_id, Location.of(folder), self._storage, event["run"])
 
     def log(self, events: Sequence[Event]) -> None:
         """Events of one run, in as few calls as may be."""

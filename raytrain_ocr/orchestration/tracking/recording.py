@@ -1,17 +1,17 @@
 """Follows one run's or trial's reports into the journal, and sums them up as its result."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import count
-from typing import Any, Literal
 
-from raytrain_ocr.checkpoint import Progress, step_folder
+from raytrain_ocr.checkpoint import step_folder
 from raytrain_ocr.config import Config, flatten
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.identity import OPERATIONAL, under
 from raytrain_ocr.orchestration.tracking.journal import PATH_TAGS, Journal, MlflowStatus
+from raytrain_ocr.orchestration.tracking.results import Outcome, Status
 from raytrain_ocr.orchestration.version import code_version, git_commit
 from raytrain_ocr.run_ids import ATTEMPT
 from raytrain_ocr.training.report import Report
@@ -19,7 +19,6 @@ from raytrain_ocr.uris import redact
 
 log = logging.getLogger(__name__)
 
-Status = Literal["running", "finished", "pruned", "diverged", "failed", "interrupted"]
 
 _IN_MLFLOW: dict[Status, MlflowStatus] = {
     "finished": "FINISHED",
@@ -28,52 +27,6 @@ _IN_MLFLOW: dict[Status, MlflowStatus] = {
     "diverged": "FAILED",
     "failed": "FAILED",
 }
-
-
-@dataclass(frozen=True)
-class RunResult:
-    status: Status
-    step: int
-    best_checkpoint: str | None
-    last_checkpoint: str | None
-    metrics: dict[str, float]  # Those of the best checkpoint, on the validation data.
-    mlflow_run_id: str | None
-    reason: str | None = None
-    name: str = ""
-    params: dict[str, Any] = field(default_factory=dict)
-    model_uri: str | None = None  # In MLflow, for a finished run and for the winner of a search.
-    # The wall time of `train` by phase. A trial has none; its search has.
-    seconds: dict[str, float] = field(default_factory=dict, compare=False)
-
-
-@dataclass
-class Outcome:
-    """How far a run has come. It holds no path, so that its folder can move."""
-
-    status: Status = "running"
-    reason: str | None = None
-    step: int = 0
-    saved: Progress = field(default_factory=Progress)
-
-    def update(self, report: Report) -> None:
-        self.step, self.saved = report.step, report.saved or self.saved
-        if report.status in ("finished", "diverged"):
-            self.status, self.reason = report.status, report.reason
-
-    def checkpoints(self, run: Location) -> dict[str, Any]:
-        steps = {"best_checkpoint": self.saved.best_step, "last_checkpoint": self.saved.step}
-        return {name: str(step_folder(run, n)) if n else None for name, n in steps.items()}
-
-    def result(self, run: Location, mlflow_run_id: str | None, **more: Any) -> RunResult:
-        return RunResult(
-            self.status,
-            self.step,
-            metrics=self.saved.best_metrics,
-            mlflow_run_id=mlflow_run_id,
-            reason=self.reason,
-            **self.checkpoints(run),
-            **more,
-        )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,135 @@
+"""A lease on a run in S3, which keeps other machines from writing it. S3 has no locks."""
+
+import json
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from raytrain_ocr.errors import InputError, RunError
+from raytrain_ocr.location import Location, guard_writes
+
+LEASE = "lease.json"
+LEASE_SECONDS = 60
+# If two machines write a lease at the same time, the later write wins. So each machine waits this
+# long after its write, and then reads the lease again.
+SETTLE_SECONDS = 1.0
+
+
+class RunInUse(InputError):
+    """Another process holds the run's lock or its lease."""
+
+    def __init__(self, run: Location, where: str = "") -> None:
+        super().__init__(
+            f"Another process{where} is writing {run}. Wait for it, or give this one another name=."
+        )
+
+
+@dataclass
+class Lease:
+    """The right to write a run in S3. It expires unless it is renewed within `LEASE_SECONDS`."""
+
+    run: Location
+    holder: str  # Names the machine, which need not wait for the lease of its own dead process.
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    lost: bool = False
+
+    def renew(self) -> None:
+        record = {"holder": self.holder, "token": self.token, "until": time.time() + LEASE_SECONDS}
+        (self.run / LEASE).write(json.dumps(record).encode())
+
+    def check(self) -> None:
+        """Reads the lease from S3, and raises RunError if it is no longer ours.
+
+        A missing lease is lost too: another process took it over and has finished since.
+        """
+        stored = _read_lease(self.run)
+        if (stored.get("holder"), stored.get("token")) != (self.holder, self.token):
+            self.lost = True
+        self.raise_if_lost()
+
+    def raise_if_lost(self) -> None:
+        """Raises RunError if an earlier `check` found the lease lost. It does not ask S3."""
+        if self.lost:
+            raise RunError(
+                f"Another process has taken over {self.run}, so this one has stopped. That "
+                f"happens if this one is paused or cannot reach S3 for {LEASE_SECONDS} s."
+            )
+
+    def enforced(self) -> AbstractContextManager[None]:
+        """Returns a context in which this process calls `check` before each write to the run."""
+        return guard_writes(self.run, self.check)
+
+
+# A lease belongs to the whole process, as a file lock does. The journal, the workers' job and the
+# search controller all need it, so they look it up here instead of passing it through every layer.
+# Only `hold_lease` changes this dict, and it removes its entry when it exits.
+_leases: dict[Location, Lease] = {}
+
+
+def lease_on(run: Location) -> Lease | None:
+    """Returns the lease that this process holds on the run. A run on a disk has none."""
+    return _leases.get(run)
+
+
+def is_leased(run: Location) -> bool:
+    """Returns whether any process holds a lease on the run that has not expired."""
+    return run.remote and _current_holder(run) is not None
+
+
+@contextmanager
+def hold_lease(run: Location) -> Iterator[None]:
+    """Takes the lease on a run in S3, and renews it in a thread until the block ends.
+
+    Raises:
+        RunInUse: Another machine holds the lease.
+    """
+    holder_file = Location.of(run.local / ".holder")
+    if not holder_file.exists():
+        holder_file.write(f"{socket.gethostname()} ({uuid.uuid4().hex[:8]})".encode())
+    lease = Lease(run, holder_file.read().decode())
+
+    def refuse_if_taken() -> None:
+        if (other := _current_holder(run)) not in (None, lease.holder):
+            raise RunInUse(run, f", on {other},")
+
+    def keep_renewing() -> None:
+        with suppress(RunError):
+            while not released.wait(LEASE_SECONDS / 4):
+                with suppress(OSError):
+                    lease.renew()
+
+    refuse_if_taken()
+    lease.renew()
+    time.sleep(SETTLE_SECONDS)
+    refuse_if_taken()
+    released = threading.Event()
+    renewer = threading.Thread(target=keep_renewing, daemon=True)
+    with lease.enforced():  # This guards the lease's own file too, so a lost lease is not renewed.
+        _leases[run] = lease
+        renewer.start()
+        try:
+            yield
+        finally:
+            del _leases[run]
+            released.set()
+            renewer.join(5)
+            if not renewer.is_alive():  # Otherwise S3 is down, and the lease expires by itself.
+                lease.check()
+                (run / LEASE).delete()
+
+
+def _read_lease(run: Location) -> dict[str, Any]:
+    try:
+        return dict(json.loads((run / LEASE).read()))
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def _current_holder(run: Location) -> str | None:
+    stored = _read_lease(run)
+    return str(stored["holder"]) if time.time() < stored.get("until", 0) else None
