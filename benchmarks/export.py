@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from raytrain_ocr import Reader
-from raytrain_ocr.cli.data_inspection import opened
 from raytrain_ocr.inference.onnx.export import export
 
 ROUNDS = 3
@@ -30,7 +29,7 @@ def compare(checkpoint: str, data: str, exported: str | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         file = exported or export(checkpoint, Path(scratch, "model.onnx"))["file"]
         readers = Reader(checkpoint, ["cluster.device=cpu"]), Reader(file)
-    with opened(data, readers[0].config, validation=True) as dataset:
+    with open_dataset(data, readers[0].config, validation=True) as dataset:
         images = [dataset.value("image", row) for row in np.flatnonzero(dataset.readable)]
 
     pairs = list(zip(*(reader.read(images) for reader in readers), strict=True))  # A warm-up too.

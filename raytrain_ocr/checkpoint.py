@@ -6,7 +6,6 @@ import os
 import re
 import zlib
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 import safetensors.torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from torch import Tensor
 from raytrain_ocr.config import Config
 from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.format_version import check_format
 from raytrain_ocr.location import PARTIAL, Location
 from raytrain_ocr.run_ids import resolve_run_folder
 from raytrain_ocr.vocab import Vocabulary
@@ -47,7 +47,7 @@ class Checkpoint:
     vocab: Vocabulary
     progress: Progress
     checksums: dict[str, int]
-    # Files that `newest_whole` has read to check them, so that resuming does not read them again.
+    # Files that `latest_valid_checkpoint` has verified, kept so that resuming reads them only once.
     contents: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
@@ -101,14 +101,6 @@ class Checkpoint:
         return data
 
 
-def check_format(manifest: dict[str, Any], known: int, folder: Location) -> None:
-    if manifest["format_version"] > known:
-        raise InputError(
-            f"{folder} is in format {manifest['format_version']}, and this release reads up to "
-            f"{known}. Upgrade raytrain-ocr."
-        )
-
-
 def save(
     folder: Location,
     config: Config,
@@ -136,7 +128,9 @@ def saved_steps(run: Location) -> list[int]:
     return sorted(int(name[1]) for name in names if name)
 
 
-def newest_whole(run: Location, verify: bool = True) -> tuple[Checkpoint | None, list[str]]:
+def latest_valid_checkpoint(
+    run: Location, verify: bool = True
+) -> tuple[Checkpoint | None, list[str]]:
     """The checkpoint to resume from, and what is wrong with any newer ones.
 
     Without `verify`, only the manifests are read.

@@ -12,10 +12,10 @@ _NOT_TAKEN_FOR_TEXT = re.compile(
 )
 
 
-def guarded(cell: str) -> str:
+def escape_cell(cell: str) -> str:
     return "'" + cell if _NOT_TAKEN_FOR_TEXT.fullmatch(cell) else cell
 
 
-def unguarded(cell: str) -> str:
-    """An apostrophe that `guarded` would not have added, as in '90s, is the text's own."""
-    return cell[1:] if cell.startswith("'") and guarded(cell[1:]) == cell else cell
+def unescape_cell(cell: str) -> str:
+    """An apostrophe that `escape_cell` would not have added, as in '90s, is the text's own."""
+    return cell[1:] if cell.startswith("'") and escape_cell(cell[1:]) == cell else cell

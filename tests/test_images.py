@@ -13,7 +13,7 @@ from raytrain_ocr.config.presets import PRESETS
 from raytrain_ocr.data.images import UnreadableImage, decode, decode_checked
 from raytrain_ocr.data.loading.augment import DRAWS, STRENGTHS, _warp, augment
 from raytrain_ocr.data.loading.batch import Images, stack
-from raytrain_ocr.data.loading.canvas import buckets_of, place
+from raytrain_ocr.data.loading.canvas import assign_buckets, place
 
 PLAIN = draw("abc12")
 
@@ -86,7 +86,7 @@ def test_a_broken_file_is_named(file, fault):
 
 
 def placed(config, height, width):
-    canvas = config.sizes[buckets_of([height], [width], config)[0]]
+    canvas = config.sizes[assign_buckets([height], [width], config)[0]]
     return canvas, place(np.zeros((height, width, config.channels), np.uint8), canvas, config)[1]
 
 

@@ -15,7 +15,7 @@ from support import draw, fitting, random_images, small_config
 from raytrain_ocr import InputError, Reader, load_config
 from raytrain_ocr.config import flatten
 from raytrain_ocr.data.loading.batch import stack
-from raytrain_ocr.data.loading.canvas import buckets_of, place
+from raytrain_ocr.data.loading.canvas import assign_buckets, place
 from raytrain_ocr.interop.configs import import_config
 from raytrain_ocr.interop.unpickle import read_tensors
 from raytrain_ocr.interop.weights import import_weights
@@ -285,7 +285,7 @@ def test_imported_weights_give_openocrs_outputs(tmp_path, real_data, openocr, na
             pixels = resize.RecTVResize(**transforms["RecTVResize"])({"image": image})["image"]
         else:
             pixels = resize.RecTVResizeRatio(padding=False, max_ratio=4)({"image": image})["image"]
-        canvas = ours.image.sizes[buckets_of([40], [width], ours.image)[0]]
+        canvas = ours.image.sizes[assign_buckets([40], [width], ours.image)[0]]
         with torch.no_grad():
             frames, _ = ours.encode(stack([place(np.asarray(image), canvas, ours.image)]))
             logits = ours.classifier(frames)

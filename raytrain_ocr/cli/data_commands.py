@@ -51,13 +51,15 @@ def pack(data: Data, out: NewFolder, overrides: Overrides = None, as_json: Json 
     """Pack data into shards, on a disk or S3, that any run can use as they are."""
     with output.command(as_json) as printer:
         from raytrain_ocr import load_config
-        from raytrain_ocr.data.splits import likeness_for
         from raytrain_ocr.data.storage.dataset import Dataset
         from raytrain_ocr.data.storage.packing import pack_into
+        from raytrain_ocr.data.synthetic_spec import synthetic_spec_for
         from raytrain_ocr.location import Location
 
         config = load_config(None, overrides or ())
-        packed = pack_into(data, config.data, Location.of(out), like=likeness_for(data, config))
+        packed = pack_into(
+            data, config.data, Location.of(out), spec=synthetic_spec_for(data, config)
+        )
         if packed.folder != Location.of(out):
             raise InputError(f"{data} is packed already. To move it, copy its folder.")
         readable = Dataset([packed]).readable

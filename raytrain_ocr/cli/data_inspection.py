@@ -12,8 +12,9 @@ from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.layout import find_layout, with_layout
 from raytrain_ocr.data.loading.augment import DRAWS, augment
 from raytrain_ocr.data.loading.store import ImageStore
-from raytrain_ocr.data.splits import opened, vocabulary_of
+from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.data.vocabulary import build_vocabulary
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.models import build_model
@@ -25,7 +26,7 @@ CASES_PRINTED = 20
 
 def check_data(path: str, config: Config) -> tuple[dict[str, Any], str]:
     """The findings as values, and in words."""
-    with opened(path, config, keep_images=False) as dataset:
+    with open_dataset(path, config, keep_images=False) as dataset:
         model, found = _audited(dataset, config)
         alphabet = model.vocab.tokens_in(dataset.labels())
         lines = [f"{found.samples:,} samples; {config.model.name} can use {len(found.usable):,}."]
@@ -35,13 +36,13 @@ def check_data(path: str, config: Config) -> tuple[dict[str, Any], str]:
             lines.append(f"More are left out than training allows ({limit}).")
         if found.doubts:
             lines += ["Usable, but worth a look:", found.describe(found.doubts, CASES_PRINTED)]
-        layout = {"direction": model.vocab.direction, "rotate_tall": model.image.turning_ratio}
+        layout = {"direction": model.vocab.direction, "rotate_tall": model.image.rotation_ratio}
         if model.vocab.direction == "rtl":
             lines.append("Lines are read from right to left.")
-        if ratio := model.image.turning_ratio:
+        if ratio := model.image.rotation_ratio:
             lines.append(f"Crops at least {ratio:g} times as tall as wide are turned.")
         for source in config.data.val or ():
-            with opened(source, config, keep_images=False, validation=True) as val:
+            with open_dataset(source, config, keep_images=False, validation=True) as val:
                 repeated = overlap(dataset.whole(), val.whole())
                 lines += describe_overlap(repeated, val.whole())
                 found.problems += Counter(in_both_splits=len(repeated))
@@ -62,7 +63,7 @@ def preview_data(path: str, config: Config, count: int, out: Location) -> None:
 
     check_file(out, SHEET)
     rng, tiles = np.random.default_rng(config.seed), []
-    with opened(path, config) as dataset:
+    with open_dataset(path, config) as dataset:
         model, found = _audited(dataset, config)
         if not len(found.usable):
             raise InputError(f"No sample is usable.\n{found.describe(found.problems)}")
@@ -79,5 +80,5 @@ def preview_data(path: str, config: Config, count: int, out: Location) -> None:
 
 def _audited(dataset: Dataset, config: Config) -> tuple[Recognizer, Audit]:
     config = with_layout(config, find_layout(dataset, [], config.model.tokenizer))
-    model = build_model(config.model, vocabulary_of(dataset, config))
+    model = build_model(config.model, build_vocabulary(dataset, config))
     return model, audit(dataset.whole(), model.vocab, model.image, model.too_long, name_all=True)

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from raytrain_ocr.cli.output import LINE_EVERY_SECONDS, figures
-from raytrain_ocr.spreadsheets import guarded
+from raytrain_ocr.spreadsheets import escape_cell
 
 
 @contextmanager
@@ -65,6 +65,8 @@ def as_csv(rows: list[dict[str, Any]]) -> str:
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerow(["image", "text", "confidence"])
     for row in rows:
-        writer.writerow([guarded(row["image"]), guarded(row["text"]), round(row["confidence"], 4)])
+        writer.writerow(
+            [escape_cell(row["image"]), escape_cell(row["text"]), round(row["confidence"], 4)]
+        )
     text = file.getvalue().removesuffix("\n")
     return text if text.isascii() else "\ufeff" + text  # Without the mark, Excel misreads UTF-8.

@@ -1,6 +1,12 @@
 """The config: defaults, then YAML, then `key=value`."""
 
-from raytrain_ocr.config.loading import config_of, flatten, load_config, with_overrides, with_values
+from raytrain_ocr.config.loading import (
+    build_config,
+    flatten,
+    load_config,
+    with_overrides,
+    with_values,
+)
 from raytrain_ocr.config.models import ImageConfig, ModelConfig, SvtrConfig, VitConfig
 from raytrain_ocr.config.schema import Config, DataConfig, Dimension, OptimConfig
 
@@ -13,7 +19,7 @@ __all__ = [
     "OptimConfig",
     "SvtrConfig",
     "VitConfig",
-    "config_of",
+    "build_config",
     "flatten",
     "load_config",
     "with_overrides",

@@ -59,7 +59,7 @@ def load_config(
     return _changed(values, _parse_overrides(overrides), origins, "The command line")
 
 
-def config_of(values: Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> Config:
+def build_config(values: Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> Config:
     """From these values alone: the environment's defaults are only for a config that is new."""
     nested: dict[str, Any] = {}
     for key, value in values.items():
@@ -73,7 +73,7 @@ def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
 
 def with_values(config: Config, changes: Mapping[str, Any]) -> Config:
     """A copy with some dotted keys changed."""
-    return config_of(config.model_dump(), changes)
+    return build_config(config.model_dump(), changes)
 
 
 def changes_from_preset(model: ModelConfig) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class ImageConfig(Section):
     normalize: Literal["symmetric", "standard"] = "symmetric"
 
     @property
-    def turning_ratio(self) -> float | None:
+    def rotation_ratio(self) -> float | None:
         """`auto` turns nothing until the training data has settled it."""
         return None if self.rotate_tall == "auto" else self.rotate_tall
 

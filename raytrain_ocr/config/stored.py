@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from raytrain_ocr.config.loading import config_of, flatten, with_values
+from raytrain_ocr.config.loading import build_config, flatten, with_values
 from raytrain_ocr.config.schema import Config
 
 # By the last format that had them: defaults that have changed, or what it did before a key existed.
@@ -28,6 +28,6 @@ def defaults_of(version: int) -> dict[str, Any]:
 
 def stored_config(values: Mapping[str, Any]) -> Config:
     """A stored config names every key of its time, so one that is absent came later."""
-    config = config_of(values)
+    config = build_config(values)
     later = flatten(config.public()).keys() - flatten(values).keys()
     return with_values(config, {k: value for k, value in defaults_of(1).items() if k in later})

@@ -1,14 +1,15 @@
 """Finds the samples that a model cannot learn from, and says why."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from raytrain_ocr.config import ImageConfig
-from raytrain_ocr.data.layout import TURNING_RATIOS, tallness, vertical_lines
-from raytrain_ocr.data.loading.canvas import Size, buckets_of
+from raytrain_ocr.data.images import should_rotate
+from raytrain_ocr.data.layout import ROTATION_RATIOS, vertical_lines
+from raytrain_ocr.data.loading.canvas import LengthCheck, Size, assign_buckets
 from raytrain_ocr.data.loading.store import LabelStore
 from raytrain_ocr.data.storage.dataset import Rows, Split
 from raytrain_ocr.unicode_text import is_visible
@@ -16,8 +17,6 @@ from raytrain_ocr.vocab import Vocabulary
 
 CASES_NAMED = 3
 
-# Given a label's ids and its image's canvas, says why the model cannot write it, if so.
-LengthCheck = Callable[[list[int], Size], str | None]
 
 _HEADINGS = {
     "unreadable_image": "with an unreadable image",
@@ -27,7 +26,7 @@ _HEADINGS = {
     "vertical_line": "with a vertical line that is not turned",
     "conflicting_labels": "with an image that has another label too",
 }
-_TURN = f"to turn such lines, set model.image.rotate_tall={TURNING_RATIOS[0]}"
+_TURN = f"to turn such lines, set model.image.rotate_tall={ROTATION_RATIOS[0]}"
 
 
 @dataclass
@@ -65,12 +64,13 @@ def audit(
 ) -> Audit:
     dataset, rows = split
     result = Audit(len(rows))
-    buckets = buckets_of(dataset.column("height"), dataset.column("width"), image)
+    heights, widths = dataset.column("height"), dataset.column("width")
+    buckets = assign_buckets(heights, widths, image)
     usable, sideways = np.zeros(len(dataset), bool), np.zeros(len(dataset), bool)
     usable[rows] = True
     if vocab.tokenizer != "latex":
         sideways[vertical_lines(dataset)] = True
-        sideways &= tallness(dataset) < (image.turning_ratio or np.inf)
+        sideways &= ~should_rotate(heights, widths, image.rotation_ratio)
 
     def ids_or_problem(row: int, label: str) -> list[int] | tuple[str, str]:
         if not dataset.readable[row]:

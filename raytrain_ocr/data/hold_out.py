@@ -4,12 +4,22 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.data.storage.dataset import Dataset, Split
+from raytrain_ocr.data.storage.packing import Pack
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT = 5000
 # Without these, `0001.png`, `0001.jpg` and `0001.dewarp.bin.png` are views of the line `0001`.
 _SUFFIXES = r"(\.[A-Za-z]\w*)+$"
+
+
+def open_splits(train_packs: list[Pack], val_packs: list[Pack]) -> tuple[Split, Split]:
+    """Returns the training and validation splits. Without `val_packs`, samples are held out."""
+    train = Dataset(train_packs)
+    if val_packs:
+        return train.whole(), Dataset(val_packs).whole()
+    held_out = hold_out(train)
+    return Split(train, np.flatnonzero(~held_out)), Split(train, np.flatnonzero(held_out))
 
 
 def hold_out(dataset: Dataset) -> NDArray[np.bool_]:

@@ -6,7 +6,7 @@ import warnings
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from raytrain_ocr.location import Location
@@ -100,6 +100,15 @@ def to_pixels(image: Image.Image, channels: int) -> Pixels:
         image = _flatten(image.convert("RGBA"))
     pixels = np.asarray(image.convert("L" if channels == 1 else "RGB"))
     return pixels.reshape(image.height, image.width, channels)
+
+
+def should_rotate(height: ArrayLike, width: ArrayLike, ratio: float | None) -> NDArray[np.bool_]:
+    """Returns whether an image is tall enough to be rotated by 90 degrees for the model.
+
+    `height` and `width` are numbers of pixels, or arrays of them with one shape. `ratio` is
+    `ImageConfig.rotation_ratio`, and None rotates nothing.
+    """
+    return np.asarray(height) >= (ratio or np.inf) * np.maximum(width, 1)
 
 
 def _flatten(image: Image.Image) -> Image.Image:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from raytrain_ocr.config import Config, flatten, with_values
+from raytrain_ocr.data.images import should_rotate
 from raytrain_ocr.data.storage.dataset import Dataset, Rows
 from raytrain_ocr.unicode_text import main_direction
 
 # Ratios of height to width from which crops may be turned. A lone 1 or I is often above the first.
-TURNING_RATIOS = (1.5, 2.0, 3.0)
+ROTATION_RATIOS = (1.5, 2.0, 3.0)
 LABELS_SAMPLED = 10_000
 
 
@@ -22,7 +23,7 @@ def find_layout(dataset: Dataset | None, texts: Sequence[str], tokenizer: str) -
     labels = dataset.whole().distinct_labels(LABELS_SAMPLED) if dataset else []
     return {
         "model.direction": main_direction(labels or texts[:LABELS_SAMPLED]),
-        "model.image.rotate_tall": _turning_ratio(dataset) if dataset else None,
+        "model.image.rotate_tall": _best_rotation_ratio(dataset) if dataset else None,
     }
 
 
@@ -31,14 +32,10 @@ def with_layout(config: Config, layout: dict[str, Any]) -> Config:
     return with_values(config, {k: value for k, value in layout.items() if given[k] == "auto"})
 
 
-def tallness(dataset: Dataset) -> np.ndarray:
-    return dataset.column("height") / np.maximum(dataset.column("width"), 1)
-
-
 def vertical_lines(dataset: Dataset) -> Rows:
     """The crops that are too tall for their labels to run across them."""
-    ratios = tallness(dataset)
-    tall = np.flatnonzero(ratios >= TURNING_RATIOS[0])
+    ratios = dataset.column("height") / np.maximum(dataset.column("width"), 1)
+    tall = np.flatnonzero(ratios >= ROTATION_RATIOS[0])
     return tall[[_is_vertical(dataset.value("label", row), ratios[row]) for row in tall.tolist()]]
 
 
@@ -49,9 +46,11 @@ def _is_vertical(label: str, ratio: float) -> bool:
     return len(letters) > 2 or (len(letters) == 2 and (ratio >= 2 or not narrow))
 
 
-def _turning_ratio(dataset: Dataset) -> float | None:
+def _best_rotation_ratio(dataset: Dataset) -> float | None:
     """The one that turns the most vertical lines and the fewest upright crops, if any helps."""
-    ratios, gains = tallness(dataset), np.full(len(dataset), -1)
+    heights, widths = dataset.column("height"), dataset.column("width")
+    gains = np.full(len(dataset), -1)
     gains[vertical_lines(dataset)] = 1
-    best = max(TURNING_RATIOS, key=lambda ratio: gains[ratios >= ratio].sum())
-    return best if gains[ratios >= best].sum() > 0 else None
+    total_gains = {r: gains[should_rotate(heights, widths, r)].sum() for r in ROTATION_RATIOS}
+    best = max(ROTATION_RATIOS, key=total_gains.__getitem__)
+    return best if total_gains[best] > 0 else None

@@ -1,55 +1,50 @@
-"""The training and validation data of a config, and the vocabulary that they imply."""
+"""Packs the training and validation data of a config into shards, or opens a single source."""
 
 import hashlib
-import logging
 import tempfile
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from raytrain_ocr.config import Config
+from raytrain_ocr.config import Config, DataConfig
 from raytrain_ocr.config.schema import SYNTHETIC, SourceConfig
-from raytrain_ocr.data.hold_out import hold_out
+from raytrain_ocr.data.hold_out import open_splits
 from raytrain_ocr.data.layout import find_layout, with_layout
 from raytrain_ocr.data.storage.dataset import Dataset, Split
-from raytrain_ocr.data.storage.packing import (
-    Pack,
-    SyntheticTextSpec,
-    cached_pack,
-    is_rendered,
-    pack_into,
-)
+from raytrain_ocr.data.storage.packing import Pack, cached_pack, is_synthetic_pack, pack_into
 from raytrain_ocr.data.storage.shards import read_manifest
+from raytrain_ocr.data.synthetic_spec import (
+    add_training_labels,
+    build_synthetic_spec,
+    synthetic_spec_for,
+)
 from raytrain_ocr.data.text_files import read_corpus, read_dictionary, read_lexicon
-from raytrain_ocr.errors import InputError
+from raytrain_ocr.data.vocabulary import build_vocabulary
 from raytrain_ocr.location import Location
 from raytrain_ocr.vocab import Vocabulary
-
-log = logging.getLogger(__name__)
-
-MAX_LABELS_IMITATED = 100_000
 
 
 @dataclass(frozen=True)
 class PackedData:
-    """All that a worker needs in order to open the data. It never reads the user's own files."""
+    """Everything that a worker needs to open the data. A worker never reads the user's files."""
 
     train: list[Pack]
-    val: list[Pack]
+    val: list[Pack]  # Empty if the validation samples are held out of `train`.
     vocab: Vocabulary
     corpus: list[str] = field(default_factory=list)
     lexicon: list[str] = field(default_factory=list)
-    layout: dict[str, Any] = field(default_factory=dict)  # What the data says of each `auto`.
+    layout: dict[str, Any] = field(default_factory=dict)  # The result of `find_layout`.
 
     def open(self) -> tuple[Split, Split]:
-        return _splits(self.train, self.val)
+        """Returns the training split and the validation split."""
+        return open_splits(self.train, self.val)
 
     def digests(self) -> dict[str, str]:
-        """What the data holds, wherever its files lie."""
+        """Returns a hash of the content behind each config key. File paths do not affect it.
+
+        Runs store these hashes, so the values whose `repr` is hashed must not change.
+        """
 
         def digest(parts: object) -> str:
             return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
@@ -66,93 +61,71 @@ class PackedData:
 
 
 def pack_data(config: Config, cache: Location) -> PackedData:
+    """Packs every source of a config into shards, and builds the vocabulary.
+
+    Args:
+        config: `config.data` names the sources. `config.model` says how labels are tokenized.
+        cache: The folder that holds the packs. A source that has not changed is not packed again.
+
+    Returns:
+        The packs and the vocabulary, in a form that can be sent to the workers.
+    """
     data = config.data
-    # A fault in any of these is found before the images are read.
+    # The text files come first, so that an error in one is reported before the slow image scan.
     dictionary, corpus, lexicon = read_dictionary(data), read_corpus(data), read_lexicon(data)
-    real = {s: cached_pack(s, data, cache) for s in data.train if s.path != SYNTHETIC}
-    if len(real) > 1 and not all(rendered := [is_rendered(pack) for pack in real.values()]):
-        real = {s: replace(real[s], imitation=r) for s, r in zip(real, rendered, strict=True)}
-    packs = list(real.values())
+
+    pack_by_source = _pack_training_files(data, cache)
+    real = list(pack_by_source.values())
     layout = find_layout(
-        Dataset(packs) if packs else None, corpus or dictionary or [], config.model.tokenizer
+        Dataset(real) if real else None, corpus or dictionary or [], config.model.tokenizer
     )
     config = with_layout(config, layout)
-    like = likeness(config, dictionary, corpus)
-    val = [cached_pack(source, data, cache, True, like) for source in data.val or ()]
-    if data.synthetic_share or len(real) < len(set(data.train)):
-        like = imitating(like, packs, val, config)
+
+    spec = build_synthetic_spec(config.model, dictionary, corpus)
+    val = [cached_pack(s, data, cache, validation=True, spec=spec) for s in data.val or ()]
+
+    lists_synthetic = any(source.path == SYNTHETIC for source in data.train)
+    if lists_synthetic or data.synthetic_share:
+        spec = add_training_labels(spec, real, val, config)
     train = [
-        real.get(s) or replace(cached_pack(s, data, cache, like=like), imitation=bool(real))
-        for s in data.train
+        pack_by_source.get(source)
+        or replace(cached_pack(source, data, cache, spec=spec), is_synthetic=bool(real))
+        for source in data.train
     ]
-    if data.synthetic_share and len(real) == len(set(data.train)):
-        added = cached_pack(SourceConfig(path=SYNTHETIC), data, cache, like=like)
+    if data.synthetic_share and not lists_synthetic:
+        added = cached_pack(SourceConfig(path=SYNTHETIC), data, cache, spec=spec)
         lines = Dataset(train).weights().sum() * data.synthetic_share / (1 - data.synthetic_share)
-        train.append(replace(added, weight=float(lines / data.synthetic_samples), imitation=True))
-    return PackedData(train, val, vocabulary_of(Dataset(train), config), corpus, lexicon, layout)
+        weight = float(lines / data.synthetic_samples)
+        train.append(replace(added, weight=weight, is_synthetic=True))
+
+    return PackedData(train, val, build_vocabulary(Dataset(train), config), corpus, lexicon, layout)
 
 
 @contextmanager
-def opened(
+def open_dataset(
     source: SourceConfig | str, config: Config, keep_images: bool = True, validation: bool = False
 ) -> Iterator[Dataset]:
-    like = likeness_for(SourceConfig.model_validate(source).path, config)
+    """Opens one source through a temporary pack, which is deleted when the block ends.
+
+    Args:
+        source: A label file, a folder, a pack or `synthetic`.
+        config: `config.data` says how to read the source.
+        keep_images: If False, the images are checked and measured but not stored.
+        validation: If True, `synthetic` renders its validation lines.
+    """
+    spec = synthetic_spec_for(SourceConfig.model_validate(source).path, config)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Location.of(scratch)
-        yield Dataset([pack_into(source, config.data, folder, keep_images, validation, like)])
+        yield Dataset([pack_into(source, config.data, folder, keep_images, validation, spec)])
 
 
-def likeness(config: Config, dictionary: list[str] | None, corpus: list[str]) -> SyntheticTextSpec:
-    vocab = config.model.vocabulary()
-    entries = dictionary and list(map(vocab.clean, dictionary))
-    return SyntheticTextSpec(vocab, entries, list(map(vocab.clean, corpus)))
+def _pack_training_files(data: DataConfig, cache: Location) -> dict[SourceConfig, Pack]:
+    """Packs every training source except `synthetic`.
 
-
-def likeness_for(path: str, config: Config) -> SyntheticTextSpec:
-    """For a source that stands alone. Only `synthetic` needs the config's text files."""
-    if path != SYNTHETIC:
-        return SyntheticTextSpec()
-    dictionary, corpus = read_dictionary(config.data), read_corpus(config.data)
-    layout = find_layout(None, corpus or dictionary or [], config.model.tokenizer)
-    return likeness(with_layout(config, layout), dictionary, corpus)
-
-
-def imitating(
-    like: SyntheticTextSpec, real: list[Pack], val: list[Pack], config: Config
-) -> SyntheticTextSpec:
-    """Never the labels that are held out, or validation would be of lines that were trained on."""
-    if not real or config.data.synthetic_style == "plain" or config.model.tokenizer != "characters":
-        return like
-    labels = map(like.vocab.clean, _splits(real, val)[0].distinct_labels(MAX_LABELS_IMITATED))
-    return like._replace(texts=[*labels, *like.texts], packs=real)
-
-
-def vocabulary_of(dataset: Dataset, config: Config) -> Vocabulary:
-    data, vocab = config.data, config.model.vocabulary()
-    found = vocab.tokens_in(dataset.labels())
-    entries = Counter(read_dictionary(data) or found)
-    if repeated := [token for token, count in entries.items() if count > 1]:
-        log.warning(f"{data.dictionary} has duplicates, which count once: {repeated[:20]}")
-    tokens = list(dict.fromkeys(map(vocab.clean, entries))) if data.dictionary else found
-    if vocab.tokenizer == "characters":
-        # A few long entries are flags or clusters. Many are words, and with a space, a table.
-        long = [token for token in entries if len(token) > 1]
-        spaced = [token for token in long if token.split() != [token]]
-        if spaced or sum(map(str.isalnum, long)) > len(entries) / 2:
-            raise InputError(
-                f"{data.dictionary}: the entry {(spaced or long)[0]!r} is more than one character. "
-                "Write one character a line and nothing else, or set model.tokenizer=words."
-            )
-        # Most dictionaries leave the space out, and mean it to be added.
-        wants_space = " " in found if data.space == "auto" else data.space
-        if wants_space and " " not in tokens:
-            tokens.append(" ")
-    return replace(vocab, tokens=tuple(tokens))
-
-
-def _splits(train_packs: list[Pack], val_packs: list[Pack]) -> tuple[Split, Split]:
-    train = Dataset(train_packs)
-    if val_packs:
-        return train.whole(), Dataset(val_packs).whole()
-    held_out = hold_out(train)
-    return Split(train, np.flatnonzero(~held_out)), Split(train, np.flatnonzero(held_out))
+    If the output of `data synth` is listed beside real data, its pack is marked as synthetic.
+    """
+    packs = {s: cached_pack(s, data, cache) for s in data.train if s.path != SYNTHETIC}
+    if len(packs) < 2:
+        return packs
+    marked = {s: replace(pack, is_synthetic=is_synthetic_pack(pack)) for s, pack in packs.items()}
+    return packs if all(pack.is_synthetic for pack in marked.values()) else marked

@@ -18,9 +18,9 @@ from raytrain_ocr.data.images import (
     UnreadableImage,
 )
 from raytrain_ocr.data.loading.batch import stack
-from raytrain_ocr.data.loading.canvas import Size, buckets_of, place
+from raytrain_ocr.data.loading.canvas import Size, assign_buckets, place
 from raytrain_ocr.data.loading.store import ImageStore
-from raytrain_ocr.data.splits import opened
+from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.data.text_files import read_corpus, read_lexicon
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.evaluate import batch_pixels, batch_size, evaluate
@@ -119,7 +119,7 @@ class Reader:
         fold = self._fold(protocol)
         if report is not None:
             check_file(Location.of(report), REPORT)
-        with opened(os.fspath(data), self.config, validation=True) as dataset:
+        with open_dataset(os.fspath(data), self.config, validation=True) as dataset:
             if len(unreadable := np.flatnonzero(~dataset.readable)):
                 first = f"{dataset.origin(unreadable[0])}: the image "
                 first += dataset.value("fault", unreadable[0])
@@ -172,7 +172,7 @@ class Reader:
         waiting: dict[int, dict[int, tuple[Pixels, Size]]] = defaultdict(dict)
         config, budget = self.model.image, batch_pixels(self.model.device)
         for index, pixels in images:
-            bucket = int(buckets_of([pixels.shape[0]], [pixels.shape[1]], config)[0])
+            bucket = int(assign_buckets([pixels.shape[0]], [pixels.shape[1]], config)[0])
             waiting[bucket][index] = place(pixels, config.sizes[bucket], config)
             if len(waiting[bucket]) == batch_size(self.model, config.sizes[bucket], budget):
                 yield waiting.pop(bucket)

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from raytrain_ocr.config import ImageConfig
-from raytrain_ocr.data.images import Pixels
+from raytrain_ocr.data.images import Pixels, should_rotate
 
 MOST_SQUEEZED = 2.5  # A model still reads a line at half of its width.
 TALLEST_UPRIGHT = 4.0  # As height over width. A lone 1 is less.
@@ -17,7 +17,7 @@ def describe_misfit(pixels: Pixels, image: ImageConfig, formulas: bool) -> str |
     """Completes "the image ...", or is None for an ordinary line."""
     height, width = pixels.shape[:2]
     size = f"is {width}×{height} pixels"
-    turned = image.turning_ratio and height >= image.turning_ratio * width
+    turned = should_rotate(height, width, image.rotation_ratio)
     across, along = (width, height) if turned else (height, width)
     if image.fit == "keep":
         shrinking = min(max(across / h, along * image.widen / w) for h, w in image.sizes)

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from raytrain_ocr.config import Config, DataConfig, config_of, flatten
+from raytrain_ocr.config import Config, DataConfig, build_config, flatten
 from raytrain_ocr.data.text_files import read_dictionary
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.interop.networks import BACKBONES, translate_model
@@ -68,7 +68,7 @@ def import_config(path: str, dictionary: str | None = None) -> Imported:
 
     given = {key: value for key, value in flatten(values).items() if value is not None}
     try:
-        config = config_of({}, given)
+        config = build_config({}, given)
     except InputError as error:
         raise peer.error(str(error).replace("The overrides: ", "as translated, ")) from None
     typed: dict[str, Any] = {}

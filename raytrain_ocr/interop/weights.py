@@ -70,7 +70,7 @@ def _reading_as_the_peer(config: Config) -> Config:
     """No data will settle an `auto`, and the peers use neither NFC nor Unicode's bidi order."""
     settled = {
         "model.direction": "rtl" if config.model.direction == "rtl" else "ltr",
-        "model.image.rotate_tall": config.model.image.turning_ratio,
+        "model.image.rotate_tall": config.model.image.rotation_ratio,
         "model.bidi": False,
         "model.normalize_labels": False,
     }

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
 
-from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, newest_whole
+from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, latest_valid_checkpoint
 from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.data.storage import shards
@@ -62,7 +62,7 @@ def prepared(config: Config, run: Location) -> Iterator[Prepared]:
         check_folder(folder)
     with locked(run):
         config = with_defaults_of(run, config)
-        newest, _ = newest_whole(run, verify=False)  # The workers check it as they load it.
+        newest, _ = latest_valid_checkpoint(run, verify=False)  # The workers verify it.
         if newest and newest.config.train.init_from and config.train.init_from:
             log.info("This run has weights of its own by now, so train.init_from is not read.")
             config = with_values(config, {"train.init_from": newest.config.train.init_from})
@@ -72,7 +72,7 @@ def prepared(config: Config, run: Location) -> Iterator[Prepared]:
         steps, parameters, examination = _announce_plan(config, data, bool(newest))
         _remove_outdated_packs(config, data, run)  # Only now that the new ones have proved usable.
         if newest and newest.progress.step >= steps:  # Then no worker will.
-            newest, _ = newest_whole(run)
+            newest, _ = latest_valid_checkpoint(run)
         yield Prepared(config, data, steps, parameters, examination, newest)
 
 

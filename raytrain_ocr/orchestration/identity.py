@@ -8,11 +8,11 @@ from typing import Any
 
 import yaml
 
-from raytrain_ocr.checkpoint import check_format
-from raytrain_ocr.config import Config, config_of, flatten, with_values
+from raytrain_ocr.config import Config, build_config, flatten, with_values
 from raytrain_ocr.config.loading import changes_from_preset
 from raytrain_ocr.config.stored import defaults_of, stored_config
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.format_version import check_format
 from raytrain_ocr.location import Location
 from raytrain_ocr.outputs import is_partial
 
@@ -100,7 +100,7 @@ def with_defaults_of(run: Location, config: Config) -> Config:
     if not stored or stored["began_in"] == FORMAT_VERSION:
         return config
     before, given = flatten(stored_config(stored["config"]).public()), flatten(config.public())
-    today = flatten(config_of({"model": {"name": config.model.name}}).public())
+    today = flatten(build_config({"model": {"name": config.model.name}}).public())
     changed = [key for key in defaults_of(stored["began_in"]) if key in before and key in given]
     left = [key for key in changed if given[key] == today[key]]
     if kept := {key: before[key] for key in left if before[key] != given[key]}:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 import cv2
 import torch
 
-from raytrain_ocr.data.loading.loader import stream_of
+from raytrain_ocr.data.loading.loader import get_stream
 from raytrain_ocr.errors import InputError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -20,7 +20,7 @@ def prepare_process(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         # The default stream cannot be recorded, and autograd keeps to the one it began on.
-        torch.cuda.set_stream(stream_of(device, "step"))
+        torch.cuda.set_stream(get_stream(device, "step"))
         # Shapes are few, so each is tuned once.
         torch.backends.cudnn.benchmark = True
         return

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from raytrain_ocr.checkpoint import newest_whole
+from raytrain_ocr.checkpoint import latest_valid_checkpoint
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.location import Location
@@ -44,7 +44,7 @@ def fit(
         later_trials: In a search, how many more whole trials this process can expect to run.
     """
     prepare_process(group.device)  # First: threads inherit its settings only as they start.
-    resumed, damage = newest_whole(run)
+    resumed, damage = latest_valid_checkpoint(run)
     plan = make_plan(config, data, resumed is not None, examination)
     setup = set_up(config, plan, resumed, group)
     had_ngrams = bool(resumed and stored_language(resumed).ngrams)

@@ -11,8 +11,9 @@ import numpy as np
 from raytrain_ocr.config import Config, SvtrConfig
 from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.loading.store import ImageStore
-from raytrain_ocr.data.splits import MAX_LABELS_IMITATED, PackedData
+from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.dataset import Rows, Split
+from raytrain_ocr.data.synthetic_spec import MAX_LABEL_TEXTS
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.recognizer import Recognizer
@@ -84,7 +85,7 @@ def _lines_to_count(train: Split, corpus: list[str]) -> list[str]:
     """A copy of an image, or a corpus that repeats a label, must not make a name look common."""
     dataset, rows = train
     _, firsts = np.unique(dataset.column("fingerprint")[rows], return_index=True)
-    labels = Split(dataset, rows[np.sort(firsts)]).real_labels(MAX_LABELS_IMITATED)
+    labels = Split(dataset, rows[np.sort(firsts)]).real_labels(MAX_LABEL_TEXTS)
     known = {" ".join(label.split()) for label in labels}
     return [*labels, *(line for line in corpus if line not in known)]
 

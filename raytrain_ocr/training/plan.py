@@ -66,7 +66,7 @@ def make_plan(
     notes = [summary, *examination.notes]
     if config.model.direction != given.model.direction and data.vocab.direction == "rtl":
         notes.append("The labels run from right to left, so model.direction is rtl.")
-    if (ratio := model.image.turning_ratio) and given.model.image.rotate_tall == "auto":
+    if (ratio := model.image.rotation_ratio) and given.model.image.rotate_tall == "auto":
         notes.append(f"There are vertical lines, so model.image.rotate_tall is {ratio:g}.")
     if config.train.init_from and not resuming:
         notes += initialize_from(model, config.model, Checkpoint.find(config.train.init_from))

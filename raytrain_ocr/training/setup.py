@@ -71,7 +71,7 @@ def set_up(
         "precision": precision,
         "micro_batch_size": micro,
         "direction": model.vocab.direction,
-        "rotate_tall": model.image.turning_ratio,
+        "rotate_tall": model.image.rotation_ratio,
         "cudnn_benchmark": torch.backends.cudnn.benchmark,
     }
     update = AcceleratedStep(step, graphed, notes, watch)

@@ -15,7 +15,7 @@ from raytrain_ocr.data.formats.source import Source, is_image
 from raytrain_ocr.data.formats.titles import TOP_ROWS, count_titles, print_title
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.spreadsheets import unguarded
+from raytrain_ocr.spreadsheets import unescape_cell
 
 DELIMITERS = "\t,;|"
 _EASYOCR_HEADER = ("filename", "words")
@@ -146,7 +146,9 @@ def _read(source: Source, quoted: bool) -> Iterator[Sample]:
             if index < layout.skipped_rows:
                 print_title(source, first, cells)
                 continue
-            sample = _sample(source, layout, [*map(unguarded, cells)] if guarded else cells, first)
+            sample = _sample(
+                source, layout, [*map(unescape_cell, cells)] if guarded else cells, first
+            )
             if guarded and re.match(r"'.*\d", sample.label) and sample.label in cells:
                 source.warn(
                     f"{source.place}, line {first}: {sample.label[:60]!r} keeps its apostrophe, "

@@ -1,22 +1,26 @@
 """Size buckets. An image's bucket depends on its own size alone."""
 
+from collections.abc import Callable
+
 import cv2
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from raytrain_ocr.config import ImageConfig
-from raytrain_ocr.data.images import Pixels
+from raytrain_ocr.data.images import Pixels, should_rotate
 
-Size = tuple[int, int]
+Size = tuple[int, int]  # (height, width)
+# Takes a label's class ids and its image's canvas. Returns why the label is too long for the model
+# on that canvas, or None if it fits.
+LengthCheck = Callable[[list[int], Size], str | None]
 
 
-def buckets_of(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) -> NDArray[np.int16]:
+def assign_buckets(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) -> NDArray[np.int16]:
     """Each image's index in `image.sizes`."""
     height, width = (np.maximum(np.asarray(side), 1) * image.scale for side in (heights, widths))
-    if image.turning_ratio:
-        tall = height >= image.turning_ratio * width
-        height, width = np.where(tall, width, height), np.where(tall, height, width)
+    rotated = should_rotate(heights, widths, image.rotation_ratio)
+    height, width = np.where(rotated, width, height), np.where(rotated, height, width)
     width = width * image.widen
     best, lowest = np.zeros(height.shape, np.int16), np.full(height.shape, np.inf)
     for index, (canvas_height, canvas_width) in enumerate(image.sizes):
@@ -37,7 +41,7 @@ def buckets_of(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) -> NDA
 
 def place(pixels: Pixels, canvas: Size, image: ImageConfig) -> tuple[Pixels, Size]:
     """The image in the top left of the canvas, and the height and width that it covers."""
-    if image.turning_ratio and pixels.shape[0] >= image.turning_ratio * pixels.shape[1]:
+    if should_rotate(pixels.shape[0], pixels.shape[1], image.rotation_ratio):
         pixels = np.rot90(pixels)
     height, width = extent = _extent(pixels.shape[0], pixels.shape[1] * image.widen, canvas, image)
     placed = np.zeros((*canvas, image.channels), np.uint8)

@@ -6,9 +6,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain_ocr.data.audit import LengthCheck
-from raytrain_ocr.data.images import Pixels
-from raytrain_ocr.data.loading.canvas import Size, place
+from raytrain_ocr.data.images import Pixels, should_rotate
+from raytrain_ocr.data.loading.canvas import LengthCheck, Size, place
 from raytrain_ocr.data.loading.store import ImageStore, LabelStore
 from raytrain_ocr.data.storage.dataset import Rows
 
@@ -28,10 +27,10 @@ class Joiner:
 
     def __post_init__(self) -> None:
         dataset = self.images.dataset
-        self._aspects = dataset.column("width") / np.maximum(dataset.column("height"), 1)
-        if tall := self.images.image.turning_ratio:
-            turned = (self._aspects * tall <= 1) & dataset.readable
-            self._aspects[turned] = 1 / self._aspects[turned]
+        heights, widths = dataset.column("height"), dataset.column("width")
+        self._aspects = widths / np.maximum(heights, 1)
+        rotated = should_rotate(heights, widths, self.images.image.rotation_ratio)
+        self._aspects[rotated] = 1 / self._aspects[rotated]
         self.rows = self.rows[np.argsort(self._aspects[self.rows], kind="stable")]
         self._ascending = self._aspects[self.rows]
 

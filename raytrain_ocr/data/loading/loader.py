@@ -111,15 +111,15 @@ def _copied(tensors: T, device: torch.device) -> T:
     """From pinned memory, on a stream of its own, so that the copy overlaps the step before."""
     if device.type != "cuda":
         return tensors
-    stream = stream_of(device, "copy")
+    stream = get_stream(device, "copy")
     with torch.cuda.device(device), torch.cuda.stream(stream):
         copies = tree_map(lambda t: t.pin_memory().to(device, non_blocking=True), tensors)
     stream.synchronize()  # Only this loader thread waits.
     for copy in tree_leaves(copies):  # Or its memory would be reused while the step still reads it.
-        copy.record_stream(stream_of(device, "step"))
+        copy.record_stream(get_stream(device, "step"))
     return copies
 
 
 @cache
-def stream_of(device: torch.device, purpose: Literal["copy", "step"]) -> torch.cuda.Stream:
+def get_stream(device: torch.device, purpose: Literal["copy", "step"]) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)

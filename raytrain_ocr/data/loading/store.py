@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.images import Pixels
 from raytrain_ocr.data.loading.batch import Images
-from raytrain_ocr.data.loading.canvas import buckets_of
+from raytrain_ocr.data.loading.canvas import assign_buckets
 from raytrain_ocr.data.loading.decoding import Decoder, decode_here
 from raytrain_ocr.data.storage.dataset import Dataset, Rows
 from raytrain_ocr.vocab import BLANK
@@ -21,7 +21,7 @@ class ImageStore:
 
     def __init__(self, dataset: Dataset, image: ImageConfig, cache_bytes: float = 0) -> None:
         self.dataset, self.image = dataset, image
-        self.buckets = buckets_of(dataset.column("height"), dataset.column("width"), image)
+        self.buckets = assign_buckets(dataset.column("height"), dataset.column("width"), image)
         canvas_bytes = np.prod(image.sizes, axis=1) * image.channels
         kept = np.cumsum(canvas_bytes[self.buckets]) <= cache_bytes
         self._slots = np.full(len(dataset), -1, np.int32)

@@ -38,7 +38,7 @@ class Dataset:
         return np.repeat(np.array([pack.weight for pack in self.packs], np.float32), self._sizes)
 
     def real(self) -> NDArray[np.bool_]:
-        return np.repeat([not pack.imitation for pack in self.packs], self._sizes)
+        return np.repeat([not pack.is_synthetic for pack in self.packs], self._sizes)
 
     def column(self, name: str) -> NDArray[Any]:
         return np.asarray(self._columns[name].to_numpy())

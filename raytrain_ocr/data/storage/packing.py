@@ -35,7 +35,7 @@ class Pack:
     source: str  # As the user knows it.
     folder: Location
     weight: float = 1.0
-    imitation: bool = False  # Rendered to add to real data, and so never held out.
+    is_synthetic: bool = False  # Rendered to add to real data, and so never held out.
     origins: tuple[tuple[str, str], ...] = ()  # As in its ORIGINS.
 
 
@@ -48,7 +48,7 @@ class SyntheticTextSpec(NamedTuple):
     packs: Sequence[Pack] = ()  # The real data whose labels are among the texts.
 
 
-UNLIKE_ANY = SyntheticTextSpec()
+EMPTY_SPEC = SyntheticTextSpec()
 
 
 def cached_pack(
@@ -56,16 +56,16 @@ def cached_pack(
     data: DataConfig,
     cache: Location,
     validation: bool = False,
-    like: SyntheticTextSpec = UNLIKE_ANY,
+    spec: SyntheticTextSpec = EMPTY_SPEC,
 ) -> Pack:
     """Packs into `cache`, unless the source is there already and none of its files has changed."""
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path), given.weight)
-    name, samples, state_now = _open(given, data, validation, like)
+    name, samples, state_now = _open(given, data, validation, spec)
     folder = cache / _hashed(f"{shards.FORMAT_VERSION} {state_now()}")
     origins = {_hashed(repr(Source.of(given, data))): folder.name}
     if name == SYNTHETIC:
-        origins = {source: state for pack in like.packs for source, state in pack.origins}
+        origins = {source: state for pack in spec.packs for source, state in pack.origins}
     if origins_of(folder) != origins:  # First, so that a pack that was cut off can go too.
         (folder / ORIGINS).write(json.dumps(origins).encode())
     if not (folder / shards.MANIFEST).exists() or _had_passing_faults(folder):
@@ -75,7 +75,7 @@ def cached_pack(
     return Pack(name, folder, given.weight, origins=tuple(origins.items()))
 
 
-def is_rendered(pack: Pack) -> bool:
+def is_synthetic_pack(pack: Pack) -> bool:
     """Whether it holds synthetic lines, such as those of `data synth`, going by a few of them."""
     images = shards.map_shards(pack.folder)["image"]
     rows = range(0, len(images), len(images) // 50 + 1)
@@ -111,13 +111,13 @@ def pack_into(
     folder: Location,
     keep_images: bool = True,
     validation: bool = False,
-    like: SyntheticTextSpec = UNLIKE_ANY,
+    spec: SyntheticTextSpec = EMPTY_SPEC,
 ) -> Pack:
     """Into a new folder, of which nothing is left if packing fails. Shards stay where they are."""
     given = SourceConfig.model_validate(source)
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path))
-    name, samples, _ = _open(given, data, validation, like)
+    name, samples, _ = _open(given, data, validation, spec)
     with new_folder(folder, shards.FILES):
         shards.write_shards(scan(samples, name, keep_images), folder, name)
     return Pack(name, folder)
@@ -132,7 +132,7 @@ def _is_packed(given: SourceConfig) -> bool:
 
 
 def _open(
-    given: SourceConfig, data: DataConfig, validation: bool, like: SyntheticTextSpec
+    given: SourceConfig, data: DataConfig, validation: bool, spec: SyntheticTextSpec
 ) -> tuple[str, Iterator[Sample], Callable[[], str]]:
     """A source's name, its samples, and a way to tell whether it has changed."""
     if given.path != SYNTHETIC:
@@ -142,7 +142,7 @@ def _open(
 
     count = data.synthetic_samples
     count = min(count, MAX_SYNTHETIC_VALIDATION) if validation else count
-    vocab, tokens, texts = like.vocab, like.dictionary, list(like.texts)
+    vocab, tokens, texts = spec.vocab, spec.dictionary, list(spec.texts)
     # Not the system's fonts: installing one must not change the data of a run that is under way.
     own = [file.name for p in data.synthetic_fonts if p != "system" for file in fonts.files_in(p)]
     style = (data.synthetic_style, data.synthetic_fonts, own, vocab.direction, data.space)

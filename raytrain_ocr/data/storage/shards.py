@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.format_version import check_format
 from raytrain_ocr.location import Location
 
 FORMAT_VERSION = 1
@@ -52,8 +53,7 @@ def write_shards(batches: Iterable[pa.RecordBatch], folder: Location, source: st
 
 def read_manifest(folder: Location) -> dict[str, Any]:
     manifest: dict[str, Any] = json.loads((folder / MANIFEST).read())
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{folder} was packed by a newer release. Upgrade raytrain-ocr.")
+    check_format(manifest, FORMAT_VERSION, folder)
     return manifest
 
 

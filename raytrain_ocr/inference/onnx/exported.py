@@ -12,11 +12,11 @@ import safetensors.torch
 import torch
 from numpy.typing import NDArray
 
-from raytrain_ocr.checkpoint import check_format
 from raytrain_ocr.config import ImageConfig, SvtrConfig
 from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.format_version import check_format
 from raytrain_ocr.location import Location
 from raytrain_ocr.models.ctc.decoding import read_logits
 from raytrain_ocr.models.ctc.language_model import LanguageModel

@@ -73,7 +73,7 @@ class Recording:
     def show_samples(self, outcome: Outcome, data: PackedData) -> None:
         best = outcome.checkpoints(self.run)["best_checkpoint"]
         if best and outcome.status != "interrupted":  # Whoever interrupts does not want to wait.
-            real = [pack for pack in data.train if not pack.imitation]  # Only those are held out.
+            real = [pack for pack in data.train if not pack.is_synthetic]  # Only these are split.
             train, val = ([str(pack.folder) for pack in packs] for packs in (real, data.val))
             self.journal.show_samples(self.key, best, train, val)
 
