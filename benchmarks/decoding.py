@@ -5,7 +5,7 @@ from peers import DEVICE, calls_per_second, pix2tex_vit
 
 from raytrain_ocr import load_config
 from raytrain_ocr.data.loading.batch import Images
-from raytrain_ocr.models import build_model
+from raytrain_ocr.models import build_decoder, build_model
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
 SIZE = (48, 288)
@@ -21,9 +21,10 @@ def compare(batch: int, tokens: int) -> str:
     pixels = torch.randint(0, 256, (batch, *SIZE, 1), dtype=torch.uint8)
     images = Images(pixels, torch.tensor([SIZE] * batch)).to(DEVICE)
     floats = ours.normalize(images).permute(0, 3, 1, 2)
+    decoder = build_decoder(ours)
 
-    assert {len(prediction.text) for prediction in ours.read(images)} == {tokens}
-    own = batch * calls_per_second(lambda: ours.read(images), seconds=4, warm_up=1)
+    assert {len(prediction.text) for prediction in decoder(ours.infer(images))} == {tokens}
+    own = batch * calls_per_second(lambda: decoder(ours.infer(images)), seconds=4, warm_up=1)
     peer = batch * calls_per_second(lambda: theirs.generate(floats), seconds=4, warm_up=1)
     return f"| {batch} | {tokens} | {peer:.2f} | {own:.2f} | {own / peer:.1f} |"
 

@@ -13,6 +13,7 @@ from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint, step_folder
 from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.location import Location
+from raytrain_ocr.models import build_decoder
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.loop import fit
 from raytrain_ocr.training.plan import make_plan
@@ -109,6 +110,11 @@ def set_up_here(config):
 
 def weights_at(config, step):
     return Checkpoint.open(step_folder(folder_of(config), step)).tensors(WEIGHTS)
+
+
+def predict(model, images):
+    """Decodes without n-grams or a lexicon."""
+    return build_decoder(model)(model.infer(images))
 
 
 def random_images(count, size, channels=1, seed=0):

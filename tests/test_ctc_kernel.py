@@ -16,10 +16,10 @@ def compare_with_pytorch_in_float64():
 
     from raytrain_ocr.data.loading.batch import Labels
     from raytrain_ocr.models.ctc.lattice_kernel import lattice_losses
-    from raytrain_ocr.models.ctc.loss import kernel_fault
+    from raytrain_ocr.models.ctc.loss import kernel_error
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    assert [kernel_fault(device, dtype) for dtype in (torch.float32, torch.float16)] == [None] * 2
+    assert [kernel_error(device, dtype) for dtype in (torch.float32, torch.float16)] == [None] * 2
     just_fit = [[1] * 9 + [2], [1, 2] * 9]
     labels = Labels.of([[], [4], [2, 2, 3, 2], *just_fit, [1] * 10], [True] * 6).to(device)
     torch.manual_seed(0)

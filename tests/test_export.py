@@ -10,13 +10,14 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support import SMALL_SVTR, SMALL_VIT, draw, random_images, write_lines
+from support import SMALL_SVTR, SMALL_VIT, draw, predict, random_images, write_lines
 
 from raytrain_ocr import InputError, Reader, RunError, load_config
 from raytrain_ocr.inference.onnx import export as exporting
 from raytrain_ocr.inference.onnx.exported import Exported
 from raytrain_ocr.location import Location
 from raytrain_ocr.models import build_model
+from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
 ROOT = Path(__file__).parent.parent
@@ -50,7 +51,7 @@ def test_an_export_redacts_the_ngrams_of_an_earlier_checkpoint(tmp_path, caplog)
     run = ROOT / "tests/stored/v2/runs/svtr"
     exporting.export(run, tmp_path / "model.onnx")
     before, after = Reader(run), Reader(tmp_path / "model.onnx")
-    assert (before.model.language.guarded, after.model.language.guarded) == (False, True)
+    assert (before.language.guarded, after.language.guarded) == (False, True)
     assert "leaves those out" in caplog.text
     assert after.evaluate(run.parent.parent / "shards")["accuracy"] == 1
 
@@ -90,19 +91,20 @@ def test_every_kind_of_layer_exports_for_any_size(kind):
         weight += torch.randn_like(weight) * (0.2 if weight.numel() < 5000 else 0.005)
     if "beam" in kind:
         model.decoder.classifier.bias[BLANK] -= 3  # Texts long enough for hypotheses to swap.
-    exported = Exported(exporting.to_onnx(model), Location.of("model.onnx"))
+    exported = Exported(exporting.to_onnx(model, LanguageModel()), Location.of("model.onnx"))
+    decoder = exported.build_decoder(exported.language)
     for batch, size in [(1, (16, 20)), (5, (24, 52)), (2, (32, 236))]:
         images = random_images(batch, size)
         images.extents[-1, 1] //= 2
         assert exporting.difference(model, exported, images) < 1e-4
-        wanted = [found.text for found in model.read(images)]
-        assert [found.text for found in exported.read(images)] == wanted
+        wanted = [found.text for found in predict(model, images)]
+        assert [found.text for found in decoder(exported.infer(images))] == wanted
         assert any(wanted)
 
 
 @pytest.mark.parametrize("family", ["svtr", "vit"])
 def test_a_graph_that_differs_is_not_written(files, family, tmp_path, monkeypatch):
-    def of_other_weights(model):
+    def of_other_weights(model, language):
         for name, weight in model.state_dict().items():
             weight *= 0.9 if name.endswith("classifier.weight") else 1
         return files[family].read_bytes()
@@ -116,7 +118,7 @@ def test_a_graph_that_differs_is_not_written(files, family, tmp_path, monkeypatc
 
 
 def test_a_file_is_replaced_only_on_request(files, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "to_onnx", lambda model: files["svtr"].read_bytes())
+    monkeypatch.setattr(exporting, "to_onnx", lambda *_: files["svtr"].read_bytes())
     out = tmp_path / "model.onnx"
     out.write_bytes(EARLIER.read_bytes())
     command = [sys.executable, "-m", "raytrain_ocr", "export", RUNS / "svtr", out]
@@ -165,6 +167,6 @@ def test_a_lexicon_and_ngrams_given_after_training_travel_in_the_file(tmp_path):
     (tmp_path / "words.txt").unlink()
     steered, plain = (Reader(tmp_path / "model.onnx", [f"model.beam={n}"]) for n in ("auto", 1))
     assert [reader.read([draw("abc")])[0].text for reader in (steered, plain)] == ["abb", "abc"]
-    assert steered.model.vocab.encode("abc") in steered.model.language.ngrams.grams.tolist()
+    assert steered.model.vocab.encode("abc") in steered.language.ngrams.grams.tolist()
     with pytest.raises(InputError, match=r"need both model\.ngram"):
         Reader(RUNS / "svtr", [corpus])

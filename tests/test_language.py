@@ -14,7 +14,7 @@ from support import SMALL_SVTR
 from raytrain_ocr import InputError, load_config
 from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.models.ctc import risk
-from raytrain_ocr.models.ctc.decoding import PLAUSIBLE, POSSIBLE, n_best, read_logits
+from raytrain_ocr.models.ctc.decoding import PLAUSIBLE, POSSIBLE, CtcDecoder, n_best
 from raytrain_ocr.models.ctc.language_model import LanguageModel, Lexicon, Ngrams
 from raytrain_ocr.models.ctc.prefix_search import ngram_probabilities
 from raytrain_ocr.vocab import BLANK, Vocabulary
@@ -54,7 +54,7 @@ def read(frames, ngrams=None, lexicon=None, vocab=VOCAB, **settings):
     rows = [[frame.get(token, 1e-12) for token in ("_", *vocab.tokens)] for frame in frames]
     stored = LanguageModel.stored(LanguageModel(ngrams, lexicon).tensors(), vocab)
     config = load_config({"model": SMALL_SVTR | settings}).model
-    return read_logits(torch.tensor([rows]).log(), config, vocab, stored)[0]
+    return CtcDecoder(config, vocab, stored)((torch.tensor([rows]).log(),))[0]
 
 
 @pytest.mark.parametrize("seed", range(5))

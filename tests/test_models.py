@@ -4,7 +4,7 @@ from functools import partialmethod
 
 import pytest
 import torch
-from support import SMALL_SVTR, SMALL_VIT, draw, encoded, random_images
+from support import SMALL_SVTR, SMALL_VIT, draw, encoded, predict, random_images
 
 from raytrain_ocr import load_config
 from raytrain_ocr.config.presets import PRESETS
@@ -78,7 +78,7 @@ def test_every_model_can_overfit_one_batch(name):
         if learned:
             break
     with torch.no_grad():
-        assert [prediction.text for prediction in model.eval().read(images)] == texts
+        assert [prediction.text for prediction in predict(model.eval(), images)] == texts
 
 
 @pytest.mark.parametrize(("width", "reach"), [(5, 2), (25, 2), (40, 2), (43, 5), (57, 9)])
@@ -146,7 +146,7 @@ def test_cached_decoding_gives_the_tokens_of_uncached_decoding():
         ):
             ids.append(token)
         expected.append(model.vocab.decode(ids))
-    assert [prediction.text for prediction in model.read(images)] == expected
+    assert [prediction.text for prediction in predict(model, images)] == expected
     assert min(map(len, expected)) < 8 and max(map(len, expected)) > 32
 
 
@@ -155,7 +155,7 @@ def test_a_wide_beam_finds_the_likeliest_text():
     model.decoder.classifier.bias[BLANK] -= 2
     texts = [list(ids) for n in range(4) for ids in itertools.product((1, 2, 3), repeat=n)]
     features = zip(*(part[:, None] for part in model.encode(images)), strict=True)
-    for one, read in zip(features, model.read(images), strict=True):
+    for one, read in zip(features, predict(model, images), strict=True):
 
         def probability(ids, one=one):
             targets = [*ids, BLANK][:3]
@@ -170,10 +170,10 @@ def test_a_wide_beam_finds_the_likeliest_text():
 def test_a_formula_reads_the_same_alone_and_whatever_its_padding_holds(beam):
     model, images = untrained_vit(beam=beam, stem=[]), random_images(8, (16, 64))
     images.extents[:, 1] = torch.arange(4, 36, 4)
-    together = model.read(images)
+    together = predict(model, images)
     for row, expected in enumerate(together):
         narrower = Images((images.pixels * images.mask())[[row], :, :32], images.extents[[row]])
-        (alone,) = model.read(narrower)
+        (alone,) = predict(model, narrower)
         assert alone.text == expected.text
         assert alone.confidence == pytest.approx(expected.confidence, rel=1e-3)
     assert len({prediction.text for prediction in together}) > 1
@@ -184,7 +184,7 @@ def test_a_formula_reads_the_same_alone_and_whatever_its_padding_holds(beam):
 def test_decoding_a_diverged_model_is_bounded(beam, bias, length):
     model = untrained_vit(beam=beam)
     model.decoder.classifier.bias[BLANK] = bias
-    assert [len(read.text) for read in model.read(random_images(2, (16, 32)))] == [length] * 2
+    assert [len(read.text) for read in predict(model, random_images(2, (16, 32)))] == [length] * 2
 
 
 def test_muon_updates_weights_of_one_shape_as_it_would_each_alone():

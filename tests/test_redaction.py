@@ -10,7 +10,7 @@ import torch
 from support import SMALL_SVTR, packed, small_config, write_lines
 
 from raytrain_ocr import load_config
-from raytrain_ocr.models.ctc.decoding import read_logits
+from raytrain_ocr.models.ctc.decoding import CtcDecoder
 from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.vocab import Vocabulary
@@ -142,7 +142,9 @@ def noisy_logits(vocab):
 @pytest.mark.parametrize("words", [[], [*WORDS, "1.00", "12.00", "21.00"]], ids=["free", "lexicon"])
 def test_earlier_ngrams_read_as_they_did(earlier, words):
     language, vocab, about = earlier
-    found = read_logits(noisy_logits(vocab), CONFIG, vocab, language.fit(CONFIG, [], words, vocab))
+    found = CtcDecoder(CONFIG, vocab, language.fit(CONFIG, [], words, vocab))(
+        (noisy_logits(vocab),)
+    )
     assert [text for text, _ in found] == about["lexicon" if words else "free"]
 
 

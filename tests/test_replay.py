@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import SMALL_SVTR, SMALL_VIT, packed, random_images, set_up_here, small_config
+from support import SMALL_SVTR, SMALL_VIT, packed, predict, random_images, set_up_here, small_config
 from test_models import untrained_vit
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -212,7 +212,7 @@ def test_a_cuda_graph_follows_the_plain_step(tmp_path, lines, model):
             results.append(setup.update(batch, number, 1e-4 * number)[0])
             if number == 20:  # Decoding records graphs of its own, and deletes them.
                 with torch.no_grad():
-                    setup.step.model.eval().read(batch.parts[0].images)
+                    predict(setup.step.model.eval(), batch.parts[0].images)
                 torch.cuda.empty_cache()
         assert setup.notes == []
         return torch.stack(results)

@@ -37,7 +37,7 @@ def test_a_stored_run_reads_its_stored_shards_and_resumes(tmp_path, monkeypatch,
 def test_a_stored_export_reads_with_its_ngrams_and_lexicon(version, more):
     reader = Reader(STORED / version / "svtr.onnx")
     assert reader.evaluate(STORED / version / "shards")["accuracy"] == 1
-    assert reader.model.language.tensors().keys() == {"grams", "shares", "lexicon", *more}
+    assert reader.language.tensors().keys() == {"grams", "shares", "lexicon", *more}
 
 
 def test_a_stored_trial_opens():

@@ -12,6 +12,7 @@ from support import (
     encoded,
     fitting,
     folder_of,
+    predict,
     random_images,
     set_up_here,
     small_config,
@@ -76,9 +77,9 @@ def test_guidance_trains_the_encoder_and_takes_no_part_in_reading(tmp_path, line
     torch.testing.assert_close(model.guidance(grid, padded), losses)
     losses.sum().backward()
     assert model.encoder.stem[0][0].weight.grad.abs().sum() > 0
-    before = model.eval().read(images)
+    before = predict(model.eval(), images)
     model.guidance = None
-    assert model.read(images) == before
+    assert predict(model, images) == before
 
 
 def test_a_joined_image_shows_its_joined_label(tmp_path):

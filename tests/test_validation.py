@@ -11,8 +11,8 @@ from raytrain_ocr import Reader
 from raytrain_ocr.checkpoint import LANGUAGE, Checkpoint, saved_steps, step_folder
 from raytrain_ocr.config import with_values
 from raytrain_ocr.config.schema import TuneConfig
+from raytrain_ocr.models.ctc.decoding import CtcDecoder
 from raytrain_ocr.models.recognizer import Prediction
-from raytrain_ocr.models.svtr import model as svtr
 from raytrain_ocr.training import validation
 from raytrain_ocr.training.step import Step
 
@@ -129,10 +129,10 @@ def test_a_resumed_trial_keeps_a_peak_between_its_rungs(config, monkeypatch):
 def read_as(monkeypatch, text):
     """Every line is read as `text(whether there are n-grams)`."""
 
-    def reading(logits, config, vocab, language):
-        return [Prediction(text(bool(language.ngrams)), 1)] * len(logits)
+    def reading(decoder, outputs):
+        return [Prediction(text(bool(decoder.language.ngrams)), 1)] * len(outputs[0])
 
-    monkeypatch.setattr(svtr, "read_logits", reading)
+    monkeypatch.setattr(CtcDecoder, "__call__", reading)
 
 
 BETTER, WORSE = "a", "#" * 9

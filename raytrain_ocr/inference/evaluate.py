@@ -13,8 +13,7 @@ from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.storage.dataset import Rows
 from raytrain_ocr.inference.onnx.exported import Exported
 from raytrain_ocr.metrics import Tally
-from raytrain_ocr.models.recognizer import Prediction, Recognizer
-from raytrain_ocr.models.svtr.model import Svtr
+from raytrain_ocr.models.recognizer import Prediction, Recognizer, TextDecoder
 
 SMALLEST_BATCH, LARGEST_BATCH = 64, 1024
 # A GPU of 16 GiB takes the smallest batch of the widest lines, and more of narrower ones.
@@ -37,6 +36,7 @@ def batch_size(model: Recognizer | Exported, canvas: Size, pixels: int) -> int:
 @torch.no_grad()
 def evaluate(
     model: Recognizer | Exported,
+    decoders: Sequence[TextDecoder],
     store: ImageStore,
     rows: Rows,
     rank: int = 0,
@@ -44,16 +44,14 @@ def evaluate(
     fold: Callable[[str], str] = str,
     record: Callable[[int, Prediction | None], None] = lambda row, prediction: None,
     pixels: int | None = None,
-    without_ngrams: Tally | None = None,
-) -> Tally:
+) -> list[Tally]:
     """One rank's share of the counts. The batches are the same on any number of ranks.
 
     Texts are compared as `fold` leaves them. `record` is told what was read in each row.
     `pixels` is `batch_pixels`, and by default that of the model's device.
-    `without_ngrams` receives the counts that an SVTR would have if it had no n-grams.
+    Each decoder gets a tally of its own, from the same forward pass.
     """
-    tally, dataset = Tally(), store.dataset
-    tallies = [tally] if without_ngrams is None else [tally, without_ngrams]
+    tallies, dataset = [Tally() for _ in decoders], store.dataset
 
     def score(some: Rows, *readings: Sequence[Prediction | None]) -> None:
         for into, predictions in zip(tallies, readings, strict=True):
@@ -72,13 +70,13 @@ def evaluate(
     for bucket, batch in batches[rank::ranks]:
         images = store.gather(batch).to(model.device)
         if isinstance(model, Exported):  # It has no loss.
-            score(batch, model.read(images))
+            outputs = model.infer(images)
+            score(batch, *(decoder(outputs) for decoder in decoders))
             continue
         features = model.encode(images)
-        if without_ngrams is not None and isinstance(model, Svtr):
-            score(batch, *model.decode_both_ways(features))
-        else:
-            score(batch, model.decode(features))
+        outputs = model.outputs(features)
+        score(batch, *(decoder(outputs) for decoder in decoders))
+        del outputs  # The logits of a large alphabet take much memory.
         if len(batch) > 1:
             truths = [dataset.value("label", row) for row in batch]
             labels = _writable_labels(model, truths, model.image.sizes[bucket])
@@ -88,7 +86,7 @@ def evaluate(
             total, other, units = loss.total.item(), shuffled.total.item(), loss.num_targets.item()
             for into in tallies:
                 into.add(loss=total, shuffled_loss=other, loss_count=units)
-    return tally
+    return tallies
 
 
 def _batches(

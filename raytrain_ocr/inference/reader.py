@@ -31,7 +31,7 @@ from raytrain_ocr.inference.report import REPORT, report_page
 from raytrain_ocr.inference.unlike_lines import describe_misfit
 from raytrain_ocr.location import Location
 from raytrain_ocr.metrics import PROTOCOLS
-from raytrain_ocr.models import build_model
+from raytrain_ocr.models import build_decoder, build_model
 from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.recognizer import Prediction, Recognizer
 from raytrain_ocr.outputs import check_file
@@ -70,17 +70,24 @@ class Reader:
     """`Reader("runs/receipts").read(["line.png"])` gives a text and confidence for each image."""
 
     def __init__(self, checkpoint: str | os.PathLike[str], overrides: Iterable[str] = ()) -> None:
+        self.model: Recognizer | Exported
         file = Location.of(checkpoint)
         if is_exported(checkpoint) and not file.is_folder():
             self.checkpoint = str(file)
             self.config, self.model = _exported(file, overrides)
+            stored = self.model.language
         else:
             found = Checkpoint.find(checkpoint)
             self.checkpoint = str(found.folder)
             self.config, self.model = _trained(found, overrides)
+            tensors = found.tensors(LANGUAGE) if LANGUAGE in found.checksums else {}
+            stored = LanguageModel.stored(tensors, found.vocab)
         texts, words = read_corpus(self.config.data), read_lexicon(self.config.data)
-        language = self.model.language.fit(self.config.model, texts, words, self.model.vocab)
-        self.model.language = language
+        self.language = stored.fit(self.config.model, texts, words, self.model.vocab)
+        if isinstance(self.model, Exported):
+            self.decoder = self.model.build_decoder(self.language)
+        else:
+            self.decoder = build_decoder(self.model, self.language)
 
     def read(self, images: Iterable[ImageLike], watch: Watch | None = None) -> list[Prediction]:
         """Files, their bytes, Pillow images, or uint8 arrays in grey, RGB or RGBA; in order."""
@@ -97,7 +104,8 @@ class Reader:
         total, readings, done = length_hint(images), list[Reading](), 0
         for batch in self._batches(self._decoded(images, readings, raises)):
             with torch.no_grad():
-                read = self.model.read(stack(list(batch.values())).to(self.model.device))
+                stacked_images = stack(list(batch.values())).to(self.model.device)
+                read = self.decoder(self.model.infer(stacked_images))
             for index, found in zip(batch, read, strict=True):
                 readings[index] = Reading(*found, warning=readings[index].warning)
             done += len(batch)
@@ -134,7 +142,8 @@ class Reader:
                     watch(next(done), len(dataset))
 
             store, rows = ImageStore(dataset, self.model.image), np.arange(len(dataset))
-            rates = evaluate(self.model, store, rows, fold=fold, record=record).rates()
+            (tally,) = evaluate(self.model, [self.decoder], store, rows, fold=fold, record=record)
+            rates = tally.rates()
             if report is not None:
                 page = report_page(findings, rates, self.checkpoint, os.fspath(data), protocol)
                 Location.of(report).write(page.encode(errors="replace"))
@@ -185,7 +194,7 @@ def first_few(messages: list[str]) -> str:
     return "\n".join(messages[:MESSAGES_SHOWN] + rest)
 
 
-def _trained(found: Checkpoint, overrides: Iterable[str]) -> tuple[Config, Recognizer | Exported]:
+def _trained(found: Checkpoint, overrides: Iterable[str]) -> tuple[Config, Recognizer]:
     stored = with_values(found.config, _OF_THE_TRAINING_FILES | {"cluster.device": "auto"})
     config = _changed(stored, overrides, _SETTINGS, "training")
     if config.cluster.device == "gpu" and not torch.cuda.is_available():
@@ -193,12 +202,10 @@ def _trained(found: Checkpoint, overrides: Iterable[str]) -> tuple[Config, Recog
     on_gpu = config.cluster.device != "cpu" and torch.cuda.is_available()
     model = build_model(config.model, found.vocab).eval()
     model.load_state_dict(found.tensors(WEIGHTS))
-    if LANGUAGE in found.checksums:
-        model.language = LanguageModel.stored(found.tensors(LANGUAGE), found.vocab)
     return config, model.to("cuda" if on_gpu else "cpu")
 
 
-def _exported(file: Location, overrides: Iterable[str]) -> tuple[Config, Recognizer | Exported]:
+def _exported(file: Location, overrides: Iterable[str]) -> tuple[Config, Exported]:
     model = Exported.open(file)
     stored = with_values(model.config, {"cluster.device": "cpu"})
     in_the_graph = set() if isinstance(stored.model, SvtrConfig) else {"model.beam"}

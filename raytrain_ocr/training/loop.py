@@ -80,7 +80,8 @@ def _train(
     val, trial = (plan.material.val, plan.material.val_rows), later_trials is not None
     saver = Saver(run, progress)
     amend = saver.amend if group.rank == 0 else lambda *_: None
-    validator = Validator(step, *val, progress, trained_between, trial, had_ngrams, amend)
+    counted = plan.material.examination.language
+    validator = Validator(step, *val, progress, trained_between, trial, counted, had_ngrams, amend)
     # A run is judged at its end, and a trial also wherever it may be pruned.
     judged_at = [100, *(config.tune.rungs() if trial else ())]
     health, saved_at = Health(scales_loss=step.precision == "fp16"), time.monotonic()
@@ -94,7 +95,6 @@ def _train(
             with window.waiting_for_data():
                 batch = next(batches)
             lr = learning_rate(config.optim, done - 1, steps)
-            plan.model.refining = done > steps * (1 - config.train.refine)
             result = setup.update(batch, done - 1, lr)
             window.add(result, batch.samples, plan.model.uniform_loss(batch.canvas))
             yield from saver.collect()

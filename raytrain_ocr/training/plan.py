@@ -45,7 +45,7 @@ def make_plan(
     model = build_model(config.model, data.vocab)
     material = material_for(model, config, data, known)
     examination, images = material.examination, material.train
-    model.language, found = examination.language, examination.audit
+    found = examination.audit
     if not resuming:  # A run that has begun has the same data, which it was allowed to use.
         counts = examination.own_samples, examination.own_usable
         check_left_out(found, *counts, config.data.max_unreadable)

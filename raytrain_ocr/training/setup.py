@@ -1,5 +1,6 @@
 """Puts a plan on one rank's device, from the newest checkpoint if there is one."""
 
+import math
 import socket
 from dataclasses import dataclass, replace
 
@@ -60,7 +61,14 @@ def set_up(
         micro = min(group.gather(fits))
     loader = plan.loader(micro, group)
 
-    step = Step(model, config.model_copy(update={"model": plan.config.model}), precision, group)
+    refine_after = plan.steps * (1 - config.train.refine) if config.train.refine else math.inf
+    step = Step(
+        model,
+        config.model_copy(update={"model": plan.config.model}),
+        precision,
+        group,
+        refine_after,
+    )
     if resumed:
         step.load_state(resumed.tensors(OPTIMIZER))
     settings = {

@@ -1,6 +1,7 @@
 """One update. Loss, gradient norm and the decision to skip all stay on the device."""
 
 import gc
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -24,8 +25,15 @@ LOSS_SCALE_PATIENCE = 1000
 
 class Step:
     def __init__(
-        self, model: Recognizer, config: Config, precision: str, group: DistributedContext
+        self,
+        model: Recognizer,
+        config: Config,
+        precision: str,
+        group: DistributedContext,
+        refine_after: float = math.inf,
     ) -> None:
+        self.refine_after = refine_after  # The number of steps before the stage of `train.refine`.
+        self.use_ctc_kernels = False  # AcceleratedStep turns them on after it has checked them.
         self.model, self.config, self.precision, self.group = model, config, precision, group
         self.lr = torch.tensor(config.optim.lr, device=group.device)
         self.optimizer = build_optimizer(model, config.optim, self.lr)
@@ -43,7 +51,11 @@ class Step:
     def __call__(self, batch: Batch, step: int, lr: float) -> Tensor:
         """Returns the loss, the gradient's norm, and 1 if the update was skipped."""
         self.prepare(step, lr)
-        return self.compute(batch.parts)
+        return self.compute(batch.parts, self.refines(step))
+
+    def refines(self, step: int) -> bool:
+        """Returns whether this step, counted from 0, uses the loss of `train.refine`."""
+        return step + 1 > self.refine_after
 
     def wrap_ddp(self) -> None:
         """Done again after a backward pass has broken off, which leaves a reduction half made."""
@@ -64,12 +76,12 @@ class Step:
         seed_device(int(seed.generate_state(1)[0]), self.group.device)
         self.lr.fill_(lr)
 
-    def compute(self, parts: list[MicroBatch]) -> Tensor:
+    def compute(self, parts: list[MicroBatch], refine: bool = False) -> Tensor:
         """The device's part. It is the same work at every step, and so can be recorded."""
         statistics = self._flat_statistics()
         # Any constant that keeps fp16 in range would do here: the exact divisor follows.
         factor = self.loss_scale / self.config.train.batch_size
-        total, units, broken_statistics = self.group.sum(self._backward(parts, factor))
+        total, units, broken_statistics = self.group.sum(self._backward(parts, factor, refine))
         loss, divisor = total / units, factor * units / self.group.size
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
         norm = nn.utils.get_total_norm(gradients, foreach=True) / divisor
@@ -114,7 +126,7 @@ class Step:
         for norm in self._norms:
             norm.training = not self.config.train.freeze_batch_norm
 
-    def _backward(self, parts: list[MicroBatch], factor: Tensor) -> Tensor:
+    def _backward(self, parts: list[MicroBatch], factor: Tensor, refine: bool) -> Tensor:
         sums = torch.zeros(2, device=self.group.device)
         for index, part in enumerate(parts, start=1):
             images = augment(part.images, part.draws, self.config.data.augment)
@@ -123,7 +135,9 @@ class Step:
             local = self.parallel is not None and index < len(parts)
             with self.parallel.no_sync() if self.parallel and local else nullcontext():
                 with autocast(self.precision, self.group.device):
-                    loss = (self.parallel or self.model)(images, part.labels)
+                    loss = (self.parallel or self.model)(
+                        images, part.labels, refine=refine, use_kernels=self.use_ctc_kernels
+                    )
                 self.lap("forward")
                 (loss.total * factor).backward()
                 self.lap("backward")

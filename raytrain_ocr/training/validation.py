@@ -15,6 +15,7 @@ from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.storage.dataset import Rows
 from raytrain_ocr.inference.evaluate import batch_pixels, evaluate
 from raytrain_ocr.metrics import Tally, error_of
+from raytrain_ocr.models import build_decoder
 from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.training.hardware import autocast
 from raytrain_ocr.training.step import Step
@@ -53,16 +54,20 @@ class Validator:
         progress: Progress,
         trained_between: int | None,
         trial: bool,
+        counted: LanguageModel,
         had_ngrams: bool,
         amend: Callable[[int, LanguageModel], None],
     ) -> None:
         """
         Args:
             trained_between: The samples between two validations. None makes all of them full.
+            counted: The n-grams and the lexicon of the training data.
             had_ngrams: Whether the checkpoint that the run resumes from has n-grams.
             amend: Gives a step's saved checkpoint the language that its full validation chose.
         """
-        counted, self._amend = step.model.language, amend
+        self._counted, self._amend = counted, amend
+        languages = [counted, counted.without_ngrams] if counted.ngrams else [counted]
+        self._decoders = [build_decoder(step.model, language) for language in languages]
         # What the latest validation chose for its checkpoint, and the scores that it chose by.
         self.language = counted if had_ngrams else counted.without_ngrams
         self._comparison = ""
@@ -152,27 +157,26 @@ class Validator:
         Full ones are in fp32 and uncompiled, so that they are the ones that `eval` gives.
         """
         step, group, metric = self._step, self._step.group, self._metric
-        counted = step.model.language
-        without_ngrams = Tally() if counted.ngrams else None
+        counted = self._counted
         rows = self._sample if quick and self._sample is not None else self._rows
         with (
             autocast(step.precision if quick else "fp32", group.device),
             torch.compiler.set_stance("force_eager"),
             _without_cudnn_tuning(),
         ):
-            share = evaluate(
+            share, *without_ngrams = evaluate(
                 step.model,
+                self._decoders,
                 self._images,
                 rows,
                 group.rank,
                 group.size,
                 pixels=self._batch_pixels,
-                without_ngrams=without_ngrams,
             )
         scores = self._summed(share)
-        if without_ngrams is None:
+        if not without_ngrams:
             return scores
-        plain = self._summed(without_ngrams)
+        plain = self._summed(*without_ngrams)
         gains = error_of(scores, metric) < error_of(plain, metric)
         self.language = counted if gains else counted.without_ngrams
         self._comparison = (

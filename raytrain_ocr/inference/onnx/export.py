@@ -25,6 +25,7 @@ from raytrain_ocr.inference.onnx.exported import (
 )
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.location import Location
+from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.svtr.model import Svtr
 from raytrain_ocr.models.vit.model import Vit
 from raytrain_ocr.outputs import FileKind, check_file
@@ -58,15 +59,14 @@ def export(
     if not all(weight.isfinite().all() for weight in model.state_dict().values()):
         raise InputError(f"{checkpoint} has weights that are not finite. Export an earlier one.")
 
-    if (language := model.language.for_export(model.vocab)) is not model.language:
-        model.language = language
+    if (language := reader.language.for_export(model.vocab)) is not reader.language:
         log.warning(
             f"{checkpoint} is from an earlier release, whose n-grams hold numbers and codes from "
             "the labels. The export leaves those out, so a few lines may read differently."
         )
 
     log.info(f"Tracing {model.config.name}.")
-    content = to_onnx(model)
+    content = to_onnx(model, language)
     exported, probes = Exported(content, file), list(_probes(model.image))
     largest = float(np.max([difference(model, exported, images) for images in probes]))
     if not largest <= TOLERANCE:
@@ -84,7 +84,7 @@ def export(
     }
 
 
-def to_onnx(model: Svtr | Vit) -> bytes:
+def to_onnx(model: Svtr | Vit, language: LanguageModel) -> bytes:
     # Only now, since these import the extra.
     from raytrain_ocr.inference.onnx.graph_svtr import svtr_graph
     from raytrain_ocr.inference.onnx.graph_vit import vit_graph
@@ -94,7 +94,7 @@ def to_onnx(model: Svtr | Vit) -> bytes:
         "format_version": FORMAT_VERSION,
         "tokens": model.vocab.tokens,
         "model": model.config.model_dump(mode="json"),
-        "language": base64.b64encode(safetensors.torch.save(model.language.tensors())).decode(),
+        "language": base64.b64encode(safetensors.torch.save(language.tensors())).decode(),
     }
     graph.metadata_props.add(key=METADATA, value=json.dumps(about))
     return bytes(graph.SerializeToString())
@@ -104,7 +104,7 @@ def to_onnx(model: Svtr | Vit) -> bytes:
 def difference(model: Svtr | Vit, exported: Exported, images: Images) -> float:
     """Compares numbers and not texts, which rounding may part wherever two tokens tie."""
     features = model.encode(images)
-    outputs = [torch.from_numpy(output) for output in exported.run(images)]
+    outputs = exported.infer(images)
     if isinstance(model, Svtr):
         wanted, (got,) = model.classifier(features[0]), outputs
         if wanted.shape != got.shape:

@@ -5,12 +5,10 @@ import json
 import os
 from importlib.util import find_spec
 from itertools import takewhile
-from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
-from numpy.typing import NDArray
 
 from raytrain_ocr.config import ImageConfig, SvtrConfig
 from raytrain_ocr.config.stored import stored_config
@@ -18,9 +16,9 @@ from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.format_version import check_format
 from raytrain_ocr.location import Location
-from raytrain_ocr.models.ctc.decoding import read_logits
+from raytrain_ocr.models.ctc.decoding import CtcDecoder
 from raytrain_ocr.models.ctc.language_model import LanguageModel
-from raytrain_ocr.models.recognizer import Prediction
+from raytrain_ocr.models.recognizer import Outputs, Prediction, TextDecoder
 from raytrain_ocr.vocab import BLANK
 
 FORMAT_VERSION = 2
@@ -67,22 +65,29 @@ class Exported:
             raise InputError(f"There is no file {file}. `raytrain-ocr export` writes one.")
         return cls(file.read(), file)
 
-    def run(self, images: Images) -> list[NDArray[Any]]:
-        inputs = {name: tensor.numpy() for name, tensor in images._asdict().items()}
-        return list(self.session.run(None, inputs))
+    def infer(self, images: Images) -> Outputs:
+        """Runs the graph on images of (batch, height, width, channels).
 
-    def read(self, images: Images) -> list[Prediction]:
+        Returns:
+            For an SVTR, the logits, (batch, frames, classes). For a ViT, the tokens,
+            (batch, steps), and the log-probability of each text, (batch,).
+        """
+        inputs = {name: tensor.numpy() for name, tensor in images._asdict().items()}
+        return tuple(torch.from_numpy(output) for output in self.session.run(None, inputs))
+
+    def build_decoder(self, language: LanguageModel) -> TextDecoder:
+        """Builds the decoder that turns the outputs of `infer` into text."""
         if isinstance(self.config.model, SvtrConfig):
-            (logits,) = self.run(images)
-            return read_logits(
-                torch.from_numpy(logits), self.config.model, self.vocab, self.language
-            )
-        tokens, log_probabilities = self.run(images)
+            return CtcDecoder(self.config.model, self.vocab, language)
+        return self._decode_tokens
+
+    def _decode_tokens(self, outputs: Outputs) -> list[Prediction]:
+        """Converts a ViT's tokens to text. The beam search has already run inside the graph."""
+        tokens, log_probabilities = outputs
+        confidences = np.exp(log_probabilities.numpy()).tolist()
         return [
             Prediction(self.vocab.decode(takewhile(lambda index: index != BLANK, ids)), confidence)
-            for ids, confidence in zip(
-                tokens.tolist(), np.exp(log_probabilities).tolist(), strict=True
-            )
+            for ids, confidence in zip(tokens.tolist(), confidences, strict=True)
         ]
 
 

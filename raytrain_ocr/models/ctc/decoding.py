@@ -1,5 +1,6 @@
 """Decodes CTC: by its best path, or by a prefix beam search that a language may steer."""
 
+from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from raytrain_ocr.config import SvtrConfig
 from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.models.ctc.language_model import Ids, LanguageModel
 from raytrain_ocr.models.ctc.loss import ctc_losses
-from raytrain_ocr.models.recognizer import Prediction
+from raytrain_ocr.models.recognizer import Outputs, Prediction
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
 AUTO_WIDTH = 8
@@ -35,47 +36,72 @@ class Reading(NamedTuple):
     probability: float  # By the image alone.
 
 
-def read_logits(
-    logits: Tensor, config: SvtrConfig, vocab: Vocabulary, language: LanguageModel
-) -> list[Prediction]:
-    """From logits of (batch, frames, classes)."""
-    # Only indices and a few numbers a frame leave the device, however many classes there are.
-    paths = [[i for i, _ in groupby(path) if i != BLANK] for path in logits.argmax(2).tolist()]
-    readings = dict(enumerate(_scored(logits, paths)))
-    steered = language.ngrams or language.lexicon
-    width = (AUTO_WIDTH if steered else 1) if config.beam == "auto" else config.beam
+@dataclass(frozen=True)
+class CtcDecoder:
+    """Turns CTC logits into text.
 
-    def changes(lines: list[int], guide: LanguageModel) -> dict[int, Reading]:
-        if not lines:
+    It takes the best path of each line, and runs a beam search only on the lines that need one.
+
+    Args:
+        config: Gives the beam width and the weight of the n-grams.
+        vocab: Maps classes to tokens.
+        language: The n-grams and the lexicon that guide the search. It may have neither.
+    """
+
+    config: SvtrConfig
+    vocab: Vocabulary
+    language: LanguageModel
+
+    @property
+    def beam_width(self) -> int:
+        if self.config.beam != "auto":
+            return self.config.beam
+        return AUTO_WIDTH if self.language.ngrams or self.language.lexicon else 1
+
+    def __call__(self, outputs: Outputs) -> list[Prediction]:
+        """Decodes logits of (batch, frames, classes)."""
+        (logits,), language = outputs, self.language
+        # Only indices and a few numbers per frame leave the device, whatever the number of classes.
+        paths = [[i for i, _ in groupby(path) if i != BLANK] for path in logits.argmax(2).tolist()]
+        best = dict(enumerate(_scored(logits, paths)))
+        if language.lexicon:
+            first_pass = language.without_ngrams if language.guarded else language
+            best |= self._search(logits, best, first_pass)
+            if language.guarded:
+                # A lexicon may overrule the image, so confidence is compared among its words.
+                doubtful = {line: h for line, h in best.items() if h.probability < SURE}
+                best |= {
+                    line: other
+                    for line, other in self._search(logits, doubtful, language).items()
+                    if other.probability * SURE > best[line].probability * (1 - SURE)
+                }
+        elif self.beam_width > 1:
+            enough = SURE if language.guarded else SETTLED
+            doubtful = {
+                line: h
+                for line, h in best.items()
+                if HOPELESS ** (len(h.ids) + 4) < h.probability < enough
+            }
+            best |= self._search(logits, doubtful, language)
+        return [Prediction(self.vocab.decode(h.ids), h.probability) for h in best.values()]
+
+    def _search(
+        self, logits: Tensor, current: dict[int, Reading], language: LanguageModel
+    ) -> dict[int, Reading]:
+        """Searches the lines in `current`, and returns those for which it finds other tokens."""
+        if not current:
             return {}
-        breadth = POSSIBLE if guide.lexicon else PLAUSIBLE
-        searched = n_best(logits[lines], width, guide, config.ngram_weight, breadth, keep=1)
-        # If no word of the lexicon is remotely like the image, the best path stands.
+        breadth = POSSIBLE if language.lexicon else PLAUSIBLE
+        weight = self.config.ngram_weight
+        results = n_best(logits[list(current)], self.beam_width, language, weight, breadth, keep=1)
+        # If no word of the lexicon fits the image at all, nothing is found and the best path stays.
         changed = {
-            index: list(found[0])
-            for index, found in zip(lines, searched, strict=True)
-            if found and list(found[0]) != readings[index].ids
+            line: list(found[0])
+            for line, found in zip(current, results, strict=True)
+            if found and list(found[0]) != current[line].ids
         }
         rescored = _scored(logits[list(changed)], list(changed.values())) if changed else []
         return dict(zip(changed, rescored, strict=True))
-
-    if language.lexicon:
-        readings |= changes([*readings], language.without_ngrams if language.guarded else language)
-        if language.guarded:
-            # A lexicon may overrule the image, so sureness is measured among what it allows.
-            doubtful = [index for index, (_, p) in readings.items() if p < SURE]
-            readings |= {
-                index: other
-                for index, other in changes(doubtful, language).items()
-                if other.probability * SURE > readings[index].probability * (1 - SURE)
-            }
-    elif width > 1:
-        enough = SURE if language.guarded else SETTLED
-        doubtful = [
-            i for i, (ids, p) in readings.items() if HOPELESS ** (len(ids) + 4) < p < enough
-        ]
-        readings |= changes(doubtful, language)
-    return [Prediction(vocab.decode(ids), p) for ids, p in readings.values()]
 
 
 def n_best(

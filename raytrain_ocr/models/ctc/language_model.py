@@ -211,9 +211,6 @@ class LanguageModel:
             prior = prior._replace(words=words, space=self.lexicon.space or _NONE)
         return prior
 
-    def __deepcopy__(self, memo: object) -> "LanguageModel":
-        return self  # It is large, and never changes.
-
 
 def _encoded(texts: Iterable[str], vocab: Vocabulary) -> Iterator[Ids]:
     for text in texts:

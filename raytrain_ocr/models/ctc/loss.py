@@ -14,7 +14,6 @@ from raytrain_ocr.vocab import BLANK
 
 # Above this, most of the time of PyTorch's loss on a CPU goes to classes that no label holds.
 _MANY_CLASSES = 1000
-_devices_with_kernels: set[torch.device] = set()
 
 
 def frames_needed(ids: list[int]) -> int:
@@ -23,23 +22,29 @@ def frames_needed(ids: list[int]) -> int:
 
 
 def classified_losses(
-    frames: Tensor, classifier: nn.Linear, labels: Labels, skip_unalignable: bool = False
+    frames: Tensor,
+    classifier: nn.Linear,
+    labels: Labels,
+    skip_unalignable: bool = False,
+    use_kernels: bool = False,
 ) -> Tensor:
     """Each sample's loss, from features of (batch, frames, dim)."""
     # Before Ampere, Triton leaves the tensor cores idle, and the plain classifier is the faster.
-    if _takes_kernels(frames) and torch.cuda.get_device_capability(frames.device) >= (8, 0):
+    if use_kernels and torch.cuda.get_device_capability(frames.device) >= (8, 0):
         from raytrain_ocr.models.ctc.lattice_kernel import fused_losses
 
         losses = fused_losses(frames, classifier, labels)
         return losses.masked_fill(losses.isinf(), 0) if skip_unalignable else losses
     if frames.is_cpu and classifier.out_features > _MANY_CLASSES:
         return ctc_losses(*_with_other_classes_as_one(frames, classifier, labels), skip_unalignable)
-    return ctc_losses(classifier(frames), labels, skip_unalignable)
+    return ctc_losses(classifier(frames), labels, skip_unalignable, use_kernels)
 
 
-def ctc_losses(logits: Tensor, labels: Labels, skip_unalignable: bool = False) -> Tensor:
+def ctc_losses(
+    logits: Tensor, labels: Labels, skip_unalignable: bool = False, use_kernels: bool = False
+) -> Tensor:
     """Each sample's loss, from logits of (batch, frames, classes)."""
-    if not _takes_kernels(logits):
+    if not use_kernels:
         return _plain_losses(logits, labels, skip_unalignable)
     from raytrain_ocr.models.ctc.lattice_kernel import lattice_losses
 
@@ -47,19 +52,8 @@ def ctc_losses(logits: Tensor, labels: Labels, skip_unalignable: bool = False) -
     return losses.masked_fill(losses.isinf(), 0) if skip_unalignable else losses
 
 
-def _takes_kernels(tensor: Tensor) -> bool:
-    return tensor.requires_grad and tensor.device in _devices_with_kernels
-
-
-def enable_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Has training on this GPU use the Triton kernels from now on, or says why it cannot."""
-    fault = kernel_fault(device, dtype)
-    (_devices_with_kernels.discard if fault else _devices_with_kernels.add)(device)
-    return fault
-
-
 @cache
-def kernel_fault(device: torch.device, dtype: torch.dtype) -> str | None:
+def kernel_error(device: torch.device, dtype: torch.dtype) -> str | None:
     """Tries the Triton kernels against PyTorch's loss. Says why they must not be used, if so."""
     try:
         with torch.enable_grad(), torch.autocast(device.type, enabled=False):

@@ -13,7 +13,7 @@ READINGS = 4
 LIKELIHOOD_WEIGHT = 0.1
 
 
-def risk_losses(logits: Tensor, labels: Labels) -> Tensor:
+def risk_losses(logits: Tensor, labels: Labels, use_kernels: bool = False) -> Tensor:
     """Each sample's loss. The truth is always one of the readings."""
     truths = [
         tuple(ids[:length])
@@ -28,7 +28,7 @@ def risk_losses(logits: Tensor, labels: Labels) -> Tensor:
         readings += map(list, own)
         distances += [Levenshtein.distance(truth, reading) for reading in own]
     hypotheses = Labels.of(readings, listed).to(logits.device)
-    losses = ctc_losses(logits.repeat_interleave(READINGS, 0), hypotheses)
+    losses = ctc_losses(logits.repeat_interleave(READINGS, 0), hypotheses, use_kernels=use_kernels)
     shares = (hypotheses.weights.log() - losses).view(-1, READINGS).softmax(1)
     expected = (shares * torch.tensor(distances).to(shares).view_as(shares)).sum(1)
     return expected + LIKELIHOOD_WEIGHT * losses[::READINGS]

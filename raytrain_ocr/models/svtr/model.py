@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from raytrain_ocr.config import SvtrConfig
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
-from raytrain_ocr.models.ctc.decoding import read_logits
 from raytrain_ocr.models.ctc.loss import classified_losses, frames_needed
 from raytrain_ocr.models.ctc.risk import risk_losses
 from raytrain_ocr.models.layers import (
@@ -19,7 +18,7 @@ from raytrain_ocr.models.layers import (
     Repeated,
     conv_unit,
 )
-from raytrain_ocr.models.recognizer import Features, Loss, Prediction, Recognizer
+from raytrain_ocr.models.recognizer import Features, Loss, Outputs, Recognizer
 from raytrain_ocr.models.svtr.guidance import Guidance
 from raytrain_ocr.models.svtr.heads import HEADS
 from raytrain_ocr.models.svtr.rectifier import Rectifier
@@ -47,26 +46,22 @@ class Svtr(Recognizer):
         frames = self.head(grid, self.frames(images.pixels.shape[2]))
         return self.dropout(frames), grid
 
-    def loss(self, features: Features, labels: Labels) -> Loss:
+    def loss(
+        self, features: Features, labels: Labels, refine: bool = False, use_kernels: bool = False
+    ) -> Loss:
         frames, grid = features
-        if self.refining and self.training:
-            losses = risk_losses(self.classifier(frames), labels)
+        if refine:
+            losses = risk_losses(self.classifier(frames), labels, use_kernels)
         else:
-            losses = classified_losses(frames, self.classifier, labels)
+            losses = classified_losses(frames, self.classifier, labels, use_kernels=use_kernels)
         if self.guidance and self.training:
             losses = losses + self.config.guidance * self.guidance(grid, labels)
         return Loss((losses * labels.weights).sum(), labels.weights.sum())
 
-    def decode(self, features: Features) -> list[Prediction]:
-        return read_logits(self.classifier(features[0]), self.config, self.vocab, self.language)
-
-    def decode_both_ways(self, features: Features) -> list[list[Prediction]]:
-        """The same logits with the n-grams, and without them."""
-        logits, languages = (
-            self.classifier(features[0]),
-            (self.language, self.language.without_ngrams),
-        )
-        return [read_logits(logits, self.config, self.vocab, language) for language in languages]
+    def outputs(self, features: Features) -> Outputs:
+        """Returns the logits, (batch, frames, classes)."""
+        frames, _ = features
+        return (self.classifier(frames),)
 
     def frames(self, width: int) -> int:
         config = self.config

@@ -1,15 +1,20 @@
 """Batched beam search over a cached decoder. A width of 1 is greedy decoding."""
 
+import logging
 from itertools import takewhile
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from raytrain_ocr.config import VitConfig
 from raytrain_ocr.errors import first_line
-from raytrain_ocr.models.cuda_graph import Recorder, Work
+from raytrain_ocr.models.cuda_graph import CudaRecorder, Recorder, Work
+from raytrain_ocr.models.recognizer import Outputs, Prediction
 from raytrain_ocr.models.vit.decoder import Decoder
-from raytrain_ocr.vocab import BLANK
+from raytrain_ocr.vocab import BLANK, Vocabulary
+
+log = logging.getLogger(__name__)
 
 # Asking which images are done makes the host wait for the device, so it is not asked every step.
 CHECK_EVERY = 8
@@ -21,6 +26,29 @@ Found = tuple[list[int], float]
 
 class GraphFault(Exception):
     """The step could not be recorded, or its replay differs from the plain step."""
+
+
+class BeamSearchDecoder:
+    """The ViT's text decoder. On a GPU it uses CUDA graphs, until one of them fails."""
+
+    def __init__(self, decoder: Decoder, config: VitConfig, vocab: Vocabulary) -> None:
+        self.decoder, self.vocab = decoder, vocab
+        self.width, self.max_tokens = config.beam, config.max_tokens
+        self._use_graphs = True
+
+    def __call__(self, outputs: Outputs) -> list[Prediction]:
+        """Decodes patches of (batch, patches, dim) with their mask of (batch, patches)."""
+        patches, attention_mask = outputs
+        record = CudaRecorder() if patches.is_cuda and self._use_graphs else None
+        try:
+            best = beam_search(
+                self.decoder, patches, attention_mask, self.width, self.max_tokens, record
+            )
+        except GraphFault as error:
+            log.warning(f"Decoding without CUDA graphs, and so slower: {error}.")
+            self._use_graphs = False
+            return self(outputs)
+        return [Prediction(self.vocab.decode(ids), probability) for ids, probability in best]
 
 
 def beam_search(

@@ -1,6 +1,5 @@
 """A ViT encoder and a transformer decoder, in the shape of pix2tex: images to token sequences."""
 
-import logging
 import math
 
 import torch
@@ -11,14 +10,10 @@ from raytrain_ocr.config import VitConfig
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.models.ctc.loss import classified_losses
-from raytrain_ocr.models.cuda_graph import CudaRecorder
 from raytrain_ocr.models.layers import Attention, Block, Conv, Repeated, conv_unit
-from raytrain_ocr.models.recognizer import Features, Loss, Prediction, Recognizer
-from raytrain_ocr.models.vit.beam_search import GraphFault, beam_search
+from raytrain_ocr.models.recognizer import Features, Loss, Outputs, Recognizer
 from raytrain_ocr.models.vit.decoder import Decoder, sinusoids
 from raytrain_ocr.vocab import BLANK, Vocabulary
-
-log = logging.getLogger(__name__)
 
 
 class Vit(Recognizer):
@@ -29,7 +24,6 @@ class Vit(Recognizer):
         self.encoder = Encoder(config)
         self.decoder = Decoder(config, vocab.classes)
         self.ctc_classifier = nn.Linear(config.dim, vocab.classes) if config.ctc_weight else None
-        self._decodes_by_graph = True  # On a GPU, until a graph fails.
 
     def encode(self, images: Images) -> Features:
         """Patches as (batch, patches, dim), column by column, and which of them are not padding."""
@@ -37,7 +31,9 @@ class Vit(Recognizer):
         attention_mask = images.mask()[:, ::patch, ::patch, 0].transpose(1, 2).flatten(1)
         return self.encoder(self.normalize(images), attention_mask), attention_mask
 
-    def loss(self, features: Features, labels: Labels) -> Loss:
+    def loss(
+        self, features: Features, labels: Labels, refine: bool = False, use_kernels: bool = False
+    ) -> Loss:
         """Per token. Outside training it is the decoder's plain cross-entropy."""
         patches, attention_mask = features
         logits = self.decoder(F.pad(labels.ids, (1, 0), value=BLANK), patches, attention_mask)
@@ -54,24 +50,15 @@ class Vit(Recognizer):
         total = (losses * counted.flatten()).sum()
         if self.ctc_classifier and self.training:
             # Only a guide for the encoder: a label with more tokens than patches goes without.
-            guide = classified_losses(patches, self.ctc_classifier, labels, skip_unalignable=True)
+            guide = classified_losses(
+                patches, self.ctc_classifier, labels, skip_unalignable=True, use_kernels=use_kernels
+            )
             total = total + self.config.ctc_weight * (guide * labels.weights).sum()
         return Loss(total, counted.sum())
 
-    def decode(self, features: Features) -> list[Prediction]:
-        (patches, attention_mask), beam, longest = (
-            features,
-            self.config.beam,
-            self.config.max_tokens,
-        )
-        record = CudaRecorder() if patches.is_cuda and self._decodes_by_graph else None
-        try:
-            found = beam_search(self.decoder, patches, attention_mask, beam, longest, record)
-        except GraphFault as fault:
-            log.warning(f"Decoding without CUDA graphs, and so slower: {fault}.")
-            self._decodes_by_graph = False
-            return self.decode(features)
-        return [Prediction(self.vocab.decode(ids), probability) for ids, probability in found]
+    def outputs(self, features: Features) -> Outputs:
+        """Returns the features unchanged, because the beam search runs the decoder itself."""
+        return features
 
     def too_long(self, ids: list[int], canvas: Size) -> str | None:
         if len(ids) <= self.config.max_tokens:

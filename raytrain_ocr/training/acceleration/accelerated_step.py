@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from torch import Tensor
 
 from raytrain_ocr.data.loading.loader import Batch
-from raytrain_ocr.models.ctc.loss import enable_kernels
+from raytrain_ocr.models.ctc.loss import kernel_error
 from raytrain_ocr.models.cuda_graph import CudaRecorder
 from raytrain_ocr.timing import Stopwatch
 from raytrain_ocr.training.acceleration import compiling
@@ -56,7 +56,8 @@ class AcceleratedStep:
         """Turns on what is known to pay before any step has been timed."""
         step, self._started = self._step, True
         if self._on_gpu:
-            fault = enable_kernels(step.group.device, DTYPES[step.precision])
+            fault = kernel_error(step.group.device, DTYPES[step.precision])
+            step.use_ctc_kernels = not fault
             if fault := step.group.first_fault(fault):
                 self._graphed = False
                 self._notes.append(

@@ -45,7 +45,7 @@ class CudaGraphStep:
 
     def __call__(self, batch: Batch, number: int, lr: float) -> Tensor:
         step = self._step
-        if self.failed or step.model.refining:  # That stage searches on the host.
+        if self.failed or step.refines(number):  # That stage searches on the host.
             return step(batch, number, lr)
         # The rate is a tensor. Fused optimizers take momentum as a constant, so it names a graph.
         settings = step.optimizer.param_groups[0]

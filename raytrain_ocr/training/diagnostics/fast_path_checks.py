@@ -16,7 +16,7 @@ from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.loader import Batch, MicroBatch
 from raytrain_ocr.errors import describe
 from raytrain_ocr.models import build_model
-from raytrain_ocr.models.ctc.loss import classified_losses, ctc_losses, enable_kernels
+from raytrain_ocr.models.ctc.loss import classified_losses, ctc_losses, kernel_error
 from raytrain_ocr.models.cuda_graph import CudaRecorder
 from raytrain_ocr.models.vit.beam_search import beam_search
 from raytrain_ocr.models.vit.model import Vit
@@ -98,14 +98,17 @@ class _Trial:
         def gradient(fused: bool) -> torch.Tensor:
             with autocast(self.precision, self.device):
                 if fused:
-                    losses = classified_losses(frames, classifier, self.part.labels)
+                    losses = classified_losses(
+                        frames, classifier, self.part.labels, use_kernels=frames.is_cuda
+                    )
                 else:
                     losses = ctc_losses(classifier(frames), self.part.labels)
             return torch.autograd.grad(losses.sum(), frames)[0]
 
         plain, plain_seconds = gradient(False), _seconds(partial(gradient, False), self.device)
-        if frames.is_cuda and (fault := enable_kernels(self.device, DTYPES[self.precision])):
+        if frames.is_cuda and (fault := kernel_error(self.device, DTYPES[self.precision])):
             raise Mismatch(fault)
+        self.step.use_ctc_kernels = frames.is_cuda
         if not (gradient(True) - plain).norm() < 0.05 * plain.norm():
             raise Mismatch("its gradient differs from that of PyTorch's loss")
         return plain_seconds / _seconds(partial(gradient, True), self.device)
