@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from raytrain_ocr import Reader
+from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.inference.onnx.export import export
 
 ROUNDS = 3
