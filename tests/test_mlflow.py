@@ -11,10 +11,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import mlflow.artifacts
+import mlflow.pyfunc
+import pandas
 import pytest
 from mlflow import MlflowClient
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.db import utils as schema
+from PIL import Image
 from support import fitting, folder_of, small_config
 
 from raytrain_ocr import InputError, Reader, load_config, run_ids, train, tune
@@ -302,3 +305,30 @@ def test_a_missing_package_for_artifacts_is_named(tmp_path, monkeypatch, caplog)
     record(tmp_path)
     assert "pip install boto3" in caplog.text
     assert "failing" not in caplog.text
+
+
+def test_mlflows_private_apis_still_work(tmp_path):
+    from raytrain_ocr.orchestration.tracking import mlflow_internals as internals
+
+    uri = record(tmp_path).uri  # This has called `create_tables` and `clear_caches`.
+    engine = internals.create_engine(uri)
+    internals.upgrade_schema(engine)
+    assert internals.schema_version(engine) == internals.latest_schema_version()
+    assert {internals.latest_schema_version(), "451aebb31d03"} <= internals.known_schema_versions()
+    assert internals.has_all_tables(engine)
+    execute(tmp_path / "mlflow.db", "DROP TABLE logged_models")
+    assert not internals.has_all_tables(engine)
+    engine.dispose()
+
+
+def test_a_model_that_an_earlier_release_logged_loads(tmp_path):
+    """Such a model names its loader, and Python uses the package that it has already imported."""
+    shutil.copytree(STORED / "step-00000300", tmp_path / "model/data/checkpoint")
+    flavor = {"loader_module": "raytrain_ocr.orchestration.pyfunc", "data": "data/checkpoint"}
+    (tmp_path / "model/MLmodel").write_text(json.dumps({"flavors": {"python_function": flavor}}))
+    Image.new("L", (64, 32), 255).save(tmp_path / "line.png")
+    image = (tmp_path / "line.png").read_bytes()
+    model = mlflow.pyfunc.load_model(str(tmp_path / "model"))
+    (expected,) = Reader(STORED / "step-00000300").read([image])
+    predicted = model.predict(pandas.DataFrame({"image": [image]}))
+    assert predicted.values.tolist() == [[expected.text, expected.confidence]]

@@ -16,6 +16,7 @@ from raytrain_ocr import load_config
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.identity import Resumption, claim
 from raytrain_ocr.orchestration.tracking import tracker as tracking
+from raytrain_ocr.orchestration.tracking.journal import Journal
 from raytrain_ocr.orchestration.tracking.tracker import Tracker
 from raytrain_ocr.orchestration.tracking.ui import close_abandoned_runs
 
@@ -122,3 +123,44 @@ def test_a_store_that_takes_no_files_still_gets_the_rest(tmp_path, caplog):
     tracker.close()
     assert steps_logged(MlflowClient(tracker.uri), tracker.run_id("key")) == [1]
     assert "took no copy" in caplog.text
+
+
+# One line of each kind, as every release has written it.
+STORED_JOURNAL = b"""\
+{"kind": "start", "run": "k", "time": 1000, "name": "n", "parent": null, "config": {}, "tags": {}}
+{"kind": "log", "run": "k", "time": 1000, "step": 1, "metrics": {"loss": NaN}, "tags": {"a": "b"}}
+{"kind": "end", "run": "k", "time": 1000, "status": "FINISHED", "tags": {}, "checkpoints": "/run"}
+{"kind": "samples", "run": "k", "time": 1000, "checkpoint": "/c", "train": ["/t"], "val": []}
+{"kind": "model", "run": "k", "time": 1000, "checkpoint": "/c"}
+{"kind": "view", "run": "k", "time": 1000, "keys": ["optim.lr"], "metric": "cer"}
+{"kind": "file", "run": "k", "time": 1000, "file": "/f"}
+"""
+
+
+def test_the_lines_of_a_journal_keep_their_format(tmp_path, monkeypatch):
+    monkeypatch.setattr("raytrain_ocr.orchestration.tracking.journal._now", lambda: 1000)
+    journal = Journal(tmp_path)
+    journal.start("k", "n", None, {}, {})
+    journal.log("k", 1, {"loss": float("nan")}, {"a": "b"})
+    journal.end("k", "FINISHED", {}, "/run")
+    journal.show_samples("k", "/c", ["/t"], [])
+    journal.publish("k", "/c")
+    journal.compare("k", ["optim.lr"], "cer")
+    journal.attach("k", "/f")
+    assert journal.path.read_bytes() == STORED_JOURNAL
+    assert b"".join(entry.event.to_line() for entry in journal.read(0)) == STORED_JOURNAL
+
+
+def test_events_with_fewer_or_more_fields_replay(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/journal.jsonl").write_text(
+        '{"kind": "start", "run": "old", "time": 1, "name": "old"}\n'
+        '{"kind": "log", "run": "old", "time": 2, "step": 5, "metrics": {"loss": 1}, "new": 0}\n'
+        '{"kind": "new", "run": "old", "time": 3}\n'
+        '{"kind": "end", "run": "old", "time": 4, "status": "FINISHED"}\n'
+    )
+    tracker = begin(tmp_path)
+    tracker.close()
+    client = MlflowClient(tracker.uri)
+    assert steps_logged(client, tracker.run_id("old")) == [5]
+    assert client.get_run(tracker.run_id("old")).info.status == "FINISHED"

@@ -1,4 +1,8 @@
-"""A checkpoint as an MLflow model: image files' bytes in, text and confidence out."""
+"""A checkpoint as an MLflow model. It takes the bytes of images and returns text and confidence.
+
+Do not move or rename this module or `_load_pyfunc`. Every logged model, including those of earlier
+releases, names this module as its loader.
+"""
 
 import re
 from importlib.metadata import requires, version
@@ -14,7 +18,18 @@ _FOR_TRAINING_ONLY = ("nvidia-ml-py", "optuna", "ray")
 
 
 def save_model(checkpoint: Checkpoint, scratch: Path, **identity: Any) -> Path:
-    """It pickles nothing, and carries this package, which no index would supply."""
+    """Writes a checkpoint as an MLflow model, without the optimizer's state.
+
+    Nothing is pickled. The model includes this package's code, which is in no package index.
+
+    Args:
+        checkpoint: The checkpoint to write.
+        scratch: An empty folder to write in.
+        **identity: Arguments of `mlflow.models.Model`, such as `run_id` and `model_id`.
+
+    Returns:
+        The model's folder, which is inside `scratch`.
+    """
     import mlflow.pyfunc
     from mlflow.models import Model, ModelSignature
     from mlflow.types import ColSpec, Schema
@@ -40,24 +55,28 @@ def save_model(checkpoint: Checkpoint, scratch: Path, **identity: Any) -> Path:
 
 
 def _requirements() -> list[str]:
+    """Returns the dependencies that prediction needs, pinned to the installed versions."""
     lines = (line for line in requires("raytrain-ocr") or () if "extra ==" not in line)
     names = (re.split(r"[^\w.-]", line)[0] for line in lines)
     return [f"{n}=={version(n).split('+')[0]}" for n in names if n not in _FOR_TRAINING_ONLY]
 
 
 class ServedReader:
+    """Gives a `Reader` the interface of an MLflow pyfunc model."""
+
     def __init__(self, checkpoint: str) -> None:
         self._reader = Reader(checkpoint)
 
     def predict(self, table: Any, params: Any = None) -> Any:
+        """Maps a DataFrame with the column `image` to one with `text` and `confidence`."""
         import pandas
 
         images = list(table["image"])
-        # The Reader would take a string for a path, and a caller must not name the server's files.
+        # The Reader treats a string as a path, and a client must not open files on the server.
         if not all(isinstance(image, bytes) for image in images):
             raise InputError("Each image must be the bytes of a file, or in JSON their base64.")
         rows = [(found.text, found.confidence) for found in self._reader.read(images)]
         return pandas.DataFrame(rows, table.index, ["text", "confidence"])
 
 
-_load_pyfunc = ServedReader  # The name by which MLflow loads a model.
+_load_pyfunc = ServedReader  # MLflow calls this with the path of the model's checkpoint.

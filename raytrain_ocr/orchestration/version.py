@@ -1,4 +1,4 @@
-"""Which code is running."""
+"""Identifies the code that is running."""
 
 import hashlib
 import subprocess
@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parent.parent
 
 
 def code_version() -> dict[str, str]:
-    """What must be the same on every node."""
+    """Returns a digest of this package's source, and PyTorch's version. All nodes must match."""
     digest = hashlib.sha256()
     for file in sorted(PACKAGE.rglob("*.py")):
         digest.update(file.read_bytes())
@@ -17,7 +17,10 @@ def code_version() -> dict[str, str]:
 
 
 def git_commit() -> str | None:
-    """Only of this package's own checkout, not of one that it happens to be installed in."""
+    """Returns the commit of this package's own checkout, or None if it is not run from one.
+
+    A repository that only contains the virtual environment does not count.
+    """
     if not (PACKAGE.parent / ".git").exists():
         return None
     try:

@@ -1,11 +1,11 @@
-"""Brings MLflow up to date with journals: that of one run, or those of a whole storage."""
+"""Sends journals to MLflow: the journal of one run, or all the journals of a storage."""
 
 import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from raytrain_ocr.config import Config
 from raytrain_ocr.config.stored import stored_config
@@ -14,7 +14,8 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration import identity
 from raytrain_ocr.orchestration.lease import is_leased
 from raytrain_ocr.orchestration.lock import locked_for_replay
-from raytrain_ocr.orchestration.tracking.journal import BOOKMARK, Event, Journal
+from raytrain_ocr.orchestration.tracking.events import Event, LogEvent
+from raytrain_ocr.orchestration.tracking.journal import BOOKMARK, Entry, Journal
 from raytrain_ocr.orchestration.tracking.mlflow_client import REBUILDING
 from raytrain_ocr.orchestration.tracking.mlflow_store import MlflowStore
 
@@ -23,60 +24,64 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# What MLflow answers for a deleted run, and for one that `mlflow gc` has since removed.
-_REFUSALS = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST")
+# MLflow's error codes for a deleted run, and for a run that `mlflow gc` has removed.
+_DELETED_RUN_ERRORS = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST")
+
+
+class _Bookmark(NamedTuple):
+    """How much of a journal MLflow has. It is stored as JSON beside the journal."""
+
+    offset: int
+    runs: dict[str, str]  # MLflow's id for each of our run keys.
 
 
 class Delivery:
-    """Of one journal to one store. A bookmark beside the journal says how far it has come."""
+    """Sends the events of one journal to one store, starting at the journal's bookmark."""
 
     def __init__(self, journal: Journal, store: MlflowStore) -> None:
         self._journal, self.store = journal, store
-        self._offset, runs = _bookmark(journal)
-        # A store that does not know our first run is a new one, and gets everything.
+        self._offset, runs = _read_bookmark(journal)
+        # A store that does not know our first run is new, so it gets the whole journal.
         first = next(iter(runs), None)
-        if first is not None and store.find(first) == runs[first]:
+        if first is not None and store.find_run(first) == runs[first]:
             store.run_ids = runs
         else:
             self._offset = 0
 
     def catch_up(self, on_delivered: Callable[[], None]) -> None:
-        for offset, events in self._batches():
-            self._deliver(events)
-            self._offset = offset
+        """Sends every event that the store lacks, and calls `on_delivered` after each batch."""
+        for batch in self._batches():
+            self._deliver([self._journal.with_current_paths(entry.event) for entry in batch])
+            self._offset = batch[-1].end
             on_delivered()
-            if offset <= self._journal.path.stat().st_size:
-                with suppress(OSError):  # Without it, records are only sent a second time.
-                    sent = json.dumps({"offset": offset, "runs": self.store.run_ids})
-                    Location.of(self._journal.path.with_name(BOOKMARK)).write(sent.encode())
+            if self._offset <= self._journal.path.stat().st_size:  # Not so if the disk is full.
+                _write_bookmark(self._journal, _Bookmark(self._offset, self.store.run_ids))
 
-    def _batches(self) -> Iterator[tuple[int, list[Event]]]:
-        """Events that one call can take, and the offset that they reach."""
+    def _batches(self) -> Iterator[list[Entry]]:
+        """Yields consecutive log events together, and every other event alone."""
         while entries := self._journal.read(self._offset):
-            for _, alike in groupby(entries, lambda e: e[1]["kind"] == "log" or e[0]):
-                offsets, events = zip(*alike, strict=True)
-                yield offsets[-1], [self._journal.with_current_paths(event) for event in events]
+            for are_logs, group in groupby(entries, lambda e: isinstance(e.event, LogEvent)):
+                batch = list(group)
+                yield from [batch] if are_logs else ([entry] for entry in batch)
 
     def _deliver(self, events: list[Event]) -> None:
-        kind = events[0]["kind"]
-        for run in dict.fromkeys(event["run"] for event in events):
-            its_own = [event for event in events if event["run"] == run]
-            with self._unless_refused():
-                getattr(self.store, kind)(its_own if kind == "log" else its_own[0])
+        for run in dict.fromkeys(event.run for event in events):
+            with self._skipping_deleted_runs():
+                self.store.write([event for event in events if event.run == run])
 
     @contextmanager
-    def _unless_refused(self) -> Iterator[None]:
+    def _skipping_deleted_runs(self) -> Iterator[None]:
+        """Drops an event that MLflow refuses, so that it does not block the events after it."""
         try:
             yield
         except Exception as error:
-            # Such as a record for a run that a user has deleted. It must not hold up the others.
-            if getattr(error, "error_code", None) not in _REFUSALS:
+            if getattr(error, "error_code", None) not in _DELETED_RUN_ERRORS:
                 raise
-            log.warning(f"MLflow refused a record: {self.store.cause_of(error)}")
+            log.warning(f"MLflow refused a record: {self.store.describe_error(error)}")
 
 
 def stored_runs(storage: Location) -> list[Location]:
-    """The folders of the storage's runs and searches."""
+    """Returns the folders of the storage's runs and searches."""
     folders = (run for folder in storage.folders() for run in (folder, folder / identity.SEARCH))
     return [run for run in folders if (run / identity.FILE).exists()]
 
@@ -87,10 +92,17 @@ def replay_storage(
     own: Location | None = None,
     on_progress: Callable[[float], None] = lambda _: None,
 ) -> None:
-    """Sends the embedded database what it lacks, and closes the runs of killed processes."""
+    """Sends the embedded database every event that it lacks, and ends the runs that were killed.
+
+    Args:
+        client: A client of the storage's embedded database.
+        storage: The folder that holds the runs.
+        own: A run to skip, because the caller sends its journal.
+        on_progress: Called whenever there is progress. See `Uploader`.
+    """
     for run in (run for run in stored_runs(storage) if run != own):
         with locked_for_replay(run) as free:
-            if not free:  # Its own process sends its records.
+            if not free:  # The process that is training it sends its events.
                 continue
             try:
                 config = _stored_config(run)
@@ -100,7 +112,7 @@ def replay_storage(
             except (InputError, ValueError, KeyError) as error:
                 log.warning(f"Leaving {run} out of MLflow: it is damaged ({first_line(error)}).")
                 continue
-            if not _has_all(client, journal):
+            if not _is_delivered(client, journal):
                 store = MlflowStore(client, config, storage, on_progress)
                 Delivery(journal, store).catch_up(lambda: on_progress(0))
     (storage.local / REBUILDING).unlink(missing_ok=True)
@@ -110,11 +122,14 @@ def _stored_config(run: Location) -> Config:
     return stored_config(json.loads((run / identity.FILE).read())["config"])
 
 
-def _has_all(client: "MlflowClient", journal: Journal) -> bool:
-    """Also if a user has deleted the run or its experiment, which must not come back unasked."""
+def _is_delivered(client: "MlflowClient", journal: Journal) -> bool:
+    """Returns whether MLflow has had the whole journal.
+
+    This stays true after a user deletes the run or its experiment, so that it does not come back.
+    """
     from mlflow.exceptions import MlflowException
 
-    offset, runs = _bookmark(journal)
+    offset, runs = _read_bookmark(journal)
     if journal.read(offset):
         return False
     try:
@@ -123,9 +138,13 @@ def _has_all(client: "MlflowClient", journal: Journal) -> bool:
         return False
 
 
-def _bookmark(journal: Journal) -> tuple[int, dict[str, str]]:
-    """The offset that was reached, and MLflow's id for each key."""
+def _read_bookmark(journal: Journal) -> _Bookmark:
     with suppress(FileNotFoundError, ValueError):
-        sent = json.loads(journal.path.with_name(BOOKMARK).read_bytes())
-        return sent["offset"], sent["runs"]
-    return 0, {}
+        stored = json.loads(journal.path.with_name(BOOKMARK).read_bytes())
+        return _Bookmark(stored["offset"], stored["runs"])
+    return _Bookmark(0, {})
+
+
+def _write_bookmark(journal: Journal, bookmark: _Bookmark) -> None:
+    with suppress(OSError):  # Without a bookmark, events are sent again, which does no harm.
+        Location.of(journal.path.with_name(BOOKMARK)).write(json.dumps(bookmark._asdict()).encode())

@@ -1,6 +1,5 @@
-"""An append-only file of what happened, from which MLflow is fed whenever it can be."""
+"""The journal: an append-only file of a run's events, which are sent to MLflow when it is up."""
 
-import json
 import logging
 import os
 import threading
@@ -8,159 +7,194 @@ import time
 from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.lease import lease_on
-from raytrain_ocr.orchestration.tracking.journal_copy import merged
+from raytrain_ocr.orchestration.tracking.events import (
+    EndEvent,
+    Event,
+    FileEvent,
+    LogEvent,
+    MlflowStatus,
+    ModelEvent,
+    SamplesEvent,
+    StartEvent,
+    TaggedEvent,
+    Tags,
+    ViewEvent,
+    parse_event,
+)
+from raytrain_ocr.orchestration.tracking.journal_copy import merge_journals
 
 log = logging.getLogger(__name__)
 
 FILE = "journal.jsonl"
-BOOKMARK = "journal.sent"
-PATH_TAGS = ("folder", "best_checkpoint", "last_checkpoint")
-_PATH_FIELDS = ("checkpoints", "checkpoint", "file")
+BOOKMARK = "journal.sent"  # It says how much of the journal MLflow has. See `delivery`.
 _READ_BYTES = 256 * 1024
 
-Event = dict[str, Any]
-MlflowStatus = Literal["FINISHED", "FAILED", "KILLED"]
+
+class Entry(NamedTuple):
+    end: int  # The offset in the file just after the event's line.
+    event: Event
 
 
-def relocated(path: str, old: str, new: str) -> str:
-    """Where `path` is, now that the folder `old` has become `new`."""
+def relocate(path: str, old: str, new: str) -> str:
+    """Returns where `path` is after the folder `old` was moved to `new`."""
     return new + path.removeprefix(old) if f"{path}/".startswith(f"{old}/") else path
 
 
 class Journal:
-    """Events name a run by a key of ours, since MLflow may not yet have given it an id."""
+    """The events of a run, or of a search and its trials. `events` describes each kind.
+
+    The argument `run` of each writing method is our own key for a run, not MLflow's id.
+
+    Args:
+        folder: The folder of the run or search. The journal is created there if it is missing.
+        abandoned: Whether no other machine is writing the run. If so, a run that the journal shows
+            as running was killed, and is ended now.
+    """
 
     def __init__(self, folder: Location | Path, abandoned: bool = True) -> None:
-        """`abandoned` says that no other machine is writing the run, so none of it is running."""
         self.run = Location.of(str(folder))
         self.path = self.run.local / FILE
         self.path.touch()
         if self.run.remote and (self.run / FILE).exists():
-            self._take_in((self.run / FILE).read())
+            self._merge_with((self.run / FILE).read())
         self._lease = lease_on(self.run)
         self._unwritten, self._lock = b"", threading.Lock()
-        self._open: set[str] = set()
-        self._places: set[str] = set()  # Where this folder has been.
-        self.starts: dict[str, Event] = {}  # The latest of each run.
+        self.starts: dict[str, StartEvent] = {}  # The latest start of each run.
         self.with_weights: set[str] = set()  # Runs that saved a checkpoint, and their parents.
-        self._replaced: set[str] = set()  # Runs whose folder holds a later attempt.
+        self._running: set[str] = set()
+        self._replaced: set[str] = set()  # Runs whose folder now holds a later attempt.
+        self._past_locations: set[str] = set()  # Every path at which this folder has been.
         self._runs_by_folder: dict[str, str] = {}
-        whole = 0
-        for offset, event in self._entries():
-            whole = offset
-            self._track(event)
-        os.truncate(self.path, whole)  # A killed process may have left half a line.
-        if not whole:
+        complete_bytes = 0
+        for entry in self._entries():
+            complete_bytes = entry.end
+            self._update_state(entry.event)
+        os.truncate(self.path, complete_bytes)  # A killed process may have left half a line.
+        if not complete_bytes:
             self.path.with_name(BOOKMARK).unlink(missing_ok=True)
         if abandoned:
             self.end_all("KILLED", {"status": "interrupted", "reason": "its process was killed"})
 
-    def start(self, run: str, name: str, parent: str | None, config: Event, tags: Event) -> None:
-        self._append("start", run, name=name, parent=parent, config=config, tags=tags)
+    def start(
+        self, run: str, name: str, parent: str | None, config: dict[str, Any], tags: Tags
+    ) -> None:
+        self._append(StartEvent(run, _now(), name, parent, config, tags))
 
-    def log(self, run: str, step: int, metrics: dict[str, float], tags: Event) -> None:
-        self._append("log", run, step=step, metrics=metrics, tags=tags)
+    def log(self, run: str, step: int, metrics: dict[str, float], tags: Tags) -> None:
+        self._append(LogEvent(run, _now(), step, metrics, tags))
 
-    def end(self, run: str, status: MlflowStatus, tags: Event, checkpoints: str | None) -> None:
-        self._append("end", run, status=status, tags=tags, checkpoints=checkpoints)
+    def end(self, run: str, status: MlflowStatus, tags: Tags, checkpoints: str | None) -> None:
+        self._append(EndEvent(run, _now(), status, tags, checkpoints))
 
     def show_samples(self, run: str, checkpoint: str, train: list[str], val: list[str]) -> None:
-        self._append("samples", run, checkpoint=checkpoint, train=train, val=val)
+        self._append(SamplesEvent(run, _now(), checkpoint, train, val))
 
     def publish(self, run: str, checkpoint: str) -> None:
-        self._append("model", run, checkpoint=checkpoint)
+        self._append(ModelEvent(run, _now(), checkpoint))
 
     def compare(self, run: str, keys: list[str], metric: str) -> None:
-        self._append("view", run, keys=keys, metric=metric)
+        self._append(ViewEvent(run, _now(), keys, metric))
 
     def attach(self, run: str, file: str) -> None:
-        self._append("file", run, file=file)
+        self._append(FileEvent(run, _now(), file))
 
-    def end_all(self, status: MlflowStatus, tags: Event) -> None:
-        for run in sorted(self._open):
+    def end_all(self, status: MlflowStatus, tags: Tags) -> None:
+        """Ends every run that has started and not ended."""
+        for run in sorted(self._running):
             self.end(run, status, tags, None)
 
-    def read(self, offset: int) -> list[tuple[int, Event]]:
-        """The next whole events after `offset`, each with the offset of its end."""
+    def read(self, offset: int) -> list[Entry]:
+        """Returns the next complete events after the byte `offset`, about 256 KiB at a time."""
         with self._lock, self.path.open("rb") as file:
             file.seek(offset)
             text = b"".join(file.readlines(_READ_BYTES))
-            # What a full disk has refused can still reach a server.
+            # Events that did not fit on a full disk are included, so that a server still gets them.
             if (beyond := file.tell() - self.path.stat().st_size) >= 0:
                 text += self._unwritten[beyond:]
         lines = text.split(b"\n")[:-1]
         ends = accumulate(len(line) + 1 for line in lines)
-        return [(offset + end, json.loads(line)) for end, line in zip(ends, lines, strict=True)]
+        return [
+            Entry(offset + end, parse_event(line)) for end, line in zip(ends, lines, strict=True)
+        ]
 
     def with_current_paths(self, event: Event) -> Event:
-        """Paths follow a folder that has moved, and are blank once it holds a later attempt."""
+        """Returns the event with paths that lead to where the run's folder is now.
 
-        def current(values: Event, names: tuple[str, ...]) -> Event:
-            paths = {name: values[name] for name in names if values.get(name)}
-            replaced = event["run"] in self._replaced
-            return values | {k: "" if replaced else self._here(v) for k, v in paths.items()}
-
-        return current(event, _PATH_FIELDS) | {"tags": current(event.get("tags", {}), PATH_TAGS)}
+        If the folder now holds a later attempt, the event's files are gone and its paths are empty.
+        """
+        if event.run in self._replaced:
+            return event.map_paths(lambda _: "")
+        return event.map_paths(self._current_path)
 
     def curves(self, metric: str) -> dict[str, dict[int, float]]:
-        """Each run's values of the metric, by step."""
+        """Returns the values of a metric as {run key: {step: value}}."""
         curves: dict[str, dict[int, float]] = {}
         for _, event in self._entries():
-            if metric in event.get("metrics", ()):
-                curves.setdefault(event["run"], {})[event["step"]] = event["metrics"][metric]
+            if isinstance(event, LogEvent) and metric in event.metrics:
+                curves.setdefault(event.run, {})[event.step] = event.metrics[metric]
         return curves
 
-    def _here(self, path: str) -> str:
-        moved = (relocated(path, old, "") for old in self._places.copy())
-        below = min(moved, key=len, default=path)  # One place may lie within another.
-        return path if below == path else self.run.uri + below
+    def _current_path(self, path: str) -> str:
+        # One past location may be inside another, so the longest match wins.
+        suffixes = (relocate(path, old, "") for old in self._past_locations.copy())
+        suffix = min(suffixes, key=len, default=path)
+        return path if suffix == path else self.run.uri + suffix
 
-    def _take_in(self, stored: bytes) -> None:
+    def _merge_with(self, stored: bytes) -> None:
+        """Adds the events of the journal in S3 to this machine's file."""
         local = self.path.read_bytes()
-        if (both := merged(stored, local)) != local:
-            if not both.startswith(local):
+        if (merged := merge_journals(stored, local)) != local:
+            if not merged.startswith(local):  # Then the bookmark's offset is no longer valid.
                 self.path.with_name(BOOKMARK).unlink(missing_ok=True)
-            Location.of(self.path).write(both)
+            Location.of(self.path).write(merged)
 
-    def _entries(self) -> Iterator[tuple[int, Event]]:
+    def _entries(self) -> Iterator[Entry]:
         offset = 0
         while entries := self.read(offset):
-            offset = entries[-1][0]
+            offset = entries[-1].end
             yield from entries
 
-    def _append(self, kind: str, run: str, **fields: Any) -> None:
-        if self._lease and self._lease.lost:  # The run is another process's to record now.
+    def _append(self, event: Event) -> None:
+        if self._lease and self._lease.lost:  # Another process records the run now.
             return
-        event = {"kind": kind, "run": run, "time": int(time.time() * 1000), **fields}
-        self._track(event)
+        self._update_state(event)
         with self._lock:
-            behind = bool(self._unwritten)
-            self._unwritten += json.dumps(event).encode() + b"\n"
+            already_failing = bool(self._unwritten)
+            self._unwritten += event.to_line()
             try:
                 with self.path.open("ab", buffering=0) as file:
                     self._unwritten = self._unwritten[file.write(self._unwritten) :]
             except OSError as error:
-                if not behind:
+                if not already_failing:
                     log.warning(f"Cannot write {self.path} ({error.strerror}); will try again.")
 
-    def _track(self, event: Event) -> None:
-        run: str = event["run"]
-        tags = event.get("tags", {})
-        if event["kind"] == "start":
-            self._open.add(run)
+    def _update_state(self, event: Event) -> None:
+        run = event.run
+        if isinstance(event, StartEvent):
+            self._running.add(run)
             self.starts[run] = event
-            if folder := tags.get("folder"):
-                if not event["parent"]:
-                    self._places.add(folder)
-                before: str = self._runs_by_folder.get(self._here(folder), run)
-                self._replaced = (self._replaced | {before}) - {run}
-                self._runs_by_folder[self._here(folder)] = run
-        elif event["kind"] == "end":
-            self._open.discard(run)
-        best = any(name.startswith("best/") for name in event.get("metrics", ()))
-        if best or tags.get("last_checkpoint"):
-            self.with_weights |= {run, self.starts.get(run, {}).get("parent") or run}
+            if folder := event.tags.get("folder"):
+                if not event.parent:
+                    self._past_locations.add(folder)
+                previous = self._runs_by_folder.get(self._current_path(folder), run)
+                self._replaced = (self._replaced | {previous}) - {run}
+                self._runs_by_folder[self._current_path(folder)] = run
+        elif isinstance(event, EndEvent):
+            self._running.discard(run)
+        if _mentions_checkpoint(event):
+            parent = self.starts[run].parent if run in self.starts else None
+            self.with_weights |= {run, parent or run}
+
+
+def _mentions_checkpoint(event: Event) -> bool:
+    if isinstance(event, LogEvent) and any(name.startswith("best/") for name in event.metrics):
+        return True
+    return isinstance(event, TaggedEvent) and bool(event.tags.get("last_checkpoint"))
+
+
+def _now() -> int:
+    return int(time.time() * 1000)

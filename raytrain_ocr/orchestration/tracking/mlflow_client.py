@@ -1,4 +1,8 @@
-"""Opens MLflow. It is slow to import, so that happens only here and on the writer's thread."""
+"""Connects to MLflow.
+
+MLflow is slow to import. So it is imported inside functions, which training calls only on the
+tracker's thread.
+"""
 
 import logging
 import os
@@ -8,15 +12,18 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
+from raytrain_ocr.errors import missing_package
 from raytrain_ocr.location import Location
-from raytrain_ocr.uris import is_server, percent_encode
+from raytrain_ocr.uris import is_server, percent_encode, redact
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-# In the storage. The last is there until a new database has had the journals of all runs.
-DATABASE, ARTIFACTS = "mlflow.db", "mlflow-artifacts"
-LOCK, REBUILDING = ".mlflow.lock", ".mlflow.rebuilding"
+# Names in the storage folder.
+DATABASE, ARTIFACTS, LOCK = "mlflow.db", "mlflow-artifacts", ".mlflow.lock"
+REBUILDING = ".mlflow.rebuilding"  # It exists until a new database has the journals of all runs.
+
+KEY_TAG = "raytrain_ocr.key"  # Holds our own key of a run or model, by which a replay finds it.
 ENVIRONMENT = {
     # With MLflow's own retries, one call to a server that is down blocks for minutes.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
@@ -26,7 +33,7 @@ ENVIRONMENT = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_MODEL_CATALOG_URI": "",  # The server would fetch a list of language models.
-    "MLFLOW_UV_AUTO_DETECT": "false",  # A logged model would take the user's uv.lock along.
+    "MLFLOW_UV_AUTO_DETECT": "false",  # A logged model would include the user's uv.lock.
 }
 
 
@@ -38,14 +45,26 @@ def embedded_uri(storage: Location) -> str:
     return sqlite_uri(storage.local / DATABASE)
 
 
+def key_filter(key: str) -> str:
+    """Returns MLflow's search filter for the run or model with our `key`."""
+    return f"tags.`{KEY_TAG}` = '{key}'"
+
+
+def describe_mlflow_error(error: Exception, uri: str | None) -> str:
+    """Returns the error as one line, without the secrets of the tracking URI."""
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return f"it {missing_package(error.name)}"
+    return redact(str(error).strip(), uri).partition("\n")[0][:300] or type(error).__name__
+
+
 def mlflow_client(uri: str | None, storage: Location) -> "MlflowClient":
-    """For `tracking.uri` or, without one, for the database in the storage."""
+    """Returns a client for `uri` or, if that is None, for the storage's embedded database."""
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     from mlflow import MlflowClient
 
     logging.getLogger("alembic").setLevel(logging.WARNING)
-    # It logs a database driver's errors with their secrets, and then raises them to us as well.
+    # This logger prints a database driver's errors with their secrets. They are also raised to us.
     logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
     if uri and is_server(uri):
         return MlflowClient(percent_encode(uri))
@@ -56,5 +75,5 @@ def mlflow_client(uri: str | None, storage: Location) -> "MlflowClient":
         database.prepare_external(percent_encode(uri), storage)
     else:
         database.prepare_embedded(storage)
-    with FileLock(storage.local / LOCK):  # Racing to set up a database crashes.
+    with FileLock(storage.local / LOCK):  # Two processes that set up one database would crash.
         return MlflowClient(percent_encode(uri) if uri else embedded_uri(storage))

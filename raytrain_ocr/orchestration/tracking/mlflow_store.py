@@ -1,8 +1,7 @@
-"""Turns journal events into MLflow calls. Each kind has its method, and a replay does no harm."""
+"""Turns journal events into MLflow calls. Writing an event a second time does no harm."""
 
 import hashlib
 import logging
-import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,35 +15,52 @@ from filelock import FileLock
 
 from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, saved_steps, step_folder
 from raytrain_ocr.config import Config, flatten
-from raytrain_ocr.errors import RunError, missing_package
+from raytrain_ocr.errors import RunError
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.pyfunc import save_model
 from raytrain_ocr.orchestration.tracking import views
-from raytrain_ocr.orchestration.tracking.journal import Event
-from raytrain_ocr.orchestration.tracking.mlflow_client import ARTIFACTS, LOCK
+from raytrain_ocr.orchestration.tracking.events import (
+    EndEvent,
+    Event,
+    FileEvent,
+    LogEvent,
+    ModelEvent,
+    SamplesEvent,
+    StartEvent,
+    Tags,
+    ViewEvent,
+)
+from raytrain_ocr.orchestration.tracking.logged_model import find_model, log_model
+from raytrain_ocr.orchestration.tracking.mlflow_client import (
+    ARTIFACTS,
+    KEY_TAG,
+    LOCK,
+    describe_mlflow_error,
+    key_filter,
+)
 from raytrain_ocr.orchestration.tracking.uploads import Uploader
 from raytrain_ocr.run_ids import register_run_id
-from raytrain_ocr.uris import is_server, redact
+from raytrain_ocr.uris import is_server
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 log = logging.getLogger(__name__)
 
-KEY_TAG = "raytrain_ocr.key"
-_LONGEST_VALUE = 5000
-# Without it, the UI guesses whether an experiment is about language models.
+_MAX_VALUE_LENGTH = 5000
+# Without this tag, the UI guesses whether an experiment is about language models.
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 
 
-def cause_of(error: Exception, uri: str | None) -> str:
-    """One line, without the secrets of the tracking URI."""
-    if isinstance(error, ModuleNotFoundError) and error.name:
-        return f"it {missing_package(error.name)}"
-    return redact(str(error).strip(), uri).partition("\n")[0][:300] or type(error).__name__
-
-
 class MlflowStore:
+    """The MLflow experiment of one config. It is created if it does not exist.
+
+    Args:
+        client: A client of the server or database.
+        config: Gives the experiment's name and the tracking URI.
+        storage: The folder that holds the runs.
+        on_progress: Called during uploads. See `Uploader`.
+    """
+
     def __init__(
         self,
         client: "MlflowClient",
@@ -53,190 +69,170 @@ class MlflowStore:
         on_progress: Callable[[float], None],
     ) -> None:
         self.client, self._storage, self._uri = client, storage, config.tracking.uri
-        # A server stores artifacts itself; a bare database must be told where they go.
+        # A server stores artifacts itself, but a database must be told where they go.
         artifacts = None if is_server(self._uri or "") else (storage.local / ARTIFACTS).as_uri()
         with FileLock(storage.local / LOCK):
             name = config.tracking.experiment or config.name
-            self._experiment = self._experiment_id(name, artifacts)
+            self._experiment_id = self._find_or_create_experiment(name, artifacts)
         self._uploader = Uploader(on_progress)
-        self._uploaded: dict[tuple[str, str], str] = {}  # Each run's checkpoints, by content.
-        self.run_ids: dict[str, str] = {}
+        # The digest of each uploaded checkpoint, by run id and checkpoint name.
+        self._uploaded: dict[tuple[str, str], str] = {}
+        self.run_ids: dict[str, str] = {}  # By our run key, as is `model_uris`.
         self.model_uris: dict[str, str] = {}
 
-    def cause_of(self, error: Exception) -> str:
-        return cause_of(error, self._uri)
+    def describe_error(self, error: Exception) -> str:
+        return describe_mlflow_error(error, self._uri)
 
-    def find(self, key: str) -> str | None:
+    def find_run(self, key: str) -> str | None:
+        """Returns MLflow's id of the run with our `key`, or None if there is no such run."""
         if key not in self.run_ids:
-            found = self.client.search_runs([self._experiment], f"tags.`{KEY_TAG}` = '{key}'")
+            found = self.client.search_runs([self._experiment_id], key_filter(key))
             if found:
                 self.run_ids[key] = found[0].info.run_id
         return self.run_ids.get(key)
 
-    def start(self, event: Event) -> None:
+    def write(self, events: Sequence[Event]) -> None:
+        """Writes one event, or several log events of one run."""
+        event = events[0]
+        if isinstance(event, ModelEvent):  # If this model fails, an older one must not be reported.
+            self.model_uris.pop(event.run, None)
+        run_id = self.find_run(event.run)
+        if not run_id and isinstance(event, StartEvent):
+            run_id = self._create_run(event)
+        if not run_id:  # A user has deleted the run.
+            return
+        match event:
+            case StartEvent():
+                self._start_run(run_id, event)
+            case LogEvent():
+                self._log_metrics(run_id, [e for e in events if isinstance(e, LogEvent)])
+            case EndEvent():
+                self._end_run(run_id, event)
+            case ViewEvent():
+                view = views.trials_view(run_id, event.keys, event.metric, event.time)
+                save = partial(self.client.set_experiment_tag, self._experiment_id, views.TAG, view)
+                self._try_upload(run_id, "saved view", save)
+            # A run that has trained further may have deleted the file or checkpoint of an event.
+            # A later event then names the newer one.
+            case SamplesEvent() if folder := _existing(event.checkpoint):
+                self._attach(run_id, "sample predictions", partial(self._samples, folder, event))
+            case FileEvent() if file := _existing(event.file):
+                self._attach(run_id, f"copy of {file.name}", lambda: {file.name: file.read()})
+            case ModelEvent() if folder := _existing(event.checkpoint):
+                self._try_upload(run_id, "model", partial(self._publish, run_id, folder, event))
+
+    def _create_run(self, event: StartEvent) -> str:
+        tags = {KEY_TAG: event.run}
+        if parent_id := event.parent and self.find_run(event.parent):
+            tags["mlflow.parentRunId"] = parent_id
+            tags["mlflow.runColor"] = views.COLOURS[len(self.run_ids) % len(views.COLOURS)]
+        created = self.client.create_run(self._experiment_id, event.time, tags, event.name)
+        self.run_ids[event.run] = created.info.run_id
+        return self.run_ids[event.run]
+
+    def _start_run(self, run_id: str, event: StartEvent) -> None:
         from mlflow.entities import Param
 
-        if not self.find(event["run"]):
-            tags = {KEY_TAG: event["run"]}
-            if parent := event["parent"] and self.find(event["parent"]):
-                tags["mlflow.parentRunId"] = parent
-                tags["mlflow.runColor"] = views.COLOURS[len(self.run_ids) % len(views.COLOURS)]
-            created = self.client.create_run(self._experiment, event["time"], tags, event["name"])
-            self.run_ids[event["run"]] = created.info.run_id
-        run_id = self.run_ids[event["run"]]
         logged = self.client.get_run(run_id).data.params
-        params = {k: str(v)[:_LONGEST_VALUE] for k, v in flatten(event["config"]).items()}
-        # MLflow's parameters cannot change.
+        params = {k: str(v)[:_MAX_VALUE_LENGTH] for k, v in flatten(event.config).items()}
+        # MLflow's parameters cannot change, so a value that a resumed run changes becomes a tag.
         changed = {f"resumed_with.{k}": v for k, v in params.items() if logged.get(k, v) != v}
         new = [Param(key, value) for key, value in params.items() if key not in logged]
         self.client.log_batch(run_id, params=new)
-        self._tag(run_id, event["tags"] | changed)
+        self._set_tags(run_id, event.tags | changed)
         self.client.update_run(run_id, "RUNNING")
-        text = yaml.safe_dump(event["config"], sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump(event.config, sort_keys=False, allow_unicode=True)
         self._attach(run_id, "copy of the config", lambda: {"config.yaml": text.encode()})
-        if folder := event["tags"].get("folder"):
-            with suppress(OSError, RunError):  # Reading by id then says what else to give.
-                if Location.of(folder).exists():  # Unless it has been deleted since.
-                    register_run_id(run_id, Location.of(folder), self._storage, event["run"])
+        if folder := event.tags.get("folder"):
+            # If this fails, opening the run by its id gives an error that says what to use instead.
+            with suppress(OSError, RunError):
+                if Location.of(folder).exists():  # It may have been deleted since the event.
+                    register_run_id(run_id, Location.of(folder), self._storage, event.run)
 
-    def log(self, events: Sequence[Event]) -> None:
-        """Events of one run, in as few calls as may be."""
+    def _log_metrics(self, run_id: str, events: Sequence[LogEvent]) -> None:
         from mlflow.entities import Metric
 
-        if run_id := self.find(events[0]["run"]):  # Unless a user has deleted it.
-            metrics = [
-                Metric(name, value, event["time"], event["step"])
-                for event in events
-                for name, value in event["metrics"].items()
-            ]
-            self.client.log_batch(run_id, metrics=metrics)
-            self._tag(run_id, {k: v for event in events for k, v in event["tags"].items()})
+        metrics = [
+            Metric(name, value, event.time, event.step)
+            for event in events
+            for name, value in event.metrics.items()
+        ]
+        self.client.log_batch(run_id, metrics=metrics)
+        self._set_tags(run_id, {k: v for event in events for k, v in event.tags.items()})
 
-    def end(self, event: Event) -> None:
-        if run_id := self.find(event["run"]):
-            self._tag(run_id, event["tags"])
-            self.client.set_terminated(run_id, event["status"], event["time"])
-            if event["checkpoints"]:
-                upload = partial(
-                    self._upload_checkpoints, run_id, Location.of(event["checkpoints"])
-                )
-                self._offer(run_id, "copy of the checkpoints", upload)
+    def _end_run(self, run_id: str, event: EndEvent) -> None:
+        self._set_tags(run_id, event.tags)
+        self.client.set_terminated(run_id, event.status, event.time)
+        if event.checkpoints:
+            upload = partial(self._upload_checkpoints, run_id, Location.of(event.checkpoints))
+            self._try_upload(run_id, "copy of the checkpoints", upload)
 
-    def view(self, event: Event) -> None:
-        if run_id := self.find(event["run"]):
-            view = views.trials_view(run_id, event["keys"], event["metric"], event["time"])
-            save = partial(self.client.set_experiment_tag, self._experiment, views.TAG, view)
-            self._offer(run_id, "saved view", save)
+    def _samples(self, checkpoint: Location, event: SamplesEvent) -> dict[str, bytes]:
+        from raytrain_ocr.orchestration.tracking import samples  # It imports matplotlib.
 
-    def samples(self, event: Event) -> None:
-        # A run that has gone on since then has dropped this checkpoint, and will show a later one.
-        if (run_id := self.find(event["run"])) and (folder := _existing(event["checkpoint"])):
-            self._attach(run_id, "sample predictions", partial(self._sample_sheet, folder, event))
+        train = [self._locate_pack(folder) for folder in event.train]
+        val = [self._locate_pack(folder) for folder in event.val]
+        sheet = samples.load_or_draw_sheet(checkpoint, _digest(checkpoint), train, val)
+        return {samples.FILE: sheet} if sheet else {}
 
-    def file(self, event: Event) -> None:
-        if (run_id := self.find(event["run"])) and (file := _existing(event["file"])):
-            self._attach(run_id, f"copy of {file.name}", lambda: {file.name: file.read()})
-
-    def model(self, event: Event) -> None:
-        self.model_uris.pop(event["run"], None)
-        if (run_id := self.find(event["run"])) and (folder := _existing(event["checkpoint"])):
-            self._offer(run_id, "model", partial(self._publish, run_id, folder, event))
-
-    def _sample_sheet(self, checkpoint: Location, event: Event) -> dict[str, bytes]:
-        from raytrain_ocr.orchestration.tracking.samples import (
-            FILE,
-            stored_sheet,
-        )  # Imports matplotlib.
-
-        train, val = ([self._pack(pack) for pack in event[split]] for split in ("train", "val"))
-        sheet = stored_sheet(checkpoint, _digest(checkpoint), train, val)
-        return {FILE: sheet} if sheet else {}
-
-    def _pack(self, folder: str) -> Location:
-        """A pack of the storage's own has moved with it."""
+    def _locate_pack(self, folder: str) -> Location:
+        """Returns where a pack is now. A pack inside the storage moves with the storage."""
         pack = Location.of(folder)
         return self._storage / ".packs" / pack.name if pack.parent.name == ".packs" else pack
 
-    def _publish(self, run_id: str, folder: Location, event: Event) -> None:
-        checkpoint, key = Checkpoint.open(folder), f"{event['run']}-{_digest(folder)}"
-        model_id = self._find_model(key) or self._log_model(key, run_id, checkpoint, event)
-        self.model_uris[event["run"]] = f"models:/{model_id}"
+    def _publish(self, run_id: str, folder: Location, event: ModelEvent) -> None:
+        checkpoint, key = Checkpoint.open(folder), f"{event.run}-{_digest(folder)}"
+        model_id = find_model(self.client, self._experiment_id, key) or log_model(
+            self.client,
+            self._uploader,
+            checkpoint,
+            experiment_id=self._experiment_id,
+            run_id=run_id,
+            key=key,
+            timestamp=event.time,
+        )
+        self.model_uris[event.run] = f"models:/{model_id}"
 
-    def _find_model(self, key: str) -> str | None:
-        for model in self.client.search_logged_models(
-            [self._experiment], f"tags.`{KEY_TAG}` = '{key}'"
-        ):
-            if model.status != "READY":  # Its process was killed during the upload.
-                self.client.delete_logged_model(model.model_id)
-            elif self.client.list_logged_model_artifacts(model.model_id):
-                return str(model.model_id)
-        return None
-
-    def _log_model(self, key: str, run_id: str, checkpoint: Checkpoint, event: Event) -> str:
-        """Through the client, since `mlflow.pyfunc.log_model` would need the global URI."""
-        from mlflow.entities import LoggedModelOutput, Metric
-
-        client, progress = self.client, checkpoint.progress
-        name = re.sub(r"""[./:%"']""", "-", checkpoint.config.name)  # MLflow refuses these.
-        params = client.get_run(run_id).data.params
-        model = client.create_logged_model(self._experiment, name, run_id, {KEY_TAG: key}, params)
-        identity = {"artifact_path": model.artifact_location, "run_id": run_id}
+    def _try_upload(self, run_id: str, what: str, upload: Callable[[], object]) -> None:
+        """Only warns if `upload` fails, so that a store that refuses files still gets the rest."""
         try:
-            with tempfile.TemporaryDirectory() as scratch:
-                saved = save_model(checkpoint, Path(scratch), model_id=model.model_id, **identity)
-                self._uploader.send(saved, partial(client.log_model_artifact, model.model_id))
-        except Exception:
-            client.delete_logged_model(model.model_id)
-            raise
-        scores = [
-            Metric(f"best/{score}", value, event["time"], progress.step, model.model_id)
-            for score, value in progress.best_metrics.items()
-        ]
-        client.log_batch(run_id, scores)
-        client.log_outputs(run_id, [LoggedModelOutput(model.model_id, progress.step)])
-        client.finalize_logged_model(model.model_id, "READY")
-        return str(model.model_id)
-
-    def _offer(self, run_id: str, what: str, upload: Callable[[], object]) -> None:
-        """A store that works but takes no files must still get all other records."""
-        try:
-            self._uploader.retrying(upload)
+            self._uploader.with_retries(upload)
         except Exception as error:
-            self.client.get_run(run_id)  # If it is down, this raises and all is tried again.
+            self.client.get_run(run_id)  # If MLflow is down, this raises and the event is retried.
             log.warning(
-                f"MLflow took no {what} ({self.cause_of(error)}). The run's folder is whole, and "
-                "the same command tries again."
+                f"MLflow took no {what} ({self.describe_error(error)}). Nothing is missing from "
+                "the run's folder. Run the same command to try again."
             )
 
     def _attach(self, run_id: str, what: str, files: Callable[[], Mapping[str, bytes]]) -> None:
-        self._offer(run_id, what, lambda: self._upload(run_id, files()))
+        """Uploads what `files` returns, by name. A failure of `files` is only a warning too."""
+        self._try_upload(run_id, what, lambda: self._upload_files(run_id, files()))
 
-    def _upload(self, run_id: str, files: Mapping[str, bytes]) -> None:
+    def _upload_files(self, run_id: str, files: Mapping[str, bytes]) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             for name, content in files.items():
                 Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(scratch, name).write_bytes(content)
-            self._uploader.send(Path(scratch), partial(self.client.log_artifact, run_id))
-
-    def _tag(self, run_id: str, tags: Event) -> None:
-        from mlflow.entities import RunTag
-
-        if tags:
-            texts = [RunTag(key, str(value)[:_LONGEST_VALUE]) for key, value in tags.items()]
-            self.client.log_batch(run_id, tags=texts)
+            self._uploader.upload_folder(Path(scratch), partial(self.client.log_artifact, run_id))
 
     def _upload_checkpoints(self, run_id: str, run: Location) -> None:
         for folder in (step_folder(run, step) for step in saved_steps(run)):
-            with suppress(FileNotFoundError):  # A run that has gone on may drop it meanwhile.
+            with suppress(FileNotFoundError):  # A run that is still training may delete it.
                 if self._uploaded.get((run_id, folder.name)) != (digest := _digest(folder)):
                     for file in folder.children():
-                        self._upload(
-                            run_id, {f"checkpoints/{folder.name}/{file.name}": file.read()}
-                        )
+                        name = f"checkpoints/{folder.name}/{file.name}"
+                        self._upload_files(run_id, {name: file.read()})
                     self._uploaded[run_id, folder.name] = digest
 
-    def _experiment_id(self, wanted: str, artifacts: str | None) -> str:
-        for attempt in count(1):  # A deleted experiment keeps its name.
+    def _set_tags(self, run_id: str, tags: Tags) -> None:
+        from mlflow.entities import RunTag
+
+        if tags:
+            texts = [RunTag(key, str(value)[:_MAX_VALUE_LENGTH]) for key, value in tags.items()]
+            self.client.log_batch(run_id, tags=texts)
+
+    def _find_or_create_experiment(self, wanted: str, artifacts: str | None) -> str:
+        for attempt in count(1):  # A deleted experiment keeps its name, so a number is added.
             name = wanted if attempt == 1 else f"{wanted} ({attempt})"
             found = self.client.get_experiment_by_name(name)
             if found is None:
@@ -252,5 +248,5 @@ def _existing(path: str) -> Location | None:
 
 
 def _digest(checkpoint: Location) -> str:
-    """Of all that it holds, since the manifest has the checksums of the other files."""
+    """Returns a digest of the whole checkpoint: its manifest has the other files' checksums."""
     return hashlib.sha256((checkpoint / MANIFEST).read()).hexdigest()[:16]

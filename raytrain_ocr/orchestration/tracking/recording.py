@@ -1,6 +1,5 @@
-"""Follows one run's or trial's reports into the journal, and sums them up as its result."""
+"""Turns the reports of one run or trial into events in the journal."""
 
-import logging
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import count
@@ -10,17 +9,15 @@ from raytrain_ocr.config import Config, flatten
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.identity import OPERATIONAL, under
-from raytrain_ocr.orchestration.tracking.journal import PATH_TAGS, Journal, MlflowStatus
+from raytrain_ocr.orchestration.tracking.events import PATH_TAGS, MlflowStatus
+from raytrain_ocr.orchestration.tracking.journal import Journal
 from raytrain_ocr.orchestration.tracking.results import Outcome, Status
 from raytrain_ocr.orchestration.version import code_version, git_commit
 from raytrain_ocr.run_ids import ATTEMPT
 from raytrain_ocr.training.report import Report
 from raytrain_ocr.uris import redact
 
-log = logging.getLogger(__name__)
-
-
-_IN_MLFLOW: dict[Status, MlflowStatus] = {
+_MLFLOW_STATUS: dict[Status, MlflowStatus] = {
     "finished": "FINISHED",
     "pruned": "KILLED",
     "interrupted": "KILLED",
@@ -31,22 +28,43 @@ _IN_MLFLOW: dict[Status, MlflowStatus] = {
 
 @dataclass(frozen=True)
 class Recording:
+    """Writes the events of one run or trial.
+
+    A run that starts again from scratch in the same folder is a new attempt. Each attempt has its
+    own key and its own MLflow run.
+
+    Attributes:
+        journal: The journal of the run or, for a trial, of its search.
+        first_key: The key of the first attempt.
+        run: The folder of the run or trial.
+    """
+
     journal: Journal
     first_key: str
     run: Location
 
     @property
     def key(self) -> str:
-        """That of the latest attempt. Each attempt is an MLflow run of its own."""
-        return self._keys()[0]
+        """The key of the latest attempt."""
+        latest, _ = self._latest_and_next_key()
+        return latest
 
     def start(
         self, name: str, config: Config, parent: str | None = None, from_scratch: bool = False
     ) -> None:
-        key, unused = self._keys()
-        if from_scratch and self._is_another_attempt(config):
+        """Starts or resumes the run.
+
+        Args:
+            name: The name to show in MLflow.
+            config: Logged as the run's parameters.
+            parent: For a trial, the key of its search.
+            from_scratch: Whether there is no checkpoint to resume from.
+        """
+        key, next_key = self._latest_and_next_key()
+        if from_scratch and self._is_new_attempt(config):
+            # The folder no longer holds the files of the earlier attempt.
             self.journal.log(key, 0, {}, dict.fromkeys(PATH_TAGS, ""))
-            key = unused
+            key = next_key
         tags = {f"version.{part}": value for part, value in code_version().items()}
         tags |= {"version.ray": version("ray"), "folder": str(self.run)}
         tags |= {"status": "running", "reason": ""}
@@ -55,6 +73,7 @@ class Recording:
         self.journal.start(key, name, parent, config.public(), tags)
 
     def log(self, report: Report) -> None:
+        """Logs a report's metrics, and its settings, checkpoint and last note as tags."""
         metrics = dict(report.metrics)
         if report.saved and "val/samples" in metrics:
             metrics |= {f"best/{name}": value for name, value in report.saved.best_metrics.items()}
@@ -66,33 +85,36 @@ class Recording:
         self.journal.log(self.key, report.step, metrics, tags)
 
     def end(self, outcome: Outcome) -> None:
+        """Ends the run, and has its checkpoints uploaded."""
         tags = {name: path for name, path in outcome.checkpoints(self.run).items() if path}
         tags |= {"status": outcome.status, "reason": redact(outcome.reason or "")}
-        self.journal.end(self.key, _IN_MLFLOW[outcome.status], tags, str(self.run))
+        self.journal.end(self.key, _MLFLOW_STATUS[outcome.status], tags, str(self.run))
 
     def show_samples(self, outcome: Outcome, data: PackedData) -> None:
+        """Has an image of the best checkpoint's predictions uploaded."""
         best = outcome.checkpoints(self.run)["best_checkpoint"]
-        if best and outcome.status != "interrupted":  # Whoever interrupts does not want to wait.
-            real = [pack for pack in data.train if not pack.is_synthetic]  # Only these are split.
+        if best and outcome.status != "interrupted":  # A user who interrupts does not want to wait.
+            # Validation samples are held out only from real data.
+            real = [pack for pack in data.train if not pack.is_synthetic]
             train, val = ([str(pack.folder) for pack in packs] for packs in (real, data.val))
             self.journal.show_samples(self.key, best, train, val)
 
     def publish(self, outcome: Outcome) -> None:
+        """Has the best checkpoint logged as an MLflow model."""
         self.journal.publish(self.key, outcome.checkpoints(self.run)["best_checkpoint"])
 
-    def _keys(self) -> tuple[str, str]:
-        """The key of the latest attempt, and the one that the next would get."""
+    def _latest_and_next_key(self) -> tuple[str, str]:
         keys = (f"{self.first_key}{ATTEMPT}{number}" for number in count(2))
         latest = self.first_key
         while (following := next(keys)) in self.journal.starts:
             latest = following
         return latest, following
 
-    def _is_another_attempt(self, config: Config) -> bool:
-        """Whether MLflow's run would otherwise show scores or parameters of other weights."""
+    def _is_new_attempt(self, config: Config) -> bool:
+        """Returns whether the old MLflow run would show scores or parameters of other weights."""
         if self.key not in self.journal.starts:
             return False
-        before, now = flatten(self.journal.starts[self.key]["config"]), flatten(config.public())
+        before, now = flatten(self.journal.starts[self.key].config), flatten(config.public())
         changed = (key for key in before.keys() & now.keys() if before[key] != now[key])
         had_weights = self.key in self.journal.with_weights
         return had_weights or not all(under(key, OPERATIONAL) for key in changed)

@@ -1,4 +1,4 @@
-"""A picture of what a checkpoint reads in a few validation images."""
+"""Draws a checkpoint's predictions on a few validation images, as one PNG."""
 
 import io
 from contextlib import suppress
@@ -18,47 +18,53 @@ from raytrain_ocr.location import Location
 
 FILE = "predictions.png"
 COUNT = 16
-_LARGEST = (560, 64)
+_MAX_SIZE = (560, 64)  # The width and height of a tile.
 
 
-def stored_sheet(
+def load_or_draw_sheet(
     checkpoint: Location, digest: str, train: list[Location], val: list[Location]
 ) -> bytes | None:
-    """It is kept in the run's folder, since the packs may be gone when MLflow is rebuilt."""
+    """Returns the PNG for the checkpoint with this digest, or None if it cannot be drawn.
+
+    The PNG is kept in the run's folder, because the packs may be gone when MLflow is rebuilt.
+    """
     file = checkpoint.parent.parent / FILE
     with suppress(OSError):
         if Image.open(io.BytesIO(stored := file.read())).info.get("checkpoint") == digest:
             return stored
     if not all((pack / shards.MANIFEST).exists() for pack in train + val):
         return None
-    sheet = sample_sheet(str(checkpoint), list(map(str, train)), list(map(str, val)))
-    content, notes = io.BytesIO(), PngInfo()
-    notes.add_text("checkpoint", digest)
-    sheet.save(content, "PNG", pnginfo=notes)
-    with suppress(OSError):  # `ui` may have no right to write here.
+    sheet = draw_sheet(str(checkpoint), list(map(str, train)), list(map(str, val)))
+    content, metadata = io.BytesIO(), PngInfo()
+    metadata.add_text("checkpoint", digest)
+    sheet.save(content, "PNG", pnginfo=metadata)
+    with suppress(OSError):  # The `ui` command may not be allowed to write here.
         file.write(content.getvalue())
     return content.getvalue()
 
 
-def sample_sheet(checkpoint: str, train: list[str], val: list[str]) -> Image.Image:
-    """`train` and `val` are folders of packs. Trials that share them show the same images."""
+def draw_sheet(checkpoint: str, train: list[str], val: list[str]) -> Image.Image:
+    """Returns a contact sheet of validation images, each with its prediction.
+
+    `train` and `val` are folders of packs. Trials that share them show the same images.
+    """
     train_packs, val_packs = ([Pack(f, Location.of(f)) for f in split] for split in (train, val))
     vocab = Checkpoint.find(checkpoint).vocab
     dataset, rows = PackedData(train_packs, val_packs, vocab).open()[1]
     rows = np.random.default_rng(0).permutation(rows[dataset.readable[rows]])[:COUNT]
     files = [dataset.value("image", row) for row in rows]
-    # The cards are the workers'.
+    # The GPUs belong to the workers, so this predicts on the CPU.
     predictions = Reader(checkpoint, ["cluster.device=cpu"]).read(files)
     tiles = []
     for row, file, found in zip(rows, files, predictions, strict=True):
         truth = dataset.value("label", row)
         right = vocab.split(truth) == vocab.split(found.text)
         caption = f"✓ {found.text}" if right else f"✗ {found.text[:44]}  ≠  {truth[:44]}"
-        tiles.append((_shrunk(file), caption))
+        tiles.append((_thumbnail(file), caption))
     return contact_sheet(tiles)
 
 
-def _shrunk(file: bytes) -> Pixels:
+def _thumbnail(file: bytes) -> Pixels:
     image = Image.fromarray(decode(file, channels=3))
-    image.thumbnail(_LARGEST)
+    image.thumbnail(_MAX_SIZE)
     return np.asarray(image)

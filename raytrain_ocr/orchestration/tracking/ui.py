@@ -1,4 +1,4 @@
-"""MLflow's own UI, on the runs of a storage folder."""
+"""Serves MLflow's UI for the runs of a storage folder."""
 
 import os
 import socket
@@ -22,32 +22,38 @@ from raytrain_ocr.orchestration.tracking.views import runs_page
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-LINKS = 10
+MAX_LINKS = 10
 # MLflow serves from a child process, which would outlive a `kill -9` and keep the port. So a shell
-# ends its whole process group once our end of a pipe closes, however we end.
+# kills the server's process group when our end of a pipe closes, which happens however we exit.
 _UNTIL_INPUT_CLOSES = 'exec 3<&0; (read -r _ <&3; kill 0) & exec "$@"'
 _SERVER_ENVIRONMENT = {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     "MLFLOW_ENABLE_AI_GATEWAY": "false",
-    "PYTHONWARNINGS": "ignore",  # Of MLflow's own use of its libraries.
+    "PYTHONWARNINGS": "ignore",  # They are about MLflow's own use of its libraries.
 }
 
 
 def serve(storage: Location, port: int) -> None:
+    """Brings the embedded database up to date, and serves it on 127.0.0.1 until Ctrl-C."""
     if not (storage.local / DATABASE).exists() and not stored_runs(storage):
         raise InputError(f"{storage} holds no runs. Train first, or give another --storage.")
-    try:  # The server's own message would be among those that it is told to keep to itself.
+    try:  # The server's own error about the port would be hidden by the log level below.
         socket.create_server(("127.0.0.1", port)).close()
     except (OSError, OverflowError) as error:
         raise InputError(f"Cannot listen on port {port} ({error}). Give another --port.") from None
     client = close_abandoned_runs(storage)
     address = f"http://127.0.0.1:{port}"
-    print(f"MLflow is starting on {address}", *_links(client, address), sep="\n", flush=True)
-    # The server has no login, so it listens on loopback alone. Its defaults start 16 processes.
+    print(
+        f"MLflow is starting on {address}",
+        *_experiment_links(client, address),
+        sep="\n",
+        flush=True,
+    )
+    # The server has no login, so it listens only on loopback. By default it starts 16 processes.
     command = ["mlflow", "server", "--backend-store-uri", embedded_uri(storage), "--workers", "1"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--no-serve-artifacts"]
     command += ["--default-artifact-root", (storage.local / ARTIFACTS).as_uri()]
-    command += ["--uvicorn-opts", "--log-level critical"]  # Or the links scroll away at once.
+    command += ["--uvicorn-opts", "--log-level critical"]  # Its log would hide the links.
     environment = ENVIRONMENT | _SERVER_ENVIRONMENT | dict(os.environ)
     command = ["sh", "-c", _UNTIL_INPUT_CLOSES, "sh", sys.executable, "-m", *command]
     with (
@@ -58,13 +64,13 @@ def serve(storage: Location, port: int) -> None:
             raise RunError(f"MLflow's server ended with status {status}.")
 
 
-def _links(client: "MlflowClient", address: str) -> list[str]:
-    newest = client.search_experiments(max_results=LINKS, filter_string="name != 'Default'")
+def _experiment_links(client: "MlflowClient", address: str) -> list[str]:
+    newest = client.search_experiments(max_results=MAX_LINKS, filter_string="name != 'Default'")
     return [f"  {experiment.name}: {address}{runs_page(experiment)}" for experiment in newest]
 
 
 def close_abandoned_runs(storage: Location) -> "MlflowClient":
-    """Brings the storage's database up to date. A killed process could not say that it ended."""
+    """Brings the embedded database up to date and ends killed runs. Returns a client."""
     client = mlflow_client(None, storage)
     replay_storage(client, storage)
     return client

@@ -1,4 +1,4 @@
-"""A saved view of MLflow's UI that compares a search's trials. Its own shows none of that."""
+"""A saved view for MLflow's UI that compares the trials of a search. The default view does not."""
 
 import json
 from typing import Any
@@ -7,7 +7,7 @@ from raytrain_ocr.metrics import HIGHER_IS_BETTER
 
 _KEY = "trials"
 TAG = f"mlflow.sharedViewState.{_KEY}"
-# The UI's own colours follow from the ids, and often coincide.
+# The UI derives its own colours from the run ids, so two trials often get the same one.
 COLOURS = (
     *("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd"),
     *("#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"),
@@ -15,7 +15,7 @@ COLOURS = (
 
 
 def trials_view(search_id: str, keys: list[str], metric: str, time: int) -> str:
-    """The experiment tag that the UI's "Save as new view" would write."""
+    """Returns the value of the experiment tag that the UI's "Save as new view" would write."""
     score = f"best/{metric}"
     widths = {"attributes.`Run Name`": 270, "runDateAndNestInfo": 140, f"metrics.`{score}`": 110}
     widths |= {f"params.`{key}`": 135 for key in keys}
@@ -45,6 +45,7 @@ def trials_view(search_id: str, keys: list[str], metric: str, time: int) -> str:
 
 
 def runs_page(experiment: Any) -> str:
-    """Without `workflowType`, the UI opens on its pages for language models."""
+    """Returns the URL path of an experiment's runs, with the saved view if it has one."""
+    # Without `workflowType`, the UI opens its pages for language models.
     view = f"&viewStateShareKey={_KEY}" if TAG in experiment.tags else ""
     return f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning{view}"
