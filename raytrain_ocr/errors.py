@@ -1,9 +1,9 @@
-"""Failures that are shown as one message, without a traceback."""
+"""Errors that the command line shows as one message, without a traceback."""
 
 import os
 import traceback
 
-# Of the modules that MLflow imports only for some stores, those whose package has another name.
+# MLflow imports these modules only for some stores. Their pip packages have other names.
 _PACKAGES = {
     "psycopg": "'psycopg[binary]'",
     "psycopg2": "psycopg2-binary",
@@ -16,11 +16,11 @@ _PACKAGES = {
 
 
 class InputError(Exception):
-    """A mistake in the config or the data. The message names the place and the fix."""
+    """A mistake in the config or the data. The message says where it is and how to fix it."""
 
 
 class RunError(Exception):
-    """A run that could not go on, though its config and data are sound."""
+    """A run could not continue, although its config and data are valid."""
 
 
 def first_line(error: BaseException) -> str:
@@ -28,13 +28,16 @@ def first_line(error: BaseException) -> str:
 
 
 def missing_package(module: str) -> str:
-    """The end of a sentence whose subject needs the module."""
+    """Returns "needs a package ... Run: pip install X", for the caller to put a subject before."""
     name = module.partition(".")[0]
     return f"needs a package that is not installed. Run: pip install {_PACKAGES.get(name, name)}"
 
 
 def describe(error: BaseException) -> str:
-    """An unexpected error in one line. CUDA's messages have their cause first, and then advice."""
+    """Returns an unexpected error as one line, with the place where it was raised.
+
+    Only the message's first line is kept: CUDA's messages give the cause first, and then advice.
+    """
     frames = traceback.extract_tb(error.__traceback__)[-1:]
     place = "".join(f" ({os.path.basename(f.filename)}, line {f.lineno})" for f in frames)
     return f"{type(error).__name__}: {first_line(error)}{place}"

@@ -1,4 +1,4 @@
-"""A file or folder, on a disk or on S3."""
+"""`Location`: one interface to files and folders on a disk and in S3."""
 
 import os
 import re
@@ -20,26 +20,29 @@ from raytrain_ocr.uris import reject_credentials
 T = TypeVar("T")
 
 S3 = "s3://"
-OUTAGE_SECONDS = 600
-PARTIAL = ".partial-"
+OUTAGE_SECONDS = 600  # How long an S3 call is retried.
+PARTIAL = ".partial-"  # The prefix of a file or folder that is still being written.
 _DISK = fs.LocalFileSystem()
-# Every read begins with a HEAD, whose answer has no body: Arrow then gives only the status.
-_PASSING_ERROR = re.compile(
+# Every read starts with a HEAD request. Its response has no body, so Arrow gives only the status.
+_TRANSIENT_ERROR = re.compile(
     r"AWS Error (NETWORK_CONNECTION|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|SLOW_DOWN|THROTTLING"
     r"|REQUEST_TIMEOUT|UNKNOWN \(HTTP status (408|429|500|502|503|504)\))"
 )
 _OTHER_REGION = re.compile(r"the bucket is located in '([\w-]+)'")
+# The active `guard_writes` blocks, as (folder, check). This is process-wide because any code can
+# make a Location from a string, and a lost lease must stop the writes of all of them.
 _guards: list[tuple[str, Callable[[], None]]] = []
 
 
 @dataclass(frozen=True)
 class Location:
-    """An absolute path or an `s3://` URI. What is written through it appears whole or never."""
+    """An absolute path or an `s3://` URI. A file that it writes appears atomically."""
 
     uri: str
 
     @classmethod
     def of(cls, place: str | os.PathLike[str]) -> "Location":
+        """Returns the location of a path or URI. A relative path and `~` are expanded."""
         text = reject_credentials(os.fspath(place))
         if text.startswith(S3):
             return cls(text.rstrip("/"))
@@ -70,13 +73,14 @@ class Location:
 
     @property
     def local(self) -> Path:
-        """The path itself or, for S3, the place that stands for it on this machine."""
+        """The path itself or, for S3, the path of its mirror on this machine."""
         if not self.remote:
             return Path(self.uri)
         return Path.home() / ".raytrain_ocr" / "s3" / self._key
 
     @property
     def filesystem(self) -> tuple[fs.FileSystem, str]:
+        """Arrow's file system, and the path within it."""
         return _bucket(self._key.split("/")[0]) if self.remote else _DISK, self._key
 
     @property
@@ -84,7 +88,7 @@ class Location:
         return self.uri.removeprefix(S3)
 
     def info(self) -> fs.FileInfo:
-        return self._call(lambda system: system.get_file_info(self._key))
+        return self._with_retries(lambda filesystem: filesystem.get_file_info(self._key))
 
     def exists(self) -> bool:
         return bool(self.info().type != fs.FileType.NotFound)
@@ -99,26 +103,27 @@ class Location:
         return [self / entry.base_name for entry in self._entries() if not entry.is_file]
 
     def walk(self) -> list[str]:
-        """The relative path of every file in and below this folder."""
+        """Returns the relative path of every file in and below this folder."""
         files = (entry.path for entry in self._entries(recursive=True) if entry.is_file)
         return [os.path.relpath(path, self._key) for path in files]
 
     def read(self) -> bytes:
         if not self.remote:
             return self.local.read_bytes()
-        return self._call(lambda system: system.open_input_file(self._key).read())
+        return self._with_retries(lambda filesystem: filesystem.open_input_file(self._key).read())
 
     def fetch(self) -> Path:
-        """A path on this machine for a file that never changes; S3 is asked only once."""
+        """Returns a local path for a file that never changes. It is downloaded only once."""
         if self.remote and not self.local.exists():
             Location.of(self.local).write(self.read())
         return self.local
 
     def write(self, data: bytes) -> None:
+        """Writes the file atomically, and creates its parent folders."""
         if self.remote:
-            self._change(lambda system: _upload(system, self._key, data))
+            self._modify(lambda filesystem: _upload(filesystem, self._key, data))
             return
-        partial = self._partial().local
+        partial = self._temporary().local
         partial.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
@@ -130,8 +135,11 @@ class Location:
             partial.unlink(missing_ok=True)
 
     def write_folder(self, files: Mapping[str, bytes]) -> None:
-        """S3 cannot rename, so there the last of `files` is what marks the folder as whole."""
-        target = self if self.remote else self._partial()
+        """Writes a folder of files, by name. On a disk, the folder appears all at once.
+
+        S3 cannot rename, so there the last of `files` marks the folder as complete.
+        """
+        target = self if self.remote else self._temporary()
         try:
             for name, data in files.items():
                 (target / name).write(data)
@@ -145,40 +153,45 @@ class Location:
 
     def delete(self) -> None:
         if self.is_folder() and self.remote:
-            self._change(lambda system: system.delete_dir(self._key))
+            self._modify(lambda filesystem: filesystem.delete_dir(self._key))
         elif self.is_folder():
             shutil.rmtree(self.local, ignore_errors=True)
         elif self.exists():
-            self._change(lambda system: system.delete_file(self._key))
+            self._modify(lambda filesystem: filesystem.delete_file(self._key))
 
     def _entries(self, recursive: bool = False) -> list[fs.FileInfo]:
         selector = fs.FileSelector(self._key, allow_not_found=True, recursive=recursive)
-        found = self._call(lambda system: system.get_file_info(selector))
+        found = self._with_retries(lambda filesystem: filesystem.get_file_info(selector))
         return sorted(found, key=lambda entry: entry.path)
 
-    def _partial(self) -> "Location":
+    def _temporary(self) -> "Location":
         return self.parent / f"{PARTIAL}{uuid.uuid4().hex}"
 
-    def _change(self, action: Callable[[fs.FileSystem], None]) -> None:
-        def checked(system: fs.FileSystem) -> None:
-            """Each attempt checks anew, since an outage may outlast a lease."""
+    def _modify(self, action: Callable[[fs.FileSystem], None]) -> None:
+        """Runs a write or a delete, after the checks of `guard_writes`."""
+
+        def checked(filesystem: fs.FileSystem) -> None:
+            # Every retry checks again, because a lease may expire during an outage.
             for folder, check in _guards.copy():
                 if f"{self.uri}/".startswith(f"{folder}/"):
                     check()
-            action(system)
+            action(filesystem)
 
-        self._call(checked)
+        self._with_retries(checked)
 
-    def _call(self, action: Callable[[fs.FileSystem], T]) -> T:
-        """Waits out an S3 outage, but only once S3 has answered: a wrong address fails at once."""
+    def _with_retries(self, action: Callable[[fs.FileSystem], T]) -> T:
+        """Runs `action`, and retries it during an S3 outage.
+
+        The first connection to a bucket is not retried, so a wrong address fails immediately.
+        """
         deadline = time.monotonic() + OUTAGE_SECONDS
         while True:
-            system, _ = self.filesystem
+            filesystem, _ = self.filesystem
             try:
-                return action(system)
+                return action(filesystem)
             except OSError as error:
-                passing = _PASSING_ERROR.search(str(error))
-                if not (self.remote and passing) or time.monotonic() > deadline:
+                transient = _TRANSIENT_ERROR.search(str(error))
+                if not (self.remote and transient) or time.monotonic() > deadline:
                     raise
                 time.sleep(2)
 
@@ -195,33 +208,43 @@ def guard_writes(folder: Location, check: Callable[[], None]) -> Iterator[None]:
 
 @cache
 def _bucket(name: str) -> fs.FileSystem:
+    """Connects to a bucket in its own region."""
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     if not endpoint:
-        with suppress(OSError):  # A private network may reach no region but its own.
+        with suppress(OSError):  # A private network may only reach its own region.
             region = fs.resolve_s3_region(name)
-    system = fs.S3FileSystem(region=region, endpoint_override=endpoint)
+    filesystem = fs.S3FileSystem(region=region, endpoint_override=endpoint)
     try:
-        if system.get_file_info(name).type == fs.FileType.NotFound:
+        if filesystem.get_file_info(name).type == fs.FileType.NotFound:
             raise InputError(f"The bucket {S3}{name} does not exist. Create it, or fix its name.")
     except OSError as error:
         if other := _OTHER_REGION.search(str(error)):
             return fs.S3FileSystem(region=other[1], endpoint_override=endpoint)
-        if "ACCESS_DENIED" not in str(error):  # A policy for one prefix denies this question.
+        if "ACCESS_DENIED" not in str(error):  # A policy for one prefix denies this request.
             raise
-    return system
+    return filesystem
 
 
-def _upload(system: fs.FileSystem, key: str, data: bytes) -> None:
-    with system.open_output_stream(key, compression=None) as stream:
+def _upload(filesystem: fs.FileSystem, key: str, data: bytes) -> None:
+    with filesystem.open_output_stream(key, compression=None) as stream:
         stream.write(data)
 
 
 def read_text(file: Location, encoding: str = "utf-8", setting: str | None = None) -> str:
-    """The text of a user's file, less any byte-order mark. `setting` names its encoding."""
+    """Returns the text of a user's file, without any byte-order mark.
+
+    Args:
+        file: The file to read.
+        encoding: Its encoding.
+        setting: The config key that sets the encoding, to name in an error.
+
+    Raises:
+        InputError: The file cannot be read or decoded.
+    """
     try:
         text = file.read().decode(encoding)
-        if "\0" in text:  # UTF-16 without a mark is valid UTF-8 too.
+        if "\0" in text:  # UTF-16 without a byte-order mark can also be valid UTF-8.
             raise UnicodeError
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror or error}.") from None

@@ -1,7 +1,7 @@
-"""URIs, and the secrets in them.
+"""Checks URIs, and removes the secrets in them.
 
-People paste a password without percent-encoding it. A URI parser then takes a part of it for the
-host or the path, or quotes it in an error. So the password is cut out here, before any parser.
+Users paste passwords without percent-encoding them. A URI parser then takes part of the password
+for the host or the path, or quotes it in an error. So regular expressions find the password first.
 """
 
 import re
@@ -13,18 +13,19 @@ _SERVERS = ("http", "https")
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 # A password may hold any character, so it ends at the last @.
 _LOGIN = re.compile(r"(?<=://)([^/:\n]*:.*|[^/\s]*)@", re.DOTALL)
-# Here the last @ may end a password that holds a slash, or may belong to the path.
+# A login that starts like this is ambiguous: its @ may end a password or be part of the path.
 _HOST_AND_PATH = re.compile(r"([^/]*@)?([\w.-]+|\[[\w:.]+\])(:\d+)?/")
 _QUERY = re.compile(r"[?#][^\s?#/=]+=")
 _FROM_THE_QUERY_ON = re.compile(rf"(://.*?){_QUERY.pattern}.*")
-_BARE_TOKEN = re.compile(r"(?<!s3)(://[^/\s]\S*?)[?#]\S*")  # In a mere path, both are letters.
-# What follows the colon is no port, so it may be a password whose @ is missing.
+# A token may follow ? or # without a name. In a file path or S3 key, they are ordinary characters.
+_BARE_TOKEN = re.compile(r"(?<!s3)(://[^/\s]\S*?)[?#]\S*")
+# If the text after the colon is not a port, it may be a password whose @ is missing.
 _NO_PORT = re.compile(r"(?<=://)[^/:\s\[]*:(?!\d*[).,;:'\"`\]]*(?:[/\s]|$)).*")
 _HIDDEN = "***"
 
 
 def redact(text: str, uri: str | None = None) -> str:
-    """Drops the user, password and query from each URI in `text`.
+    """Returns `text` without the user, password and query of each URI in it.
 
     The secrets of `uri` are also hidden where they stand alone, as in a database driver's error.
     """
@@ -39,7 +40,10 @@ def redact(text: str, uri: str | None = None) -> str:
 
 
 def reject_credentials(place: str) -> str:
-    """Returns the path or address of a file. Not a ValueError, to which pydantic adds the input."""
+    """Returns `place` unchanged, or raises InputError if it has credentials or a query.
+
+    The error is not a ValueError, because pydantic would add the input, with its secret, to that.
+    """
     if redact(place) != place:
         raise InputError(
             f"The address {redact(place)} was given with credentials or a query. Leave them out: "
@@ -50,7 +54,7 @@ def reject_credentials(place: str) -> str:
 
 
 def percent_encode(uri: str) -> str:
-    """The URI with its user and password in the form that every library reads alike."""
+    """Returns the URI with its user and password encoded, so that all libraries parse it alike."""
 
     def encode(login: re.Match[str]) -> str:
         parts = (part.encode(errors="surrogateescape") for part in login[1].split(":", 1))
@@ -60,11 +64,12 @@ def percent_encode(uri: str) -> str:
 
 
 def is_server(uri: str) -> bool:
-    """Whether a tracking URI is that of an MLflow server, and not of a database."""
+    """Returns whether a tracking URI names an MLflow server rather than a database."""
     return uri.partition("://")[0].lower() in _SERVERS
 
 
 def check_tracking_uri(uri: str | None) -> None:
+    """Raises InputError if MLflow cannot use `tracking.uri`. No message shows its secrets."""
     if not uri:
         return
     scheme, separator, _ = uri.partition("://")
@@ -77,7 +82,7 @@ def check_tracking_uri(uri: str | None) -> None:
         )
     try:
         parts = urlsplit(percent_encode(uri))
-        _ = parts.port  # It is parsed only when asked for.
+        _ = parts.port  # The port is only validated when it is accessed.
     except ValueError:
         parts = None
     if not parts or redact(uri).endswith(_HIDDEN) or (is_server(uri) and not parts.hostname):
@@ -95,7 +100,7 @@ def check_tracking_uri(uri: str | None) -> None:
 
 
 def _check_driver(uri: str) -> None:
-    from sqlalchemy import exc, make_url  # Slow to import.
+    from sqlalchemy import exc, make_url  # It is slow to import.
 
     try:
         dialect = make_url(percent_encode(uri)).get_dialect()
@@ -110,6 +115,6 @@ def _check_driver(uri: str) -> None:
 def _secrets(uri: str) -> set[str]:
     uri = percent_encode(uri)
     login = _LOGIN.search(uri)
-    password = login[1].rpartition(":")[2] if login else ""  # Or a token in the user's place.
+    password = login[1].rpartition(":")[2] if login else ""  # Without a colon, it is a token.
     values = (value for _, value in parse_qsl(uri.partition("?")[2]))
     return {password, unquote(password), *values} - {""}

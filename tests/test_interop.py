@@ -54,8 +54,8 @@ def test_every_key_is_translated_or_listed(tmp_path):
     assert [(s.path, s.root, s.weight) for s in config.data.train] == [
         ("a.txt", "images", 1), ("b.txt", "images", 0.25)
     ]  # fmt: skip
-    assert set(imported.peer.absent) == {"a.txt", "b.txt", "images", "gone.txt"}
-    assert imported.peer.not_carried_over() == [
+    assert set(imported.peer.missing_files) == {"a.txt", "b.txt", "images", "gone.txt"}
+    assert imported.peer.unused_keys() == [
         "Global.use_visualdl",
         "Optimizer.epsilon",
         "Architecture.algorithm",
@@ -180,7 +180,7 @@ def test_real_configs_import_or_name_their_fault(real_data):
             with pytest.raises(InputError, match=faults.pop(file.name)):
                 import_config(str(file), dictionary)
             continue
-        assert import_config(str(file)).peer.absent
+        assert import_config(str(file)).peer.missing_files
         imported = import_config(str(file), dictionary)
         model = build_model(imported.config.model, Vocabulary(tuple(imported.tokens or "a")))
         sizes[file.name] = sum(parameter.numel() for parameter in model.parameters())

@@ -118,7 +118,9 @@ def test_a_run_is_interrupted_resumed_on_more_workers_and_recorded(tmp_path, lin
         if report.step == 4:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    monkeypatch.setattr("raytrain_ocr.cli.output.live_progress", lambda _: nullcontext(interrupt))
+    monkeypatch.setattr(
+        "raytrain_ocr.cli.training_output.live_progress", lambda _: nullcontext(interrupt)
+    )
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config.public()))
     assert "Interrupted" in command_line.run("train", tmp_path / "config.yaml", status=130).stderr
     (interrupted,) = mlflow_runs(tmp_path)[1].values()

@@ -19,7 +19,7 @@ from support import draw, encoded
 from test_formats import WRITERS, saved, table, write_lmdb
 
 from raytrain_ocr import InputError
-from raytrain_ocr.cli.reading_output import as_csv
+from raytrain_ocr.cli.prediction_output import as_csv
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.formats import open_source, read_samples
 from raytrain_ocr.data.images import UnreadableImage, read_image_file

@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 from support import draw, write_lines
 
 from raytrain_ocr import InputError, Reader
-from raytrain_ocr.cli import reading_output
+from raytrain_ocr.cli import prediction_output
 from raytrain_ocr.metrics import Tally, intervals_of, share_interval
 from raytrain_ocr.vocab import Vocabulary
 
@@ -141,14 +141,14 @@ def test_csv_keeps_text_from_being_run_or_converted():
     ]
     plain = ['a,"b";=1', "x\r=1", "MARKET 5", "RM 3.50", "发票", ""]
     rows = [{"image": "=x.png", "text": text, "confidence": 0.5} for text in guarded + plain]
-    printed = reading_output.as_csv(rows)
+    printed = prediction_output.as_csv(rows)
     header, *cells = csv.reader(io.StringIO(printed.removeprefix("\ufeff"), newline=""))
     assert (printed[0], header) == ("\ufeff", ["image", "text", "confidence"])
     assert cells == [["'=x.png", text, "0.5"] for text in ["'" + t for t in guarded] + plain]
 
 
 def test_progress_goes_to_standard_error(monkeypatch, capsys):
-    monkeypatch.setattr(reading_output, "LINE_EVERY_SECONDS", -1)
-    with reading_output.progress() as watch:
+    monkeypatch.setattr(prediction_output, "LINE_EVERY_SECONDS", -1)
+    with prediction_output.progress() as watch:
         watch(64, 2000)
     assert tuple(capsys.readouterr()) == ("", "Read 64 of 2,000 images.\n")

@@ -1,4 +1,4 @@
-"""The command line: parse, call one function, print."""
+"""The command line. Each command parses its arguments, calls one function and prints."""
 
 from raytrain_ocr.cli.commands import main, run_search
 

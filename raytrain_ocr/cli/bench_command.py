@@ -1,4 +1,4 @@
-"""The command that times a config."""
+"""`raytrain-ocr bench`, which measures the training speed of a config."""
 
 from typing import Annotated
 
@@ -14,13 +14,14 @@ app = typer.Typer()
 def bench(
     config: ConfigFile,
     overrides: Overrides = None,
-    seconds: Annotated[float, typer.Option(min=0.01, help="How long to measure.")] = 15,
+    seconds: Annotated[float, typer.Option(min=0.01, help="How many seconds to measure for.")] = 15,
     trace: Annotated[
-        str | None, typer.Option(metavar="FILE.json", help="Write a profiler trace, for Perfetto.")
+        str | None,
+        typer.Option(metavar="FILE.json", help="Write a profiler trace to open in Perfetto."),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Time training on the configured data, and say where the time goes. No run is stored."""
+    """Measure training speed, and show the time of each phase of a step. No run is stored."""
     with output.command(as_json) as out:
         from raytrain_ocr import load_config
 
@@ -35,5 +36,7 @@ def bench(
             f"  {phase:<14}{1000 * value:>9,.1f} ms{value / step:>6.0%}"
             for phase, value in measured["phase_seconds"].items()
         ]
-        heading = "\nOne step, with nothing overlapped:"
-        out.result(measured, [output.figures(plain), heading, *phases, "", *measured["advice"]])
+        heading = "\nOne step, with its phases run one after another:"
+        out.result(
+            measured, [output.format_fields(plain), heading, *phases, "", *measured["advice"]]
+        )

@@ -1,11 +1,15 @@
-"""Each command imports what it needs when it runs, so that `--help` answers at once."""
+"""The entry point, and the commands `init`, `train`, `tune` and `ui`.
+
+Every command imports what it needs inside its function, so that `--help` is fast. It loads the
+config before it imports PyTorch or Ray, so that a mistake in the config is reported quickly.
+"""
 
 import os
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,14 +20,18 @@ from raytrain_ocr.cli import (
     import_commands,
     model_commands,
     output,
+    training_output,
 )
 from raytrain_ocr.cli.arguments import ConfigFile, Json, Overrides
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.process import reduce_gc_overhead
 from raytrain_ocr.timing import CommandClock
 
+if TYPE_CHECKING:
+    from raytrain_ocr.config import Config
+
 app = typer.Typer(
-    help="Train and search OCR recognisers on Ray, recorded in MLflow.",
+    help="Train OCR models and tune their hyperparameters on Ray, with tracking in MLflow.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -37,17 +45,19 @@ app.add_typer(import_commands.app, name="import")
 
 
 @app.command()
-def init(folder: Annotated[Path, typer.Argument(help="By default, this one.")] = Path()) -> None:
-    """Write the starter experiment and cluster files. No file is overwritten."""
+def init(
+    folder: Annotated[Path, typer.Argument(help="Where to write the files.")] = Path(),
+) -> None:
+    """Write example experiment and cluster files. Existing files are kept."""
     with output.command(as_json=False) as out:
         from raytrain_ocr.cli.starter_files import write_starter
 
-        out.result({}, output.describe_starter(write_starter(folder), folder))
+        out.result({}, training_output.describe_starter(write_starter(folder), folder))
 
 
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Train one model on Ray. The same command again resumes it."""
+    """Train one model on Ray. Run the same command again to resume."""
     clock = CommandClock()
     with output.command(as_json) as out:
         from raytrain_ocr import load_config
@@ -55,20 +65,20 @@ def train(config: ConfigFile, overrides: Overrides = None, as_json: Json = False
         loaded = load_config(config, overrides or ())
         from raytrain_ocr import train
 
-        with output.live_progress(loaded) as watch:
+        with training_output.live_progress(loaded) as watch:
             result = train(
                 loaded,
                 watch,
-                on_result=lambda early: out.early(output.describe_run(early, loaded)),
+                on_result=lambda early: out.text(training_output.describe_run(early, loaded)),
                 clock=clock,
             )
-        out.result(asdict(result), output.describe_records(result, result.seconds, loaded))
+        out.result(asdict(result), training_output.describe_records(result, result.seconds, loaded))
     raise typer.Exit(result.status != "finished")
 
 
 @app.command()
 def tune(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Search tune.space on Ray Tune. The same command again resumes it."""
+    """Search the hyperparameters in tune.space. Run the same command again to resume."""
     clock = CommandClock()
     with output.command(as_json) as out:
         from raytrain_ocr import load_config
@@ -78,10 +88,10 @@ def tune(config: ConfigFile, overrides: Overrides = None, as_json: Json = False)
 
 @app.command()
 def ui(
-    storage: Annotated[str | None, typer.Option(help="By default, runs.")] = None,
-    port: int = 5000,
+    storage: Annotated[str | None, typer.Option(help="The folder of runs (default: runs).")] = None,
+    port: Annotated[int, typer.Option(help="The port to listen on.")] = 5000,
 ) -> None:
-    """Open MLflow on the runs of this folder, on loopback."""
+    """Serve MLflow's UI for the stored runs. It listens only on 127.0.0.1."""
     with output.command(as_json=False):
         from raytrain_ocr import load_config
         from raytrain_ocr.location import Location
@@ -91,7 +101,9 @@ def ui(
 
 
 def main() -> None:
-    if sys.getfilesystemencoding() != "utf-8":  # Label files and Arrow name their files in UTF-8.
+    """Runs the `raytrain-ocr` command."""
+    # File names in label files and in Arrow are UTF-8, so Python restarts in UTF-8 mode if needed.
+    if sys.getfilesystemencoding() != "utf-8":
         command = [sys.executable, "-X", "utf8", *sys.orig_argv[1:]]
         os.execve(sys.executable, command, os.environ | {"PYTHONUTF8": "1"})
     reduce_gc_overhead()
@@ -99,7 +111,14 @@ def main() -> None:
 
 
 def run_search(on_cpu: Mapping[str, Any], on_gpu: Mapping[str, Any]) -> None:
-    """The whole of an experiment script: `tune`, on whichever config suits the cluster."""
+    """Runs `tune` from an experiment script, with the config that suits the hardware.
+
+    The script then accepts `KEY=VALUE` overrides and `--json`, as `raytrain-ocr tune` does.
+
+    Args:
+        on_cpu: The config to use if the search will run on CPUs.
+        on_gpu: The config to use if it will run on GPUs.
+    """
 
     def search(overrides: Overrides = None, as_json: Json = False) -> None:
         clock = CommandClock()
@@ -126,18 +145,18 @@ def run_search(on_cpu: Mapping[str, Any], on_gpu: Mapping[str, Any]) -> None:
     typer.run(search)
 
 
-def _search(config: Any, out: output.Output, clock: CommandClock) -> None:
+def _search(config: "Config", out: output.Output, clock: CommandClock) -> None:
     from raytrain_ocr import tune
 
-    with output.live_progress(config) as watch:
+    with training_output.live_progress(config) as watch:
         result = tune(
             config,
             watch,
-            on_result=lambda early: out.early(output.describe_search(early, config)),
+            on_result=lambda early: out.text(training_output.describe_search(early, config)),
             clock=clock,
         )
-    records = output.describe_records(result.best, result.seconds, config, result.summary)
+    records = training_output.describe_records(result.best, result.seconds, config, result.summary)
     out.result(asdict(result), records)
     if result.best is None:
-        ends = " or ".join(sorted({trial.status for trial in result.trials}))
-        raise RunError(f"All {len(result.trials)} trials {ends}, so there is no best one.")
+        statuses = " or ".join(sorted({trial.status for trial in result.trials}))
+        raise RunError(f"All {len(result.trials)} trials {statuses}, so there is no best one.")

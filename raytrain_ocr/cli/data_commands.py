@@ -1,4 +1,4 @@
-"""`raytrain-ocr data ...`"""
+"""The commands `raytrain-ocr data check`, `preview`, `pack` and `synth`."""
 
 from typing import Annotated
 
@@ -8,23 +8,25 @@ from raytrain_ocr.cli import output
 from raytrain_ocr.cli.arguments import Data, Json, NewFolder, Overrides
 from raytrain_ocr.errors import InputError
 
-app = typer.Typer(help="Check, preview, pack or render data.", no_args_is_help=True)
+app = typer.Typer(help="Check, preview, pack or generate data.", no_args_is_help=True)
 
-ConfigOption = Annotated[str | None, typer.Option(help="A YAML file with the model and data keys.")]
+ConfigOption = Annotated[
+    str | None, typer.Option(help="A YAML config with model and data settings.")
+]
 
 
 @app.command()
 def check(
     data: Data, overrides: Overrides = None, config: ConfigOption = None, as_json: Json = False
 ) -> None:
-    """Count and name every sample that training would leave out."""
+    """Count and list the samples that training would skip."""
     with output.command(as_json) as out:
         from raytrain_ocr import load_config
         from raytrain_ocr.cli.data_inspection import check_data
 
-        found, words = check_data(data, load_config(config, overrides or ()))
-        out.result(found, [words])
-        if not found["usable"]:
+        report = check_data(data, load_config(config, overrides or ()))
+        out.result(report.fields, [report.text])
+        if not report.fields["usable"]:
             raise InputError("No sample is usable.")
 
 
@@ -33,10 +35,10 @@ def preview(
     data: Data,
     overrides: Overrides = None,
     config: ConfigOption = None,
-    out: Annotated[str, typer.Option(help="A PNG file.")] = "preview.png",
-    count: Annotated[int, typer.Option(min=1, max=500)] = 48,
+    out: Annotated[str, typer.Option(help="The PNG file to write.")] = "preview.png",
+    count: Annotated[int, typer.Option(min=1, max=500, help="The number of samples.")] = 48,
 ) -> None:
-    """Draw a contact sheet of exactly what the model will see."""
+    """Draw a grid of samples exactly as the model sees them in training."""
     with output.command(as_json=False) as printer:
         from raytrain_ocr import load_config
         from raytrain_ocr.cli.data_inspection import preview_data
@@ -48,7 +50,7 @@ def preview(
 
 @app.command()
 def pack(data: Data, out: NewFolder, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Pack data into shards, on a disk or S3, that any run can use as they are."""
+    """Pack data into shards, on a disk or in S3, that any run can use directly."""
     with output.command(as_json) as printer:
         from raytrain_ocr import load_config
         from raytrain_ocr.data.storage.dataset import Dataset
@@ -64,16 +66,16 @@ def pack(data: Data, out: NewFolder, overrides: Overrides = None, as_json: Json 
             raise InputError(f"{data} is packed already. To move it, copy its folder.")
         readable = Dataset([packed]).readable
         counts = {"samples": len(readable), "unreadable": int((~readable).sum())}
-        printer.result(counts, [output.figures(counts)])
+        printer.result(counts, [output.format_fields(counts)])
 
 
 @app.command()
 def synth(
     out: NewFolder,
     overrides: Overrides = None,
-    count: Annotated[int, typer.Option(min=1)] = 1000,
+    count: Annotated[int, typer.Option(min=1, help="The number of images.")] = 1000,
 ) -> None:
-    """Write rendered lines, and a labels.txt that lists them."""
+    """Write synthetic images of text lines, and a labels.txt that lists them."""
     with output.command(as_json=False) as printer:
         from raytrain_ocr import load_config
         from raytrain_ocr.data.synthetic_files import write_lines

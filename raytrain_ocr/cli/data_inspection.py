@@ -1,8 +1,8 @@
-"""A look at data through a model's eyes, before any training."""
+"""Checks and previews data for a given model, without training."""
 
 import io
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,23 +24,31 @@ from raytrain_ocr.outputs import check_file
 CASES_PRINTED = 20
 
 
-def check_data(path: str, config: Config) -> tuple[dict[str, Any], str]:
-    """The findings as values, and in words."""
+class CheckReport(NamedTuple):
+    fields: dict[str, Any]  # What `--json` prints.
+    text: str
+
+
+def check_data(path: str, config: Config) -> CheckReport:
+    """Finds the samples at `path` that the model cannot use, or that are also in `data.val`."""
     with open_dataset(path, config, keep_images=False) as dataset:
-        model, found = _audited(dataset, config)
+        model, found = _build_model_and_audit(dataset, config)
         alphabet = model.vocab.tokens_in(dataset.labels())
         lines = [f"{found.samples:,} samples; {config.model.name} can use {len(found.usable):,}."]
         lines += [found.describe(found.problems, CASES_PRINTED)] if found.problems else []
         if found.problems.total() / found.samples > config.data.max_unreadable:
             limit = f"data.max_unreadable, {config.data.max_unreadable:g}"
-            lines.append(f"More are left out than training allows ({limit}).")
+            lines.append(f"More samples are unusable than training allows ({limit}).")
         if found.doubts:
-            lines += ["Usable, but worth a look:", found.describe(found.doubts, CASES_PRINTED)]
+            lines += [
+                "These samples are usable, but should be checked:",
+                found.describe(found.doubts, CASES_PRINTED),
+            ]
         layout = {"direction": model.vocab.direction, "rotate_tall": model.image.rotation_ratio}
         if model.vocab.direction == "rtl":
             lines.append("Lines are read from right to left.")
         if ratio := model.image.rotation_ratio:
-            lines.append(f"Crops at least {ratio:g} times as tall as wide are turned.")
+            lines.append(f"Crops at least {ratio:g} times as tall as wide are rotated.")
         for source in config.data.val or ():
             with open_dataset(source, config, keep_images=False, validation=True) as val:
                 repeated = overlap(dataset.whole(), val.whole())
@@ -54,17 +62,18 @@ def check_data(path: str, config: Config) -> tuple[dict[str, Any], str]:
         "problems": dict(found.problems),
         "doubts": dict(found.doubts),
     }
-    return values | layout | {"cases": found.cases, "alphabet": list(alphabet)}, "\n".join(lines)
+    details = {"cases": found.cases, "alphabet": list(alphabet)}
+    return CheckReport(values | layout | details, "\n".join(lines))
 
 
 def preview_data(path: str, config: Config, count: int, out: Location) -> None:
-    """Usable samples after bucketing, augmentation and normalisation, as training has them."""
+    """Writes a PNG of `count` usable samples after resizing, augmentation and normalisation."""
     from raytrain_ocr.data.preview import SHEET, contact_sheet
 
     check_file(out, SHEET)
     rng, tiles = np.random.default_rng(config.seed), []
     with open_dataset(path, config) as dataset:
-        model, found = _audited(dataset, config)
+        model, found = _build_model_and_audit(dataset, config)
         if not len(found.usable):
             raise InputError(f"No sample is usable.\n{found.describe(found.problems)}")
         store = ImageStore(dataset, model.image)
@@ -78,7 +87,7 @@ def preview_data(path: str, config: Config, count: int, out: Location) -> None:
     out.write(file.getvalue())
 
 
-def _audited(dataset: Dataset, config: Config) -> tuple[Recognizer, Audit]:
+def _build_model_and_audit(dataset: Dataset, config: Config) -> tuple[Recognizer, Audit]:
     config = with_layout(config, find_layout(dataset, [], config.model.tokenizer))
     model = build_model(config.model, build_vocabulary(dataset, config))
     return model, audit(dataset.whole(), model.vocab, model.image, model.too_long, name_all=True)

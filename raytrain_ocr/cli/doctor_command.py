@@ -1,4 +1,4 @@
-"""The command that checks a machine or a cluster."""
+"""`raytrain-ocr doctor`, which checks a machine or a cluster."""
 
 from typing import Annotated
 
@@ -15,15 +15,16 @@ app = typer.Typer()
 @app.command()
 def doctor(
     config: Annotated[
-        str | None, typer.Argument(metavar="[CONFIG]", help="A YAML file; by default, none.")
+        str | None, typer.Argument(metavar="[CONFIG]", help="An optional YAML config file.")
     ] = None,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Check that every node can train, and try each fast path against the plain one."""
+    """Check that every node can train, and compare each fast path with eager PyTorch."""
     with output.command(as_json) as out:
         from raytrain_ocr import load_config
 
+        # CONFIG is optional, so the first argument may be an override.
         if config and "=" in config and not config.endswith((".yaml", ".yml")):
             overrides = [config, *(overrides or ())]
             config = None
@@ -37,8 +38,7 @@ def doctor(
             for check in node["checks"]:
                 table.add_row(node["name"], *check.values())
         verdict = (
-            "It can train." if found["ok"] else "It cannot train until the failures are fixed."
+            "Ready to train." if found["ok"] else "Not ready to train. Fix the failures first."
         )
-        parts: list[str | Table] = [table, verdict]
-        out.result(found, parts)
+        out.result(found, [table, verdict])
     raise typer.Exit(0 if found["ok"] else 1)

@@ -1,4 +1,4 @@
-"""`raytrain-ocr import ...`"""
+"""The commands `raytrain-ocr import config` and `import weights`."""
 
 from typing import Annotated
 
@@ -7,15 +7,17 @@ import typer
 from raytrain_ocr.cli import output
 from raytrain_ocr.cli.arguments import NewFolder
 
-app = typer.Typer(help="Bring over another trainer's config or weights.", no_args_is_help=True)
+app = typer.Typer(help="Import another trainer's config or weights.", no_args_is_help=True)
 
 PeerConfig = Annotated[str, typer.Argument(metavar="PEER.yml", help="The other trainer's config.")]
-Dictionary = Annotated[str | None, typer.Option(help="In place of the one that the config names.")]
+Dictionary = Annotated[
+    str | None, typer.Option(help="A character dictionary to use instead of the config's.")
+]
 
 
 @app.command()
 def config(peer: PeerConfig, dictionary: Dictionary = None) -> None:
-    """Print a PaddleOCR, OpenOCR, mindocr or pix2tex config as ours."""
+    """Convert a PaddleOCR, OpenOCR, mindocr or pix2tex config, and print it."""
     with output.command(as_json=False) as out:
         from raytrain_ocr.interop.configs import import_config
 
@@ -29,7 +31,7 @@ def weights(
     out: NewFolder,
     dictionary: Dictionary = None,
 ) -> None:
-    """Write a checkpoint that reads as theirs does. No code in the file is run."""
+    """Convert weights to a checkpoint that predicts the same. No code in the file is run."""
     with output.command(as_json=False) as printer:
         from raytrain_ocr.interop.weights import import_weights
 

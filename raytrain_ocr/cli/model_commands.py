@@ -1,11 +1,11 @@
-"""Commands that use a trained model."""
+"""The commands that use a trained model: `eval`, `predict` and `export`."""
 
 import logging
 from typing import Annotated
 
 import typer
 
-from raytrain_ocr.cli import output, reading_output
+from raytrain_ocr.cli import output, prediction_output
 from raytrain_ocr.cli.arguments import CheckpointPath, Data, Json, Overrides
 from raytrain_ocr.errors import InputError
 
@@ -15,7 +15,9 @@ app = typer.Typer()
 
 Model = Annotated[
     str,
-    typer.Argument(help="A checkpoint, a run's or search's folder, an MLflow run id, or a .onnx."),
+    typer.Argument(
+        help="A checkpoint, the folder of a run or search, an MLflow run id, or an ONNX file."
+    ),
 ]
 
 
@@ -25,27 +27,27 @@ def evaluate(
     data: Data,
     overrides: Overrides = None,
     report: Annotated[
-        str | None, typer.Option(metavar="FILE.html", help="Write a page about the errors.")
+        str | None, typer.Option(metavar="FILE.html", help="Write an HTML report of the errors.")
     ] = None,
     protocol: Annotated[
         str,
         typer.Option(
-            help="strict, paddleocr (ignores spaces), openocr (and case), "
-            "or alphanumeric (and all but a-z and 0-9)."
+            help="How to compare texts: strict, paddleocr (ignores spaces), openocr (also ignores "
+            "case), or alphanumeric (also ignores everything but a-z and 0-9)."
         ),
     ] = "strict",
     as_json: Json = False,
 ) -> None:
-    """Score a model, with confidence intervals. By default, case and spaces count."""
+    """Evaluate a model, with confidence intervals. By default, case and spaces count."""
     with output.command(as_json) as out:
         from raytrain_ocr import Reader
 
         reader = Reader(checkpoint, overrides or ())
-        with reading_output.progress() as watch:
+        with prediction_output.progress() as watch:
             scores = reader.evaluate(data, protocol, intervals=True, report=report, watch=watch)
         scores |= {"protocol": protocol, "checkpoint": reader.checkpoint}
         scores |= {"report": report} if report else {}
-        out.result(scores, reading_output.score_lines(scores))
+        out.result(scores, prediction_output.score_lines(scores))
 
 
 @app.command()
@@ -54,14 +56,14 @@ def predict(
     images: Annotated[list[str], typer.Argument(help="Images, folders of them, or .npy arrays.")],
     beam: Annotated[int | None, typer.Option(help="Beam width; 1 is the fastest.")] = None,
     lexicon: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Read only these words, with an SVTR.")
+        str | None, typer.Option(metavar="FILE", help="Predict only these words (SVTR only).")
     ] = None,
     as_csv: Annotated[
         bool, typer.Option("--csv", help="Print CSV that is safe to open in a spreadsheet.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Read images. Prints the file, the text and its confidence, separated by tabs."""
+    """Predict the text in images. Prints the file, text and confidence, separated by tabs."""
     with output.command(as_json) as out:
         if as_csv and as_json:
             raise InputError("Give --csv or --json, not both.")
@@ -71,14 +73,14 @@ def predict(
         files = image_files(images)
         settings = {"model.beam": beam, "data.lexicon": lexicon}
         reader = Reader(checkpoint, [f"{key}={value}" for key, value in settings.items() if value])
-        with reading_output.progress() as watch:
-            rows = reading_output.prediction_rows(files, reader.read_each(files, watch))
-        if read := [row for row in rows if "error" not in row]:
-            log.info(f"Read {len(read):,} of {len(rows):,} images with {reader.checkpoint}.")
-        lines = ["{image}\t{text}\t{confidence:.3f}".format(**row) for row in read]
+        with prediction_output.progress() as watch:
+            rows = prediction_output.prediction_rows(files, reader.read_each(files, watch))
+        if predicted := [row for row in rows if "error" not in row]:
+            log.info(f"Read {len(predicted):,} of {len(rows):,} images with {reader.checkpoint}.")
+        lines = ["{image}\t{text}\t{confidence:.3f}".format(**row) for row in predicted]
         out.result(
             {"predictions": rows, "checkpoint": reader.checkpoint},
-            [reading_output.as_csv(read)] if as_csv else lines,
+            [prediction_output.as_csv(predicted)] if as_csv else lines,
         )
         if errors := [row["error"] for row in rows if "error" in row]:
             raise InputError(first_few(errors))
@@ -92,14 +94,14 @@ def export(
     replace: Annotated[bool, typer.Option("--replace", help="Replace OUT if it exists.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a model as one ONNX file, after checking it against the checkpoint."""
+    """Export a model as one ONNX file, and check its outputs against the checkpoint."""
     with output.command(as_json) as out:
         from raytrain_ocr.inference.onnx.export import export
 
         written = export(checkpoint, file, overrides or (), replace)
         summary = (
             f"Wrote {file} ({written['bytes'] / 1e6:.1f} MB). In {len(written['checked_shapes'])} "
-            f"trial batches it was within {written['largest_difference']:.1g} of "
+            f"test batches, its outputs were within {written['largest_difference']:.1g} of "
             f"{written['checkpoint']}."
         )
         out.result(written, [summary])

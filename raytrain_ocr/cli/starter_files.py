@@ -1,4 +1,4 @@
-"""The experiment and cluster files that `init` hands to a new project."""
+"""Copies the example experiment and cluster files to a new project, for `init`."""
 
 import json
 import os
@@ -14,23 +14,23 @@ FOLDERS = ("experiments", "cluster")
 
 
 def write_starter(target: Path) -> dict[Path, bool]:
-    """Each file, and whether it was written: one that exists is left as it is."""
+    """Returns each file's path and whether it was written. An existing file is kept."""
     for folder in (target, *(target / name for name in FOLDERS)):
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file, where a folder is needed. Give another folder.")
-    project, written = _project(), {}
+    project, written = _find_starter_root(), {}
     for source in (file for name in FOLDERS for file in sorted((project / name).glob("*"))):
         if source.is_file():
             file = target / source.relative_to(project)
             written[file] = not os.path.lexists(file)
             if written[file]:
-                text = _mounting_installed(source.read_text("utf-8"), project)
+                text = _with_absolute_mounts(source.read_text("utf-8"), project)
                 Location.of(file).write(text.encode())
     return written
 
 
-def _project() -> Path:
-    """The checkout, or where the wheel has put its copy of those files."""
+def _find_starter_root() -> Path:
+    """Returns the folder that has the starter files: the checkout, or the wheel's copy."""
     copies = [f for f in files("raytrain-ocr") or () if f.match("raytrain-ocr/pyproject.toml")]
     for project in (PACKAGE.parent, *(Path(str(f.locate())).resolve().parent for f in copies)):
         if (project / "cluster" / "gpu.yaml").exists():
@@ -38,8 +38,11 @@ def _project() -> Path:
     raise InputError("This installation lacks the starter files. Install it in a virtualenv.")
 
 
-def _mounting_installed(text: str, project: Path) -> str:
-    """`ray up` sends the project's code to the nodes, and the new folder holds none of it."""
+def _with_absolute_mounts(text: str, project: Path) -> str:
+    """Points the file mounts of a cluster file at the installed package.
+
+    `ray up` sends this package's code to the nodes, and the new folder does not contain it.
+    """
     places = {"raytrain_ocr": PACKAGE} | {n: project / n for n in ("pyproject.toml", "README.md")}
     return re.sub(
         rf"(?m)(?<=: )({'|'.join(map(re.escape, places))})$",

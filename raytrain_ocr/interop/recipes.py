@@ -1,4 +1,4 @@
-"""The data, optimizer and length of a run, from a PaddleOCR, OpenOCR or mindocr config."""
+"""Translates the data and training settings of a PaddleOCR, OpenOCR or mindocr config."""
 
 import os
 from typing import Any
@@ -11,14 +11,15 @@ _OPTIMIZERS = {"adamw": "adamw", "adam": "adamw", "sgd": "sgd", "momentum": "sgd
 
 
 def translate_recipe(peer: PeerFile) -> dict[str, Any]:
+    """Returns our `seed`, and our `data`, `train` and `optim` sections."""
     epochs = peer.take("Global.epoch_num", "scheduler.num_epochs", default=30)
     batch_size = peer.take(
         "Train.loader.batch_size_per_card", "Train.sampler.first_bs", "train.loader.batch_size",
         "common.batch_size",
     )  # fmt: skip
     peer.notes.append(
-        "train.batch_size is that of one card. Ours is global: multiply it by the number of cards "
-        "that the rate was chosen for."
+        "train.batch_size is its batch size for one GPU. Ours is global: multiply it by the number "
+        "of GPUs that the learning rate was chosen for."
     )
     validations = peer.take("Global.eval_batch_step", default=[])
     train = {
@@ -34,50 +35,61 @@ def translate_recipe(peer: PeerFile) -> dict[str, Any]:
         peer.notes.append("Scoring is strict here: case and spaces count, so scores may be lower.")
     for key in ("Global.pretrained_model", "Global.checkpoints", "model.pretrained"):
         if isinstance(weights := peer.values.get(key), str) and "/" in weights:
-            peer.notes.append(f"For train.init_from, run `import weights` on {peer.file(weights)}.")
+            peer.notes.append(
+                f"For train.init_from, run `import weights` on {peer.find_file(weights)}."
+            )
     seed = peer.take("Global.seed", "system.seed")
-    return {"seed": seed, "data": _data(peer), "train": train, "optim": _optim(peer, int(epochs))}
+    return {
+        "seed": seed,
+        "data": _translate_data(peer),
+        "train": train,
+        "optim": _translate_optim(peer, int(epochs)),
+    }
 
 
-def dictionary_of(peer: PeerFile) -> tuple[str | None, bool]:
-    """The file's name, and whether a space is added. OpenOCR's `Global` beats the transforms."""
+def find_dictionary(peer: PeerFile) -> tuple[str | None, bool]:
+    """Returns the dictionary's path, and whether a space is added to its characters.
 
-    def everywhere(name: str) -> list[str]:
+    As in OpenOCR, the keys in `Global` take precedence over those of the transforms.
+    """
+
+    def keys_named(name: str) -> list[str]:
         keys = peer.keys(suffix=f".{name}")
         return sorted(keys, key=lambda key: not key.startswith(("Global", "common")))
 
-    path = peer.take(*everywhere("character_dict_path"))
-    return path, peer.flag(*everywhere("use_space_char"), default=False)
+    path = peer.take(*keys_named("character_dict_path"))
+    return path, peer.flag(*keys_named("use_space_char"), default=False)
 
 
-def _data(peer: PeerFile) -> dict[str, Any]:
+def _translate_data(peer: PeerFile) -> dict[str, Any]:
     return {
-        "train": _sources(peer, "Train.dataset", "train.dataset"),
-        "val": _sources(peer, "Eval.dataset", "eval.dataset"),
+        "train": _translate_sources(peer, "Train.dataset", "train.dataset"),
+        "val": _translate_sources(peer, "Eval.dataset", "eval.dataset"),
     } | translate_augmentation(peer)
 
 
-def _sources(peer: PeerFile, *sections: str) -> list[dict[str, Any]] | None:
-    def listed(*names: str) -> list[str]:
+def _translate_sources(peer: PeerFile, *sections: str) -> list[dict[str, Any]] | None:
+    def take_list(*names: str) -> list[str]:
         value = peer.take(*(f"{at}.{name}" for at in sections for name in names), default=[])
         return value if isinstance(value, list) else [value]
 
-    base = "".join(listed("dataset_root"))
-    folders = [os.path.join(base, name) for name in listed("data_dir_list", "data_dir")]
-    files = [os.path.join(base, name) for name in listed("label_file_list", "label_file")]
-    listed("name", "type")  # The format is found from the files.
-    sources: list[dict[str, Any]] = [{"path": peer.file(path)} for path in files or folders]
+    base = "".join(take_list("dataset_root"))
+    folders = [os.path.join(base, name) for name in take_list("data_dir_list", "data_dir")]
+    files = [os.path.join(base, name) for name in take_list("label_file_list", "label_file")]
+    take_list("name", "type")  # This only marks them as used. We detect the format from the files.
+    sources: list[dict[str, Any]] = [{"path": peer.find_file(path)} for path in files or folders]
     for source, file, folder in zip(sources, files, folders * len(files), strict=False):
-        # A folder such as `./` exists from anywhere, so it starts where its list was found.
-        source["root"] = peer.file(folder, beside=source["path"] != file)
-    weights = listed("ratio_list", "sample_ratio") if sections[0].startswith("Train") else []
+        # A folder such as `./` exists everywhere, so look first where its label file was found.
+        source["root"] = peer.find_file(folder, prefer_config_folder=source["path"] != file)
+    weights = take_list("ratio_list", "sample_ratio") if sections[0].startswith("Train") else []
     for source, weight in zip(sources, weights * len(sources), strict=False):
         source["weight"] = weight
     return sources or None
 
 
-def _optim(peer: PeerFile, epochs: int) -> dict[str, Any]:
-    def ours(table: dict[str, str], *keys: str) -> str | None:
+def _translate_optim(peer: PeerFile, epochs: int) -> dict[str, Any]:
+    def translate_name(table: dict[str, str], *keys: str) -> str | None:
+        """Returns our name for the value. The keys count as used only if we have one."""
         theirs = str(next((peer.values[key] for key in keys if key in peer.values), "")).lower()
         name = next((name for word, name in table.items() if word in theirs), None)
         peer.take(*(keys if name else ()))
@@ -97,9 +109,9 @@ def _optim(peer: PeerFile, epochs: int) -> dict[str, Any]:
     clips = peer.flag("train.clip_grad", default=not peer.keys("train.clip_norm"))
     clip = peer.take("Global.grad_clip_val", "Optimizer.clip_norm_global", "train.clip_norm")
     decay = ("Optimizer.weight_decay", "optimizer.weight_decay", "Optimizer.regularizer.factor")
-    optimizer = ours(_OPTIMIZERS, "Optimizer.name", "optimizer.opt")
+    optimizer = translate_name(_OPTIMIZERS, "Optimizer.name", "optimizer.opt")
     if not optimizer:
-        peer.notes.append("It names no optimizer that we have. AdamW takes its place.")
+        peer.notes.append("It names no supported optimizer. AdamW takes its place.")
     return {
         "name": optimizer or "adamw",
         "lr": peer.take("Optimizer.lr", "Optimizer.lr.learning_rate", "scheduler.lr"),
@@ -107,7 +119,7 @@ def _optim(peer: PeerFile, epochs: int) -> dict[str, Any]:
         "beta2": peer.take("Optimizer.beta2", default=0.999),
         "weight_decay": peer.take(*decay, default=0),
         "clip": clip if clips and float(clip or 0) > 0 else None,
-        "schedule": ours(
+        "schedule": translate_name(
             _SCHEDULES, "LRScheduler.name", "Optimizer.lr.name", "scheduler.scheduler"
         ),
         "warmup": float(warmup) / epochs,

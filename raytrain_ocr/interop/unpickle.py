@@ -1,4 +1,4 @@
-"""Reads the tensors in the peers' pickles, and runs none of the code that a pickle can name."""
+"""Loads the tensors from a peer's pickle file, without running any code that the file names."""
 
 import codecs
 import io
@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy._core.multiarray import _reconstruct  # type: ignore[attr-defined]
 from torch import Tensor
 
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
 
-class _Inert:
-    """Stands in for the schedulers, metrics and configs that are saved beside the weights."""
+class _Placeholder:
+    """Replaces the schedulers, metrics and configs that are saved beside the weights."""
 
     def __init__(self, *arguments: Any) -> None:
         pass
@@ -25,11 +24,15 @@ class _Inert:
         pass
 
 
-class _ArraysOnly(pickle.Unpickler):
+class _ArrayUnpickler(pickle.Unpickler):
+    """Allows only the globals that a dict of NumPy arrays needs."""
+
     def find_class(self, module: str, name: str) -> Any:
+        # NumPy's function that rebuilds an array is private, so we get it from the pickle protocol.
+        reconstruct = np.empty(0).__reduce__()[0]
         allowed = {
-            "numpy.core.multiarray._reconstruct": _reconstruct,
-            "numpy._core.multiarray._reconstruct": _reconstruct,
+            "numpy.core.multiarray._reconstruct": reconstruct,
+            "numpy._core.multiarray._reconstruct": reconstruct,
             "numpy.ndarray": np.ndarray,
             "numpy.dtype": np.dtype,
             "collections.OrderedDict": OrderedDict,
@@ -42,27 +45,28 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def read_tensors(file: Location) -> dict[str, Tensor]:
+    """Returns the state dict in a .pdparams or .pth file, or raises InputError."""
     if not file.info().is_file:
         raise InputError(f"{file} is not a file.")
     read = _read_paddle if file.name.endswith(".pdparams") else _read_torch
     data = file.read()
     try:
         return read(data)
-    except Exception as error:  # A damaged pickle can fail in any way at all.
+    except Exception as error:  # A damaged pickle can raise any kind of exception.
         cause = "it holds more than weights" if "Weights only" in str(error) else str(error)[:200]
         raise InputError(f"{file} is not a usable .pth or .pdparams file: {cause}.") from None
 
 
 def _read_paddle(data: bytes) -> dict[str, Tensor]:
-    stored = _ArraysOnly(io.BytesIO(data)).load()
+    stored = _ArrayUnpickler(io.BytesIO(data)).load()
     arrays = {name: v[1] if isinstance(v, tuple) else v for name, v in stored.items()}
     return {name: torch.tensor(v) for name, v in arrays.items() if isinstance(v, np.ndarray)}
 
 
 def _read_torch(data: bytes) -> dict[str, Tensor]:
     others = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
-    stand_ins: list[Any] = [(type("Inert", (_Inert,), {}), name) for name in others]
-    with torch.serialization.safe_globals(stand_ins):
+    placeholders: list[Any] = [(type("Placeholder", (_Placeholder,), {}), name) for name in others]
+    with torch.serialization.safe_globals(placeholders):
         stored = torch.load(io.BytesIO(data), "cpu", weights_only=True)
     tensors = stored.get("state_dict", stored)
     return {name.removeprefix("module."): v for name, v in tensors.items() if isinstance(v, Tensor)}

@@ -1,4 +1,4 @@
-"""An OpenOCR or PaddleOCR SVTR checkpoint, as one of ours that gives the same outputs."""
+"""Converts the SVTR weights of OpenOCR or PaddleOCR to a checkpoint with the same outputs."""
 
 import re
 
@@ -8,14 +8,14 @@ from raytrain_ocr import checkpoint
 from raytrain_ocr.config import Config, SvtrConfig, with_values
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.interop.configs import import_config
-from raytrain_ocr.interop.transforms import reads_bgr
+from raytrain_ocr.interop.transforms import uses_bgr
 from raytrain_ocr.interop.unpickle import read_tensors
 from raytrain_ocr.location import Location
 from raytrain_ocr.models import build_model
 from raytrain_ocr.outputs import new_folder
 
 _CONTEXT_UNITS = {"1": "narrow.0", "2": "narrow.1", "3": "widen", "4": "merge.0", "1x1": "merge.1"}
-# Applied in order to each of the peer's names.
+# These substitutions turn the name of a peer's tensor into ours. They are applied in order.
 _RENAMES = {
     r"^backbone\.": "encoder.",
     r"^decoder\.ctc_decoder\.|^head\.ctc_head\.": "decoder.",
@@ -44,89 +44,108 @@ _RENAMES = {
     r"^transform\.stn_head\.stn_fc1\.1": "rectifier.norm",
     r"^transform\.stn_head\.stn_fc2": "rectifier.points",
 }
-# Constants that we compute ourselves.
+# We compute these buffers ourselves, so they are not copied.
 _DERIVED = re.compile(r"\.mask$|^transform\.tps\.|num_batches_tracked$")
 
 
 def import_weights(config_file: str, weights: str, out: str, dictionary: str | None) -> list[str]:
-    """Writes a checkpoint. Returns the names of the peer's tensors that have no part in it."""
+    """Converts a peer's weights to a checkpoint.
+
+    Args:
+        config_file: The peer's YAML config.
+        weights: OpenOCR's .pth file, or PaddleOCR's .pdparams file.
+        out: The folder to create.
+        dictionary: A character dictionary to use instead of the one that the config names.
+
+    Returns:
+        The names of the peer's tensors that were not used.
+    """
     imported, folder = import_config(config_file, dictionary), Location.of(out)
-    config, peer = _reading_as_the_peer(imported.config), imported.peer
+    config, peer = _with_peer_text_rules(imported.config), imported.peer
     if not isinstance(config.model, SvtrConfig) or not peer.keys("Architecture."):
         raise peer.error("only the weights of OpenOCR and PaddleOCR can be imported.")
     if imported.tokens is None:
-        raise peer.error(f"its dictionary, {config.data.dictionary}, is absent. Give --dictionary.")
+        raise peer.error(
+            f"its dictionary, {config.data.dictionary}, was not found. Give --dictionary."
+        )
 
     with new_folder(folder, "|".join(map(re.escape, (checkpoint.WEIGHTS, checkpoint.MANIFEST)))):
         model = build_model(config.model, config.model.vocabulary(imported.tokens))
-        own = model.state_dict()
-        unused = _fill(own, Location.of(weights), config.model, reads_bgr(peer))
-        tensors = {checkpoint.WEIGHTS: own}
+        state = model.state_dict()
+        unused = _copy_weights(state, Location.of(weights), config.model, uses_bgr(peer))
+        tensors = {checkpoint.WEIGHTS: state}
         checkpoint.save(folder, config, model.vocab, checkpoint.Progress(), tensors)
     return unused
 
 
-def _reading_as_the_peer(config: Config) -> Config:
-    """No data will settle an `auto`, and the peers use neither NFC nor Unicode's bidi order."""
-    settled = {
+def _with_peer_text_rules(config: Config) -> Config:
+    """Returns the config with the settings under which it predicts as the peer does.
+
+    There is no training data to resolve an `auto`. The peers use neither NFC normalisation nor
+    Unicode's bidirectional order.
+    """
+    values = {
         "model.direction": "rtl" if config.model.direction == "rtl" else "ltr",
         "model.image.rotate_tall": config.model.image.rotation_ratio,
         "model.bidi": False,
         "model.normalize_labels": False,
     }
-    return with_values(config, settled)
+    return with_values(config, values)
 
 
-def _fill(own: dict[str, Tensor], file: Location, model: SvtrConfig, bgr: bool) -> list[str]:
-    """Copies the peer's weights into `own`, and returns the names of those that are left over."""
+def _copy_weights(
+    state: dict[str, Tensor], file: Location, model: SvtrConfig, bgr: bool
+) -> list[str]:
+    """Copies the peer's weights into `state`, and returns the names of the unused ones."""
     from_paddle = file.name.endswith(".pdparams")
     stored = {name: t for name, t in read_tensors(file).items() if not _DERIVED.search(name)}
-    their_names = _their_names(list(stored), model)
+    their_names = _map_names(list(stored), model)
     theirs = {
-        ours: _laid_out(ours, stored[name], from_paddle) for ours, name in their_names.items()
+        ours: _convert_layout(ours, stored[name], from_paddle) for ours, name in their_names.items()
     }
-    for name, tensor in own.items():
+    for name, tensor in state.items():
         if _DERIVED.search(name):
             continue
         if name not in theirs or theirs[name].numel() != tensor.numel():
-            raise InputError(_mismatch(file, name, theirs.get(name), tensor))
+            raise InputError(_describe_mismatch(file, name, theirs.get(name), tensor))
         tensor.copy_(theirs.pop(name).reshape(tensor.shape))
 
-    for unit in (
-        "encoder.stem.0",
-        "encoder.stem.1",
-    ):  # A bias before BatchNorm only shifts its mean.
-        own[f"{unit}.1.running_mean"] -= theirs.pop(f"{unit}.0.bias", 0)
-    if bgr:
-        for name in {"encoder.stem.0.0.weight", "rectifier.convolutions.0.0.weight"} & set(own):
-            own[name].copy_(own[name].flip(1))
-    if from_paddle:  # Its last dropout scales down at inference, not up in training.
-        own["classifier.weight"] *= 1 - model.dropout
+    # Our stem's convolutions have no bias. A bias before BatchNorm only shifts the running mean.
+    for unit in ("encoder.stem.0", "encoder.stem.1"):
+        state[f"{unit}.1.running_mean"] -= theirs.pop(f"{unit}.0.bias", 0)
+    if bgr:  # Our images are RGB, so the input channels of the first layers are reversed.
+        for name in {"encoder.stem.0.0.weight", "rectifier.convolutions.0.0.weight"} & set(state):
+            state[name].copy_(state[name].flip(1))
+    if from_paddle:  # Paddle's last dropout scales down at inference instead of up in training.
+        state["classifier.weight"] *= 1 - model.dropout
     return [their_names[name] for name in theirs]
 
 
-def _laid_out(name: str, tensor: Tensor, from_paddle: bool) -> Tensor:
-    if from_paddle and tensor.ndim == 2:  # Its linear layers are (inputs, outputs).
+def _convert_layout(name: str, tensor: Tensor, from_paddle: bool) -> Tensor:
+    if from_paddle and tensor.ndim == 2:  # Paddle's linear weights are (in_features, out_features).
         return tensor.T
     if re.match(r"head\.(narrow|merge)", name) and tensor.ndim == 4:
-        # The input is one row, which meets only the middle row of a kernel.
+        # The input is one row high, so only the kernel's middle row has an effect.
         return tensor[:, :, tensor.shape[2] // 2]
     return tensor
 
 
-def _their_names(names: list[str], model: SvtrConfig) -> dict[str, str]:
-    """The peer's name for each of ours."""
+def _map_names(names: list[str], model: SvtrConfig) -> dict[str, str]:
+    """Returns the peer's name of each tensor, keyed by our name."""
     renamed = {}
     for original in names:
         name = original
         for pattern, replacement in _RENAMES.items():
             name = re.sub(pattern, replacement, name)  # type: ignore[call-overload]
         renamed[name] = original
-    return _with_our_stages(renamed, model)
+    return _renumber_stages(renamed, model)
 
 
-def _with_our_stages(names: dict[str, str], model: SvtrConfig) -> dict[str, str]:
-    """A stage is its blocks and then its merge. SVTRv2 skips a number where it flattens."""
+def _renumber_stages(names: dict[str, str], model: SvtrConfig) -> dict[str, str]:
+    """Renames the keys to our layout, in which a stage is its blocks and then its downsampling.
+
+    The peers' SVTRv2 skips a block number where it flattens the feature map.
+    """
     prefixes: dict[str, str] = {}
     for stage, depth in enumerate(model.depths):
         ours = f"encoder.stages.{stage}"
@@ -148,7 +167,7 @@ def _with_our_stages(names: dict[str, str], model: SvtrConfig) -> dict[str, str]
     return {moved(name): original for name, original in names.items()}
 
 
-def _mismatch(file: Location, name: str, theirs: Tensor | None, ours: Tensor) -> str:
+def _describe_mismatch(file: Location, name: str, theirs: Tensor | None, ours: Tensor) -> str:
     if theirs is not None and name.startswith("classifier") and len(theirs) != len(ours):
         return (
             f"{file} has {len(theirs):,} classes, but the dictionary and use_space_char make "

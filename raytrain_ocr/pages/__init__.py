@@ -1,4 +1,4 @@
-"""HTML pages that are one file each: no script, and nothing to fetch."""
+"""Templates of HTML reports. Each report is one file, with no scripts or external resources."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 
 def render(template: str, **values: Any) -> str:
-    """Every value is escaped, so a label such as `<script>` stays text."""
+    """Returns the filled template. Values are escaped, so a label such as `<script>` stays text."""
     environment = Environment(
         loader=PackageLoader(__name__, ""),
         autoescape=True,

@@ -10,24 +10,24 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from raytrain_ocr.cli.output import LINE_EVERY_SECONDS, figures
+from raytrain_ocr.cli.output import LINE_EVERY_SECONDS, format_fields
 from raytrain_ocr.spreadsheets import escape_cell
 
 
 @contextmanager
 def progress() -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal; elsewhere, a line now and then."""
+    """Yields a callback that shows progress: a bar on a terminal, or else a line at intervals."""
     console, printed_at = Console(stderr=True), time.monotonic()
 
     def watch(done: int, total: int) -> None:
         nonlocal printed_at
-        bar.start()  # Only now, so that it does not stand among the messages that come first.
+        bar.start()  # It starts here, so that it appears after the messages of the set-up.
         bar.update(task, completed=done, total=total)
         if not console.is_terminal and time.monotonic() - printed_at > LINE_EVERY_SECONDS:
             console.print(f"Read {done:,} of {total:,} images.")
             printed_at = time.monotonic()
 
-    columns = "Reading", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    columns = "Predicting", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     task = bar.add_task("")
     try:
@@ -38,29 +38,31 @@ def progress() -> Iterator[Callable[[int, int], None]]:
 
 
 def score_lines(scores: dict[str, Any]) -> list[str]:
+    """Returns one line for each score, with its confidence interval if it has one."""
     notes = {
         name: f"95% interval {low:.4g} to {high:.4g}"
         for name, (low, high) in scores["intervals"].items()
     }
     return [
-        f"{figures({name: value}):<29} {notes.get(name, '')}".rstrip()
+        f"{format_fields({name: value}):<29} {notes.get(name, '')}".rstrip()
         for name, value in scores.items()
         if name != "intervals"
     ]
 
 
-def prediction_rows(files: list[str], readings: list[Any]) -> list[dict[str, Any]]:
-    """Only a row that has an error or a warning has that key."""
+def prediction_rows(files: list[str], predictions: list[Any]) -> list[dict[str, Any]]:
+    """Returns one row for each image. `error` and `warning` are present only if they are set."""
     from raytrain_ocr.inference.inputs import printable
 
     return [
         {"image": printable(file), "text": found.text, "confidence": found.confidence}
         | {key: message for key in ("error", "warning") if (message := getattr(found, key))}
-        for file, found in zip(files, readings, strict=True)
+        for file, found in zip(files, predictions, strict=True)
     ]
 
 
 def as_csv(rows: list[dict[str, Any]]) -> str:
+    """Returns the rows as CSV, escaped so that a spreadsheet runs no cell as a formula."""
     file = io.StringIO()
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerow(["image", "text", "confidence"])
@@ -69,4 +71,4 @@ def as_csv(rows: list[dict[str, Any]]) -> str:
             [escape_cell(row["image"]), escape_cell(row["text"]), round(row["confidence"], 4)]
         )
     text = file.getvalue().removesuffix("\n")
-    return text if text.isascii() else "\ufeff" + text  # Without the mark, Excel misreads UTF-8.
+    return text if text.isascii() else "\ufeff" + text  # Excel needs the BOM to detect UTF-8.
