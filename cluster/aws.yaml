@@ -1,5 +1,6 @@
-# AWS: a head that stays, and spot GPU workers that come and go with the trials.
-# Checked against Ray's schema, but never launched. Edit the lines marked EDIT; see docs/cluster.md.
+# Launches a cluster on AWS, with a permanent head node and spot GPU workers that scale with the
+# trials. This file is valid under Ray's schema, but has never been launched.
+# Edit the lines marked EDIT, and see docs/cluster.md.
 cluster_name: raytrain-ocr
 max_workers: 8
 idle_timeout_minutes: 10
@@ -15,9 +16,11 @@ available_node_types:
     node_config: &machine
       InstanceType: m6i.2xlarge
       ImageId: ami-00000000000000000  # EDIT: Ubuntu 24.04 with the NVIDIA driver.
-      # Without a group of your own, Ray makes one that opens SSH to the world.
-      SecurityGroupIds: [sg-00000000000000000]  # EDIT: admits itself, and SSH from you alone.
-      IamInstanceProfile: {Name: raytrain-ocr-head}  # EDIT: may use the bucket and start workers.
+      # Without your own security group, Ray creates one that opens SSH to the whole internet.
+      # Yours must allow all traffic between its members, and SSH from your address only.
+      SecurityGroupIds: [sg-00000000000000000]  # EDIT
+      # This profile needs access to the bucket, and permission to start workers.
+      IamInstanceProfile: {Name: raytrain-ocr-head}  # EDIT
       MetadataOptions: {HttpTokens: required}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, Encrypted: true}}]
   spot-gpu:
@@ -27,7 +30,7 @@ available_node_types:
     node_config:
       <<: *machine
       InstanceType: g6.2xlarge
-      IamInstanceProfile: {Name: raytrain-ocr-worker}  # EDIT: may use the bucket.
+      IamInstanceProfile: {Name: raytrain-ocr-worker}  # EDIT: needs access to the bucket.
       InstanceMarketOptions: {MarketType: spot}
 setup_commands:
   - sudo apt-get update -q && sudo apt-get install -qy python3-venv python3-dev g++

@@ -1,4 +1,5 @@
-# Your own machines, over SSH. Edit the five lines marked EDIT; then, in the project's folder:
+# Launches a cluster on your own machines, over SSH. Edit the five lines marked EDIT.
+# Then run these commands in the project's folder:
 #   ray up cluster/gpu.yaml
 #   ray submit cluster/gpu.yaml experiments/svtr_tune.py
 # docs/cluster.md says what the machines need.
@@ -9,9 +10,11 @@ provider:
   worker_ips: [192.0.2.11, 192.0.2.12]  # EDIT
 auth:
   ssh_user: ubuntu  # EDIT
-  ssh_private_key: ~/.ssh/raytrain_ocr  # EDIT. Ray copies it to the head: use it for nothing else.
+  # Ray copies this key to the head node, so do not use it for anything else.
+  ssh_private_key: ~/.ssh/raytrain_ocr  # EDIT
 setup_commands:
-  # A folder that every node has at the same path, or s3://bucket/folder.
+  # The storage holds the runs. Use a shared folder at the same path on every node, or
+  # s3://bucket/folder.
   - bash ~/.raytrain_ocr/setup.sh storage=/shared/runs  # EDIT
 
 auth_mode: token
@@ -24,7 +27,7 @@ file_mounts:
 rsync_exclude: [__pycache__]
 head_start_ray_commands:
   - ray stop
-  # With the newer autoscaler, `ray up` reports success and starts no workers.
+  # With the newer autoscaler, `ray up` reports success but starts no workers.
   - >-
     RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --dashboard-host=127.0.0.1
     --autoscaling-config=~/ray_bootstrap_config.yaml

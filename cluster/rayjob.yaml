@@ -1,4 +1,5 @@
-# KubeRay 1.5.1 or newer: `kubectl apply -f cluster/rayjob.yaml`. Never launched; see docs/cluster.md.
+# Runs a search on Kubernetes, with KubeRay 1.5.1 or newer: `kubectl apply -f cluster/rayjob.yaml`.
+# This file has never been launched. Edit the lines marked EDIT, and see docs/cluster.md.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -13,8 +14,8 @@ spec:
     enableInTreeAutoscaling: true
     authOptions: {mode: token}
     headGroupSpec:
-      # KubeRay submits the job through the dashboard, so that listens inside the Kubernetes
-      # cluster, behind the token. Nothing is exposed outside it.
+      # KubeRay submits the job through the dashboard, so the dashboard listens inside the
+      # Kubernetes cluster, protected by the token. Nothing is exposed outside the cluster.
       serviceType: ClusterIP
       rayStartParams: {num-cpus: "0"}
       template:
@@ -22,13 +23,13 @@ spec:
           containers:
             - &container
               name: ray
-              image: my-images/raytrain-ocr:0.3.0  # EDIT: built from cluster/Dockerfile.
+              image: my-images/raytrain-ocr:0.3.0  # EDIT: build it from cluster/Dockerfile.
               resources:
                 limits: {cpu: "4", memory: 16Gi}
               volumeMounts: [{name: shared, mountPath: /shared}]
           volumes: &volumes
             - name: shared
-              persistentVolumeClaim: {claimName: raytrain-ocr}  # EDIT: ReadWriteMany.
+              persistentVolumeClaim: {claimName: raytrain-ocr}  # EDIT: must be ReadWriteMany.
     workerGroupSpecs:
       - groupName: gpu
         replicas: 1

@@ -11,6 +11,6 @@ base=$HOME/.raytrain_ocr
   printf 'export RAYTRAIN_OCR_DEFAULTS=%q\n' "${*@Q}"
   echo 'export RAY_USAGE_STATS_ENABLED=0'
 } >"$base/environment"
-# Ray runs each command in a shell that has read this file.
+# Ray runs each command in a shell that reads ~/.bashrc first.
 line='source ~/.raytrain_ocr/environment'
 grep -qsxF "$line" ~/.bashrc || printf '\n%s\n' "$line" >>~/.bashrc

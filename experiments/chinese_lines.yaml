@@ -1,10 +1,11 @@
-# Printed Chinese from about a thousand lines. Most characters are rare, so most of what the model
-# learns is synthetic: install a CJK font (Debian: fonts-noto-cjk) or set data.synthetic_fonts.
+# Trains on about a thousand lines of printed Chinese. Most characters are rare in so few lines, so
+# the model learns mostly from synthetic ones. These need a CJK font: install one (on Debian,
+# fonts-noto-cjk), or set data.synthetic_fonts.
 #   raytrain-ocr train experiments/chinese_lines.yaml data.train=... data.val=...
 name: chinese-lines
 model:
   name: svtrv2-nano
-  strides: [[2, 1], [2, 2], [2, 1]]  # Square characters need half the frames.
+  strides: [[2, 1], [2, 2], [2, 1]]  # Square characters need only half as many CTC frames.
   dims: [32, 64, 128, 160]
   heads: [1, 2, 4, 5]
   out_dim: 160

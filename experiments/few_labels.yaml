@@ -1,9 +1,10 @@
-# A few hundred labelled lines, and synthetic ones written after them; twenty minutes on two cores.
+# Trains on a few hundred labelled lines, plus synthetic lines that imitate their text.
+# It takes less than twenty minutes on two CPU cores.
 #   raytrain-ocr train experiments/few_labels.yaml data.train=... data.val=...
 name: few-labels
 model:
   name: svtrv2-nano
-  image: {widen: 0.75}  # Most print is wide enough for it; for narrow type, set 1.
+  image: {widen: 0.75}  # Narrower images train faster. For narrow fonts, set this to 1.
 data:
   train: lines/train.txt
   augment: document

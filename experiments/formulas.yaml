@@ -1,9 +1,10 @@
-# Formulas to LaTeX on one GPU, with pix2tex's transformer sizes. It has not yet run on a GPU.
+# Trains a formula-to-LaTeX model on one GPU, with the transformer dimensions of pix2tex.
+# Before you rely on it, see docs/performance.md#paths-that-have-not-run-on-a-gpu.
 #   raytrain-ocr train experiments/formulas.yaml data.train=... data.val=...
 name: formulas
 model:
   name: vit-hybrid
-  # Patches of 8 pixels: the CTC guide needs at least one for each token.
+  # The patches are small because the CTC loss needs at least one patch for each token.
   backbone: [2, 3]
   patch: 8
   max_tokens: 256

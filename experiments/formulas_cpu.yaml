@@ -1,4 +1,4 @@
-# Formulas to LaTeX with a small hybrid, in twenty minutes on two cores.
+# Trains a small formula-to-LaTeX model in about twenty minutes on two CPU cores.
 #   raytrain-ocr train experiments/formulas_cpu.yaml data.train=... data.val=...
 name: formulas-cpu
 model:
@@ -16,7 +16,7 @@ model:
   ctc_weight: 0.3
   beam: 3
   image:
-    # A CPU pays for padding and not for shapes, so the buckets are many and tight.
+    # On a CPU, padding costs time but extra shapes do not, so there are many size buckets.
     scale: 0.95
     sizes: [
       [24, 96], [24, 128], [24, 160], [24, 192], [24, 232], [24, 280], [24, 344],

@@ -1,4 +1,4 @@
-# A small SVTRv2 on text that raytrain-ocr renders itself. For your own lines, add
+# Trains a small SVTRv2 on synthetic text. To train on your own images, add these arguments:
 #   data.train=my/train.txt data.val=my/val.txt
 name: quickstart
 model: {name: svtrv2-nano}

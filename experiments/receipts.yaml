@@ -1,9 +1,9 @@
-# Lines from scanned receipts, in under ten minutes on two cores.
+# Trains on lines from scanned receipts, in less than ten minutes on two CPU cores.
 #   raytrain-ocr train experiments/receipts.yaml data.train=... data.val=...
 name: receipts
 model:
   name: svtrv2-nano
-  image: {widen: 0.75}  # Receipt type is wide, and a quarter less width is a quarter less work.
+  image: {widen: 0.75}  # Receipt fonts are wide, and 25% less width is 25% less computation.
 data:
   train: receipts/train.txt
   val: receipts/val.txt

@@ -1,4 +1,4 @@
-# Words cut from photographs, in minutes on a CPU.
+# Trains on words cropped from photographs. It takes minutes on a CPU.
 #   raytrain-ocr train experiments/scene_words.yaml data.train=... data.val=...
 name: scene-words
 model:

@@ -1,4 +1,7 @@
-"""Searches learning rate and momentum for an SVTRv2. Takes key=value, such as data.train=FILE."""
+"""Searches for the best learning rate and momentum for an SVTRv2.
+
+Accepts key=value overrides, such as data.train=FILE.
+"""
 
 from raytrain_ocr.cli import run_search
 

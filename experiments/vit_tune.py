@@ -1,6 +1,7 @@
-"""Searches learning rate and momentum for a ViT. Takes key=value, such as data.train=FILE.
+"""Searches for the best learning rate and momentum for a ViT.
 
-With no arguments it reads synthetic text. For formulas, add model.tokenizer=latex.
+Accepts key=value overrides, such as data.train=FILE. Without arguments, it trains on synthetic
+text. For formulas, add model.tokenizer=latex.
 """
 
 from raytrain_ocr.cli import run_search
