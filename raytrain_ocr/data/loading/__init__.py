@@ -1,1 +1,6 @@
-"""From a dataset to training batches."""
+"""Turns a dataset into training batches.
+
+`loader.Loader.batch` builds a batch. `sampler` chooses its rows, `store` holds the images and the
+encoded labels, `decoding` and `canvas` decode and resize an image, `joining` concatenates lines,
+and `augment` changes the finished batch on its device.
+"""

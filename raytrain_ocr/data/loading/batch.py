@@ -1,4 +1,4 @@
-"""Images and labels as tensors."""
+"""The tensors that a model takes: padded images and padded labels."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,14 +12,14 @@ from raytrain_ocr.data.loading.canvas import Size
 
 
 class Images(NamedTuple):
-    pixels: Tensor  # (batch, height, width, channels), 0 to 255
+    pixels: Tensor  # (batch, height, width, channels), with values from 0 to 255
     extents: Tensor  # (batch, 2): the height and width that are not padding
 
     def to(self, device: torch.device) -> "Images":
         return Images(*(tensor.to(device) for tensor in self))
 
     def mask(self, dtype: torch.dtype = torch.bool) -> Tensor:
-        """(batch, height, width, 1): 1 where the image is, and 0 in the padding."""
+        """Returns (batch, height, width, 1), with 1 on the image and 0 on the padding."""
         _, height, width, _ = self.pixels.shape
         rows = torch.arange(height, device=self.pixels.device) < self.extents[:, :1]
         columns = torch.arange(width, device=self.pixels.device) < self.extents[:, 1:]
@@ -27,12 +27,13 @@ class Images(NamedTuple):
 
 
 class Labels(NamedTuple):
-    ids: Tensor  # (batch, longest), padded with BLANK
+    ids: Tensor  # (batch, length): class ids, padded with BLANK
     lengths: Tensor  # (batch,)
-    weights: Tensor  # (batch,): 1, or 0 for a sample that must not count
+    weights: Tensor  # (batch,): 1, or 0 for a sample that does not count in the loss
 
     @classmethod
     def of(cls, encoded: Sequence[list[int]], weights: Sequence[bool]) -> "Labels":
+        """Pads lists of class ids to the length of the longest, and to at least 1."""
         lengths = [len(ids) for ids in encoded]
         padded = np.zeros((len(encoded), max(*lengths, 1)), np.int64)
         for row, ids in zip(padded, encoded, strict=True):
@@ -44,5 +45,6 @@ class Labels(NamedTuple):
 
 
 def stack(placed: Sequence[tuple[Pixels, Size]]) -> Images:
+    """Stacks results of `canvas.place`, which must share a canvas, into a batch."""
     pixels, extents = zip(*placed, strict=True)
     return Images(torch.from_numpy(np.stack(pixels)), torch.tensor(extents))

@@ -1,4 +1,8 @@
-"""Size buckets. An image's bucket depends on its own size alone."""
+"""Chooses an image's size bucket, and resizes the image onto that bucket's canvas.
+
+A bucket is one of `model.image.sizes`. It depends only on the image's own size, never on the rest
+of the batch. Compare multi-size resizing in SVTRv2: https://arxiv.org/abs/2411.15858
+"""
 
 from collections.abc import Callable
 
@@ -17,12 +21,12 @@ LengthCheck = Callable[[list[int], Size], str | None]
 
 
 def assign_buckets(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) -> NDArray[np.int16]:
-    """Each image's index in `image.sizes`."""
+    """Returns each image's index in `image.sizes`. All arrays have the shape (images,)."""
     height, width = (np.maximum(np.asarray(side), 1) * image.scale for side in (heights, widths))
     rotated = should_rotate(heights, widths, image.rotation_ratio)
     height, width = np.where(rotated, width, height), np.where(rotated, height, width)
     width = width * image.widen
-    best, lowest = np.zeros(height.shape, np.int16), np.full(height.shape, np.inf)
+    best, lowest_cost = np.zeros(height.shape, np.int16), np.full(height.shape, np.inf)
     for index, (canvas_height, canvas_width) in enumerate(image.sizes):
         spare_width = np.log(canvas_width / canvas_height * height / width)
         if image.fit == "stretch":
@@ -31,16 +35,26 @@ def assign_buckets(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) ->
             cost = np.abs(np.round(width / height) - round(canvas_width / canvas_height))
         elif image.fit == "pad":  # Any amount of padding is better than squeezing.
             cost = np.where(spare_width > -1e-9, spare_width, 1e3 - spare_width)
-        else:  # The least shrinking, and then the least area.
+        else:  # For "keep", the least shrinking wins, and the smaller canvas breaks a tie.
             shrink = np.maximum(np.maximum(height / canvas_height, width / canvas_width), 1)
             cost = np.log(shrink) * 1e12 + canvas_height * canvas_width
-        best[cost < lowest] = index
-        lowest = np.minimum(cost, lowest)
+        best[cost < lowest_cost] = index
+        lowest_cost = np.minimum(cost, lowest_cost)
     return best
 
 
 def place(pixels: Pixels, canvas: Size, image: ImageConfig) -> tuple[Pixels, Size]:
-    """The image in the top left of the canvas, and the height and width that it covers."""
+    """Rotates and resizes an image, and puts it in the top left corner of a canvas.
+
+    Args:
+        pixels: (height, width, channels)
+        canvas: The height and width of the image's bucket.
+        image: The `model.image` section of the config.
+
+    Returns:
+        The pixels, padded with 0 to (canvas height, canvas width, channels), and the extent, which
+        is the height and width that are not padding.
+    """
     if should_rotate(pixels.shape[0], pixels.shape[1], image.rotation_ratio):
         pixels = np.rot90(pixels)
     height, width = extent = _extent(pixels.shape[0], pixels.shape[1] * image.widen, canvas, image)
@@ -50,16 +64,17 @@ def place(pixels: Pixels, canvas: Size, image: ImageConfig) -> tuple[Pixels, Siz
 
 
 def _resize(pixels: Pixels, height: int, width: int, resample: str) -> Pixels:
-    if resample == "bicubic":  # Pillow's, which OpenOCR's weights were trained on.
+    if resample == "bicubic":  # OpenOCR's weights were trained with Pillow's bicubic filter.
         plain = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         return np.asarray(plain.resize((width, height), Image.Resampling.BICUBIC))
-    # Linear sampling skips pixels, and so thin strokes, when it shrinks by more than half.
-    skips = height * 2 <= pixels.shape[0] or width * 2 <= pixels.shape[1]
-    method = cv2.INTER_AREA if skips and resample == "auto" else cv2.INTER_LINEAR
+    # Linear sampling skips pixels when it shrinks by more than half, which loses thin strokes.
+    skips_pixels = height * 2 <= pixels.shape[0] or width * 2 <= pixels.shape[1]
+    method = cv2.INTER_AREA if skips_pixels and resample == "auto" else cv2.INTER_LINEAR
     return np.asarray(cv2.resize(pixels, (width, height), interpolation=method))
 
 
 def _extent(height: float, width: float, canvas: Size, image: ImageConfig) -> Size:
+    """Returns the size to which an image is resized on this canvas."""
     if image.fit in ("stretch", "round"):
         return canvas
     if image.fit == "pad":

@@ -1,4 +1,7 @@
-"""Packed images onto their canvases, here or in other processes. It does not import PyTorch."""
+"""Decodes image files onto their canvases, in this process or in a pool of processes.
+
+This module does not import PyTorch, because every process of the pool imports it.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,15 +15,16 @@ from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.images import Pixels, decode_checked
 from raytrain_ocr.data.loading.canvas import Size, place
 
-# Files' bytes to (count, height, width, channels) pixels, and the (count, 2) extents on them.
+# A function with the arguments and the result of `decode_in_process`.
 Decoder = Callable[[list[bytes], Size, ImageConfig], tuple[Pixels, NDArray[np.int64]]]
 
-IDLE_SECONDS = 30  # Once all images are in the cache, the processes end by themselves.
+IDLE_SECONDS = 30  # Idle processes exit, which happens once all images are in the cache.
 
 
-def decode_here(
+def decode_in_process(
     files: list[bytes], canvas: Size, image: ImageConfig
 ) -> tuple[Pixels, NDArray[np.int64]]:
+    """Returns pixels (len(files), height, width, channels) and extents (len(files), 2)."""
     placed = [place(decode_checked(file, image.channels), canvas, image) for file in files]
     pixels, extents = zip(*placed, strict=True)
     return np.stack(pixels), np.array(extents)
@@ -28,13 +32,15 @@ def decode_here(
 
 @contextmanager
 def decoding_processes(count: int) -> Iterator[Decoder]:
-    """A decoder for several threads to call. Processes start only when it is first called."""
+    """Yields a thread-safe decoder that uses `count` processes, which start at its first call."""
     if not count:
-        yield decode_here
+        yield decode_in_process
         return
-    with ProcessPoolExecutor(count, timeout=IDLE_SECONDS, initializer=_one_thread) as pool:
-        yield lambda *arguments: pool.submit(decode_here, *arguments).result()
+    with ProcessPoolExecutor(
+        count, timeout=IDLE_SECONDS, initializer=_disable_opencv_threads
+    ) as pool:
+        yield lambda *arguments: pool.submit(decode_in_process, *arguments).result()
 
 
-def _one_thread() -> None:
+def _disable_opencv_threads() -> None:
     cv2.setNumThreads(0)

@@ -1,6 +1,10 @@
-"""Appends a short line to a longer one: new word pairs, and new widths for the same letters."""
+"""An augmentation that joins a short line to a longer one (`data.join`).
+
+The model then sees new pairs of words, and the same letters at new widths.
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -11,18 +15,26 @@ from raytrain_ocr.data.loading.canvas import LengthCheck, Size, place
 from raytrain_ocr.data.loading.store import ImageStore, LabelStore
 from raytrain_ocr.data.storage.dataset import Rows
 
-# The pair shares the longer line's canvas, and so is squeezed by up to this share.
-LONGEST_ADDITION = 0.5
-SPACE_WIDTH = 0.3  # In heights.
+# As a fraction of the longer line's width. The pair is squeezed onto the longer line's canvas.
+MAX_ADDED_WIDTH = 0.5
+SPACE_WIDTH = 0.3  # As a fraction of the line's height.
+
+
+class JoinedLine(NamedTuple):
+    pixels: Pixels  # (canvas height, canvas width, channels)
+    extent: Size  # The height and width that are not padding.
+    ids: list[int]  # The class ids of the joined label.
 
 
 @dataclass
 class Joiner:
-    share: float
+    """Replaces some samples of a batch with the concatenation of two lines."""
+
+    share: float  # The probability that a sample is joined.
     images: ImageStore
     labels: LabelStore
-    rows: Rows  # Those that may be added.
-    space: list[int]  # The space's id, if the vocabulary has one.
+    rows: Rows  # The rows that may be added to a sample.
+    space: list[int]  # The class id of the space, or empty if the vocabulary has none.
     too_long: LengthCheck
 
     def __post_init__(self) -> None:
@@ -32,29 +44,36 @@ class Joiner:
         rotated = should_rotate(heights, widths, self.images.image.rotation_ratio)
         self._aspects[rotated] = 1 / self._aspects[rotated]
         self.rows = self.rows[np.argsort(self._aspects[self.rows], kind="stable")]
-        self._ascending = self._aspects[self.rows]
+        self._sorted_aspects = self._aspects[self.rows]
 
-    def join(self, row: int, draws: NDArray[np.float64]) -> tuple[Pixels, Size, list[int]] | None:
-        """A canvas, its extent and its label; None if no line is short enough to add."""
-        candidates = np.searchsorted(self._ascending, self._aspects[row] * LONGEST_ADDITION)
+    def join_some(self, rows: Rows, rng: np.random.Generator) -> dict[int, JoinedLine]:
+        """Returns the joined lines of a batch, keyed by the position in `rows` that each takes."""
+        draws = rng.random((len(rows), 3))
+        chosen = np.flatnonzero(draws[:, 0] < self.share).tolist()
+        return {i: line for i in chosen if (line := self._join(rows[i], *draws[i, 1:]))}
+
+    def _join(self, row: int, partner_draw: float, order_draw: float) -> JoinedLine | None:
+        """Returns None if no line is short enough to add, or if the label would be too long."""
+        candidates = np.searchsorted(self._sorted_aspects, self._aspects[row] * MAX_ADDED_WIDTH)
         if not candidates:
             return None
-        other = self.rows[int(draws[0] * candidates)]
+        other = self.rows[int(partner_draw * candidates)]
         canvas = self.images.image.sizes[self.images.buckets[row]]
-        own, added = self._line(row, canvas[0]), self._line(other, canvas[0])
-        # The same paper and ink, or the seam would give away where the space is.
+        own, added = self._line_pixels(row, canvas[0]), self._line_pixels(other, canvas[0])
+        # Match the brightness and contrast, or the seam would show the model where the space is.
         added = (added - added.mean()) * (own.std() / (added.std() + 1)) + own.mean()
         gap = (canvas[0], round(SPACE_WIDTH * canvas[0]) * len(self.space), own.shape[2])
         pieces = [own, np.full(gap, np.median(own, axis=(0, 1))), added]
         texts = [self._ids(row), self.space, self._ids(other)]
-        order = 1 if draws[1] < 0.5 else -1
+        order = 1 if order_draw < 0.5 else -1
         ids = [index for text in texts[::order] for index in text]
         if self.too_long(ids, canvas):
             return None
         pixels = np.hstack(pieces[::order]).clip(0, 255).astype(np.uint8)
-        return *place(pixels, canvas, self.images.image), ids
+        return JoinedLine(*place(pixels, canvas, self.images.image), ids)
 
-    def _line(self, row: int, height: int) -> NDArray[np.float32]:
+    def _line_pixels(self, row: int, height: int) -> NDArray[np.float32]:
+        """Returns the image at its original aspect ratio, as (height, width, channels)."""
         images = self.images.gather(np.array([row]))
         rows, columns = images.extents[0].tolist()
         size = (max(round(height * self._aspects[row]), 1), height)

@@ -1,125 +1,172 @@
-"""One rank's share of each step, made ready on threads ahead of need."""
+"""Builds the training batches. Start reading at `Loader.batch`.
+
+Batch n depends only on the seed and n. So a resumed run, or a run on another number of workers,
+sees the same samples with the same augmentations. The augmentations themselves are applied later,
+on the device, by `augment.py`.
+"""
 
 import math
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from raytrain_ocr.data.loading.augment import DRAWS
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
-from raytrain_ocr.data.loading.decoding import Decoder, decode_here, decoding_processes
-from raytrain_ocr.data.loading.joining import Joiner
+from raytrain_ocr.data.loading.decoding import Decoder, decode_in_process, decoding_processes
+from raytrain_ocr.data.loading.joining import JoinedLine, Joiner
 from raytrain_ocr.data.loading.sampler import Sampler
 from raytrain_ocr.data.loading.store import ImageStore, LabelStore
 from raytrain_ocr.data.storage.dataset import Rows
 
-T = TypeVar("T")
-
-GPU_LABEL_MULTIPLE = 32  # Labels are padded to it, so that few shapes are compiled and recorded.
+# On a GPU, labels are padded to a multiple of this, so that few shapes need to be compiled and
+# captured as CUDA graphs.
+GPU_LABEL_MULTIPLE = 32
 
 
 class MicroBatch(NamedTuple):
-    images: Images
-    labels: Labels
-    draws: Tensor  # (batch, DRAWS): each sample's random numbers, for augmentation
+    """The input of one forward and backward pass."""
+
+    images: Images  # pixels: (batch, height, width, channels); extents: (batch, 2)
+    labels: Labels  # ids: (batch, length); lengths and weights: (batch,)
+    draws: Tensor  # (batch, DRAWS): uniform random numbers that decide each sample's augmentation
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.images, *self.labels, self.draws]
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "MicroBatch":
+        """Returns a micro-batch with `function` applied to each tensor."""
+        images, labels = Images(*map(function, self.images)), Labels(*map(function, self.labels))
+        return MicroBatch(images, labels, function(self.draws))
 
 
 class Batch(NamedTuple):
-    parts: list[MicroBatch]  # This rank's.
-    samples: int  # On all ranks.
+    """One rank's share of one optimizer step."""
+
+    parts: list[MicroBatch]  # This rank's micro-batches, which all have the same shapes.
+    samples: int  # The number of samples in the step, over all ranks.
     canvas: Size
 
     @property
     def shapes(self) -> tuple[int, torch.Size, torch.Size]:
-        """Batches that agree in these can share compiled code and a CUDA graph."""
-        images, labels, _ = self.parts[0]
-        return len(self.parts), images.pixels.shape, labels.ids.shape
+        """A key that is equal for batches that can share compiled code and a CUDA graph."""
+        first = self.parts[0]
+        return len(self.parts), first.images.pixels.shape, first.labels.ids.shape
 
 
 @dataclass(frozen=True)
 class Loader:
+    """Builds the batch of any step for one rank, on that rank's device."""
+
     images: ImageStore
     labels: LabelStore
     sampler: Sampler
-    joiner: Joiner | None
-    micro_batch_size: int
-    longest_label: int
+    joiner: Joiner | None  # None unless `data.join` is set.
+    micro_batch_size: int  # The most samples in a micro-batch.
+    longest_label: int  # In tokens. Labels are not padded beyond this length.
     device: torch.device
     rank: int = 0
-    ranks: int = 1
+    ranks: int = 1  # The world size.
 
-    def batch(self, step: int, decoder: Decoder = decode_here) -> Batch:
+    def batch(self, step: int, decoder: Decoder = decode_in_process) -> Batch:
+        """Builds the batch of one step.
+
+        Args:
+            step: The step's number, counted from 0.
+            decoder: Decodes the images that are not in the cache.
+
+        Returns:
+            This rank's micro-batches, on `self.device`, with uint8 pixels.
+        """
+        # 1. Choose the samples and their random numbers. Every rank does this for the whole step,
+        # so that neither the numbers nor the shapes depend on the rank.
         bucket, rows = self.sampler.batch(step)
         rng = np.random.default_rng([self.sampler.seed, 1, step])
         draws = rng.random((len(rows), DRAWS), np.float32)
-        joined = self._joined(rows, rng.random((len(rows), 3)))
-        # Over all ranks' samples, so that every rank has the same shapes at every step.
-        longest = max([self.labels.lengths(rows).max(), *(len(j[2]) for j in joined.values())])
-        multiple = GPU_LABEL_MULTIPLE if self.device.type == "cuda" else 1
-        width = min(math.ceil(longest / multiple) * multiple, max(longest, self.longest_label))
+        joined = self.joiner.join_some(rows, rng) if self.joiner else {}
+        label_length = self._padded_label_length(rows, joined)
 
-        def micro_batch(slots: Rows) -> MicroBatch:
-            taken = slots % len(rows)
-            images = self.images.gather(rows[taken], decoder)
-            ids, lengths = self.labels.gather(rows[taken], width), self.labels.lengths(rows[taken])
-            for index in np.flatnonzero(np.isin(taken, list(joined))) if joined else ():
-                pixels, extent, label = joined[taken[index]]
-                images.pixels.numpy()[index], images.extents.numpy()[index] = pixels, extent
-                ids[index, : len(label)], lengths[index] = label, len(label)
+        # 2. Gather the images and labels of this rank's micro-batches.
+        parts = []
+        for slots in self._slots(bucket):
+            # Slots beyond the last sample repeat earlier samples, with weight 0.
+            positions = slots % len(rows)
             weights = (slots < len(rows)).astype(np.float32)
+            images = self.images.gather(rows[positions], decoder)
+            ids = self.labels.gather(rows[positions], label_length)
+            lengths = self.labels.lengths(rows[positions])
+            for index in np.flatnonzero(np.isin(positions, list(joined))) if joined else ():
+                line = joined[positions[index]]
+                images.pixels.numpy()[index] = line.pixels
+                images.extents.numpy()[index] = line.extent
+                ids[index, : len(line.ids)], lengths[index] = line.ids, len(line.ids)
             labels = Labels(*map(torch.from_numpy, (ids, lengths, weights)))
-            return MicroBatch(images, labels, torch.from_numpy(draws[taken]))
+            parts.append(MicroBatch(images, labels, torch.from_numpy(draws[positions])))
 
-        share = math.ceil(self.sampler.batch_size(bucket) / self.ranks)
-        count = math.ceil(share / self.micro_batch_size)
-        # Every micro-batch of a bucket has one shape. Spare slots repeat samples at weight 0.
-        slots = np.arange(self.ranks * count * math.ceil(share / count))
-        parts = [micro_batch(own) for own in slots.reshape(self.ranks, count, -1)[self.rank]]
-        return Batch(_copied(parts, self.device), len(rows), self.images.image.sizes[bucket])
+        # 3. Move them to the device.
+        if self.device.type == "cuda":
+            parts = _copy_to_gpu(parts, self.device)
+        return Batch(parts, len(rows), self.images.image.sizes[bucket])
 
     def batches(self, steps: range, processes: int = 0) -> Generator[Batch]:
-        """Threads put the batches together. `processes` decode the images that are not cached."""
+        """Yields the batches of `steps` in order, while threads prefetch the next ones.
+
+        Args:
+            steps: The numbers of the steps.
+            processes: How many processes decode the images that are not in the cache. With 0, the
+                prefetching thread decodes them.
+        """
         threads = processes + 1
         with (
             decoding_processes(processes) as decoder,
             ThreadPoolExecutor(threads, "loader") as pool,
         ):
-            ahead = deque(pool.submit(self.batch, step, decoder) for step in steps[: threads + 1])
+            pending = deque(pool.submit(self.batch, step, decoder) for step in steps[: threads + 1])
             for step in steps[threads + 1 :]:
-                ahead.append(pool.submit(self.batch, step, decoder))
-                yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
+                pending.append(pool.submit(self.batch, step, decoder))
+                yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
 
-    def _joined(self, rows: Rows, draws: np.ndarray) -> dict[int, tuple[np.ndarray, Size, list]]:
-        if self.joiner is None:
-            return {}
-        chosen = np.flatnonzero(draws[:, 0] < self.joiner.share).tolist()
-        return {i: pair for i in chosen if (pair := self.joiner.join(rows[i], draws[i, 1:]))}
+    def _padded_label_length(self, rows: Rows, joined: dict[int, JoinedLine]) -> int:
+        """Returns the length to which all labels of a step are padded."""
+        longest = max([self.labels.lengths(rows).max(), *(len(j.ids) for j in joined.values())])
+        multiple = GPU_LABEL_MULTIPLE if self.device.type == "cuda" else 1
+        return min(math.ceil(longest / multiple) * multiple, max(longest, self.longest_label))
+
+    def _slots(self, bucket: int) -> NDArray[np.int64]:
+        """Returns this rank's positions in a step, as (micro-batches, samples per micro-batch).
+
+        The shape depends only on the bucket, so there may be more slots than samples.
+        """
+        per_rank = math.ceil(self.sampler.batch_size(bucket) / self.ranks)
+        count = math.ceil(per_rank / self.micro_batch_size)
+        size = math.ceil(per_rank / count)
+        return np.arange(self.ranks * count * size).reshape(self.ranks, count, size)[self.rank]
 
 
-def _copied(tensors: T, device: torch.device) -> T:
-    """From pinned memory, on a stream of its own, so that the copy overlaps the step before."""
-    if device.type != "cuda":
-        return tensors
+def _copy_to_gpu(parts: list[MicroBatch], device: torch.device) -> list[MicroBatch]:
+    """Copies from pinned memory on a separate stream, so that it overlaps the previous step."""
     stream = get_stream(device, "copy")
     with torch.cuda.device(device), torch.cuda.stream(stream):
-        copies = tree_map(lambda t: t.pin_memory().to(device, non_blocking=True), tensors)
-    stream.synchronize()  # Only this loader thread waits.
-    for copy in tree_leaves(copies):  # Or its memory would be reused while the step still reads it.
-        copy.record_stream(get_stream(device, "step"))
+        copies = [p.map(lambda t: t.pin_memory().to(device, non_blocking=True)) for p in parts]
+    stream.synchronize()  # This blocks only the loader's thread.
+    for part in copies:
+        for tensor in part.tensors():
+            # Otherwise the allocator could reuse the memory while the step still reads it.
+            tensor.record_stream(get_stream(device, "step"))
     return copies
 
 
 @cache
 def get_stream(device: torch.device, purpose: Literal["copy", "step"]) -> torch.cuda.Stream:
+    """Returns the device's one CUDA stream for copying batches, or for running steps."""
     return torch.cuda.Stream(device)
