@@ -1,4 +1,8 @@
-"""A checkpoint: a folder with all that prediction and resuming need, and nothing pickled."""
+"""Saves, finds and loads checkpoints.
+
+A checkpoint is a folder with everything that prediction and resuming need. Nothing in it is
+pickled.
+"""
 
 import json
 import logging
@@ -24,8 +28,8 @@ FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 WEIGHTS = "model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
-LANGUAGE = "language.safetensors"  # If the model has n-grams or a lexicon.
-WINNER = "best-trial.txt"  # In the folder of a search.
+LANGUAGE = "language.safetensors"  # It exists if the model has n-grams or a lexicon.
+WINNER = "best-trial.txt"  # It names the best trial, in the folder of a search.
 
 
 class DamagedCheckpoint(InputError):
@@ -34,6 +38,8 @@ class DamagedCheckpoint(InputError):
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a run has come, and its best validation result so far."""
+
     step: int = 0
     micro_batch_size: int | None = None
     best_step: int | None = None
@@ -42,16 +48,19 @@ class Progress:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's manifest. Its tensors are read and verified on demand."""
+
     folder: Location
     config: Config
     vocab: Vocabulary
     progress: Progress
-    checksums: dict[str, int]
+    checksums: dict[str, int]  # The CRC-32 of each tensor file, by name.
     # Files that `latest_valid_checkpoint` has verified, kept so that resuming reads them only once.
     contents: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def open(cls, folder: Location) -> "Checkpoint":
+        """Reads the manifest in `folder`. Raises DamagedCheckpoint if it is missing or invalid."""
         try:
             manifest = json.loads((folder / MANIFEST).read())
             check_format(manifest, FORMAT_VERSION, folder)
@@ -64,7 +73,16 @@ class Checkpoint:
 
     @classmethod
     def find(cls, place: str | os.PathLike[str]) -> "Checkpoint":
-        """The checkpoint at `place` or, given a run's or search's folder or id, its best one."""
+        """Finds the checkpoint that a user means.
+
+        Args:
+            place: A checkpoint's folder, or the folder or MLflow run id of a run, a trial or a
+                finished search.
+
+        Returns:
+            That checkpoint, or the best one of the run or search. For a run that has no best
+            checkpoint yet, the newest one.
+        """
         folder = resolve_run_folder(place)
         if folder.name in (MANIFEST, WEIGHTS):
             folder = folder.parent
@@ -79,8 +97,8 @@ class Checkpoint:
         for step in reversed(saved_steps(folder) if folder.is_folder() else []):
             try:
                 newest = cls.open(step_folder(folder, step))
-            except DamagedCheckpoint as fault:
-                log.warning(f"{fault} Trying the one before.")
+            except DamagedCheckpoint as error:
+                log.warning(f"{error} Trying the previous checkpoint.")
                 continue
             return cls.open(step_folder(folder, newest.progress.best_step or step))
         raise InputError(
@@ -89,9 +107,11 @@ class Checkpoint:
         )
 
     def tensors(self, name: str) -> dict[str, Tensor]:
+        """Returns the tensors of one file, such as WEIGHTS, on the CPU."""
         return safetensors.torch.load(self.read(name))
 
     def read(self, name: str) -> bytes:
+        """Returns the bytes of one file. Raises DamagedCheckpoint if its checksum is wrong."""
         if name in self.contents:
             return self.contents[name]
         file = self.folder / name
@@ -108,6 +128,7 @@ def save(
     progress: Progress,
     tensors: dict[str, dict[str, Tensor]],
 ) -> None:
+    """Writes a checkpoint. `tensors` maps a file name, such as WEIGHTS, to a state dict."""
     files = {name: safetensors.torch.save(content) for name, content in tensors.items()}
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -131,31 +152,41 @@ def saved_steps(run: Location) -> list[int]:
 def latest_valid_checkpoint(
     run: Location, verify: bool = True
 ) -> tuple[Checkpoint | None, list[str]]:
-    """The checkpoint to resume from, and what is wrong with any newer ones.
+    """Finds the checkpoint to resume from.
 
-    Without `verify`, only the manifests are read.
+    Args:
+        run: The run's folder.
+        verify: If False, only the manifests are read, and no checksum is checked.
+
+    Returns:
+        The newest undamaged checkpoint, or None if the run has none yet, and an error message for
+        each newer one that is damaged.
+
+    Raises:
+        InputError: If the run has checkpoints and all of them are damaged.
     """
-    faults: list[str] = []
+    errors: list[str] = []
     for step in reversed(saved_steps(run)):
         folder = step_folder(run, step)
         if folder.remote and not (folder / MANIFEST).exists():
-            continue  # An upload that was cut off.
+            continue  # Its upload was interrupted.
         try:
             checkpoint = Checkpoint.open(folder)
             for name in checkpoint.checksums if verify else ():
                 checkpoint.contents[name] = checkpoint.read(name)
-            return checkpoint, faults
-        except DamagedCheckpoint as fault:
-            faults.append(str(fault))
-    if faults:
+            return checkpoint, errors
+        except DamagedCheckpoint as error:
+            errors.append(str(error))
+    if errors:
         raise InputError(
-            f"No checkpoint of {run} is whole: {' '.join(faults)} "
-            "Restore one, or start afresh under another name=."
+            f"No checkpoint of {run} is whole: {' '.join(errors)} "
+            "Restore one, or start a new run under another name=."
         )
     return None, []
 
 
 def keep_only(run: Location, steps: set[int | None]) -> None:
+    """Deletes the run's checkpoints except those of `steps`, and any unfinished ones."""
     for step in set(saved_steps(run)) - steps:
         step_folder(run, step).delete()
     for child in (run / "checkpoints").children():

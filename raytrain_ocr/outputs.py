@@ -1,7 +1,7 @@
-"""One rule for what a command writes: it appears whole, and never over something that is not ours.
+"""Checks that a command's output appears complete, and never replaces a user's file.
 
-`Location.write` writes each file under another name and renames it. The checks here come before
-any work begins.
+`Location.write` writes each file under a temporary name and renames it. The checks in this module
+run before any work begins.
 """
 
 import re
@@ -17,13 +17,18 @@ UNFINISHED = ".raytrain-ocr-unfinished"
 
 @dataclass(frozen=True)
 class FileKind:
+    """A kind of output file, such as a report or an exported model."""
+
     name: str
     suffixes: tuple[str, ...]
     is_ours: Callable[[bytes], bool]  # Whether an earlier command wrote a file with this content.
 
 
 def check_file(file: Location, kind: FileKind) -> None:
-    """A slip of the hand must not cost the labels."""
+    """Raises InputError unless `file` has the right suffix and is new, empty or of this kind.
+
+    This keeps a mistyped argument from overwriting a file such as the labels.
+    """
     if not file.name.lower().endswith(kind.suffixes) or file.is_folder():
         raise InputError(
             f"The {kind.name} {file} must be a file whose name ends in {kind.suffixes[0]}."
@@ -36,23 +41,23 @@ def check_file(file: Location, kind: FileKind) -> None:
 
 @contextmanager
 def new_folder(folder: Location, pattern: str) -> Iterator[None]:
-    """A folder to fill with files whose relative paths match `pattern`.
+    """Creates a folder for files whose relative paths match `pattern`, and cleans up on an error.
 
-    Neither an S3 folder nor a mount point can be renamed into place, so a marker says that the
-    folder is unfinished. The same command again clears what a killed one has left.
+    Neither an S3 folder nor a mount point can be renamed into place, so a marker file shows that
+    the folder is unfinished. Running the same command again clears what a killed one has left.
     """
     marker, existed = folder / UNFINISHED, folder.exists()
-    ours = re.compile(rf"{pattern}|(.*/)?{re.escape(PARTIAL)}\w+|{re.escape(UNFINISHED)}")
+    own_files = re.compile(rf"{pattern}|(.*/)?{re.escape(PARTIAL)}\w+|{re.escape(UNFINISHED)}")
 
     def clear() -> None:
-        for name in filter(ours.fullmatch, folder.walk()):
+        for name in filter(own_files.fullmatch, folder.walk()):
             if name != UNFINISHED:
                 (folder / name).delete()
         for child in folder.folders():
             if not child.walk():
                 child.delete()
 
-    if marker.exists() and all(map(ours.fullmatch, folder.walk())):
+    if marker.exists() and all(map(own_files.fullmatch, folder.walk())):
         clear()
     elif existed and not (folder.is_folder() and all(map(is_partial, folder.children()))):
         raise InputError(f"{folder} exists already. Give a new folder.")
@@ -69,5 +74,5 @@ def new_folder(folder: Location, pattern: str) -> Iterator[None]:
 
 
 def is_partial(file: Location) -> bool:
-    """Whether it is a write that was cut off before its rename."""
+    """Returns whether the file is left from a write that was interrupted before its rename."""
     return file.name.startswith(PARTIAL)

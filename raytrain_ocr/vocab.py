@@ -1,4 +1,4 @@
-"""Text to class ids and back."""
+"""Converts between text and class ids."""
 
 import re
 import unicodedata
@@ -12,7 +12,7 @@ from raytrain_ocr.unicode_text import Direction
 
 Tokenizer = Literal["characters", "words", "latex"]
 
-# CTC's blank, and a decoder's start and end. Tokens follow from 1.
+# Class 0 is CTC's blank, and also a decoder's start and end token. The other tokens start at 1.
 BLANK = 0
 
 _LATEX_TOKEN = re.compile(r"\\(?:begin|end)\s*\{[^{}]{1,40}\}|\\[a-zA-Z]+|\\\S|\\|\S")
@@ -24,24 +24,24 @@ _LATEX_WORD = re.compile(r"\\[a-zA-Z]+")
 def _split_latex(text: str) -> list[str]:
     # Spaces mean nothing in a formula, except in `\text{if x}`, where they become `\ `.
     # `\text { i f }`, with a space before its brace, has been split into tokens already.
-    text = _LATEX_TEXT.sub(lambda found: found[1] + _LATEX_SPACE.sub(_kept, found[2]), text)
+    text = _LATEX_TEXT.sub(lambda found: found[1] + _LATEX_SPACE.sub(_escape_space, found[2]), text)
     return ["".join(token.split()) for token in _LATEX_TOKEN.findall(text)]
 
 
-def _kept(found: re.Match[str]) -> str:
-    return found[1] or "\\ "  # A space that only ends a command is not seen.
+def _escape_space(found: re.Match[str]) -> str:
+    return found[1] or "\\ "  # A space that only ends a command is not rendered.
 
 
 def _join_latex(tokens: Sequence[str]) -> str:
     parts = []
     for token, following in zip(tokens, [*tokens[1:], ""], strict=False):
-        runs_on = _LATEX_WORD.fullmatch(token) and following[:1].isalpha()
-        parts.append(token + " " if runs_on or token == "\\" else token)
+        would_merge = _LATEX_WORD.fullmatch(token) and following[:1].isalpha()
+        parts.append(token + " " if would_merge or token == "\\" else token)
     return "".join(parts)
 
 
 _TOKENIZERS: dict[Tokenizer, tuple[Callable[[str], list[str]], Callable[[Sequence[str]], str]]] = {
-    # No image shows a space at either end of a line.
+    # Spaces at either end of a line are dropped, because an image cannot show them.
     "characters": (lambda text: list(text.strip(" \t")), "".join),
     "words": (str.split, " ".join),
     "latex": (_split_latex, _join_latex),
@@ -50,18 +50,27 @@ _TOKENIZERS: dict[Tokenizer, tuple[Callable[[str], list[str]], Callable[[Sequenc
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A model's tokens, and the rules that turn a label into class ids and back.
+
+    Labels are in logical (reading) order. Class ids are in visual order, from left to right in the
+    image. The two differ only for right-to-left scripts.
+    """
+
     tokens: tuple[str, ...]
     tokenizer: Tokenizer = "characters"
-    direction: Direction = "ltr"
-    bidi: bool = False
-    normalize: bool = False
+    direction: Direction = "ltr"  # With `bidi`, it applies only to lines that mix directions.
+    bidi: bool = False  # Whether Unicode's bidirectional algorithm gives the visual order.
+    normalize: bool = False  # Whether labels are converted to NFC, with plain spaces.
 
     def tokens_in(self, labels: Iterable[str]) -> list[str]:
-        """Those that a vocabulary needs in order to write the labels."""
-        return sorted({token for label in labels for token in self._in_image(self.clean(label))})
+        """Returns the sorted tokens that a vocabulary needs in order to encode the labels."""
+        return sorted(
+            {token for label in labels for token in self._visual_tokens(self.clean(label))}
+        )
 
     @property
     def classes(self) -> int:
+        """The number of classes, including BLANK."""
         return len(self.tokens) + 1
 
     @cached_property
@@ -72,7 +81,7 @@ class Vocabulary:
         return unicode_text.normalize(text) if self.normalize else text
 
     def split(self, text: str) -> list[str]:
-        """Characters, words or LaTeX's tokens, in reading order: what scores count."""
+        """Returns the characters, words or LaTeX tokens in reading order. Metrics count these."""
         return _TOKENIZERS[self.tokenizer][0](self.clean(text))
 
     def join(self, tokens: Sequence[str]) -> str:
@@ -82,36 +91,37 @@ class Vocabulary:
         return unicode_text.line_direction(text, self.direction) if self.bidi else self.direction
 
     def targets(self, text: str) -> list[str]:
-        """Tokens from left to right in the image, unknown ones included."""
+        """Returns the tokens from left to right in the image, including unknown ones."""
         text = self.clean(text)
         if not self._characters.issuperset(text) and self.normalize:
-            text = "".join(map(self._spelled, text))
-        tokens = self._in_image(text)
+            text = "".join(map(self._decompose_if_needed, text))
+        tokens = self._visual_tokens(text)
         if not self._long_entries:
             return tokens
         return [self._long_entries.get(t, t) for t in self._longest_match.findall("".join(tokens))]
 
     def encode(self, text: str) -> list[int]:
-        """From left to right in the image. Raises KeyError for an unknown token."""
+        """Returns class ids from left to right in the image. An unknown token raises KeyError."""
         return [self.ids[token] for token in self.targets(text)]
 
     def decode(self, ids: Iterable[int]) -> str:
+        """Returns the text, in reading order, of class ids that do not include BLANK."""
         tokens = [self.tokens[index - 1] for index in ids]
         if self.bidi:
-            shown = "".join(t if len(t) == 1 else "".join(self._in_image(t)) for t in tokens)
-            tokens = [unicode_text.logical_order(shown.strip(" \t"), self.direction)]
+            visual = "".join(t if len(t) == 1 else "".join(self._visual_tokens(t)) for t in tokens)
+            tokens = [unicode_text.logical_order(visual.strip(" \t"), self.direction)]
         elif self.direction == "rtl":
-            tokens = _mirrored(tokens)
+            tokens = _reverse_rtl(tokens)
         return self.join(self.split(self.join(tokens)))
 
-    def _in_image(self, text: str) -> list[str]:
+    def _visual_tokens(self, text: str) -> list[str]:
         tokens = _TOKENIZERS[self.tokenizer][0](text)
         if self.bidi:
             return list(unicode_text.visual_order("".join(tokens), self.direction))
-        return _mirrored(tokens) if self.direction == "rtl" else tokens
+        return _reverse_rtl(tokens) if self.direction == "rtl" else tokens
 
-    def _spelled(self, character: str) -> str:
-        """A dictionary may list a letter and its accent, and not their composed form."""
+    def _decompose_if_needed(self, character: str) -> str:
+        """Splits an accented letter if the dictionary has only the letter and the accent."""
         parts = unicodedata.normalize("NFD", character)
         known = self._characters
         return parts if character not in known and known.issuperset(parts) else character
@@ -122,9 +132,9 @@ class Vocabulary:
 
     @cached_property
     def _long_entries(self) -> dict[str, str]:
-        """Characters of several code points, such as flags, by their order in an image."""
+        """Maps the visual form of each multi-character entry, such as a flag, to the entry."""
         long = [t for t in self.tokens if len(t) > 1] if self.tokenizer == "characters" else []
-        return {"".join(self._in_image(token)): token for token in long}
+        return {"".join(self._visual_tokens(token)): token for token in long}
 
     @cached_property
     def _longest_match(self) -> re.Pattern[str]:
@@ -132,18 +142,18 @@ class Vocabulary:
         return re.compile("|".join([*map(re.escape, entries), "."]), re.DOTALL)
 
 
-# Right-to-left, left-to-right, digit, and what may stand inside a number.
+# R is right-to-left, L is left-to-right, D is a digit, and S is a separator inside a number.
 _BIDI_KINDS = {"R": "R", "AL": "R", "L": "L", "EN": "D", "AN": "D", "CS": "S", "ES": "S"}
 
 
-def _mirrored(tokens: list[str]) -> list[str]:
-    """Reverses all but numbers and stretches of Latin. Done twice, it changes nothing.
+def _reverse_rtl(tokens: list[str]) -> list[str]:
+    """Reverses the tokens, except within numbers and runs of Latin. It is its own inverse.
 
-    It orders whole words, and the characters of a model with `model.bidi: false`.
+    It is used for whole words, and for the characters of a model with `model.bidi: false`.
     """
     kinds = "".join(_BIDI_KINDS.get(unicodedata.bidirectional(t[0]), "N") for t in tokens)
     pieces = []
-    for stretch in re.finditer(r"R|[^R]+", kinds):
-        pattern = re.compile(r"[LD](?:.*[LD])?|." if "L" in stretch[0] else r"D(?:S?D)*|.")
-        pieces += [tokens[slice(*run.span())] for run in pattern.finditer(kinds, *stretch.span())]
+    for span in re.finditer(r"R|[^R]+", kinds):
+        pattern = re.compile(r"[LD](?:.*[LD])?|." if "L" in span[0] else r"D(?:S?D)*|.")
+        pieces += [tokens[slice(*run.span())] for run in pattern.finditer(kinds, *span.span())]
     return [token for piece in reversed(pieces) for token in piece]

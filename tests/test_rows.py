@@ -35,7 +35,7 @@ LATIN_1 = os.fsdecode(b"caf\xe9")
 
 def rows_of(path, **settings):
     source = open_source(SourceConfig(path=str(path)), DataConfig(**settings))
-    batches = scanning.scan(read_samples(source), str(path), keep_images=False)
+    batches = scanning.scan(read_samples(source), keep_images=False)
     return [row for batch in batches for row in batch.to_pylist()]
 
 
@@ -419,7 +419,7 @@ def test_a_chunk_is_bounded_in_bytes_though_images_grow(tmp_path, monkeypatch, l
         Sample(file.name, str(n), image=Location.of(file) if loose else file.read_bytes())
         for n, file in enumerate(files)
     )
-    batches = list(scanning.scan(samples, "a", keep_images=True))
+    batches = list(scanning.scan(samples, keep_images=True))
     assert [len(batch) for batch in batches[:2]] == [20, 20]
     assert max(batch.nbytes for batch in batches) < 200_000 + len(large)
     assert pa.Table.from_batches(batches)["label"].to_pylist() == list(map(str, range(90)))

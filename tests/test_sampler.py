@@ -1,8 +1,11 @@
 import numpy as np
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import CPU, packed, small_config
 
+from raytrain_ocr.data.loading.batch import Images, Labels
+from raytrain_ocr.data.loading.loader import MicroBatch
 from raytrain_ocr.data.loading.sampler import Sampler
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.plan import make_plan
@@ -56,3 +59,10 @@ def test_a_step_has_the_same_samples_and_draws_on_any_workers(tmp_path, lines):
 
     for step in range(6):
         assert seen(step, 1, 10) == seen(step, 3, 2) == seen(step, 16, 1)
+
+
+def test_mapping_a_micro_batch_reaches_every_tensor():
+    numbers = [torch.tensor(number) for number in range(6)]
+    part = MicroBatch(Images(*numbers[:2]), Labels(*numbers[2:5]), numbers[5])
+    assert part.tensors() == numbers
+    assert part.map(torch.neg).tensors() == [0, -1, -2, -3, -4, -5]

@@ -1,4 +1,7 @@
-"""The config: defaults, then YAML, then `key=value`."""
+"""The config. `load_config` applies a YAML file and then `key=value` overrides to the defaults.
+
+`schema` and `models` define the keys, and `presets` the named models.
+"""
 
 from raytrain_ocr.config.loading import (
     build_config,

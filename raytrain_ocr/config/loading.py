@@ -1,4 +1,4 @@
-"""Layers a file and overrides over the defaults, and explains what is wrong with them."""
+"""Merges a file and overrides over the defaults, and explains any error in them."""
 
 import copy
 import difflib
@@ -22,10 +22,10 @@ from raytrain_ocr.uris import redact
 log = logging.getLogger(__name__)
 
 SPACE = "tune.space"
-# `key=value` texts by which a cluster tells every config where its storage is.
+# This environment variable holds `key=value` defaults. A cluster sets it to name its storage.
 DEFAULTS = "RAYTRAIN_OCR_DEFAULTS"
-# The keys of `model` that describe the task and not the network, and so suit another model too.
-_OF_THE_TASK = (
+# These keys of `model` describe the task and not the network, so they survive a change of model.
+_TASK_KEYS = (
     *("tokenizer", "direction", "bidi", "normalize_labels", "image", "max_tokens", "beam"),
     *("ngram", "ngram_weight", "guidance", "ctc_weight", "label_smoothing", "drop_path", "dropout"),
 )
@@ -35,9 +35,24 @@ def load_config(
     source: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     overrides: Iterable[str] | Mapping[str, Any] = (),
 ) -> Config:
-    """Reads a YAML file or a mapping, then applies `key=value` texts or values by dotted key."""
+    """Loads and validates a config.
+
+    Later values win: the defaults, the environment variable RAYTRAIN_OCR_DEFAULTS, `source`, and
+    then `overrides`.
+
+    Args:
+        source: The path or S3 URI of a YAML file, a mapping with the same keys, or None for the
+            defaults.
+        overrides: Strings such as `"optim.lr=1e-3"`, or a mapping from dotted keys to values.
+
+    Returns:
+        An immutable config, in which the model's preset has been filled in.
+
+    Raises:
+        InputError: If a key is unknown or a value is invalid. The message says where it was set.
+    """
     values: dict[str, Any] = {}
-    origins: dict[str, str] = {}
+    origins: dict[str, str] = {}  # Where each dotted key was set, for error messages.
     try:
         defaults = shlex.split(os.environ.get(DEFAULTS, ""))
     except ValueError as error:
@@ -55,29 +70,34 @@ def load_config(
         _assign(values, key, value)
 
     if isinstance(overrides, Mapping):
-        return _changed(values, overrides, origins, "The overrides")
-    return _changed(values, _parse_overrides(overrides), origins, "The command line")
+        return _apply_changes(values, overrides, origins, "The overrides")
+    return _apply_changes(values, _parse_overrides(overrides), origins, "The command line")
 
 
 def build_config(values: Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> Config:
-    """From these values alone: the environment's defaults are only for a config that is new."""
+    """Builds a config from `values` and dotted `changes` alone.
+
+    RAYTRAIN_OCR_DEFAULTS is not read, because it applies only to new configs and not to stored
+    ones.
+    """
     nested: dict[str, Any] = {}
     for key, value in values.items():
         _assign(nested, key, value)
-    return _changed(nested, changes or {}, {}, "The overrides")
+    return _apply_changes(nested, changes or {}, {}, "The overrides")
 
 
 def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
+    """Returns a copy of `config` with `key=value` strings applied."""
     return with_values(config, _parse_overrides(overrides))
 
 
 def with_values(config: Config, changes: Mapping[str, Any]) -> Config:
-    """A copy with some dotted keys changed."""
+    """Returns a copy of `config` with the values of some dotted keys changed."""
     return build_config(config.model_dump(), changes)
 
 
 def changes_from_preset(model: ModelConfig) -> dict[str, Any]:
-    """The `model` section at its shortest: its name, and what differs from that preset."""
+    """Returns the shortest form of the `model` section: its name and the keys that were changed."""
     preset, section = flatten(PRESETS[model.name].model_dump(mode="json")), dict[str, Any]()
     for key, value in flatten(model.model_dump(mode="json")).items():
         if key not in preset or value != preset[key]:
@@ -86,7 +106,7 @@ def changes_from_preset(model: ModelConfig) -> dict[str, Any]:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Values by dotted key. The search space stays one value."""
+    """Returns nested values keyed by dotted key. The search space stays a single value."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping) and prefix + key != SPACE:
@@ -96,13 +116,13 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _changed(
+def _apply_changes(
     values: dict[str, Any], changes: Mapping[str, Any], origins: dict[str, str], origin: str
 ) -> Config:
-    if "train.epochs" in changes:  # Or the file's steps would win over what was just typed.
+    if "train.epochs" in changes:  # Otherwise the file's `train.steps` would take priority.
         _assign(values, "train.steps", None)
     if (name := flatten(changes).get("model.name")) and "model" in values:
-        values["model"] = _for_another_model(values["model"], name, origins)
+        values["model"] = _switch_model(values["model"], name, origins)
     for key, value in changes.items():
         _assign(values, key, value)
         origins = {k: v for k, v in origins.items() if not f"{k}.".startswith(f"{key}.")}
@@ -110,18 +130,23 @@ def _changed(
     return _validate(values, origins)
 
 
-def _for_another_model(section: Any, name: Any, origins: dict[str, str]) -> Any:
-    """Naming another model gives that network, so the sizes that were set for the first one go."""
-    first = section.get("name", DEFAULT_MODEL) if isinstance(section, dict) else name
-    if first == name or str(name) not in PRESETS:
+def _switch_model(section: Any, name: Any, origins: dict[str, str]) -> Any:
+    """Returns what remains of the `model` section when an override names another preset.
+
+    The task's keys are kept. The sizes that were set for the previous network are dropped.
+    """
+    previous = section.get("name", DEFAULT_MODEL) if isinstance(section, dict) else name
+    if previous == name or str(name) not in PRESETS:
         return section
-    if "name" not in section and section.keys() - type(PRESETS[first]).model_fields.keys():
-        return section  # It was written for another family, whose name comes only now.
-    own = changes_from_preset(_validate({"model": section}, origins).model)
+    if "name" not in section and section.keys() - type(PRESETS[previous]).model_fields.keys():
+        return section  # The section was written for the family that the override names.
+    customised = changes_from_preset(_validate({"model": section}, origins).model)
     keys = type(PRESETS[name]).model_fields
-    kept = {key: value for key, value in own.items() if key in _OF_THE_TASK and key in keys}
-    if origins and (dropped := [f"model.{key}" for key in own if key not in (*kept, "name")]):
-        log.info(f"{', '.join(dropped)} described {first}, and {name} has its own.")
+    kept = {key: value for key, value in customised.items() if key in _TASK_KEYS and key in keys}
+    if origins and (
+        dropped := [f"model.{key}" for key in customised if key not in (*kept, "name")]
+    ):
+        log.info(f"{', '.join(dropped)} described {previous}, and {name} has its own.")
     return kept
 
 
@@ -130,18 +155,21 @@ def _parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals and any("://" in str(value) for value in changes.values()):
-            # It may be the rest of a password, and so is not shown.
+            # The argument is not shown, because it may be the rest of a password.
             raise InputError("An argument is not key=value. Put a value with a space in quotes.")
         if not equals or not key:
             raise InputError(f"`{redact(override)}` is not key=value, such as optim.lr=0.001.")
-        # A plain value is taken whole, since a path may hold `#` or `: `.
+        # A plain value is not parsed as YAML, because a path may hold `#` or `: `.
         structured = text[:1] in "[{'\"" or text in ("null", "~")
         changes[key.strip()] = Document.parse(text, key).value if structured else text
     return changes
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
-    """Sections merge. A source, the search space and each of its keys are replaced whole."""
+    """Sets a dotted key in the nested `values`.
+
+    Sections are merged. A data source, the search space and each searched key are replaced whole.
+    """
     if key.count(".") > MAX_DEPTH:
         raise InputError(f"A key is nested deeper than the limit of {MAX_DEPTH} levels.")
     whole = key in ("data.train", "data.val") or f"{key}.".startswith(f"{SPACE}.")
@@ -150,7 +178,7 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
             _assign(values, f"{key}.{inner}", item)
         return
     if value is None and key in Config.model_fields and key not in ("name", "storage", "seed"):
-        return  # A section whose keys are all commented out.
+        return  # YAML gives None for a section whose keys are all commented out.
     path = key.split(".")
     if key.startswith(f"{SPACE}."):
         path = ["tune", "space", key.removeprefix(f"{SPACE}.")]
@@ -170,20 +198,21 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
+    """Returns the config, or raises InputError for the first invalid key, with its origin."""
     try:
         return Config.model_validate(values)
     except ValidationError as failure:
         errors = failure.errors()
-    key = _key_of(errors[0])
+    key = _error_key(errors[0])
     related = [k for k in origins if f"{key}.".startswith(f"{k}.")] or [
         k for k in origins if k.startswith(f"{key}.")
     ]
     place = f"{origins[max(related, key=len)]}: " if related else ""
-    raise InputError(place + _explain(key, [e for e in errors if _key_of(e) == key], values))
+    raise InputError(place + _explain(key, [e for e in errors if _error_key(e) == key], values))
 
 
-def _key_of(error: ErrorDetails) -> str:
-    """The dotted key, without list positions or the names of a union's members."""
+def _error_key(error: ErrorDetails) -> str:
+    """Returns the error's dotted key, without list indices or the names of union members."""
     if error["type"] == "extra_forbidden":
         return ".".join(part for part in error["loc"] if isinstance(part, str))
     parts = [part for part in error["loc"] if isinstance(part, str)]
@@ -203,6 +232,7 @@ def _explain(key: str, errors: list[ErrorDetails], values: dict[str, Any]) -> st
 
 
 def _suggest(key: str, values: dict[str, Any]) -> str:
+    """Returns a hint for an unknown key, usually the most similar known key."""
     if key.startswith(f"{SPACE}."):
         return "A searched key is written like `optim.lr: {loguniform: [1e-4, 1e-2]}`."
     model = values.get("model") if isinstance(values.get("model"), dict) else {}

@@ -1,4 +1,7 @@
-"""The `model` section: every model's shape and how images are fitted to it."""
+"""The `model` section: each family's architecture, and how images are resized for it.
+
+docs/config.md and docs/models.md describe the keys.
+"""
 
 from collections.abc import Iterable
 from typing import Annotated, Literal, Self
@@ -18,10 +21,14 @@ Mixer = Literal["global", "local", "conv", "conv2", "residual"]
 
 
 class Section(BaseModel):
+    """The base of every config section. It is immutable, and rejects unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class ImageConfig(Section):
+    """`model.image`: the size buckets, and how an image is fitted into one."""
+
     sizes: list[tuple[Side, Side]] = Field(min_length=1)
     fit: Literal["stretch", "round", "pad", "keep"] = "stretch"
     resample: Literal["auto", "linear", "bicubic"] = "auto"
@@ -33,17 +40,22 @@ class ImageConfig(Section):
 
     @property
     def rotation_ratio(self) -> float | None:
-        """`auto` turns nothing until the training data has settled it."""
+        """The ratio of height to width from which an image is rotated, or None for never.
+
+        `auto` rotates nothing until `data.layout` has replaced it with a value.
+        """
         return None if self.rotate_tall == "auto" else self.rotate_tall
 
     @model_validator(mode="after")
-    def _grey_or_colour(self) -> Self:
+    def _check_channels(self) -> Self:
         if self.channels == 2:
             raise ValueError("channels must be 1 (grey) or 3 (colour)")
         return self
 
 
 class RecognizerConfig(Section):
+    """The keys that all model families share."""
+
     name: str
     image: ImageConfig
     tokenizer: Tokenizer = "characters"
@@ -52,12 +64,18 @@ class RecognizerConfig(Section):
     normalize_labels: bool = True
 
     def vocabulary(self, tokens: Iterable[str] = ()) -> Vocabulary:
+        """Returns a vocabulary of `tokens` with this model's tokenizer and text direction."""
         direction: Direction = "rtl" if self.direction == "rtl" else "ltr"
         bidi = self.bidi and self.tokenizer == "characters"
         return Vocabulary(tuple(tokens), self.tokenizer, direction, bidi, self.normalize_labels)
 
 
 class RectifierConfig(Section):
+    """`model.rectifier`: a thin-plate spline that straightens the text before the encoder.
+
+    See RARE: https://arxiv.org/abs/1603.03915
+    """
+
     size: tuple[Side, Side] = (32, 100)
     points: Annotated[int, Field(ge=4, le=200, multiple_of=2)] = 20
     margins: tuple[Margin, Margin] = (0.05, 0.05)
@@ -65,6 +83,11 @@ class RectifierConfig(Section):
 
 
 class SvtrConfig(RecognizerConfig):
+    """An SVTR or SVTRv2 encoder with a CTC head.
+
+    See https://arxiv.org/abs/2205.00159 and https://arxiv.org/abs/2411.15858
+    """
+
     dims: list[PositiveInt] = Field(min_length=1)
     depths: list[PositiveInt]
     heads: list[PositiveInt]
@@ -88,7 +111,7 @@ class SvtrConfig(RecognizerConfig):
     ngram_weight: Annotated[float, Field(ge=0, le=10)] = 0.35
 
     @model_validator(mode="after")
-    def _stages_agree(self) -> Self:
+    def _check_stages(self) -> Self:
         stages = len(self.dims)
         wanted = {"depths": stages, "heads": stages, "windows": stages, "strides": stages - 1}
         for key, length in (wanted | {"mixers": sum(self.depths)}).items():
@@ -107,6 +130,11 @@ class SvtrConfig(RecognizerConfig):
 
 
 class VitConfig(RecognizerConfig):
+    """A Vision Transformer encoder with an autoregressive decoder.
+
+    See https://arxiv.org/abs/2010.11929
+    """
+
     stem: list[PositiveInt] = Field(default_factory=list)
     backbone: list[PositiveInt] = Field(default_factory=list)
     patch: PositiveInt = 16
@@ -127,7 +155,7 @@ class VitConfig(RecognizerConfig):
         return int(2 ** (len(self.stem) + max(len(self.backbone) - 1, 0)))
 
     @model_validator(mode="after")
-    def _patches_tile(self) -> Self:
+    def _check_patch_size(self) -> Self:
         if self.patch % self.convolution_stride:
             raise ValueError(
                 f"model.patch must be a multiple of {self.convolution_stride}, "

@@ -1,4 +1,4 @@
-"""What each `model.name` stands for. Any key of a preset can be overridden."""
+"""The architecture behind each `model.name`. Any key of a preset can be overridden."""
 
 from itertools import product
 from typing import Any
@@ -17,7 +17,7 @@ def _svtr(
 
 
 def _svtrv2(dims: list[int], depths: list[int], convolutions: int) -> SvtrConfig:
-    # The published sizes up to a ratio of 4; above it, a few widths stand for all.
+    # Up to an aspect ratio of 4 these are the published sizes. Wider images share a few widths.
     sizes = [(64, 64), (48, 96), (40, 112)] + [(32, 32 * r) for r in (4, 6, 8, 12, 16, 24, 32)]
     return SvtrConfig.model_validate(
         _stages(dims, depths, "conv2", convolutions)
@@ -27,6 +27,7 @@ def _svtrv2(dims: list[int], depths: list[int], convolutions: int) -> SvtrConfig
 
 
 def _stages(dims: list[int], depths: list[int], mixer: str, count: int) -> dict[str, Any]:
+    """Returns the stages' keys. The first `count` blocks use `mixer`, and the rest are global."""
     mixers = [mixer] * count + ["global"] * (sum(depths) - count)
     heads = [dim // 32 for dim in dims]
     return {"name": "", "dims": dims, "depths": depths, "heads": heads, "mixers": mixers}

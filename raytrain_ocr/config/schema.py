@@ -1,4 +1,4 @@
-"""Every key outside `model`, with its default. docs/config.md says what each means."""
+"""Every config key outside `model`, with its default. docs/config.md says what each means."""
 
 import codecs
 import math
@@ -31,7 +31,7 @@ Place = Annotated[str, Field(min_length=1), AfterValidator(reject_credentials)]
 
 
 class SourceConfig(Section):
-    """A source may be written as its path alone."""
+    """One entry of `data.train` or `data.val`. It may be written as its path alone."""
 
     path: Place
     weight: Annotated[float, Field(gt=0, le=1000)] = 1.0
@@ -44,7 +44,7 @@ class SourceConfig(Section):
         return {"path": os.fspath(given)} if isinstance(given, str | os.PathLike) else given
 
     @model_serializer(mode="wrap")
-    def _as_short_as_may_be(self, _: Any) -> Any:
+    def _serialize_shortest(self, _: Any) -> Any:
         fields = type(self).model_fields
         given = {name: value for name, value in self if value != fields[name].default}
         return given if len(given) > 1 else self.path
@@ -79,14 +79,14 @@ class DataConfig(Section):
 
     @field_validator("val")
     @classmethod
-    def _counts_once(cls, sources: list[SourceConfig] | None) -> list[SourceConfig] | None:
+    def _reject_weights(cls, sources: list[SourceConfig] | None) -> list[SourceConfig] | None:
         if any(source.weight != 1 for source in sources or ()):
-            raise ValueError("validation counts each sample once, so a weight has no place here")
+            raise ValueError("validation counts each sample once, so a source cannot have a weight")
         return sources
 
     @field_validator("encoding", "dictionary_encoding")
     @classmethod
-    def _known_encoding(cls, name: str) -> str:
+    def _check_encoding(cls, name: str) -> str:
         try:
             b"\0\0\0\0".decode(name)
         except LookupError:
@@ -156,11 +156,11 @@ class Dimension(Section):
         return self.choice or self.grid
 
     @model_serializer(mode="wrap")
-    def _only_its_kind(self, serialize: Any) -> Any:
+    def _serialize_one_kind(self, serialize: Any) -> Any:
         return {kind: values for kind, values in serialize(self).items() if values}
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
+    def _check_one_kind(self) -> Self:
         if [self.uniform, self.loguniform, self.choice, self.grid].count(None) != 3:
             raise ValueError("give exactly one of uniform, loguniform, choice and grid")
         if self.bounds and self.bounds[0] >= self.bounds[1]:
@@ -168,7 +168,7 @@ class Dimension(Section):
         return self
 
 
-def _rate_and_momentum() -> dict[str, Dimension]:
+def _default_search_space() -> dict[str, Dimension]:
     return {
         "optim.lr": Dimension(loguniform=(1e-4, 1e-2)),
         "optim.momentum": Dimension(uniform=(0.8, 0.99)),
@@ -177,19 +177,24 @@ def _rate_and_momentum() -> dict[str, Dimension]:
 
 class TuneConfig(Section):
     trials: PositiveInt = 16
-    space: dict[str, Dimension] = Field(default_factory=_rate_and_momentum, min_length=1)
+    space: dict[str, Dimension] = Field(default_factory=_default_search_space, min_length=1)
     concurrency: PositiveInt | Auto = "auto"
     prune_after: Annotated[float, Field(ge=0.01, le=1)] = 0.25
     prune_factor: Annotated[float, Field(gt=1)] = 2.0
 
     def rungs(self) -> list[float]:
-        """The percentages of a trial after which ASHA may prune it. There is at least one."""
+        """Returns the percentages of a trial at which ASHA may prune it. There is at least one.
+
+        See https://arxiv.org/abs/1810.05934
+        """
         first = round(100 * self.prune_after)
         count = int(math.log(100 / first) / math.log(self.prune_factor)) + 1
         return [first * self.prune_factor**n for n in range(count)]
 
 
 class Config(Section):
+    """The whole config of a run or a search. `load_config` builds one."""
+
     name: str = "run"
     storage: Place = "runs"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -203,7 +208,7 @@ class Config(Section):
 
     @field_validator("name")
     @classmethod
-    def _one_folder(cls, name: str) -> str:
+    def _check_name(cls, name: str) -> str:
         if not re.fullmatch(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,79}", name):
             raise ValueError("it names a folder: 1 to 80 characters, no slash and no leading dot")
         return name
@@ -224,7 +229,7 @@ class Config(Section):
         return type(PRESETS[name]).model_validate(keys | given | {"image": image})
 
     @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
+    def _check_sections(self) -> Self:
         if not isinstance(self.model, SvtrConfig) and (self.train.refine or self.data.lexicon):
             raise ValueError("train.refine and data.lexicon are for SVTR models, which use CTC")
         if self.model.tokenizer != "characters" and (
@@ -236,7 +241,7 @@ class Config(Section):
         return self
 
     def public(self) -> dict[str, Any]:
-        """The config as it may be stored or logged: with no credential."""
+        """Returns the config as JSON values without credentials, so it can be stored or logged."""
         values = self.model_dump(mode="json")
         values["tracking"]["uri"] = self.tracking.uri and redact(self.tracking.uri)
         return values

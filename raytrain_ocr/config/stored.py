@@ -1,4 +1,4 @@
-"""Configs that checkpoints and run folders hold, which may be older than today's defaults."""
+"""Loads the configs in checkpoints and run folders, which may predate the current defaults."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 from raytrain_ocr.config.loading import build_config, flatten, with_values
 from raytrain_ocr.config.schema import Config
 
-# By the last format that had them: defaults that have changed, or what it did before a key existed.
+# Former defaults, keyed by the last format version that had them. For a key that was added later,
+# the value gives the behaviour from before the key existed.
 EARLIER_DEFAULTS: dict[int, dict[str, Any]] = {
     1: {"model.ngram": 0, "data.synthetic_style": "plain"},
     2: {
@@ -21,13 +22,17 @@ EARLIER_DEFAULTS: dict[int, dict[str, Any]] = {
 
 
 def defaults_of(version: int) -> dict[str, Any]:
-    """Those of a format that differ from today's."""
-    since = (values for last, values in EARLIER_DEFAULTS.items() if last >= version)
-    return {key: value for values in since for key, value in values.items()}
+    """Returns the defaults of a format version that differ from the current ones."""
+    applicable = (values for last, values in EARLIER_DEFAULTS.items() if last >= version)
+    return {key: value for values in applicable for key, value in values.items()}
 
 
 def stored_config(values: Mapping[str, Any]) -> Config:
-    """A stored config names every key of its time, so one that is absent came later."""
+    """Returns a stored config with the behaviour that it had when it was written.
+
+    A stored config names every key of its release. So a missing key was added later, and gets its
+    former default.
+    """
     config = build_config(values)
-    later = flatten(config.public()).keys() - flatten(values).keys()
-    return with_values(config, {k: value for k, value in defaults_of(1).items() if k in later})
+    added = flatten(config.public()).keys() - flatten(values).keys()
+    return with_values(config, {k: value for k, value in defaults_of(1).items() if k in added})

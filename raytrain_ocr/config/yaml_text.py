@@ -1,4 +1,4 @@
-"""YAML whose scalars stay text, so that the schema decides what `1e-3`, `0123` and `no` are."""
+"""Parses YAML but keeps scalars as strings, so the schema decides what `1e-3` or `no` means."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,12 +16,12 @@ Path = tuple[str, ...]
 
 @dataclass
 class Document:
-    """A parsed text, with the line of each key."""
+    """A parsed YAML text, with the line number of each key for error messages."""
 
     source: str
     value: Any = None
     lines: dict[Path, int] = field(default_factory=dict)
-    _values: int = 0
+    _num_values: int = 0
 
     @classmethod
     def parse(cls, text: str, source: str) -> "Document":
@@ -41,8 +41,8 @@ class Document:
         return document
 
     def _convert(self, node: yaml.Node, path: Path) -> Any:
-        self._values += 1  # Aliases can make a short file huge.
-        if self._values > MAX_VALUES:
+        self._num_values += 1  # Aliases can expand a short file into a huge one.
+        if self._num_values > MAX_VALUES:
             raise InputError(f"{self.source} is over the limit of {MAX_VALUES:,} values.")
         if len(path) > MAX_DEPTH:
             raise self._too_deep()

@@ -1,4 +1,4 @@
-"""Finds the samples that a model cannot learn from, and says why."""
+"""Encodes the labels, and finds the samples that a model cannot train on, with the reasons."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from raytrain_ocr.data.storage.dataset import Rows, Split
 from raytrain_ocr.unicode_text import is_visible
 from raytrain_ocr.vocab import Vocabulary
 
-CASES_NAMED = 3
+CASES_NAMED = 3  # How many examples of each kind of problem a message shows.
 
 
 _HEADINGS = {
@@ -23,25 +23,27 @@ _HEADINGS = {
     "empty_label": "with an empty label",
     "unknown_character": "with characters outside the dictionary",
     "label_too_long": "with a label too long for the model",
-    "vertical_line": "with a vertical line that is not turned",
+    "vertical_line": "with a vertical line that is not rotated",
     "conflicting_labels": "with an image that has another label too",
 }
-_TURN = f"to turn such lines, set model.image.rotate_tall={ROTATION_RATIOS[0]}"
+_ROTATE_ADVICE = f"to rotate such lines, set model.image.rotate_tall={ROTATION_RATIOS[0]}"
 
 
 @dataclass
 class Audit:
+    """The result of `audit`. The counters and `cases` are keyed by the kinds in `_HEADINGS`."""
+
     samples: int
     usable: Rows = field(default_factory=lambda: np.zeros(0, np.int64))
-    problems: Counter[str] = field(default_factory=Counter)  # Why samples are left out.
-    doubts: Counter[str] = field(default_factory=Counter)  # What seems wrong with usable ones.
-    cases: dict[str, list[str]] = field(default_factory=dict)
-    unknown: Counter[str] = field(default_factory=Counter)
-    longest_labels: dict[Size, int] = field(default_factory=dict)  # Of the usable, by canvas.
+    problems: Counter[str] = field(default_factory=Counter)  # Samples that are left out.
+    doubts: Counter[str] = field(default_factory=Counter)  # Usable samples that look wrong.
+    cases: dict[str, list[str]] = field(default_factory=dict)  # Examples, with their origins.
+    unknown: Counter[str] = field(default_factory=Counter)  # Tokens outside the vocabulary.
+    longest_labels: dict[Size, int] = field(default_factory=dict)  # Usable ones, by canvas.
     labels: LabelStore = field(default_factory=LabelStore)  # Empty for a row that is not usable.
 
-    def describe(self, counts: Counter[str], named: int = CASES_NAMED) -> str:
-        """`counts` is the problems or the doubts."""
+    def describe(self, counts: Counter[str], limit: int = CASES_NAMED) -> str:
+        """Formats `problems` or `doubts` for the user, with up to `limit` examples of each kind."""
         lines = []
         for kind, count in counts.items():
             lines.append(f"  {count:,} {_HEADINGS[kind]}:")
@@ -49,9 +51,9 @@ class Audit:
                 listed = [f"{token!r} ×{n}" for token, n in self.unknown.most_common(40)]
                 more = f" and {len(self.unknown) - 40:,} more" if len(self.unknown) > 40 else ""
                 lines.append(f"    {', '.join(listed)}{more}")
-            lines += [f"    {case}" for case in self.cases[kind][:named]]
-            if count > named:
-                lines.append(f"    and {count - named:,} more; `data check --json` names them all.")
+            lines += [f"    {case}" for case in self.cases[kind][:limit]]
+            if count > limit:
+                lines.append(f"    and {count - limit:,} more; `data check --json` names them all.")
         return "\n".join(lines)
 
 
@@ -62,17 +64,30 @@ def audit(
     too_long: LengthCheck,
     name_all: bool = False,
 ) -> Audit:
+    """Checks every sample of a split against a model, and encodes the usable labels.
+
+    Args:
+        split: The samples to check.
+        vocab: The model's vocabulary.
+        image: The `model.image` section of the config.
+        too_long: The model's check of a label's length.
+        name_all: If True, `cases` lists every affected sample and not only the first few.
+
+    Returns:
+        The usable rows, their encoded labels, and what is wrong with the other rows.
+    """
     dataset, rows = split
     result = Audit(len(rows))
     heights, widths = dataset.column("height"), dataset.column("width")
     buckets = assign_buckets(heights, widths, image)
-    usable, sideways = np.zeros(len(dataset), bool), np.zeros(len(dataset), bool)
+    usable, unrotated = np.zeros(len(dataset), bool), np.zeros(len(dataset), bool)
     usable[rows] = True
     if vocab.tokenizer != "latex":
-        sideways[vertical_lines(dataset)] = True
-        sideways &= ~should_rotate(heights, widths, image.rotation_ratio)
+        unrotated[vertical_lines(dataset)] = True
+        unrotated &= ~should_rotate(heights, widths, image.rotation_ratio)
 
     def ids_or_problem(row: int, label: str) -> list[int] | tuple[str, str]:
+        """Returns the label's class ids, or the kind of problem and its detail."""
         if not dataset.readable[row]:
             return "unreadable_image", f"the image {dataset.value('fault', row)}"
         if not is_visible(label):
@@ -84,11 +99,13 @@ def audit(
             return "unknown_character", repr(label[:60])
         canvas = image.sizes[buckets[row]]
         if reason := too_long(ids, canvas):
-            return "label_too_long", f"the line is vertical; {_TURN}" if sideways[row] else reason
+            return "label_too_long", f"the line is vertical; {_ROTATE_ADVICE}" if unrotated[
+                row
+            ] else reason
         result.longest_labels[canvas] = max(result.longest_labels.get(canvas, 0), len(ids))
         return ids
 
-    def note(counts: Counter[str], row: int, kind: str, detail: str) -> None:
+    def record(counts: Counter[str], row: int, kind: str, detail: str) -> None:
         counts[kind] += 1
         if name_all or counts[kind] <= CASES_NAMED:
             result.cases.setdefault(kind, []).append(f"{dataset.origin(row)}: {detail}")
@@ -98,21 +115,21 @@ def audit(
         result.labels.append(found if isinstance(found, list) else [])
         if isinstance(found, tuple):
             usable[row] = False
-            note(result.problems, row, *found)
+            record(result.problems, row, *found)
     result.usable = np.flatnonzero(usable)
-    for row in np.flatnonzero(usable & sideways).tolist():
-        note(result.doubts, row, "vertical_line", _TURN)
+    for row in np.flatnonzero(usable & unrotated).tolist():
+        record(result.doubts, row, "vertical_line", _ROTATE_ADVICE)
     for row, detail in _conflicts(Split(dataset, result.usable), vocab):
-        note(result.doubts, row, "conflicting_labels", detail)
+        record(result.doubts, row, "conflicting_labels", detail)
     return result
 
 
 def _conflicts(split: Split, vocab: Vocabulary) -> Iterator[tuple[int, str]]:
-    """Each row whose pixels have another label in another row."""
+    """Yields each row whose image has a different label in another row, with a description."""
     dataset, rows = split
     fingerprints = dataset.column("fingerprint")
-    _, image_of, copies = np.unique(fingerprints[rows], return_inverse=True, return_counts=True)
-    repeated = rows[copies[image_of] > 1].tolist()
+    _, image_index, copies = np.unique(fingerprints[rows], return_inverse=True, return_counts=True)
+    repeated = rows[copies[image_index] > 1].tolist()
     labels = [vocab.join(vocab.split(dataset.value("label", row))) for row in repeated]
     by_image: dict[int, dict[str, None]] = {}
     for row, label in zip(repeated, labels, strict=True):
@@ -123,16 +140,18 @@ def _conflicts(split: Split, vocab: Vocabulary) -> Iterator[tuple[int, str]]:
 
 
 def overlap(train: Split, val: Split) -> Rows:
+    """Returns the validation rows whose image is also in the training split."""
     trained_on = train.dataset.column("fingerprint")[train.rows]
-    # NumPy 2.0's other method overflows on these unsigned values.
+    # In NumPy 2.0, `kind="table"` overflows on these uint64 values.
     seen = np.isin(val.dataset.column("fingerprint"), trained_on, kind="sort")
     seen &= val.dataset.readable
     return val.rows[seen[val.rows]]
 
 
 def describe_overlap(repeated: Rows, val: Split) -> list[str]:
+    """Returns a list with one warning about the result of `overlap`, or an empty list."""
     return [
-        f"{len(repeated):,} validation images are in the training data too, which flatters the "
+        f"{len(repeated):,} validation images are in the training data too, which inflates the "
         f"scores. The first: {val.dataset.origin(row)}"
         for row in repeated[:1]
     ]

@@ -1,4 +1,4 @@
-"""Chooses the lines to validate on, where the user has named none."""
+"""Splits the data, and holds out validation samples if the config has no `data.val`."""
 
 import numpy as np
 import pyarrow.compute as pc
@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 from raytrain_ocr.data.storage.dataset import Dataset, Split
 from raytrain_ocr.data.storage.packing import Pack
 
-HELD_OUT_SHARE = 0.05
+HELD_OUT_FRACTION = 0.05
 MAX_HELD_OUT = 5000
-# Without these, `0001.png`, `0001.jpg` and `0001.dewarp.bin.png` are views of the line `0001`.
+# `0001.png`, `0001.jpg` and `0001.dewarp.bin.png` are variants of one line. Removing these suffixes
+# gives their common name, `0001`.
 _SUFFIXES = r"(\.[A-Za-z]\w*)+$"
 
 
@@ -23,18 +24,22 @@ def open_splits(train_packs: list[Pack], val_packs: list[Pack]) -> tuple[Split, 
 
 
 def hold_out(dataset: Dataset) -> NDArray[np.bool_]:
-    """Chosen by each line's pixels: copies and views stay together, and order does not matter."""
+    """Returns (len(dataset),), True for the validation rows.
+
+    The choice depends on a hash of each line's pixels. So copies and variants of a line stay in one
+    split, and the order of the rows does not matter.
+    """
     eligible = dataset.readable & dataset.real()
     fingerprints = _line_fingerprints(dataset, eligible)
     distinct = np.unique(fingerprints[eligible])
     if len(distinct) < 2:
         return np.zeros(len(dataset), bool)
-    limit = np.uint64(min(HELD_OUT_SHARE, MAX_HELD_OUT / len(distinct)) * 2**64)
+    limit = np.uint64(min(HELD_OUT_FRACTION, MAX_HELD_OUT / len(distinct)) * 2**64)
     return eligible & (fingerprints <= np.clip(limit, distinct[0], distinct[-2]))
 
 
 def _line_fingerprints(dataset: Dataset, eligible: NDArray[np.bool_]) -> NDArray[np.uint64]:
-    """One fingerprint for all the views of a line, and for all their copies."""
+    """Returns (len(dataset),) hashes that are equal for all copies and variants of a line."""
     fingerprints = dataset.column("fingerprint")
     stems = pc.replace_substring_regex(dataset.texts("name"), _SUFFIXES, "")
     lines = pc.binary_join_element_wise(stems, dataset.texts("label"), "\n").filter(eligible)
@@ -42,15 +47,17 @@ def _line_fingerprints(dataset: Dataset, eligible: NDArray[np.bool_]) -> NDArray
         return fingerprints
     from scipy.sparse import coo_array, csgraph  # It is slow to import.
 
-    line_of = pc.index_in(lines, distinct).to_numpy()
-    images, image_of = np.unique(fingerprints[eligible], return_inverse=True)
-    # A graph of the images and then the lines, in which each row joins its image to its line.
-    nodes = len(images) + len(line_of)
-    graph = coo_array((np.ones(len(line_of)), (image_of, len(images) + line_of)), (nodes, nodes))
+    line_index = pc.index_in(lines, distinct).to_numpy()
+    images, image_index = np.unique(fingerprints[eligible], return_inverse=True)
+    # In this graph the nodes are the images, followed by the lines. Each row is an edge from its
+    # image to its line, so a connected component is a group that must stay together.
+    nodes = len(images) + len(line_index)
+    edges = (image_index, len(images) + line_index)
+    graph = coo_array((np.ones(len(line_index)), edges), (nodes, nodes))
     groups = csgraph.connected_components(graph, directed=False)[1][: len(images)]
-    # The smallest of several would be held out too often. Their XOR is as likely as any.
+    # The XOR of a group's hashes is uniform. Their minimum would be held out too often.
     combined = np.zeros(nodes, np.uint64)
     np.bitwise_xor.at(combined, groups, images)
     fingerprints = fingerprints.copy()
-    fingerprints[eligible] = combined[groups[image_of]]
+    fingerprints[eligible] = combined[groups[image_index]]
     return fingerprints

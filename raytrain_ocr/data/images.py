@@ -1,4 +1,4 @@
-"""Any image file to plain 8-bit pixels: one rule for training, bucketing and prediction."""
+"""Decodes image files to 8-bit pixels, in the same way for training and for prediction."""
 
 import io
 import re
@@ -11,7 +11,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from raytrain_ocr.location import Location
 
-Pixels = NDArray[np.uint8]
+Pixels = NDArray[np.uint8]  # (height, width, channels), grey or RGB
 
 MAX_PIXELS = 40_000_000
 MAX_FILE_BYTES = 128 * 2**20
@@ -21,30 +21,31 @@ SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".pgm", ".ppm"),
     *(".jfif", ".jpe", ".jif", ".pjpeg", ".pjp", ".mpo", ".apng", ".dib", ".pbm", ".pnm"),
 )
-# Pillow would hand some other formats to outside programs.
+# Only these formats are allowed, because Pillow runs external programs for some others.
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
-_JPEG, _NOT_PLAIN = b"\xff\xd8\xff", (b"Exif", b"Orientation", b"Adobe")
+_JPEG, _METADATA_MARKERS = b"\xff\xd8\xff", (b"Exif", b"Orientation", b"Adobe")
 
-# We refuse far smaller images than the ones that Pillow warns of.
+# This warning adds nothing, because MAX_PIXELS is far below Pillow's own limit.
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 class UnreadableImage(Exception):
-    """The message completes "the image ..."."""
+    """An image cannot be opened or decoded. The message completes the sentence "the image ..."."""
 
 
 def is_valid_text(text: str) -> bool:
-    """Python keeps the bytes of a file's name that are not UTF-8 as lone surrogates."""
+    """Returns False for a lone surrogate, by which Python keeps non-UTF-8 bytes of a file name."""
     return not re.search(r"[\ud800-\udfff]", text)
 
 
 def printable(name: str) -> str:
-    """With escapes such as `\\xe9` for what is not text."""
+    """Returns `name` with escapes such as `\\xe9` for NUL and for bytes that are not UTF-8."""
     name = re.sub(r"[\0\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) & 0xFF:02x}", name)
     return name.encode(errors="backslashreplace").decode()
 
 
 def read_image_file(file: Location) -> bytes:
+    """Returns the bytes of an image file, or raises UnreadableImage."""
     if not is_valid_text(file.uri):
         raise UnreadableImage(BAD_NAME)
     try:
@@ -59,7 +60,10 @@ def read_image_file(file: Location) -> bytes:
 
 
 def decode(data: bytes, channels: int) -> Pixels:
-    """Returns (height, width, channels), in RGB order."""
+    """Decodes an image file to (height, width, channels), or raises UnreadableImage.
+
+    `channels` is 1 for grey or 3 for RGB.
+    """
     if not data:
         raise UnreadableImage("is an empty file")
     try:
@@ -76,12 +80,13 @@ def decode(data: bytes, channels: int) -> Pixels:
 
 
 def decode_checked(data: bytes, channels: int) -> Pixels:
-    """The pixels of `decode`, for a file that it has accepted before.
+    """Returns the same pixels as `decode`, faster, for a file that `decode` has accepted before.
 
-    OpenCV takes a third of the time for a JPEG, and frees the GIL. But it accepts damaged files,
-    and has its own rules for CMYK and rotation, so files that may need those are left to Pillow.
+    OpenCV decodes a JPEG in a third of the time, and releases the GIL. But it accepts damaged
+    files, and has its own rules for CMYK and EXIF rotation. Files that may need those rules go to
+    Pillow.
     """
-    if not data.startswith(_JPEG) or any(mark in data for mark in _NOT_PLAIN):
+    if not data.startswith(_JPEG) or any(mark in data for mark in _METADATA_MARKERS):
         return decode(data, channels)
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None:
@@ -93,11 +98,12 @@ def decode_checked(data: bytes, channels: int) -> Pixels:
 
 
 def to_pixels(image: Image.Image, channels: int) -> Pixels:
+    """Converts a Pillow image of any mode to (height, width, channels), after its EXIF rotation."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:
-        image = _flatten(image.convert("RGBA"))
+        image = _remove_transparency(image.convert("RGBA"))
     pixels = np.asarray(image.convert("L" if channels == 1 else "RGB"))
     return pixels.reshape(image.height, image.width, channels)
 
@@ -111,8 +117,8 @@ def should_rotate(height: ArrayLike, width: ArrayLike, ratio: float | None) -> N
     return np.asarray(height) >= (ratio or np.inf) * np.maximum(width, 1)
 
 
-def _flatten(image: Image.Image) -> Image.Image:
-    """On white, unless the ink is so light that it would vanish there."""
+def _remove_transparency(image: Image.Image) -> Image.Image:
+    """Puts the image on white, or on black if its text is too light to show on white."""
     on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     if np.asarray(on_white.convert("L")).min() < 224:
         return on_white

@@ -1,4 +1,4 @@
-"""How the lines of some data run: from which side, and whether down the page."""
+"""Detects the direction of the text, and whether tall crops should be rotated."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -11,14 +11,19 @@ from raytrain_ocr.data.images import should_rotate
 from raytrain_ocr.data.storage.dataset import Dataset, Rows
 from raytrain_ocr.unicode_text import main_direction
 
-# Ratios of height to width from which crops may be turned. A lone 1 or I is often above the first.
+# The candidates for `model.image.rotate_tall`, as height over width. The first does not suit all
+# data, because an upright 1 or I is often taller than that.
 ROTATION_RATIOS = (1.5, 2.0, 3.0)
 LABELS_SAMPLED = 10_000
 
 
 def find_layout(dataset: Dataset | None, texts: Sequence[str], tokenizer: str) -> dict[str, Any]:
-    """What each `auto` stands for, by dotted key. `texts` are those of synthetic lines."""
-    if tokenizer == "latex":  # A tall formula is a fraction or a matrix.
+    """Returns what `auto` stands for in `model.direction` and `model.image.rotate_tall`.
+
+    The result is keyed by dotted config key. `texts` are those of the synthetic lines, and decide
+    the direction if there are no real labels.
+    """
+    if tokenizer == "latex":  # A tall formula is a fraction or a matrix, not a vertical line.
         return {"model.direction": "ltr", "model.image.rotate_tall": None}
     labels = dataset.whole().distinct_labels(LABELS_SAMPLED) if dataset else []
     return {
@@ -28,12 +33,13 @@ def find_layout(dataset: Dataset | None, texts: Sequence[str], tokenizer: str) -
 
 
 def with_layout(config: Config, layout: dict[str, Any]) -> Config:
+    """Returns `config` with the values of `layout` in those keys that are set to `auto`."""
     given = flatten(config.model.model_dump(), "model.")
     return with_values(config, {k: value for k, value in layout.items() if given[k] == "auto"})
 
 
 def vertical_lines(dataset: Dataset) -> Rows:
-    """The crops that are too tall for their labels to run across them."""
+    """Returns the rows whose image is too tall for its label to be written horizontally."""
     ratios = dataset.column("height") / np.maximum(dataset.column("width"), 1)
     tall = np.flatnonzero(ratios >= ROTATION_RATIOS[0])
     return tall[[_is_vertical(dataset.value("label", row), ratios[row]) for row in tall.tolist()]]
@@ -47,7 +53,10 @@ def _is_vertical(label: str, ratio: float) -> bool:
 
 
 def _best_rotation_ratio(dataset: Dataset) -> float | None:
-    """The one that turns the most vertical lines and the fewest upright crops, if any helps."""
+    """Returns the ratio that rotates the most vertical lines and the fewest upright crops.
+
+    Returns None if no ratio rotates more vertical lines than upright crops.
+    """
     heights, widths = dataset.column("height"), dataset.column("width")
     gains = np.full(len(dataset), -1)
     gains[vertical_lines(dataset)] = 1

@@ -1,4 +1,4 @@
-"""Work on images in processes, since Pillow holds the GIL for most of a small image."""
+"""Runs image work in processes, because Pillow holds the GIL for most of a small image's time."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -14,12 +14,12 @@ CHUNKS_PER_PROCESS = 8
 
 
 def in_parallel(work: Callable[[Chunk], Result], chunks: Iterator[Chunk]) -> Iterator[Result]:
-    """Results in order. Memory holds a few chunks a core, however many there are."""
+    """Yields `work(chunk)` for each chunk, in order. Only a few chunks per core are in memory."""
     cores = min(joblib.cpu_count(), MAX_PROCESSES)
-    # Unlike the processes of multiprocessing, joblib's do not run the user's script again.
+    # joblib is used because its processes, unlike multiprocessing's, do not rerun the main script.
     with joblib.Parallel(cores, batch_size=1) as parallel:
-        while some := list(islice(chunks, CHUNKS_PER_PROCESS * cores)):
-            if len(some) < CHUNKS_PER_PROCESS:  # Not worth starting a process.
-                yield from map(work, some)
+        while group := list(islice(chunks, CHUNKS_PER_PROCESS * cores)):
+            if len(group) < CHUNKS_PER_PROCESS:  # This little work is not worth starting a process.
+                yield from map(work, group)
             else:
-                yield from parallel(map(joblib.delayed(work), some))
+                yield from parallel(map(joblib.delayed(work), group))

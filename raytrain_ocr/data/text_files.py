@@ -1,4 +1,4 @@
-"""The plain text that a config may name: a dictionary, a corpus and a lexicon."""
+"""Reads the text files that a config may name: a dictionary, a corpus and a lexicon."""
 
 import logging
 import re
@@ -14,7 +14,10 @@ MAX_TEXT_MIB = 16
 
 
 def read_dictionary(data: DataConfig) -> list[str] | None:
-    """Entries are never stripped: a space and U+3000 are characters like any other."""
+    """Returns the entries of `data.dictionary`, or None if it is not set.
+
+    Entries are never stripped, because a space and U+3000 are characters like any other.
+    """
     if not data.dictionary:
         return None
     file = Location.of(data.dictionary)
@@ -26,7 +29,8 @@ def read_dictionary(data: DataConfig) -> list[str] | None:
 
 
 def read_corpus(data: DataConfig) -> list[str]:
-    lines = [" ".join(text.split()) for text in _read_whole(data.corpus, data).splitlines()]
+    """Returns the distinct visible lines of `data.corpus`, with runs of spaces collapsed."""
+    lines = [" ".join(text.split()) for text in _read_text_file(data.corpus, data).splitlines()]
     if blank := [n for n, line in enumerate(lines, start=1) if line and not is_visible(line)]:
         log.warning(
             f"{data.corpus}, line {blank[0]}: {lines[blank[0] - 1][:20]!a} leaves no ink. "
@@ -36,10 +40,11 @@ def read_corpus(data: DataConfig) -> list[str]:
 
 
 def read_lexicon(data: DataConfig) -> list[str]:
-    return sorted(set(_read_whole(data.lexicon, data).split()))
+    """Returns the distinct words of `data.lexicon`, sorted."""
+    return sorted(set(_read_text_file(data.lexicon, data).split()))
 
 
-def _read_whole(place: str | None, data: DataConfig) -> str:
+def _read_text_file(place: str | None, data: DataConfig) -> str:
     if not place:
         return ""
     file = Location.of(place)

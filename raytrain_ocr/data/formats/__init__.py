@@ -1,4 +1,18 @@
-"""Label formats. Each is one generator of samples; `detect` says which a source is in."""
+"""Reads labelled data in any supported format as a stream of `Sample`s.
+
+`open_source` settles a source's format, and `read_samples` runs that format's reader.
+
+To add a format:
+
+1. Write a reader, which is a generator from a `Source` to `Sample`s, in a new file of this
+   package. `predictions.read_predictions` is a short example. Yield one sample for every row, even
+   if its image is missing, with the name and the label as they are written. Read the file with
+   `source.lines()` or `source.text()`, and raise `source.error(...)` for a malformed line.
+2. Add it to `_READERS`. Its key is then a valid value of `data.format`.
+3. To have it recognised without `data.format`, extend `detect.py`. A format whose source is a
+   folder, and not a label file, must also be listed in `detect._FOLDER_ONLY_FORMATS`.
+4. Add a writer to `WRITERS` in `tests/test_formats.py`, so that the shared tests cover it.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -21,6 +35,7 @@ from raytrain_ocr.errors import InputError
 
 __all__ = ["Source", "open_source", "read_samples"]
 
+# The reader for each value of `data.format`. docs/data.md describes the formats.
 _READERS: dict[str, Callable[[Source], Iterator[Sample]]] = {
     "tab": lists.read_tab,
     "space": lists.read_first_space,
@@ -41,6 +56,15 @@ _READERS: dict[str, Callable[[Source], Iterator[Sample]]] = {
 
 
 def open_source(given: SourceConfig, data: DataConfig) -> Source:
+    """Checks that a source exists, and detects its format unless the config names it.
+
+    Args:
+        given: One entry of `data.train` or `data.val`.
+        data: The `data` section, which gives the encoding, the columns and the entry's defaults.
+
+    Returns:
+        The source with its `format` set.
+    """
     source = Source.of(given, data)
     if source.format not in (None, *_READERS):
         raise InputError(f"data.format cannot be {source.format!r}. Use {', '.join(_READERS)}.")
@@ -48,5 +72,16 @@ def open_source(given: SourceConfig, data: DataConfig) -> Source:
 
 
 def read_samples(source: Source) -> Iterator[Sample]:
-    assert source.format is not None, "open_source tells it"
-    return locate_images(clean_samples(_READERS[source.format](source), source), source)
+    """Reads the samples of a source, without decoding their images.
+
+    Args:
+        source: The result of `open_source`.
+
+    Returns:
+        The samples in the source's order. Each has a cleaned label, and its image as a location
+        or as bytes.
+    """
+    assert source.format is not None, "open_source sets the format"
+    samples = _READERS[source.format](source)
+    samples = clean_samples(samples, source)
+    return locate_images(samples, source)

@@ -1,4 +1,4 @@
-"""Files that hold the images themselves: Parquet and LMDB."""
+"""Reads the formats that contain the images themselves: Parquet and LMDB."""
 
 import re
 from collections.abc import Iterator
@@ -18,13 +18,16 @@ _READ_BYTES = 8 * 2**20
 
 
 def container_files(source: Source) -> list[Location]:
-    """For a folder, all such files in and below it. For other formats, none."""
+    """Returns the source's Parquet or LMDB files, including those in subfolders.
+
+    For any other format, the list is empty.
+    """
     if source.format not in _SUFFIXES:
         return []
     if not source.place.is_folder():
         return [source.place]
     names = [name for name in files_below(source.place) if name.endswith(_SUFFIXES[source.format])]
-    # The first such word in each path: `train/real/COCO/val` is training data.
+    # Only the first such word in a path counts, so `train/real/COCO/val` is training data.
     words = (re.search(r"(?<![a-z])(train|val|test)", name.lower()) for name in names)
     splits = sorted({word[1] for word in words if word})
     if len(splits) > 1:
@@ -33,6 +36,7 @@ def container_files(source: Source) -> list[Location]:
 
 
 def read_parquet(source: Source) -> Iterator[Sample]:
+    """Reads Parquet files that have a column of image bytes and a column of text."""
     for file in container_files(source):
         try:
             yield from _parquet_rows(source, file)
@@ -42,9 +46,9 @@ def read_parquet(source: Source) -> Iterator[Sample]:
 
 def _parquet_rows(source: Source, file: Location) -> Iterator[Sample]:
     filesystem, path = file.filesystem
-    # Without a buffer of its own size, Arrow reads a whole group of rows at once.
+    # Without a buffer size, Arrow reads a whole row group into memory at once.
     table = pq.ParquetFile(path, filesystem=filesystem, buffer_size=_READ_BYTES, pre_buffer=False)
-    image, label = source.columns_of(table.schema_arrow.names)
+    image, label = source.require_columns(table.schema_arrow.names)
     groups = map(table.metadata.row_group, range(table.num_row_groups))
     row_bytes = max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
     batches = table.iter_batches(
@@ -58,7 +62,7 @@ def _parquet_rows(source: Source, file: Location) -> Iterator[Sample]:
                 f"{file}: the column {label!r} holds {type(text).__name__} values, in which a "
                 "label such as 007 is lost. Store it as text."
             )
-        if isinstance(content, dict):  # Hugging Face's image type.
+        if isinstance(content, dict):  # Hugging Face stores an image as a struct.
             content = content.get("bytes") or content.get("path")
         if not isinstance(content, bytes | None):
             raise InputError(f"{file}: the column {image!r} holds no image bytes. Save it as CSV.")
@@ -66,6 +70,7 @@ def _parquet_rows(source: Source, file: Location) -> Iterator[Sample]:
 
 
 def read_lmdb(source: Source) -> Iterator[Sample]:
+    """Reads LMDB databases with the keys `num-samples`, `image-%09d` and `label-%09d`."""
     if source.place.remote:
         raise InputError(f"{source.place}: an LMDB must be on a disk. `data pack` it onto S3.")
     for file in container_files(source):

@@ -1,4 +1,4 @@
-"""Formats in which an image's name says where its label is."""
+"""Reads the formats in which an image's file name says where its label is."""
 
 import posixpath
 import re
@@ -14,7 +14,7 @@ MATCHING = ".matching.txt"
 
 
 def read_pairs(source: Source) -> Iterator[Sample]:
-    """`X.gt.txt` or `X.txt`, beside `X.png` or an image such as `X.nrm.png`."""
+    """Reads `X.gt.txt` or `X.txt` as the label of `X.png`, or of an image such as `X.nrm.png`."""
     files = files_below(source.place)
     suffix = ".gt.txt" if any(name.endswith(".gt.txt") for name in files) else ".txt"
     texts = {name.removesuffix(suffix): name for name in files if name.endswith(suffix)}
@@ -27,18 +27,21 @@ def read_pairs(source: Source) -> Iterator[Sample]:
         stem = posixpath.splitext(image)[0]
         stem = stem if stem in texts else posixpath.splitext(stem)[0]
         unpaired.pop(stem, None)
-        # Half a pair still makes a sample, so that the audit counts and names it.
+        # An image without a label still makes a sample, so that the audit counts and names it.
         yield Sample(
             image, label_in(texts[stem]) if stem in texts else "", image=source.place / image
         )
-    # What an image is follows from its bytes, so one with a strange suffix, or none, is tried too.
+    # An image's type is detected from its bytes, so a file with any suffix, or none, is tried too.
     others = {posixpath.splitext(name)[0]: name for name in files if not name.endswith(".txt")}
     for stem, name in unpaired.items():
         yield Sample(name, label_in(name), image=source.place / others.get(stem, f"{stem}.png"))
 
 
 def read_numbered(source: Source) -> Iterator[Sample]:
-    """Line N, from 0, labels N.png. Other lines may belong to another split's folder."""
+    """Reads pix2tex's format, in which line N of the file, counted from 0, labels `N.png`.
+
+    Lines without an image are left out, because they may belong to another split's folder.
+    """
     folders = numbered_folders(source)
     if len(folders) != 1:
         found = (
@@ -57,7 +60,7 @@ def read_numbered(source: Source) -> Iterator[Sample]:
             raise InputError(f"{folders[0] / min(unlisted)} has no line in {matching}.")
         numbers = listed
     if unused := sorted({n for n, line in enumerate(lines) if line.strip()} - {*numbers.values()}):
-        source.tell(
+        source.log_once(
             f"Leaving out the lines of {source.place} that have no image in {folders[0]}: "
             f"{len(unused):,}, such as {', '.join(f'line {n + 1}' for n in unused[:5])}."
         )
@@ -69,6 +72,7 @@ def read_numbered(source: Source) -> Iterator[Sample]:
 
 
 def numbered_folders(source: Source) -> list[Location]:
+    """Returns the folders that hold numbered images: `data.root`, or those near the label file."""
     here = source.place.parent
     nearby = [source.root] if source.root else [here, *folders_in(here)]
     return [folder for folder in nearby if any(map(_is_numbered, names_in(folder)))]

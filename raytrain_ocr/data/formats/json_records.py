@@ -1,22 +1,23 @@
-"""JSON and JSON Lines: docTR, mmocr, Hugging Face's `metadata.jsonl`, NeMo's manifests."""
+"""Reads JSON and JSON Lines: docTR, mmocr, Hugging Face's `metadata.jsonl`, NeMo's manifests."""
 
 import json
 from collections.abc import Iterator
 from typing import Any
 
-from raytrain_ocr.data.formats.label_studio import refuse_pages
+from raytrain_ocr.data.formats.label_studio import reject_page_boxes
 from raytrain_ocr.data.formats.source import Source, is_image
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 
 
 def read_json_lines(source: Source) -> Iterator[Sample]:
+    """Reads one record per line."""
     for number, line in source.lines():
-        yield _sample(source, _parse(source, line, number), f"line {number}", number)
+        yield _record_to_sample(source, _parse(source, line, number), f"line {number}", number)
 
 
 def read_json(source: Source) -> Iterator[Sample]:
-    """A list of records, an object that holds such a list, or labels by image."""
+    """Reads a list of records, an object that holds such a list, or labels keyed by image."""
     document = _parse(source, source.text(), 1)
     if isinstance(document, dict):
         lists = [
@@ -26,54 +27,59 @@ def read_json(source: Source) -> Iterator[Sample]:
             raise InputError(f"{source.place} holds several lists of records. Keep one to a file.")
         if not lists and not source.find_columns(list(document)):
             for name, value in document.items():
-                record = {"image": name} | value if isinstance(value, dict) else None
                 where = f"entry {name!r}"
-                yield (
-                    _sample(source, record, where)
-                    if record
-                    else Sample(name, _text(source, value, where))
-                )
+                if isinstance(value, dict):
+                    yield _record_to_sample(source, {"image": name} | value, where)
+                else:
+                    yield Sample(name, _require_text(source, value, where))
             return
         document = lists[0] if lists else [document]
     if not isinstance(document, list):
         raise InputError(f"{source.place} holds neither records nor labels by image.")
     for number, record in enumerate(document, start=1):
-        yield _sample(source, record, f"record {number}")
+        yield _record_to_sample(source, record, f"record {number}")
 
 
-def _sample(source: Source, record: Any, where: str, line: int | None = None) -> Sample:
+def _record_to_sample(source: Source, record: Any, where: str, line: int | None = None) -> Sample:
     if not isinstance(record, dict):
         raise InputError(f"{source.place}, {where}: expected an object with an image and a label.")
-    instances = record.get("instances")  # mmocr's
+    instances = record.get("instances")  # mmocr nests the label in this list.
     if isinstance(instances, list) and len(instances) == 1 and isinstance(instances[0], dict):
         record = record | instances[0]
     try:
-        image, label = source.columns_of(list(record))
+        image, label = source.require_columns(list(record))
     except InputError as error:
         raise InputError(f"{error} (At {where}.)") from None
-    refuse_pages(source, record, label)
-    return Sample(_text(source, record[image], where), _text(source, record[label], where), line)
+    reject_page_boxes(source, record, label)
+    name, text = (_require_text(source, record[key], where) for key in (image, label))
+    return Sample(name, text, line)
 
 
-def _text(source: Source, value: Any, where: str) -> str:
+def _require_text(source: Source, value: Any, where: str) -> str:
     if not isinstance(value, str | None):
         raise InputError(f"{source.place}, {where}: expected text, but found {str(value)[:60]}.")
     return value or ""
 
 
 def _parse(source: Source, text: str, first_line: int) -> Any:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key, value in pairs:
             if key in values and values[key] == value and is_image(key):
-                source.tell(f"{source.place} gives {key!r} the same label twice. It counts once.")
+                source.log_once(
+                    f"{source.place} gives {key!r} the same label twice. It counts once."
+                )
             if values.setdefault(key, value) != value:
                 raise InputError(f"{source.place} gives {key!r} two values. Keep one.")
         return values
 
     try:  # A number stays as it was written: `1.50` is a label, not 1.5.
         return json.loads(
-            text, parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=unique
+            text,
+            parse_int=str,
+            parse_float=str,
+            parse_constant=str,
+            object_pairs_hook=reject_duplicate_keys,
         )
     except json.JSONDecodeError as error:
         raise source.error(first_line + error.lineno - 1, f"not valid JSON: {error.msg}.") from None

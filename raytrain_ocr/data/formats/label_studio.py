@@ -1,4 +1,7 @@
-"""Label Studio's exports of crops are tables and records like any other. Those of pages are not."""
+"""Rejects Label Studio's exports of whole pages.
+
+Its exports of cropped lines need no code here, because they are ordinary tables or JSON records.
+"""
 
 import re
 from collections.abc import Mapping
@@ -10,7 +13,8 @@ from raytrain_ocr.errors import InputError
 _BOXES = re.compile(r"""\[\{.*['"]width['"]""")
 
 
-def refuse_pages(source: Source, record: Mapping[str, Any], label: str) -> None:
+def reject_page_boxes(source: Source, record: Mapping[str, Any], label: str) -> None:
+    """Raises InputError if the record is a Label Studio annotation with boxes on a page."""
     if "annotation_id" in record and (
         str(record[label]).startswith('["') or any(_BOXES.match(str(v)) for v in record.values())
     ):

@@ -1,4 +1,7 @@
-"""What a folder holds. Arrow cannot list a folder in which one name is not UTF-8, so `os` does."""
+"""Lists the files in a folder.
+
+Local folders are listed with `os`, because Arrow fails on a folder in which one name is not UTF-8.
+"""
 
 import os
 import re
@@ -15,7 +18,10 @@ _SYSTEM_FILE = re.compile(
 
 
 def files_below(folder: Location, hidden: bool = False) -> list[str]:
-    """Relative paths, in order. Even with `hidden`, not the files that systems leave behind."""
+    """Returns the sorted relative paths of the files in a folder and its subfolders.
+
+    With `hidden`, hidden files are included, except for system files such as `.DS_Store`.
+    """
     names = folder.walk() if folder.remote else _walk(folder.uri)
     unwanted = _SYSTEM_FILE if hidden else _HIDDEN
     return sorted(name for name in names if not unwanted.search(name))

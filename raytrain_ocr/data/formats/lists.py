@@ -1,4 +1,4 @@
-"""Lists of one image and one label a line."""
+"""Reads text files that have one image name and one label on each line."""
 
 import json
 import re
@@ -8,54 +8,64 @@ from dataclasses import replace
 from itertools import chain, islice
 
 from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source
-from raytrain_ocr.data.formats.titles import TOP_ROWS, count_titles, print_title
+from raytrain_ocr.data.formats.titles import TOP_ROWS, count_titles, log_title
 from raytrain_ocr.data.sample import Sample
 
-# An image's name, which may hold spaces and commas, up to the first separator after its suffix.
+# An image's name may hold spaces and commas. It ends at the first separator after its suffix.
 IMAGE_NAME = rf".+?{IMAGE_SUFFIX}"
 _TOKENS = rf"({IMAGE_NAME}|\S+)(?:[ \t]+|$)(.*)"
 _SPACE_TOKENS = ("<space>", "<SPACE>", "{space}")
 
 
 def read_tab(source: Source) -> Iterator[Sample]:
-    """No quoting: all that follows the first tab is the label."""
-    for sample in _read(source, r"([^\t]+)\t(.*)", "an image path, a tab and the label"):
+    """Reads `image<TAB>label`. There is no quoting: everything after the first tab is the label."""
+    for sample in _read_list(source, r"([^\t]+)\t(.*)", "an image path, a tab and the label"):
         if sample.label.startswith("[{") and '"points"' in sample.label:
             raise source.error(
                 sample.line or 1,
                 "these are boxes for text detection. Give the list of crops, such as rec_gt.txt.",
             )
-        yield _first_view(source, sample) if sample.name.startswith("[") else sample
+        yield _first_image(source, sample) if sample.name.startswith("[") else sample
 
 
 def read_first_space(source: Source) -> Iterator[Sample]:
+    """Reads `image label`."""
     pattern = rf"({IMAGE_NAME}|\S+)(?: |$)(.*)"
-    return _read(source, pattern, "an image path, a space and the label")
+    return _read_list(source, pattern, "an image path, a space and the label")
 
 
 def read_icdar(source: Source) -> Iterator[Sample]:
+    """Reads `image, "label"`, in which a backslash escapes a quote or a backslash."""
+
     def unescape(label: str) -> str:
         return re.sub(r'\\(["\\])', r"\1", label)
 
-    return _read(source, r'(.+?),\s*"(.*)"\s*', 'image.png, "label"', unescape)
+    return _read_list(source, r'(.+?),\s*"(.*)"\s*', 'image.png, "label"', unescape)
 
 
 def read_pylaia(source: Source) -> Iterator[Sample]:
-    """`id t o <space> b e`."""
+    """Reads PyLaia's format, such as `id t o <space> b e`."""
 
-    def joined(label: str) -> str:
+    def join_characters(label: str) -> str:
         return "".join(" " if token in _SPACE_TOKENS else token for token in label.split(" "))
 
-    plain = "tab" if any("\t" in line for _, line in islice(source.lines(), TOP_ROWS)) else "space"
-    source.tell(
+    has_tabs = any("\t" in line for _, line in islice(source.lines(), TOP_ROWS))
+    plain_format = "tab" if has_tabs else "space"
+    source.log_once(
         f"Joining the characters of each label in {source.place}, as PyLaia does. To keep the "
-        f"spaces between them, set data.format={plain}."
+        f"spaces between them, set data.format={plain_format}."
     )
-    return _read(source, _TOKENS, "an image, a space and the label's characters", joined)
+    return _read_list(
+        source, _TOKENS, "an image, a space and the label's characters", join_characters
+    )
 
 
-def look_like_pylaia(source: Source, lines: Sequence[str]) -> bool:
-    """Single characters with spaces between them may be a formula too, so more must point to it."""
+def looks_like_pylaia(source: Source, lines: Sequence[str]) -> bool:
+    """Returns whether the lines are in PyLaia's format.
+
+    Single characters with spaces between them could also be a formula, so one more sign is
+    required.
+    """
     rows = [found.groups() for line in lines if (found := re.fullmatch(_TOKENS, line))]
     tokens = [token for _, label in rows for token in label.split()]
     single = sum(len(token) == 1 or token in _SPACE_TOKENS for token in tokens)
@@ -70,19 +80,26 @@ def look_like_pylaia(source: Source, lines: Sequence[str]) -> bool:
     )
 
 
-def _first_view(source: Source, sample: Sample) -> Sample:
-    """PaddleOCR's `["a.jpg", "b.jpg"]` shows one line in several ways, and counts once."""
+def _first_image(source: Source, sample: Sample) -> Sample:
+    """Keeps the first image of PaddleOCR's `["a.jpg", "b.jpg"]`, which are variants of one line."""
     with suppress(ValueError, RecursionError):
-        views = json.loads(sample.name)
-        if views and isinstance(views[0], str):
-            source.tell(f"Where a row of {source.place} lists several images, taking the first.")
-            return replace(sample, name=views[0])
+        images = json.loads(sample.name)
+        if images and isinstance(images[0], str):
+            source.log_once(
+                f"Where a row of {source.place} lists several images, taking the first."
+            )
+            return replace(sample, name=images[0])
     return sample
 
 
-def _read(
-    source: Source, pattern: str, shape: str, unescape: Callable[[str], str] = str
+def _read_list(
+    source: Source, pattern: str, expected: str, unescape: Callable[[str], str] = str
 ) -> Iterator[Sample]:
+    """Skips the title rows, and yields a sample for each other line.
+
+    `pattern` has two groups, the name and the label. `expected` describes a line, for error
+    messages.
+    """
     compiled, lines = re.compile(pattern, re.DOTALL), source.lines()
 
     def cells(line: str) -> tuple[str, str]:
@@ -92,9 +109,9 @@ def _read(
     top = list(islice(lines, TOP_ROWS))
     titles = count_titles(source, [cells(line) for _, line in top])
     for number, line in top[:titles]:
-        print_title(source, number, cells(line))
+        log_title(source, number, cells(line))
     for number, line in chain(top[titles:], lines):
         found = compiled.fullmatch(line)
         if not found:
-            raise source.error(number, f"expected {shape}, but found {line[:60]!r}.")
+            raise source.error(number, f"expected {expected}, but found {line[:60]!r}.")
         yield Sample(found[1], unescape(found[2]), number)

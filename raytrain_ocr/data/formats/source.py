@@ -1,4 +1,4 @@
-"""A place that holds labels, and what the user has said of it."""
+"""`Source`, which is what a format's reader gets, and helpers for image and column names."""
 
 import logging
 import posixpath
@@ -15,7 +15,8 @@ from raytrain_ocr.location import Location, read_text
 log = logging.getLogger(__name__)
 
 IMAGE_SUFFIX = f"(?i:{'|'.join(map(re.escape, SUFFIXES))})"
-# A formula may hold a stray CR. Among LFs, one ends a line only if an image's name follows.
+# A formula may hold a stray CR. So in a file with LF line ends, a CR ends a line only if an image's
+# name follows it.
 _STRAY_LINE_END = re.compile(rf"\r(?=[^\r\n]*?{IMAGE_SUFFIX})")
 
 # Column names, in lower case and without spaces or punctuation.
@@ -32,11 +33,16 @@ _LABEL_COLUMNS = {
 
 @dataclass(frozen=True)
 class Source:
+    """A label file or a folder, with the settings that say how to read it.
+
+    Its `repr` is hashed into the name of its cached pack, so the fields must keep their names.
+    """
+
     place: Location
-    format: str | None = None
-    root: Location | None = None
+    format: str | None = None  # None until it has been detected.
+    root: Location | None = None  # Where image paths start, if not beside the label file.
     encoding: str = "utf-8"
-    columns: tuple[str, str] | None = None
+    columns: tuple[str, str] | None = None  # The names of the image column and the label column.
 
     @classmethod
     def of(cls, given: SourceConfig, data: DataConfig) -> "Source":
@@ -50,51 +56,57 @@ class Source:
         )
 
     def text(self, file: Location | None = None) -> str:
+        """Returns the decoded text of `file`, which is by default the label file."""
         text = read_text(file or self.place, self.encoding, "data.encoding")
         return text if "\n" in text.rstrip() else re.sub(r"\r\n?", "\n", text)
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Those that are not blank, by number. Only LF, CRLF and CR end a line."""
+        """Yields each line that is not blank, with its number from 1.
+
+        Only LF, CRLF and CR end a line.
+        """
         text = _STRAY_LINE_END.sub("\n", self.text())
-        # Files that were joined keep the byte-order mark of each.
+        # Concatenated files have a byte-order mark at the start of each part.
         for number, match in enumerate(re.finditer(r"\ufeff?([^\n]*)\n?", text), start=1):
             if match[1].strip():
                 yield number, match[1].rstrip("\r")
 
-    def tell(self, message: str, level: int = logging.INFO) -> None:
-        """Only once, however often the source is read."""
-        if message not in self._told:
-            self._told.add(message)
+    def log_once(self, message: str, level: int = logging.INFO) -> None:
+        """Logs a message only the first time, because packing reads a source twice."""
+        if message not in self._logged:
+            self._logged.add(message)
             log.log(level, message)
 
-    def warn(self, message: str) -> None:
-        self.tell(message, logging.WARNING)
+    def warn_once(self, message: str) -> None:
+        self.log_once(message, logging.WARNING)
 
     @cached_property
-    def _told(self) -> set[str]:
+    def _logged(self) -> set[str]:
         return set()
 
     def error(self, line: int, problem: str) -> InputError:
+        """Returns an exception, for the caller to raise, that names the file and the line."""
         return InputError(f"{self.place}, line {line}: {problem}")
 
     def find_columns(self, names: Sequence[str]) -> tuple[int, int] | None:
-        """Which of these names are those of the image and of the label, if both are there."""
-        plain = [_plain(name) for name in names]
+        """Returns the indices of the image column and the label column, if both are there."""
+        plain = [_normalize_column(name) for name in names]
         wanted = [_IMAGE_COLUMNS, _LABEL_COLUMNS]
         if self.columns:
-            wanted = [{_plain(name)} for name in self.columns]
+            wanted = [{_normalize_column(name)} for name in self.columns]
         images, labels = ([n for n, name in enumerate(plain) if name in known] for known in wanted)
         if not images or not labels:
             return None
         if len(images) > 1 or len(labels) > 1:
-            rivals = " and ".join(repr(names[n]) for n in max(labels, images, key=len))
+            ambiguous = " and ".join(repr(names[n]) for n in max(labels, images, key=len))
             raise InputError(
-                f"{self.place} has both {rivals}. Choose, as in "
+                f"{self.place} has both {ambiguous}. Choose, as in "
                 f"'data.columns=[{names[images[0]]}, {names[labels[0]]}]'."
             )
         return images[0], labels[0]
 
-    def columns_of(self, names: Sequence[str]) -> tuple[str, str]:
+    def require_columns(self, names: Sequence[str]) -> tuple[str, str]:
+        """Returns the names of the image column and the label column, or raises InputError."""
         if found := self.find_columns(names):
             return names[found[0]], names[found[1]]
         raise InputError(
@@ -108,12 +120,12 @@ def is_image(name: str) -> bool:
 
 
 def is_label_column(name: str) -> bool:
-    return _plain(name) in _LABEL_COLUMNS
+    return _normalize_column(name) in _LABEL_COLUMNS
 
 
 def stem_of(name: str) -> str:
     return posixpath.splitext(posixpath.basename(name))[0]
 
 
-def _plain(name: str) -> str:
+def _normalize_column(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()

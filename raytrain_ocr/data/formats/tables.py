@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save them."""
+"""Reads CSV and TSV files, as spreadsheets save them."""
 
 import csv
 import io
@@ -8,11 +8,11 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from raytrain_ocr.data.formats.label_studio import refuse_pages
+from raytrain_ocr.data.formats.label_studio import reject_page_boxes
 from raytrain_ocr.data.formats.locate import count_nearby
-from raytrain_ocr.data.formats.predictions import has_guards
+from raytrain_ocr.data.formats.predictions import is_predict_header
 from raytrain_ocr.data.formats.source import Source, is_image
-from raytrain_ocr.data.formats.titles import TOP_ROWS, count_titles, print_title
+from raytrain_ocr.data.formats.titles import TOP_ROWS, count_titles, log_title
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.spreadsheets import unescape_cell
@@ -20,63 +20,70 @@ from raytrain_ocr.spreadsheets import unescape_cell
 DELIMITERS = "\t,;|"
 _EASYOCR_HEADER = ("filename", "words")
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-# A cell that a spreadsheet has quoted for the tab or the line break in it.
+# Matches a cell that a spreadsheet has quoted because it holds a tab or a line break.
 _QUOTED_SEPARATOR = re.compile(r'\t("[^"\t\n]*(?:\t[^"\n]*|\n[^"\t]*)")(?=[\t\r\n]|$)')
 _IF_UNQUOTED = (
     "If the quotes belong to the labels, as in EasyOCR's files, set data.format=unquoted."
 )
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     delimiter: str
-    skipped_rows: int
-    image: int
-    label: int
-    named: int  # The columns up to the last that has a name.
-    width: int
+    skipped_rows: int  # The titles and the header.
+    image: int  # The index of the image column.
+    label: int  # The index of the label column.
+    named: int  # The number of columns up to the last one that has a name.
+    width: int  # The number of columns, including empty ones at the end.
     header: tuple[str, ...] = ()
 
 
 def read_table(source: Source) -> Iterator[Sample]:
-    return _read(source, quoted=True)
+    """Reads a table with CSV quoting."""
+    return _read_rows(source, quoted=True)
 
 
 def read_unquoted(source: Source) -> Iterator[Sample]:
-    """EasyOCR's: a quote is a character like any other."""
-    return _read(source, quoted=False)
+    """Reads a table in which a quote is a character like any other, as in EasyOCR's files."""
+    return _read_rows(source, quoted=False)
 
 
-def format_of_table(source: Source) -> str:
-    """`table` or `unquoted`, which differ only for a label that begins with a quote."""
+def detect_table_format(source: Source) -> str:
+    """Returns "table" or "unquoted". They differ only for a label that begins with a quote."""
     text = source.text()
-    layout = find_layout(source, text) if '"' in text else None
+    layout = find_table_layout(source, text) if '"' in text else None
     if layout is None or (layout.image, layout.width) != (0, 2):
         return "table"
     parts = ((number, line.partition(layout.delimiter)) for number, line in source.lines())
     rows = [(n, name, label) for n, (name, cut, label) in parts if cut and n > layout.skipped_rows]
-    opened = [(number, label) for number, _, label in rows if label.startswith('"')]
+    with_open_quote = [(number, label) for number, _, label in rows if label.startswith('"')]
     enclosed = all(label.startswith('"') and label.endswith('"') for _, _, label in rows)
-    if not opened or enclosed or any(name.startswith('"') for _, name, _ in rows):
+    if not with_open_quote or enclosed or any(name.startswith('"') for _, name, _ in rows):
         return "table"
     # A program that writes CSV quotes the labels that hold one of these, and no others.
     special = re.compile(f'["{layout.delimiter}]')
-    inside = [found[1] for _, label in opened if (found := _QUOTED.fullmatch(label))]
-    needed = any(map(special.search, inside))
-    bare = any(special.search(label) for _, _, label in rows if not label.startswith('"'))
-    if layout.header != _EASYOCR_HEADER:
-        doubtful = bare and bool(inside) and not needed
-    elif not bare and _quotes_pair_up(text, layout.delimiter):
-        doubtful = bool(inside) and not needed
-    elif not (doubtful := needed):
-        source.tell(f"Taking the quotes in {source.place} for text, as EasyOCR does.")
+    inside = [found[1] for _, label in with_open_quote if (found := _QUOTED.fullmatch(label))]
+    quotes_needed = any(map(special.search, inside))
+    has_unquoted_special = any(
+        special.search(label) for _, _, label in rows if not label.startswith('"')
+    )
+    if layout.header != _EASYOCR_HEADER:  # Without this header, "unquoted" is never assumed.
+        ambiguous = has_unquoted_special and bool(inside) and not quotes_needed
+    elif not has_unquoted_special and _quotes_pair_up(text, layout.delimiter):
+        ambiguous = bool(inside) and not quotes_needed
+    elif not (ambiguous := quotes_needed):
+        source.log_once(f"Taking the quotes in {source.place} for text, as EasyOCR does.")
         return "unquoted"
-    if doubtful:
-        raise _quotes_error(source, *opened[0], "unquoted", "set data.format=table")
+    if ambiguous:
+        raise _quotes_error(source, *with_open_quote[0], "unquoted", "set data.format=table")
     return "table"
 
 
-def refuse_if_quoted(source: Source, as_list: str, as_table: str) -> None:
-    """A tab list has no quoting, but one that a spreadsheet has saved again has gained some."""
+def reject_if_quoted(source: Source, as_list: str, as_table: str) -> None:
+    """Raises InputError if a tab-separated list seems to have CSV quoting.
+
+    Such a list has no quoting, but gains it when a spreadsheet saves it. `as_list` is the format
+    that keeps the quotes, and `as_table` says how to have them removed.
+    """
     cells = [
         (n, c) for n, line in source.lines() if '"' in line for c in line.split("\t") if '"' in c
     ]
@@ -97,20 +104,27 @@ def _quotes_error(source: Source, line: int, label: str, unquoted: str, quoted: 
     )
 
 
-def find_layout(source: Source, text: str, quoted: bool = True) -> Layout | None:
-    tops = {delimiter: _top(text, delimiter, quoted) for delimiter in DELIMITERS}
+def find_table_layout(source: Source, text: str, quoted: bool = True) -> TableLayout | None:
+    """Finds the delimiter, the header and the columns in the first rows, or returns None."""
+    tops = {delimiter: _top_rows(text, delimiter, quoted) for delimiter in DELIMITERS}
     for index in range(TOP_ROWS):
         for delimiter, top in tops.items():
             cells = top[index] if index < len(top) else []
             if len(cells) > 1 and any(map(_is_image_cell, cells)):
-                return None if source.columns else _without_header(source, tops)
+                return None if source.columns else _layout_without_header(source, tops)
             if found := source.find_columns(cells):
-                return Layout(delimiter, index + 1, *found, _filled(cells), len(cells), (*cells,))
+                return TableLayout(
+                    delimiter, index + 1, *found, _count_filled(cells), len(cells), (*cells,)
+                )
     return None
 
 
-def _without_header(source: Source, tops: dict[str, list[list[str]]]) -> Layout | None:
-    """Two columns need none. All the top rows decide, since one label may look like an image."""
+def _layout_without_header(source: Source, tops: dict[str, list[list[str]]]) -> TableLayout | None:
+    """Returns the layout of a table of two columns, which needs no header.
+
+    All the top rows decide which column has the images, because one label may look like a file
+    name.
+    """
     with_image = {
         (delimiter, column): [row for row in top if len(row) > 1 and _is_image_cell(row[column])]
         for column in (0, 1)
@@ -118,39 +132,38 @@ def _without_header(source: Source, tops: dict[str, list[list[str]]]) -> Layout 
     }
     delimiter, image = max(with_image, key=lambda key: len(with_image[key]))
     rows = with_image[delimiter, image]
-    if len(rows) <= len(with_image[delimiter, 1 - image]) or _filled(rows[0]) > 2:
+    if len(rows) <= len(with_image[delimiter, 1 - image]) or _count_filled(rows[0]) > 2:
         return None
     left, right = ([row[column] for row in rows] for column in (0, 1))
     if image == 1 and not count_nearby(source, right) and count_nearby(source, left):
         image = 0  # The labels only look like images' names.
     padded = ([*row, "", ""] for row in tops[delimiter])
     titles = count_titles(source, [(row[image], row[1 - image]) for row in padded])
-    return Layout(delimiter, titles, image, 1 - image, 2, len(rows[0]))
+    return TableLayout(delimiter, titles, image, 1 - image, 2, len(rows[0]))
 
 
-def _read(source: Source, quoted: bool) -> Iterator[Sample]:
+def _read_rows(source: Source, quoted: bool) -> Iterator[Sample]:
     text = source.text()
-    layout = find_layout(source, text, quoted)
+    layout = find_table_layout(source, text, quoted)
     if layout is None:
         raise InputError(
             f"{source.place}: cannot tell which columns hold the image and the label. Give it a "
             "header row such as `image,text`, or name its own with 'data.columns=[IMAGE, LABEL]'."
         )
-    rows, number = _rows(text, layout.delimiter, quoted, strict=True), 0
-    guarded = has_guards(layout.header)
+    rows, number = _csv_rows(text, layout.delimiter, quoted, strict=True), 0
+    escaped = is_predict_header(layout.header)
     try:
         for index, cells in enumerate(rows):
             first, number = number + 1, rows.line_num  # type: ignore[attr-defined]
-            if not _filled(cells):
+            if not _count_filled(cells):
                 continue
             if index < layout.skipped_rows:
-                print_title(source, first, cells)
+                log_title(source, first, cells)
                 continue
-            sample = _sample(
-                source, layout, [*map(unescape_cell, cells)] if guarded else cells, first
-            )
-            if guarded and re.match(r"'.*\d", sample.label) and sample.label in cells:
-                source.warn(
+            values = [*map(unescape_cell, cells)] if escaped else cells
+            sample = _row_to_sample(source, layout, values, first)
+            if escaped and re.match(r"'.*\d", sample.label) and sample.label in cells:
+                source.warn_once(
                     f"{source.place}, line {first}: {sample.label[:60]!r} keeps its apostrophe, "
                     "which `predict` would not have added."
                 )
@@ -166,17 +179,17 @@ def _read(source: Source, quoted: bool) -> Iterator[Sample]:
         ) from None
 
 
-def _sample(source: Source, layout: Layout, cells: list[str], line: int) -> Sample:
+def _row_to_sample(source: Source, layout: TableLayout, cells: list[str], line: int) -> Sample:
     cells += [""] * (layout.width - len(cells))
     label = cells[layout.label]
     spills, comes_last = "".join(cells[layout.named :]).strip(), layout.label == layout.named - 1
     if spills and not comes_last:
         raise source.error(line, "it has more cells than the header. Put its label in quotes.")
     if comes_last and (spills or len(cells) > layout.width):
-        # The label comes last, so what spills over is its own, as in EasyOCR's files.
+        # The label is the last column, so extra cells are parts of it, as in EasyOCR's files.
         label = layout.delimiter.join(cells[layout.label :])
         label = label.removesuffix(layout.delimiter * (layout.width - layout.named))
-    if re.search(r"[\r\n]", label.strip()):  # It may have swallowed the rows below it.
+    if re.search(r"[\r\n]", label.strip()):  # An unclosed quote may have taken in the rows below.
         raise source.error(
             line, f"its label runs over several lines. Is a quote left open? {_IF_UNQUOTED}"
         )
@@ -184,35 +197,36 @@ def _sample(source: Source, layout: Layout, cells: list[str], line: int) -> Samp
         raise source.error(line, "it names no image. Fill that in, or delete the row.")
     if layout.header:
         record = dict(zip(layout.header, cells, strict=False))
-        refuse_pages(source, record, layout.header[layout.label])
+        reject_page_boxes(source, record, layout.header[layout.label])
     return Sample(cells[layout.image].removeprefix("\ufeff"), label, line)
 
 
 def _is_image_cell(cell: str) -> bool:
-    return is_image(cell) and "\n" not in cell  # An open quote may have swallowed the next row.
+    return is_image(cell) and "\n" not in cell  # An unclosed quote may take in the next row.
 
 
-def _filled(cells: list[str]) -> int:
-    """How many cells there are, up to the last that is not empty."""
+def _count_filled(cells: list[str]) -> int:
+    """Returns the number of cells up to the last one that is not empty."""
     return max((n + 1 for n, cell in enumerate(cells) if cell.strip()), default=0)
 
 
 def _quotes_pair_up(text: str, delimiter: str) -> bool:
     with suppress(csv.Error):
-        return sum(1 for _ in _rows(text, delimiter, quoted=True, strict=True)) > 0
+        return sum(1 for _ in _csv_rows(text, delimiter, quoted=True, strict=True)) > 0
     return False
 
 
-def _top(text: str, delimiter: str, quoted: bool) -> list[list[str]]:
+def _top_rows(text: str, delimiter: str, quoted: bool) -> list[list[str]]:
     with suppress(csv.Error):
-        return list(islice(_rows(text[:100_000], delimiter, quoted, strict=False), TOP_ROWS))
+        return list(islice(_csv_rows(text[:100_000], delimiter, quoted, strict=False), TOP_ROWS))
     return []
 
 
-def _rows(text: str, delimiter: str, quoted: bool, strict: bool) -> Iterator[list[str]]:
+def _csv_rows(text: str, delimiter: str, quoted: bool, strict: bool) -> Iterator[list[str]]:
     file = io.StringIO(text, newline="")
     if not quoted:
         return csv.reader(file, delimiter=delimiter, quoting=csv.QUOTE_NONE)
-    # Typed by hand, a quoted cell has a space before it. Elsewhere a space may be the label's.
+    # In a file typed by hand, a space precedes a quoted cell. In other files, a leading space may
+    # belong to the label.
     typed = bool(re.search(rf'\.\w+{re.escape(delimiter)} +"', text[:100_000]))
     return csv.reader(file, delimiter=delimiter, strict=strict, skipinitialspace=typed)

@@ -1,4 +1,4 @@
-"""Tells the titles at the top of a list or table from its first samples."""
+"""Separates the title and header rows at the top of a list or a table from its samples."""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from raytrain_ocr.data.formats.locate import count_nearby
 from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source, is_label_column
 
-# A title, a `sep=` hint and empty rows may stand above the header.
+# A title, a `sep=` hint and empty rows may come before the header.
 TOP_ROWS = 20
 
 # What pandas and spreadsheets call columns that have no names: `0,1` and `Column1,Column2`.
@@ -14,7 +14,7 @@ _NUMBERED_COLUMNS = re.compile(r"0\t1|(\D+)[01]\t\1[12]")
 
 
 def count_titles(source: Source, rows: Sequence[tuple[str, str]]) -> int:
-    """Of these rows of a name and a label, how many come before the first that may be a sample."""
+    """Returns how many (name, label) rows come before the first one that may be a sample."""
     for index, row in enumerate(rows):
         if _has_image_suffix(row[0]):
             if index and _NUMBERED_COLUMNS.fullmatch("\t".join(rows[index - 1])):
@@ -25,12 +25,13 @@ def count_titles(source: Source, rows: Sequence[tuple[str, str]]) -> int:
     return next((index for index, row in enumerate(rows) if _may_be_sample(source, *row)), 0)
 
 
-def print_title(source: Source, line: int, cells: Sequence[str]) -> None:
+def log_title(source: Source, line: int, cells: Sequence[str]) -> None:
+    """Tells the user that a row is skipped, so that no row disappears silently."""
     shown = ", ".join(repr(cell[:60]) for cell in cells[:8] if cell.strip())
     if source.find_columns(cells):
-        source.tell(f"{source.place}, line {line}: taking {shown} for the header.")
+        source.log_once(f"{source.place}, line {line}: taking {shown} for the header.")
     else:
-        source.warn(f"{source.place}, line {line}: skipping {shown} as a title, not a sample.")
+        source.warn_once(f"{source.place}, line {line}: skipping {shown} as a title, not a sample.")
 
 
 def _may_be_sample(source: Source, name: str, label: str) -> bool:

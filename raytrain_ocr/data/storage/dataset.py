@@ -1,4 +1,4 @@
-"""Packs, opened as one table."""
+"""Opens one or more packs as a single table."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -11,11 +11,14 @@ from numpy.typing import NDArray
 from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.data.storage.shards import map_shards
 
-Rows = NDArray[np.int64]
+Rows = NDArray[np.int64]  # Indices into a dataset.
 
 
 class Dataset:
-    """It holds no Python object per sample."""
+    """The rows of several packs, with the columns of `shards.SCHEMA`.
+
+    The shards are memory-mapped, and there is no Python object per sample.
+    """
 
     def __init__(self, packs: Sequence[Pack]) -> None:
         self.packs = packs
@@ -29,24 +32,30 @@ class Dataset:
 
     @cached_property
     def readable(self) -> NDArray[np.bool_]:
+        """(len(self),): whether each row's image could be decoded."""
         return self.column("height") > 0
 
     def whole(self) -> "Split":
+        """Returns a split that has every row."""
         return Split(self, np.arange(len(self)))
 
     def weights(self) -> NDArray[np.float32]:
+        """Returns the sampling weight of each row, as (len(self),)."""
         return np.repeat(np.array([pack.weight for pack in self.packs], np.float32), self._sizes)
 
     def real(self) -> NDArray[np.bool_]:
+        """Returns (len(self),), False for the synthetic lines that were added to real data."""
         return np.repeat([not pack.is_synthetic for pack in self.packs], self._sizes)
 
     def column(self, name: str) -> NDArray[Any]:
+        """Returns a numeric column, as (len(self),)."""
         return np.asarray(self._columns[name].to_numpy())
 
     def value(self, name: str, row: int) -> Any:
         return self._columns[name][int(row)].as_py()
 
     def texts(self, name: str) -> pa.ChunkedArray:
+        """Returns a string column without converting it to Python objects."""
         return self._columns[name]
 
     def labels(self) -> Iterator[str]:
@@ -54,20 +63,23 @@ class Dataset:
             yield from chunk.to_pylist()
 
     def origin(self, row: int) -> str:
-        """Where a user finds this sample."""
+        """Returns the source, line and image name by which a user can find this sample."""
         source = self.packs[int(np.searchsorted(np.cumsum(self._sizes), row, "right"))].source
         line = self.value("line", row)
         return f"{source}{f', line {line}' if line else ''} ({self.value('name', row)})"
 
 
 class Split(NamedTuple):
+    """A subset of a dataset's rows, for training or for validation."""
+
     dataset: Dataset
     rows: Rows
 
-    def real_labels(self, most: int) -> list[str]:
-        """Where there are more, those of rows from all over the data."""
+    def real_labels(self, limit: int) -> list[str]:
+        """Returns up to `limit` labels of real samples, at even intervals through the data."""
         rows = self.rows[self.dataset.real()[self.rows]]
-        return [self.dataset.value("label", row) for row in rows[:: len(rows) // most + 1]]
+        return [self.dataset.value("label", row) for row in rows[:: len(rows) // limit + 1]]
 
-    def distinct_labels(self, most: int) -> list[str]:
-        return list(dict.fromkeys(self.real_labels(most)))
+    def distinct_labels(self, limit: int) -> list[str]:
+        """Returns `real_labels` without repeats."""
+        return list(dict.fromkeys(self.real_labels(limit)))

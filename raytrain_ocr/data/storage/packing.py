@@ -1,4 +1,8 @@
-"""Turns any source into shards, once."""
+"""Packs any source into shards, and caches the pack until the source changes.
+
+A cached pack's folder name is a hash of its source's state. That state includes the `repr` of
+`Source`, `Location` and `Sample`, so renaming one of them or its fields invalidates the caches.
+"""
 
 import hashlib
 import json
@@ -26,29 +30,37 @@ from raytrain_ocr.vocab import Vocabulary
 log = logging.getLogger(__name__)
 
 MAX_SYNTHETIC_VALIDATION = 1000
-# In a cached pack: the state of each source that it was made from.
+# This file of a cached pack maps each source that the pack was made from to that source's state.
 ORIGINS = "origins.json"
 
 
 @dataclass(frozen=True)
 class Pack:
-    source: str  # As the user knows it.
+    """A folder with the shards of one source."""
+
+    source: str  # The name that messages show.
     folder: Location
-    weight: float = 1.0
-    is_synthetic: bool = False  # Rendered to add to real data, and so never held out.
-    origins: tuple[tuple[str, str], ...] = ()  # As in its ORIGINS.
+    weight: float = 1.0  # How many times an epoch shows each sample.
+    is_synthetic: bool = False  # True for lines added to real data. They are never held out.
+    origins: tuple[tuple[str, str], ...] = ()  # The entries of its ORIGINS file.
 
 
 class SyntheticTextSpec(NamedTuple):
-    """What a synthetic source imitates."""
+    """The text that synthetic lines are made from."""
 
-    vocab: Vocabulary = Vocabulary(())  # Only for the way that it writes text.
+    vocab: Vocabulary = Vocabulary(())  # It gives the text direction and normalisation, not tokens.
     dictionary: list[str] | None = None
     texts: Sequence[str] = ()
     packs: Sequence[Pack] = ()  # The real data whose labels are among the texts.
 
 
 EMPTY_SPEC = SyntheticTextSpec()
+
+
+class _OpenSource(NamedTuple):
+    name: str
+    samples: Iterator[Sample]
+    state: Callable[[], str]  # Returns a string that changes whenever the source changes.
 
 
 def cached_pack(
@@ -58,42 +70,58 @@ def cached_pack(
     validation: bool = False,
     spec: SyntheticTextSpec = EMPTY_SPEC,
 ) -> Pack:
-    """Packs into `cache`, unless the source is there already and none of its files has changed."""
+    """Packs a source into `cache`, unless it is there already and none of its files has changed.
+
+    Args:
+        given: The source. If it is a pack already, it is used where it is.
+        data: The `data` section of the config.
+        cache: The folder that holds the cached packs.
+        validation: If True, `synthetic` renders fewer lines, from another seed.
+        spec: The text for `synthetic`. Other sources ignore it.
+
+    Returns:
+        The pack, with the source's weight.
+    """
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path), given.weight)
-    name, samples, state_now = _open(given, data, validation, spec)
-    folder = cache / _hashed(f"{shards.FORMAT_VERSION} {state_now()}")
-    origins = {_hashed(repr(Source.of(given, data))): folder.name}
+    name, samples, get_state = _open(given, data, validation, spec)
+    folder = cache / _hash(f"{shards.FORMAT_VERSION} {get_state()}")
+    origins = {_hash(repr(Source.of(given, data))): folder.name}
     if name == SYNTHETIC:
         origins = {source: state for pack in spec.packs for source, state in pack.origins}
-    if origins_of(folder) != origins:  # First, so that a pack that was cut off can go too.
+    # This file is written first, so that an interrupted pack can also be found and deleted.
+    if read_origins(folder) != origins:
         (folder / ORIGINS).write(json.dumps(origins).encode())
-    if not (folder / shards.MANIFEST).exists() or _had_passing_faults(folder):
+    if not (folder / shards.MANIFEST).exists() or _had_open_errors(folder):
         if name != SYNTHETIC:
             log.info(f"Checking and packing {name}.")
-        shards.write_shards(scan(samples, name, keep_images=True), folder, name)
+        shards.write_shards(scan(samples, keep_images=True), folder, name)
     return Pack(name, folder, given.weight, origins=tuple(origins.items()))
 
 
 def is_synthetic_pack(pack: Pack) -> bool:
-    """Whether it holds synthetic lines, such as those of `data synth`, going by a few of them."""
+    """Returns whether the pack holds rendered lines, judged by up to 50 of its images."""
     images = shards.map_shards(pack.folder)["image"]
     rows = range(0, len(images), len(images) // 50 + 1)
     return all(RENDERED in (images[row].as_py() or b"")[:100] for row in rows)
 
 
 def outdated_packs(cache: Location, current: Sequence[Pack]) -> list[Location]:
-    """Those made from an earlier state of the sources of `current`. No config leads to them."""
+    """Returns the packs of earlier states of the sources in `current`, which no config can use."""
     states = dict(origin for pack in current for origin in pack.origins)
     return [
         folder
         for folder in cache.folders()
-        if any(states.get(source, state) != state for source, state in origins_of(folder).items())
+        if any(states.get(source, state) != state for source, state in read_origins(folder).items())
     ]
 
 
 def delete_pack(folder: Location) -> None:
-    """In an order in which a killed command leaves neither a damaged pack nor an unknown one."""
+    """Deletes a pack's manifest first and its ORIGINS file last.
+
+    If the command is killed, what remains is not taken for a complete pack, and `outdated_packs`
+    still finds it.
+    """
     (folder / shards.MANIFEST).delete()
     for file in folder.children():
         if file.name != ORIGINS:
@@ -101,7 +129,7 @@ def delete_pack(folder: Location) -> None:
     folder.delete()
 
 
-def origins_of(folder: Location) -> dict[str, str]:
+def read_origins(folder: Location) -> dict[str, str]:
     return dict(json.loads((folder / ORIGINS).read())) if (folder / ORIGINS).exists() else {}
 
 
@@ -113,17 +141,21 @@ def pack_into(
     validation: bool = False,
     spec: SyntheticTextSpec = EMPTY_SPEC,
 ) -> Pack:
-    """Into a new folder, of which nothing is left if packing fails. Shards stay where they are."""
+    """Packs a source into a new folder, and leaves nothing behind if that fails.
+
+    A source that is a pack already is not copied. Without `keep_images`, the images are checked but
+    not stored. The other arguments are those of `cached_pack`.
+    """
     given = SourceConfig.model_validate(source)
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path))
     name, samples, _ = _open(given, data, validation, spec)
     with new_folder(folder, shards.FILES):
-        shards.write_shards(scan(samples, name, keep_images), folder, name)
+        shards.write_shards(scan(samples, keep_images), folder, name)
     return Pack(name, folder)
 
 
-def _hashed(text: str) -> str:
+def _hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
@@ -133,40 +165,45 @@ def _is_packed(given: SourceConfig) -> bool:
 
 def _open(
     given: SourceConfig, data: DataConfig, validation: bool, spec: SyntheticTextSpec
-) -> tuple[str, Iterator[Sample], Callable[[], str]]:
-    """A source's name, its samples, and a way to tell whether it has changed."""
+) -> _OpenSource:
+    """Opens a source lazily: no image is read or rendered until its samples are iterated."""
     if given.path != SYNTHETIC:
         source = open_source(given, data)
-        return str(source.place), read_samples(source), lambda: _state_of(source)
+        return _OpenSource(str(source.place), read_samples(source), lambda: _source_state(source))
     from raytrain_ocr.data.synth import fonts, render_lines  # matplotlib is slow to import.
 
     count = data.synthetic_samples
     count = min(count, MAX_SYNTHETIC_VALIDATION) if validation else count
     vocab, tokens, texts = spec.vocab, spec.dictionary, list(spec.texts)
-    # Not the system's fonts: installing one must not change the data of a run that is under way.
-    own = [file.name for p in data.synthetic_fonts if p != "system" for file in fonts.files_in(p)]
-    style = (data.synthetic_style, data.synthetic_fonts, own, vocab.direction, data.space)
+    # System fonts are left out, so that installing one does not change the data of a started run.
+    places = [place for place in data.synthetic_fonts if place != "system"]
+    font_files = [file.name for place in places for file in fonts.files_in(place)]
+    style = (data.synthetic_style, data.synthetic_fonts, font_files, vocab.direction, data.space)
     state = repr((data.synthetic_samples, validation, tokens, texts, style))
     if vocab.bidi and any(map(has_right_to_left, [*texts, *(tokens or ())])):
         state += " bidi"
     lines = render_lines(count, int(validation), data, tokens, texts, vocab)
-    return SYNTHETIC, lines, lambda: state
+    return _OpenSource(SYNTHETIC, lines, lambda: state)
 
 
-def _had_passing_faults(folder: Location) -> bool:
-    """Mending a permission or a mount changes no file's size or time."""
+def _had_open_errors(folder: Location) -> bool:
+    """Returns whether any image could not be opened when the pack was made.
+
+    Such a pack is made again, because fixing a permission or a mount changes no file's size or
+    time.
+    """
     return bool(pc.any(pc.starts_with(shards.map_shards(folder)["fault"], CANNOT_OPEN)).as_py())
 
 
-def _state_of(source: Source) -> str:
-    """Changes with any label, and with any file's size or time, without reading an image."""
+def _source_state(source: Source) -> str:
+    """Returns a hash of the labels and of each file's size and time. It reads no image."""
     digest = hashlib.sha256(repr(source).encode())
     files = container_files(source)
     samples = (Sample("", "", image=file) for file in files) if files else read_samples(source)
-    with ThreadPoolExecutor(32) as threads:  # On network storage, each answer is a round trip.
-        while some := list(islice(samples, 2048)):
-            shares = [some[start : start + 64] for start in range(0, len(some), 64)]
-            for states in threads.map(lambda share: list(map(_file_state, share)), shares):
+    with ThreadPoolExecutor(32) as threads:  # On network storage, each call is a round trip.
+        while chunk := list(islice(samples, 2048)):
+            groups = [chunk[start : start + 64] for start in range(0, len(chunk), 64)]
+            for states in threads.map(lambda group: list(map(_file_state, group)), groups):
                 digest.update(ascii(states).encode())
     return digest.hexdigest()
 
@@ -176,5 +213,5 @@ def _file_state(sample: Sample) -> object:
     try:
         info = sample.image.info()
     except OSError:
-        return sample  # Packing says what is wrong with it.
+        return sample  # The scan will report the error.
     return sample.image.uri, sample.label, sample.line, info.size, info.mtime_ns

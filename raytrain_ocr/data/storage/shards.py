@@ -1,4 +1,4 @@
-"""Packed data: a folder of Arrow files that workers map into memory instead of loading."""
+"""The stored format of a pack: Arrow files, which workers memory-map, and a manifest."""
 
 import hashlib
 import json
@@ -21,27 +21,27 @@ SCHEMA = pa.schema(
         "name": pa.string(),
         "line": pa.int64(),
         "label": pa.string(),
-        "image": pa.large_binary(),  # The file's own bytes.
-        "height": pa.int32(),
+        "image": pa.large_binary(),  # The bytes of the image file, still encoded.
+        "height": pa.int32(),  # 0 if the image is unreadable.
         "width": pa.int32(),
-        "fingerprint": pa.uint64(),  # Of the pixels, to find an image in both splits.
+        "fingerprint": pa.uint64(),  # A hash of the pixels, which finds duplicate images.
         "fault": pa.string(),  # Why the image is unreadable, if it is.
     }
 )
 
 
 def write_shards(batches: Iterable[pa.RecordBatch], folder: Location, source: str) -> None:
-    """The manifest comes last: a folder without one is no pack."""
+    """Writes a pack. The manifest is written last, so a folder without one is unfinished."""
     names: list[str] = []
     labels, pixels = hashlib.sha256(), hashlib.sha256()
-    for table in _tables(batches):
+    for table in _group_into_shards(batches):
         labels.update("".join(f"{label}\n" for label in table["label"].to_pylist()).encode())
         pixels.update(table["fingerprint"].to_numpy().tobytes())
         buffer = pa.BufferOutputStream()
         with pa.ipc.new_file(buffer, SCHEMA) as writer:
             writer.write_table(table)
         data = buffer.getvalue()
-        # Named by content, so that a node's cached copy can never be stale.
+        # The name holds a hash of the content, so a node's cached copy can never be stale.
         names.append(f"{len(names):05d}-{hashlib.sha256(data).hexdigest()[:16]}.arrow")
         (folder / names[-1]).write(data)
     if not names:
@@ -58,20 +58,21 @@ def read_manifest(folder: Location) -> dict[str, Any]:
 
 
 def map_shards(folder: Location) -> pa.Table:
+    """Returns all shards of a pack as one memory-mapped table. Remote ones are downloaded first."""
     try:
         files = [(folder / name).fetch() for name in read_manifest(folder)["shards"]]
         return pa.concat_tables(pa.ipc.open_file(pa.memory_map(str(f))).read_all() for f in files)
     except (FileNotFoundError, ValueError, KeyError) as error:
-        raise InputError(f"{folder} is damaged ({error}). Delete it, and pack it anew.") from None
+        raise InputError(f"{folder} is damaged ({error}). Delete it, and pack it again.") from None
 
 
-def _tables(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
-    waiting, size = [], 0
+def _group_into_shards(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    pending, size = [], 0
     for batch in batches:
-        waiting.append(batch)
+        pending.append(batch)
         size += batch.nbytes
         if size >= SHARD_BYTES:
-            yield pa.Table.from_batches(waiting).combine_chunks()
-            waiting, size = [], 0
-    if waiting:
-        yield pa.Table.from_batches(waiting).combine_chunks()
+            yield pa.Table.from_batches(pending).combine_chunks()
+            pending, size = [], 0
+    if pending:
+        yield pa.Table.from_batches(pending).combine_chunks()

@@ -1,4 +1,4 @@
-"""Finds fonts, and knows which characters each really has."""
+"""Finds fonts, and checks which characters each of them can draw."""
 
 import random
 import re
@@ -18,7 +18,8 @@ from raytrain_ocr.errors import InputError
 BUNDLED = Path(matplotlib.get_data_path()) / "fonts" / "ttf"
 _TEXT_FONTS = re.compile(r"(DejaVu(Sans|SansMono|Serif)(-\w+)?|STIXGeneral\w*)\.ttf")
 _SUFFIXES = (".ttf", ".otf", ".ttc")
-# A symbol font puts `alpha` or `a60` where `a` belongs. Many honest ones only number their glyphs.
+# The names that a text font may give its glyph for `a`. Many such fonts only number their glyphs.
+# A symbol font has a name such as `alpha` or `a60` there.
 _NAMES_OF_A = re.compile(r"a(\..*)?|(uni|cid|gid|glyph|g|Identity)[.-]?[0-9a-fA-F]+|\.notdef|")
 
 
@@ -30,11 +31,12 @@ class Font:
     characters: frozenset[str]
 
     def at(self, size: int, shaped: bool = False) -> ImageFont.FreeTypeFont:
-        return _sized(self.file, size, shaped)
+        """Returns the font at `size` pixels. `shaped` turns on complex text layout."""
+        return _load_at_size(self.file, size, shaped)
 
 
 def find(places: Sequence[str]) -> list[Font]:
-    """Each place is `bundled`, `system`, a font file or a folder."""
+    """Returns the text fonts in `places`. Each is `bundled`, `system`, a font file or a folder."""
     fonts: dict[str, Font] = {}
     for place in places:
         found = [font for file in files_in(place) if (font := load(file))]
@@ -59,7 +61,7 @@ def files_in(place: str) -> list[Path]:
 
 @cache
 def load(file: Path) -> Font | None:
-    """None for a damaged font, a bitmap font or one of symbols."""
+    """Loads a font. Returns None for a damaged font, a bitmap font or a symbol font."""
     try:
         face = FT2Font(str(file))
         codes = face.get_charmap()
@@ -72,26 +74,27 @@ def load(file: Path) -> Font | None:
     return Font(file, face.family_name, slanted, frozenset(map(chr, codes)))
 
 
-def able_to_draw(text: str, fonts: Sequence[Font]) -> list[Font]:
+def fonts_for_text(text: str, fonts: Sequence[Font]) -> list[Font]:
+    """Returns the fonts that can draw every character of `text`."""
     wanted = set(text)
     return [f for f in fonts if wanted <= f.characters and all(_has_ink(f, c) for c in wanted)]
 
 
 def choose(fonts: Sequence[Font], rng: random.Random) -> Font:
-    """Each family is as likely as the next, and little print is in italics."""
+    """Picks a font. Families are equally likely, and italics are rare, as they are in print."""
     members = Counter(font.family for font in fonts)
     return rng.choices(fonts, [(0.1 if f.slanted else 1) / members[f.family] for f in fonts])[0]
 
 
 @lru_cache(maxsize=2**18)
 def _has_ink(font: Font, character: str) -> bool:
-    """Fonts cut down from larger ones often list characters whose glyphs are empty."""
+    """Returns False for an empty glyph, which subsets of larger fonts often still list."""
     invisible = unicodedata.category(character) in ("Zs", "Cf")
     return invisible or font.at(24).getmask(character).getbbox() is not None
 
 
 @lru_cache(maxsize=512)
-def _sized(file: Path, size: int, shaped: bool) -> ImageFont.FreeTypeFont:
+def _load_at_size(file: Path, size: int, shaped: bool) -> ImageFont.FreeTypeFont:
     # The basic layout forms no ligatures, and is the same on every machine.
     layout = ImageFont.Layout.RAQM if shaped else ImageFont.Layout.BASIC
     return ImageFont.truetype(file, size, layout_engine=layout)

@@ -1,4 +1,4 @@
-"""Clean black print on white, which a model learns in a minute."""
+"""The `plain` style: clean dark print on a light background, which a model learns in a minute."""
 
 import random
 
@@ -10,10 +10,11 @@ from raytrain_ocr.unicode_text import Direction
 
 
 def draw(text: str, font: Font, direction: Direction, rng: random.Random) -> Image.Image:
+    """Returns a grey image of the text, with a random size and random margins."""
     shaping = direction if is_shaped(text, direction) else None
     face = font.at(rng.randint(20, 30), shaped=bool(shaping))
     left, top, right, bottom = face.getbbox(text, direction=shaping)
-    # Detectors crop to the ink or to the line's height; the model should know both.
+    # Text detectors crop either tightly or to the line's height, so the model should see both.
     if rng.random() < 0.5:
         _, line_top, _, line_bottom = face.getbbox("Ay")
         top, bottom = min(top, line_top), max(bottom, line_bottom)

@@ -1,4 +1,4 @@
-"""What synthetic lines say."""
+"""Generates the text of synthetic lines."""
 
 import random
 import re
@@ -7,38 +7,43 @@ from collections.abc import Sequence
 from functools import cache
 from pydoc_data.topics import topics
 
-LONGEST_LINE = 48
+MAX_LINE_LENGTH = 48
 
 
-class Writer:
-    """Varies `texts`, so that a model learns their kind of line and not the lines by heart."""
+class TextGenerator:
+    """Varies `texts`, so that a model learns their kind of line without memorising them.
+
+    With `space`, the spaces of the texts are kept even if the dictionary has no space.
+    """
 
     def __init__(self, dictionary: Sequence[str] | None, texts: Sequence[str], space: bool) -> None:
-        """`space` says whether the texts' spaces are kept, though a dictionary lacks one."""
         self._spaces = " " in (dictionary or ()) or (space and any(" " in text for text in texts))
         self.alphabet = [t for t in dictionary or sorted(set("".join(texts))) if t.strip()]
         known = {*self.alphabet, " "}
-        self._texts = [line for text in texts if (line := _within(text, known, self._spaces))]
+        self._texts = [
+            line for text in texts if (line := _keep_known_words(text, known, self._spaces))
+        ]
         self._words = sorted({word for text in self._texts for word in text.split()})
         self._digits = [token for token in self.alphabet if token in string.digits]
-        # Labels all in one case usually stand for print in any.
+        # If all labels are in one case, the images usually show text in any case.
         joined = "".join(self.alphabet)
         self._fold = str.upper if joined.isupper() else str.lower if joined.islower() else str
         cased = (case(word) for word in _english_words() for case in (str, str.title, str.upper))
         self._english = [word for word in cased if known.issuperset(word)]
 
     def line(self, rng: random.Random) -> tuple[str, str]:
-        """A label, and the text that its image shows."""
+        """Returns a label and the text that its image shows. They differ at most in letter case."""
         if self._texts:
-            label = self._varied(rng)
-            return label, self._in_any_case(label, rng)
+            label = self._vary_text(rng)
+            return label, self._random_case(label, rng)
         label = self._random_words(rng) if self.alphabet else _english_line(rng)
         return label, label
 
-    def _varied(self, rng: random.Random) -> str:
+    def _vary_text(self, rng: random.Random) -> str:
+        """Returns part of a random text, with some of its words and digits replaced."""
         text = rng.choice(self._texts)
-        start = rng.randrange(max(len(text) - LONGEST_LINE, 0) + 1)
-        words = text[start : start + LONGEST_LINE].split()
+        start = rng.randrange(max(len(text) - MAX_LINE_LENGTH, 0) + 1)
+        words = text[start : start + MAX_LINE_LENGTH].split()
         change = rng.choice([0, 0.3, 0.7])
         words = [self._word(rng) if rng.random() < change else word for word in words]
         line = " ".join(words or [self._word(rng)])
@@ -47,7 +52,7 @@ class Writer:
     def _word(self, rng: random.Random) -> str:
         kind = rng.random()
         if kind < 0.35:
-            return rng.choice(self._words)[:LONGEST_LINE]
+            return rng.choice(self._words)[:MAX_LINE_LENGTH]
         if kind < 0.7 and self._english:
             return rng.choice(self._english)
         return self._random_word(rng)
@@ -62,12 +67,12 @@ class Writer:
         count = rng.randint(1, 2) if self._spaces else 1
         return " ".join(self._random_word(rng) for _ in range(count))
 
-    def _in_any_case(self, label: str, rng: random.Random) -> str:
+    def _random_case(self, label: str, rng: random.Random) -> str:
         shown = rng.choice([label] * 3 + [label.title()] * 2 + [label.swapcase()])
         return shown if self._fold(shown) == label else label
 
 
-def _within(text: str, known: set[str], spaces: bool) -> str:
+def _keep_known_words(text: str, known: set[str], spaces: bool) -> str:
     return (" " * spaces).join(word for word in text.split() if known.issuperset(word))
 
 
@@ -87,5 +92,5 @@ def _english_line(rng: random.Random) -> str:
 
 @cache
 def _english_words() -> list[str]:
-    # Python's own help texts are the one body of English that every installation has.
+    # Python's own help texts are the only English text that every installation has.
     return sorted(set(re.findall(r"\b[a-z]{2,9}\b", " ".join(topics.values()))))

@@ -1,4 +1,4 @@
-"""Sets a line of text as ink, from 0 to 1, in one of many cuts of a font."""
+"""Draws a line of text as ink coverage from 0 to 1, with random spacing."""
 
 import random
 import unicodedata
@@ -12,17 +12,18 @@ from raytrain_ocr.data.synth.fonts import Font
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.unicode_text import Direction
 
-Ink = NDArray[np.float32]
+Ink = NDArray[np.float32]  # (height, width), from 0 for paper to 1 for full ink
 
-EM = 32  # The font's size in pixels, and the room left on either side.
+EM = 32  # The font's size in pixels, and the margin on either side.
 HEIGHT, BASELINE = 2 * EM, 42
 
 
 def typeset(text: str, font: Font, direction: Direction, rng: random.Random) -> Ink:
+    """Returns the text as ink of shape (HEIGHT, width), with its baseline at row BASELINE."""
     if is_shaped(text, direction):
-        return _drawn(text, font, direction)[0]
+        return _draw_text(text, font, direction)[0]
     glyphs = [_glyph(character, font) for character in text]
-    # As a till prints: any font, with each character in the middle of a cell of one width.
+    # Some lines are monospaced like a receipt, with each character centred in a fixed-width cell.
     cell = EM * rng.uniform(0.55, 0.7) if rng.random() < 0.3 else 0
     tracking = EM * rng.choice([0, 0, rng.uniform(-0.03, 0.1)])
     space = rng.choice([1, 1, rng.uniform(1, 2.2)])
@@ -31,15 +32,16 @@ def typeset(text: str, font: Font, direction: Direction, rng: random.Random) -> 
         for character, (_, advance) in zip(text, glyphs, strict=True)
     ]
     line, x = np.zeros((HEIGHT, int(sum(advances)) + 4 * EM), np.float32), float(EM)
-    for (ink, own), advance in zip(glyphs, advances, strict=True):
-        left = max(round(x + (advance - own) / 2), 0)
-        under = line[:, left : left + ink.shape[1]]
-        np.maximum(under, ink[:, : under.shape[1]], out=under)
+    for (ink, glyph_width), advance in zip(glyphs, advances, strict=True):
+        left = max(round(x + (advance - glyph_width) / 2), 0)
+        region = line[:, left : left + ink.shape[1]]
+        np.maximum(region, ink[:, : region.shape[1]], out=region)
         x += advance
     return line
 
 
 def is_shaped(text: str, direction: Direction) -> bool:
+    """Returns whether the text needs shaping. Raises InputError if Pillow cannot provide it."""
     shaped = direction == "rtl" or _needs_shaping(text)
     if shaped and not features.check("raqm"):
         raise InputError(
@@ -50,7 +52,10 @@ def is_shaped(text: str, direction: Direction) -> bool:
 
 
 def _needs_shaping(text: str) -> bool:
-    """Marks, joined letters and right-to-left scripts cannot be set one glyph after another."""
+    """Returns True for marks, joined letters and right-to-left scripts.
+
+    They cannot be drawn one glyph after another.
+    """
     return not text.isascii() and any(
         unicodedata.category(c)[0] == "M" or unicodedata.bidirectional(c) in ("R", "AL")
         for c in text
@@ -59,11 +64,11 @@ def _needs_shaping(text: str) -> bool:
 
 @lru_cache(maxsize=2**13)
 def _glyph(character: str, font: Font) -> tuple[Ink, float]:
-    return _drawn(character, font, None)
+    return _draw_text(character, font, None)
 
 
-def _drawn(text: str, font: Font, direction: Direction | None) -> tuple[Ink, float]:
-    """Shaped, if it is given a direction."""
+def _draw_text(text: str, font: Font, direction: Direction | None) -> tuple[Ink, float]:
+    """Returns the text's ink and its advance width. The text is shaped if `direction` is given."""
     face = font.at(EM, shaped=direction is not None)
     advance = face.getlength(text, direction=direction)
     image = Image.new("L", (int(advance) + EM, HEIGHT))
