@@ -24,7 +24,7 @@ from raytrain_ocr.orchestration.driver import packs_folder
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import peak_memory_bytes, prepare_process
 from raytrain_ocr.training.plan import Plan, make_plan
-from raytrain_ocr.training.setup import set_up
+from raytrain_ocr.training.trainer import Trainer
 
 ON_GPU = DEVICE.type == "cuda"
 SECONDS = 3 if ON_GPU else 10
@@ -86,11 +86,11 @@ def bare_step(config: Config) -> tuple[Callable[[Batch], object], Callable[[int]
     compiles = ON_GPU if config.train.compile == "auto" else config.train.compile  # As a long run.
     config = with_values(config, {"data.augment": "none", "train.compile": compiles})
     prepare_process(DEVICE)
-    setup, steps = set_up(config, _plan(config), None, DistributedContext(DEVICE)), count(1)
+    setup, steps = Trainer(_plan(config), DistributedContext(DEVICE)), count(1)
 
     def update(batch: Batch) -> None:
         setup.update(batch, next(steps), 1e-4)
-        for note in setup.take_notes():  # Of a fast path that has given way.
+        for note in setup.take_notes():  # Of a fast path that has fallen back.
             print(note, file=sys.stderr)
 
     return update, setup.loader.batch

@@ -15,9 +15,8 @@ from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.location import Location
 from raytrain_ocr.models import build_decoder
 from raytrain_ocr.training.distributed import DistributedContext
-from raytrain_ocr.training.loop import fit
 from raytrain_ocr.training.plan import make_plan
-from raytrain_ocr.training.setup import set_up
+from raytrain_ocr.training.trainer import Trainer, fit
 
 CPU = torch.device("cpu")
 
@@ -105,7 +104,7 @@ def fitting(config, **options):
 
 
 def set_up_here(config):
-    return set_up(config, make_plan(config, packed(config)), None, DistributedContext.current(CPU))
+    return Trainer(make_plan(config, packed(config)), DistributedContext.current(CPU))
 
 
 def weights_at(config, step):

@@ -1,14 +1,16 @@
 """When the fast paths are turned on, and where the time is said to go."""
 
+import pickle
+
 import pytest
 import torch
 from support import fitting, packed, set_up_here, small_config
 
 from raytrain_ocr import timing
 from raytrain_ocr.config import with_values
-from raytrain_ocr.training import material, saver, setup, step, validation
+from raytrain_ocr.training import prepared_data, saver, step, trainer, validation
 from raytrain_ocr.training.acceleration import compiling
-from raytrain_ocr.training.plan import make_plan
+from raytrain_ocr.training.plan import WorkerCache, make_plan
 
 
 @pytest.fixture
@@ -16,7 +18,6 @@ def compiled_at(tmp_path, lines, monkeypatch):
     """The step after which a run says that it is compiled, on a device where that gains."""
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setitem(compiling.GAINS, "cpu", 0.25)
-    monkeypatch.setattr(compiling, "_proven", set())
     monkeypatch.setattr(compiling.Repeated, "compile", lambda module: None)
 
     def run(name, options=None, **changes):
@@ -89,25 +90,24 @@ def test_a_breakdown_adds_up_to_the_wall_time(monkeypatch, reported, expected):
 
 def test_a_worker_does_not_examine_the_data_again(tmp_path, lines, monkeypatch):
     config = small_config(tmp_path, lines)
-    examination = make_plan(config, packed(config)).material.examination
-    monkeypatch.setattr(material, "_latest", {})  # As in another process.
-    monkeypatch.setattr(material, "audit", lambda *_: pytest.fail("audited"))
-    *_, last = fitting(config, examination=examination)
+    sent = pickle.dumps(WorkerCache(make_plan(config, packed(config)).data))  # As to a worker.
+    monkeypatch.setattr(prepared_data, "audit", lambda *_: pytest.fail("audited"))
+    *_, last = fitting(config, cache=pickle.loads(sent))
     assert last.status == "finished"
     wider = with_values(config, {"name": "wider", "model.image.widen": 2})
     with pytest.raises(pytest.fail.Exception, match="audited"):
-        next(fitting(wider, examination=examination))
+        next(fitting(wider, cache=pickle.loads(sent)))
 
 
 def one_of_two_unlike_ranks(rank, config, store):
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
-    setup.resolve_precision = lambda *_: ["bf16", "fp16"][rank]
+    trainer.resolve_precision = lambda *_: ["bf16", "fp16"][rank]
     made = set_up_here(config)
     for number in range(3):
         made.update(made.loader.batch(number), number, 0.01)
     assert made.settings["precision"] == "fp16"
-    weights = made.step.group.gather([p.detach() for p in made.step.model.parameters()])
+    weights = made.dist.all_gather([p.detach() for p in made.step.model.parameters()])
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 

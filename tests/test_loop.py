@@ -28,7 +28,8 @@ from support import (
 from raytrain_ocr import InputError, Reader, RunError, checkpoint
 from raytrain_ocr.config import OptimConfig, with_values
 from raytrain_ocr.data.loading.loader import Loader
-from raytrain_ocr.training import loop, validation
+from raytrain_ocr.models import build_decoder
+from raytrain_ocr.training import trainer, validation
 from raytrain_ocr.training.acceleration import compiling, memory
 from raytrain_ocr.training.health import Health
 from raytrain_ocr.training.muon import Muon
@@ -139,7 +140,7 @@ def test_a_step_with_nan_leaves_no_trace(tmp_path, lines, name):
 def test_half_precision_follows_fp32(tmp_path, lines, model, precision):
     def results(precision):
         setup = set_up_here(small_config(tmp_path, lines, model, train__precision=precision))
-        return torch.stack([setup.step(setup.loader.batch(n), n, 1e-3) for n in range(3)])
+        return torch.tensor([setup.step(setup.loader.batch(n), n, 1e-3) for n in range(3)])
 
     half, full = results(precision), results("fp32")
     torch.testing.assert_close(half, full, rtol=0.05, atol=0)
@@ -171,7 +172,7 @@ def test_divergence_stops_the_run_within_a_window(tmp_path, lines, model, optim,
 
 
 def test_late_divergence_keeps_the_last_good_checkpoint(tmp_path, lines, monkeypatch):
-    monkeypatch.setattr(loop, "learning_rate", lambda _, step, __: 1e-3 if step < 8 else 1e30)
+    monkeypatch.setattr(trainer, "learning_rate", lambda _, step, __: 1e-3 if step < 8 else 1e30)
     config = small_config(tmp_path, lines, train__steps=40, train__validate_every=8)
     *_, last = fitting(config)
     assert (last.status, last.step, checkpoint.saved_steps(folder_of(config))) == (
@@ -186,8 +187,8 @@ def test_a_spike_is_not_divergence_but_a_collapsed_loss_scale_is():
     health = Health(scales_loss=True)
     for loss in (1, 1, 1e9, math.nan, 1e9, 1, 1, 1):
         health.record(loss, uniform_loss=2, skipped=math.isnan(loss))
-    assert health.verdict(loss_scale=1, final=True) is None
-    assert "collapsed" in health.verdict(loss_scale=2**-11, final=False)
+    assert health.divergence(loss_scale=1, final=True) is None
+    assert "collapsed" in health.divergence(loss_scale=2**-11, final=False)
 
 
 def test_a_decoder_that_ignores_the_image_is_reported(tmp_path, lines):
@@ -371,7 +372,7 @@ def test_fine_tuning_maps_the_head_by_character(tmp_path, lines, model):
     assert "1 tokens are new to it: 'é'" in "\n".join(plan.notes)
     images = sorted((lines.parent / "images").iterdir())
     before = [prediction.text for prediction in reader.read(images)]
-    reader.model = plan.model.eval()
+    reader.model, reader.decoder = plan.model.eval(), build_decoder(plan.model, reader.language)
     reader.model.get_parameter(
         "classifier.bias" if model is SMALL_SVTR else "decoder.classifier.bias"
     ).data[2] = -1e4

@@ -84,7 +84,7 @@ def without_ray(monkeypatch):
     from raytrain_ocr.orchestration.cluster import connection
 
     monkeypatch.setattr(connection.Connection, "start", lambda *_: None)
-    monkeypatch.setattr(module, "on_cluster", contextmanager(lambda *_: iter([None])))
+    monkeypatch.setattr(module, "use_cluster", contextmanager(lambda *_: iter([None])))
     monkeypatch.setattr(module, "fit_on_workers", lambda job, *_: fitting(job.config))
 
 

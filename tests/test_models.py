@@ -208,21 +208,20 @@ def test_muon_updates_weights_of_one_shape_as_it_would_each_alone():
 
 
 def test_a_second_model_of_one_config_is_neither_proven_nor_compiled_again(monkeypatch):
-    graphs, proofs, prove = [], [], compiling._fault
+    graphs, proofs, prove, checked = [], [], compiling._check, set()
 
     def backend(graph, _):
         graphs.append(graph)
         return graph.forward
 
     monkeypatch.setattr(Repeated, "compile", partialmethod(Repeated.compile, backend=backend))
-    monkeypatch.setattr(compiling, "_fault", lambda *given: proofs.append(1) or prove(*given))
-    monkeypatch.setattr(compiling, "_proven", set())
+    monkeypatch.setattr(compiling, "_check", lambda *given: proofs.append(1) or prove(*given))
     shape = {"dims": [8, 8, 8], "depths": [1, 1, 1], "heads": [1, 1, 1], "mixers": ["local"] * 3}
     config = {"name": "svtr-tiny", **shape, "image": {"sizes": [[16, 160]], "channels": 1}}
     sample = MicroBatch(random_images(2, (16, 160)), Labels.of([[1], [2]], [True] * 2), None)
     for _ in range(2):
         model = build(config)
-        assert compiling.compile_blocks(model, sample, "fp32") is None
+        assert compiling.compile_blocks(model, sample, "fp32", checked) is None
         model(sample.images, sample.labels).total.backward()
         assert (len(graphs), len(proofs)) == (3, 1)  # A whole graph for each block.
 

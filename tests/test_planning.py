@@ -9,8 +9,8 @@ import pytest
 from raytrain_ocr import InputError, load_config
 from raytrain_ocr.config.schema import ClusterConfig
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.cluster.preflight import _fault
-from raytrain_ocr.orchestration.cluster.resources import Layout, is_small, lay_out
+from raytrain_ocr.orchestration.cluster.preflight import _problem
+from raytrain_ocr.orchestration.cluster.resources import Allocation, allocate, can_share_gpu
 from raytrain_ocr.orchestration.identity import Resumption, claim
 from raytrain_ocr.orchestration.lease import RunInUse
 from raytrain_ocr.orchestration.lock import locked
@@ -24,50 +24,56 @@ GPUS = [{"CPU": 4}, {"CPU": 24, "GPU": 4}, {"CPU": 24, "GPU": 4}]
 @pytest.mark.parametrize(
     ("cluster", "nodes", "trials", "expected"),
     [
-        ({}, LAPTOP, None, Layout(1, 8, 0)),
-        ({"workers": 3}, LAPTOP, None, Layout(3, 2, 0)),
-        ({}, LAPTOP, 4, Layout(1, 2, 0, concurrency=4)),
-        ({"workers": 2}, [{"CPU": 2}], 16, Layout(2, 1, 0, concurrency=1)),
-        ({}, [{"CPU": 8, "memory": 7e9}], 16, Layout(1, 4, 0, concurrency=2)),
-        ({}, GPUS, None, Layout(8, 6, 1)),
-        ({"workers": 2}, GPUS, 16, Layout(2, 6, 1, concurrency=4)),
-        ({"gpus_per_worker": 0.4}, GPUS, 99, Layout(1, 3, 0.4, concurrency=16)),
-        ({"workers": 4, "device": "gpu", "autoscale": True}, LAPTOP, None, Layout(4, 0, 1)),
+        ({}, LAPTOP, None, Allocation(1, 8, 0)),
+        ({"workers": 3}, LAPTOP, None, Allocation(3, 2, 0)),
+        ({}, LAPTOP, 4, Allocation(1, 2, 0, concurrency=4)),
+        ({"workers": 2}, [{"CPU": 2}], 16, Allocation(2, 1, 0, concurrency=1)),
+        ({}, [{"CPU": 8, "memory": 7e9}], 16, Allocation(1, 4, 0, concurrency=2)),
+        ({}, GPUS, None, Allocation(8, 6, 1)),
+        ({"workers": 2}, GPUS, 16, Allocation(2, 6, 1, concurrency=4)),
+        ({"gpus_per_worker": 0.4}, GPUS, 99, Allocation(1, 3, 0.4, concurrency=16)),
+        ({"workers": 4, "device": "gpu", "autoscale": True}, LAPTOP, None, Allocation(4, 0, 1)),
     ],
 )
 def test_the_cluster_is_shared_out(cluster, nodes, trials, expected):
-    assert lay_out(ClusterConfig(**cluster), nodes, trials) == expected
+    assert allocate(ClusterConfig(**cluster), nodes, trials) == expected
 
 
 @pytest.mark.parametrize(
     ("cluster", "nodes", "trials", "concurrency", "expected"),
     [
-        ({}, [{"CPU": 16, "GPU": 1}], 16, "auto", Layout(1, 4, 0.25, concurrency=4)),
-        ({}, [{"CPU": 16, "GPU": 1}], 3, "auto", Layout(1, 5, 0.33, concurrency=3)),
-        ({}, [{"CPU": 16, "GPU": 1}], 16, 1, Layout(1, 8, 1)),
-        ({}, [{"CPU": 2, "GPU": 1}], 16, "auto", Layout(1, 1, 0.5, concurrency=2)),
-        ({}, [{"CPU": 8, "GPU": 1, "memory": 7e9}], 16, "auto", Layout(1, 4, 0.5, concurrency=2)),
-        ({}, GPUS, 8, "auto", Layout(1, 6, 1, concurrency=8)),
-        ({}, GPUS, None, "auto", Layout(8, 6, 1)),
-        ({"workers": 2}, GPUS, 16, "auto", Layout(2, 6, 1, concurrency=4)),
+        ({}, [{"CPU": 16, "GPU": 1}], 16, "auto", Allocation(1, 4, 0.25, concurrency=4)),
+        ({}, [{"CPU": 16, "GPU": 1}], 3, "auto", Allocation(1, 5, 0.33, concurrency=3)),
+        ({}, [{"CPU": 16, "GPU": 1}], 16, 1, Allocation(1, 8, 1)),
+        ({}, [{"CPU": 2, "GPU": 1}], 16, "auto", Allocation(1, 1, 0.5, concurrency=2)),
+        (
+            {},
+            [{"CPU": 8, "GPU": 1, "memory": 7e9}],
+            16,
+            "auto",
+            Allocation(1, 4, 0.5, concurrency=2),
+        ),
+        ({}, GPUS, 8, "auto", Allocation(1, 6, 1, concurrency=8)),
+        ({}, GPUS, None, "auto", Allocation(8, 6, 1)),
+        ({"workers": 2}, GPUS, 16, "auto", Allocation(2, 6, 1, concurrency=4)),
     ],
 )
 def test_small_trials_share_a_card(cluster, nodes, trials, concurrency, expected):
     config = ClusterConfig(gpus_per_worker="auto", **cluster)
-    assert lay_out(config, nodes, trials, concurrency, small=True) == expected
-    assert lay_out(config, nodes, trials, concurrency).gpus == 1
+    assert allocate(config, nodes, trials, concurrency, small=True) == expected
+    assert allocate(config, nodes, trials, concurrency).gpus == 1
 
 
 def test_a_trial_is_small_only_if_its_size_is_known():
-    assert is_small(load_config(), 5_000_000)
-    assert not is_small(load_config(), 20_000_000)
+    assert can_share_gpu(load_config(), 5_000_000)
+    assert not can_share_gpu(load_config(), 20_000_000)
     for change in ("train.micro_batch_size=256", "tune.space.model.name={choice: [svtr-large]}"):
-        assert not is_small(load_config({}, [change]), 5_000_000)
+        assert not can_share_gpu(load_config({}, [change]), 5_000_000)
 
 
 def test_a_gpu_that_is_not_there_is_refused_with_the_numbers():
     with pytest.raises(InputError, match="has 8 CPUs and 0 GPUs"):
-        lay_out(ClusterConfig(device="gpu"), LAPTOP)
+        allocate(ClusterConfig(device="gpu"), LAPTOP)
 
 
 def space(trials=16, **dimensions):
@@ -161,10 +167,10 @@ def test_two_processes_cannot_write_one_run_and_a_killed_one_leaves_no_lock(tmp_
 
 def test_a_node_names_what_it_lacks(tmp_path):
     probe, code = Location.of(tmp_path / "probe"), code_version()
-    assert "does not see what the driver wrote" in _fault(False, probe, [], code)
+    assert "does not see what the driver wrote" in _problem(False, probe, [], code)
     (probe / "driver").write(b"")
-    assert "does not see /no/data" in _fault(
+    assert "does not see /no/data" in _problem(
         False, probe, [Location.of("/no/data/shards.json")], code
     )
-    assert "the driver runs" in _fault(False, probe, [], code | {"torch": "1.0"})
-    assert _fault(False, probe, [], code) is None
+    assert "the driver runs" in _problem(False, probe, [], code | {"torch": "1.0"})
+    assert _problem(False, probe, [], code) is None

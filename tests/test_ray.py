@@ -25,7 +25,7 @@ from raytrain_ocr import InputError, Reader, load_config, train, tune
 from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
 from raytrain_ocr.config import with_values
 from raytrain_ocr.orchestration.cluster import workers
-from raytrain_ocr.orchestration.cluster.resources import Layout
+from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
 from raytrain_ocr.orchestration.search import controller as search
 
@@ -75,25 +75,25 @@ def test_workers_and_accumulation_change_nothing(tmp_path, lines):
     class Cases(Job):
         def fit_here(self, device, should_stop):
             from raytrain_ocr.training import distributed as group
-            from raytrain_ocr.training import loop, plan, setup
+            from raytrain_ocr.training import plan, trainer
             from raytrain_ocr.training.report import Report
 
             ranks = group.DistributedContext.current(device)
             for config, run in runs:
-                list(loop.fit(config, data, run, ranks))
+                list(trainer.fit(config, data, run, ranks))
 
-            made = setup.set_up(poisoned, plan.make_plan(poisoned, data), None, ranks)
+            made = trainer.Trainer(plan.make_plan(poisoned, data), ranks)
             model, outcomes = made.step.model, []
             for step in range(4):
                 factor = math.inf if (ranks.rank, step) == (1, 2) else 1
                 hook = model.encoder.register_forward_pre_hook(lambda _, x, f=factor: x[0] * f)
-                skipped = made.step(made.loader.batch(step), step, 0.01)[2].item()
+                skipped = made.step(made.loader.batch(step), step, 0.01).skipped.item()
                 hook.remove()
                 finite = all(tensor.isfinite().all() for tensor in model.state_dict().values())
                 outcomes.append([skipped, finite, sum(p.sum().item() for p in model.parameters())])
-            yield Report(4, 4, notes=(json.dumps(ranks.gather(outcomes)),), status="finished")
+            yield Report(4, 4, notes=(json.dumps(ranks.all_gather(outcomes)),), status="finished")
 
-    (report,) = fit_on_workers(Cases(poisoned, data, poisoned_run, Layout(2, 1, 0)))
+    (report,) = fit_on_workers(Cases(poisoned, data, poisoned_run, Allocation(2, 1, 0)))
 
     for reference, config in cases:
         *_, alone = fitting(reference)
@@ -242,7 +242,7 @@ def test_the_best_score_ever_wins_and_a_finished_search_is_extended(tmp_path, li
         def fit_here(self, device):
             from raytrain_ocr.training.validation import Validator
 
-            scores = [{"cer": n, "accuracy": 0, "samples": 40} for n in curves[self.run.name]]
+            scores = [{"cer": n, "accuracy": 0, "samples": 40} for n in curves[self.folder.name]]
             with mock.patch.object(Validator, "_scores", side_effect=scores):
                 yield from super().fit_here(device)
 
@@ -301,7 +301,7 @@ def test_workers_restart_after_a_stall_an_error_or_a_death(tmp_path, lines, monk
 
     config = small_config(tmp_path, lines, train={"steps": 40, "validate_every": 4})
     reports = list(
-        fit_on_workers(Faulty(config, packed(config), folder_of(config), Layout(count, 1, 0)))
+        fit_on_workers(Faulty(config, packed(config), folder_of(config), Allocation(count, 1, 0)))
     )
     causes = [note for report in reports for note in report.notes if "Restarting" in note]
     assert (reports[-1].status, len(causes)) == ("finished", len(faults))
@@ -320,7 +320,7 @@ def test_a_slow_worker_is_not_taken_for_a_stalled_one(tmp_path, lines, monkeypat
             yield from super().fit_here(device, should_stop)
 
     config = small_config(tmp_path, lines, cluster__max_failures=0)
-    *_, last = fit_on_workers(Slow(config, packed(config), folder_of(config), Layout(1, 1, 0)))
+    *_, last = fit_on_workers(Slow(config, packed(config), folder_of(config), Allocation(1, 1, 0)))
     assert last.status == "finished"
 
 
@@ -334,6 +334,17 @@ def test_a_failed_trial_gives_its_own_error(tmp_path, lines, monkeypatch):
     (trial,) = tune(small_config(tmp_path, lines, tune__trials=1, cluster__max_failures=0)).trials
     assert trial.status == "failed"
     assert trial.reason.startswith("RuntimeError: CUDA error: misaligned address")
+
+
+def test_the_next_trial_in_a_process_reuses_its_decoded_images(tmp_path, lines, monkeypatch):
+    class Noting(Job):
+        def fit_here(self, device):
+            (self.folder / "reused").write(b"%d" % ("train_images" in vars(self.cache.data)))
+            yield from super().fit_here(device)
+
+    monkeypatch.setattr(search, "Job", Noting)
+    tune(small_config(tmp_path, lines, tune={"trials": 2, "concurrency": 1}))
+    assert [file.read_text() for file in sorted(tmp_path.glob("run/search/*/reused"))] == ["0", "1"]
 
 
 def test_what_can_never_fit_is_refused_and_leaves_no_run_open(tmp_path, lines):

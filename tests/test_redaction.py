@@ -96,7 +96,7 @@ def test_copies_of_an_image_and_a_corpus_do_not_make_a_name_common(tmp_path):
         corpus.write_text("\n".join(texts * 3))
         config = small_config(folder, labels, data__corpus=str(corpus), model__ngram=3)
         data = packed(config)
-        grams = make_plan(config, data, False).material.examination.language.ngrams.grams
+        grams = make_plan(config, data, False).data.language.ngrams.grams
         return chains(grams, data.vocab, "cba")
 
     texts = ["cba", "acba", "bcba", "cbaa", "cbab"]

@@ -17,7 +17,7 @@ from raytrain_ocr.training.acceleration.cuda_graph_step import CudaGraphStep
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import prepare_process
 from raytrain_ocr.training.plan import make_plan
-from raytrain_ocr.training.setup import set_up
+from raytrain_ocr.training.trainer import Trainer
 
 ONE_SHAPE = {"drop_path": 0.2, "image": {"sizes": [[16, 64]]}}
 SVTR, VIT = SMALL_SVTR | ONE_SHAPE | {"guidance": 1}, SMALL_VIT | ONE_SHAPE
@@ -62,7 +62,7 @@ def train(config, record, steps=12, meddle=lambda step, number: None):
         if number == steps - 3:
             batch.parts[0].labels.weights[0] = math.nan
         meddle(setup.step, number)
-        results.append(update(batch, number, 0.001 * (number + 1)))
+        results.append(torch.stack(update(batch, number, 0.001 * (number + 1))))
     return (torch.stack(results), setup.step.changing_tensors()), notes, update
 
 
@@ -71,18 +71,14 @@ def assert_same(replayed, plain):
 
 
 @pytest.mark.parametrize(("model", "name"), [(VIT, "adamw"), (SVTR, "sgd"), (SVTR, "muon")])
-def test_a_replay_accumulates_skips_and_follows_rate_and_momentum(tmp_path, lines, model, name):
-    def lower_momentum(step, number):
-        for group in step.optimizer.param_groups if number == 4 else ():
-            group.update({"momentum": 0.5} if name == "sgd" else {"betas": (0.5, 0.99)})
-
+def test_a_replay_accumulates_skips_and_follows_the_learning_rate(tmp_path, lines, model, name):
     settings = {"micro_batch_size": 5, "ema": 0.9}
     config = small_config(tmp_path, lines, model, optim__name=name, train=settings)
-    replayed, notes, replay = train(config, Tape, meddle=lower_momentum)
+    replayed, notes, replay = train(config, Tape)
     assert notes == []
-    assert len(replay.graphs) == 2
+    assert len(replay.graphs) == 1
     assert replayed[0][:, 2].tolist() == [0] * 9 + [1, 0, 0]
-    assert_same(replayed, train(config, None, meddle=lower_momentum)[0])
+    assert_same(replayed, train(config, None)[0])
 
 
 def reading_the_loss(work):
@@ -203,9 +199,7 @@ def test_ranks_give_way_together_though_a_reduction_was_half_made(tmp_path, line
 def test_a_cuda_graph_follows_the_plain_step(tmp_path, lines, model):
     def losses(config):
         prepare_process(torch.device(0))
-        setup = set_up(
-            config, make_plan(config, packed(config)), None, DistributedContext(torch.device(0))
-        )
+        setup = Trainer(make_plan(config, packed(config)), DistributedContext(torch.device(0)))
         results = []
         for number in range(30):
             batch = setup.loader.batch(number)

@@ -18,7 +18,7 @@ from raytrain_ocr import InputError, RunError, location
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration import lease as leases
 from raytrain_ocr.orchestration import lock
-from raytrain_ocr.orchestration.cluster.resources import Layout
+from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.cluster.workers import Job
 from raytrain_ocr.orchestration.identity import Resumption, claim
 from raytrain_ocr.orchestration.lock import locked
@@ -144,7 +144,7 @@ def test_a_lease_that_was_taken_over_is_not_renewed(s3, monkeypatch):
 
 def test_a_worker_saves_nothing_once_the_lease_was_taken_over(s3, tmp_path, lines):
     config, lease = small_config(tmp_path, lines), leases.Lease(RUN, "this head")
-    job = Job(config, packed(config), RUN, Layout(1, 1, 0), lease=lease)
+    job = Job(config, packed(config), RUN, Allocation(1, 1, 0), lease=lease)
     theirs = take_over(s3)
     with pytest.raises(RunError, match="taken over"):
         list(job.fit_here(job.only_device))

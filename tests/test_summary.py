@@ -3,7 +3,6 @@
 import base64
 import math
 import re
-from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -57,7 +56,7 @@ def test_a_searched_value_stays_text(tmp_path, more):
         Trial(1, space.suggest(1, []), Outcome("failed", "<script>", 0)),
     ]
     parent = Recording(Journal(tmp_path), "key", Location.of(tmp_path))
-    search = Search(SimpleNamespace(config=config), space, trials, parent, None, None)
+    search = Search(space, None, trials, parent, None, None)
     (tmp_path / "best.yaml").write_text("name: <script>")
     write_summary(search, trials, trials[0])
     page = (parent.run / "summary.html").read().decode()

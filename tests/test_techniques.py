@@ -38,7 +38,7 @@ def test_the_average_warms_up_and_ignores_a_skipped_step(tmp_path, lines):
             decay = min(0.3, updates / (updates + 9))
             mean = decay * mean + (1 - decay) * weight.detach()
     live = weight.detach().clone()
-    with setup.step.average.applied():
+    with setup.step.ema.applied():
         torch.testing.assert_close(weight, mean)
     assert updates == 7
     assert torch.equal(weight, live)

@@ -126,17 +126,14 @@ def run_search(on_cpu: Mapping[str, Any], on_gpu: Mapping[str, Any]) -> None:
             from raytrain_ocr import load_config
 
             config = load_config(on_cpu, overrides or ())
-            from raytrain_ocr.orchestration.cluster.connection import (
-                Connection,
-                node_resources,
-                this_machine,
-            )
+            from raytrain_ocr.orchestration.cluster.connection import Connection, node_resources
+            from raytrain_ocr.orchestration.cluster.ray_internals import local_resources
             from raytrain_ocr.orchestration.cluster.resources import uses_gpu
 
             with Connection() as cluster:
                 if not cluster.is_private:
                     cluster.wait()
-                nodes = [this_machine()] if cluster.is_private else node_resources()
+                nodes = [local_resources()] if cluster.is_private else node_resources()
                 if uses_gpu(config.cluster, nodes):
                     config = load_config(on_gpu, overrides or ())
                 _search(config, out, clock)

@@ -1,4 +1,4 @@
-"""Benchmarks with the workers that a run would get here. One worker needs no Ray."""
+"""Runs `bench` on the workers that a run would get on this machine. One worker needs no Ray."""
 
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -10,14 +10,14 @@ import torch
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.cluster.connection import connected, this_machine
-from raytrain_ocr.orchestration.cluster.resources import lay_out
+from raytrain_ocr.orchestration.cluster.connection import connected
+from raytrain_ocr.orchestration.cluster.ray_internals import local_resources
+from raytrain_ocr.orchestration.cluster.resources import allocate
 from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
-from raytrain_ocr.orchestration.driver import packs_folder, with_absolute_source
+from raytrain_ocr.orchestration.driver import packs_folder, with_absolute_init_from
 from raytrain_ocr.outputs import FileKind, check_file
 from raytrain_ocr.training.diagnostics.advice import advise
 from raytrain_ocr.training.diagnostics.bench import bench
-from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.report import Report
 
 TRACE = FileKind("trace", (".json",), lambda content: b'"traceEvents"' in content)
@@ -36,20 +36,22 @@ class BenchJob(Job):
     def fit_here(
         self, device: torch.device, should_stop: Callable[[], bool] = lambda: False
     ) -> Generator[Report]:
-        torch.set_num_threads(self.layout.threads)
-        figures = bench(
-            self.config, self.data, DistributedContext.current(device), self.seconds, self.trace
-        )
+        dist = self.enter_worker(device)
+        figures = bench(self.config, self.packs, dist, self.seconds, self.trace)
         yield Measurement(0, 0, status="finished", figures=figures)
 
 
 def bench_here(config: Config, seconds: float, trace: Location | None) -> dict[str, Any]:
+    """Returns the measured figures and advice. Writes a profiler trace to `trace`, if given."""
     if trace:
         check_file(trace, TRACE)
-    layout, config = lay_out(config.cluster, [this_machine()]), with_absolute_source(config)
-    data, scratch = pack_data(config, packs_folder(config)), Location.of(config.storage) / ".bench"
-    job = BenchJob(config, data, scratch, layout, seconds=seconds, trace=trace is not None)
-    if layout.workers == 1:
+    allocation, config = (
+        allocate(config.cluster, [local_resources()]),
+        with_absolute_init_from(config),
+    )
+    packs, scratch = pack_data(config, packs_folder(config)), Location.of(config.storage) / ".bench"
+    job = BenchJob(config, packs, scratch, allocation, seconds=seconds, trace=trace is not None)
+    if allocation.workers == 1:
         *_, last = job.fit_here(job.only_device)
     else:
         with connected(), closing(fit_on_workers(job)) as reports:

@@ -1,4 +1,4 @@
-"""Can this machine or cluster train, and on which fast paths?"""
+"""Checks whether this machine or cluster can train, and which fast paths work on it."""
 
 import logging
 import time
@@ -16,7 +16,7 @@ from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.cluster import preflight
 from raytrain_ocr.orchestration.cluster.connection import connected, live_nodes, node_resources
-from raytrain_ocr.orchestration.cluster.resources import Layout, lay_out, uses_gpu
+from raytrain_ocr.orchestration.cluster.resources import Allocation, allocate, uses_gpu
 from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
 from raytrain_ocr.orchestration.version import code_version
 from raytrain_ocr.training.diagnostics.fast_path_checks import fast_path_checks
@@ -36,7 +36,7 @@ _NETWORK = (
 
 
 def doctor(config: Config) -> dict[str, Any]:
-    """`ok` says whether it can train. Each of `nodes` has its `name`, `address` and `checks`."""
+    """Returns `ok`, whether it can train, and `nodes`, each with `name`, `address` and `checks`."""
     storage = Location.of(config.storage)
     with connected():
         nodes = live_nodes()
@@ -84,10 +84,10 @@ def _check_nodes(
 def _node_checks(
     on_gpu: bool, probe: Location | Check, code: dict[str, str], compiles: bool
 ) -> list[Check]:
-    """`probe` is the storage's check itself, if even the driver has failed it."""
+    """Runs on one node. `probe` is a failed Check if not even the driver can use the storage."""
     checks = [Check("code", "ok", "the same as where this command runs")]
-    if fault := preflight.code_fault(code):
-        checks = [_failure("code", fault)]
+    if problem := preflight.code_problem(code):
+        checks = [_failure("code", problem)]
     if on_gpu:
         checks += gpu_checks(quick=False)
     else:
@@ -95,9 +95,9 @@ def _node_checks(
     checks.append(compiler_check(needed=on_gpu or compiles))
     if isinstance(probe, Check):
         return [*checks, probe]
-    fault = preflight.storage_fault(probe, [])
+    problem = preflight.storage_problem(probe, [])
     shared = Check("storage", "ok", f"reads and writes {probe.parent}")
-    return [*checks, _failure("storage", fault) if fault else shared]
+    return [*checks, _failure("storage", problem) if problem else shared]
 
 
 def _no_gpu() -> Check:
@@ -105,9 +105,9 @@ def _no_gpu() -> Check:
     return Check("CUDA", "unused", "no GPU of this node is used", fix)
 
 
-def _failure(name: str, fault: str) -> Check:
-    """The quick checks say in one sentence what is wrong, and then what to do."""
-    detail, _, fix = fault.rpartition(". ")
+def _failure(name: str, problem: str) -> Check:
+    """Splits a message of `preflight`, whose last sentence is the fix."""
+    detail, _, fix = problem.rpartition(". ")
     return Check(name, "failed", detail, fix)
 
 
@@ -121,42 +121,41 @@ class DoctorJob(Job):
     def fit_here(
         self, device: torch.device, should_stop: Callable[[], bool] = lambda: False
     ) -> Generator[Report]:
-        torch.set_num_threads(self.layout.threads)
-        group, node = DistributedContext.current(device), ray.get_runtime_context().get_node_id()
-        yield Findings(0, 0, checks=dict(group.gather((node, [_all_reduce(group)]))))
-        found = group.gather((node, list(fast_path_checks(self.config, device))))
-        # Of a node's workers, the one with the most faults is shown.
+        dist, node = self.enter_worker(device), ray.get_runtime_context().get_node_id()
+        yield Findings(0, 0, checks=dict(dist.all_gather((node, [_all_reduce(dist)]))))
+        found = dist.all_gather((node, list(fast_path_checks(self.config, device))))
+        # Of a node's workers, the one with the most problems is shown.
         found.sort(key=lambda entry: sum(check.status in ("failed", "slow") for check in entry[1]))
         yield Findings(0, 0, status="finished", checks=dict(found))
 
 
-def _all_reduce(group: DistributedContext) -> Check:
-    if group.size == 1:
+def _all_reduce(dist: DistributedContext) -> Check:
+    if dist.world_size == 1:
         return Check("all-reduce", "unused", "there is one worker")
-    values = torch.full((ALL_REDUCE_VALUES,), group.rank + 1.0, device=group.device)
-    group.sum(values.clone()).sum().item()  # The first call sets up the connections.
+    values = torch.full((ALL_REDUCE_VALUES,), dist.rank + 1.0, device=dist.device)
+    dist.all_reduce(values.clone()).sum().item()  # The first call sets up the connections.
     began = time.perf_counter()
-    right = bool((group.sum(values) == sum(range(group.size + 1))).all())
+    right = bool((dist.all_reduce(values) == sum(range(dist.world_size + 1))).all())
     rate = values.nbytes / (time.perf_counter() - began) / 1e9
     if not right:
         return Check("all-reduce", "failed", "the sum is wrong", "Set NCCL_P2P_DISABLE=1.")
     backend = torch.distributed.get_backend()
-    return Check("all-reduce", "ok", f"{group.size} workers, by {backend}, at {rate:.2g} GB/s")
+    return Check("all-reduce", "ok", f"{dist.world_size} workers, by {backend}, at {rate:.2g} GB/s")
 
 
 def _check_workers(config: Config, storage: Location) -> dict[str, list[Check]]:
     here = ray.get_runtime_context().get_node_id()
     try:
-        layout = _layout(config)
+        allocation = _allocate(config)
     except InputError as error:
         return {here: [_failure("workers", str(error))]}
     free = ray.available_resources()
-    if any(free.get(kind, 0) < layout.workers * n for kind, n in layout.per_worker.items()):
+    if any(free.get(kind, 0) < allocation.workers * n for kind, n in allocation.per_worker.items()):
         fix = "Run this again when they are free."
         return {here: [Check("workers", "unused", "not tried: no room for them now", fix)]}
 
     config, scratch = with_values(config, {"cluster.max_failures": 0}), storage / ".doctor"
-    job = DoctorJob(config, PackedData([], [], Vocabulary(())), scratch, layout)
+    job = DoctorJob(config, PackedData([], [], Vocabulary(())), scratch, allocation)
     checks: dict[str, list[Check]] = {}
     deadline, cause = time.monotonic() + ALL_REDUCE_SECONDS, f"no sum in {ALL_REDUCE_SECONDS} s"
 
@@ -178,10 +177,10 @@ def _check_workers(config: Config, storage: Location) -> dict[str, list[Check]]:
     return checks or {here: [Check("all-reduce", "failed", cause, _NETWORK)]}
 
 
-def _layout(config: Config) -> Layout:
-    """That of a run; but without GPUs, a worker for each node, so that the network is tried."""
+def _allocate(config: Config) -> Allocation:
+    """Allocates as for a run. Without GPUs, each node gets a worker, to test the network."""
     cluster, nodes = config.cluster, node_resources()
     if cluster.workers == "auto" and not uses_gpu(cluster, nodes):
         with_cpus = sum(bool(node.get("CPU")) for node in nodes)
         cluster = cluster.model_copy(update={"workers": max(with_cpus, 1)})
-    return lay_out(cluster, nodes)
+    return allocate(cluster, nodes)

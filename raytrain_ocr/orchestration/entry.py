@@ -1,4 +1,4 @@
-"""`train` and `tune`. They import PyTorch only after Ray has begun to start, to overlap the two."""
+"""The public `train` and `tune`. They start Ray first, and import PyTorch while it starts."""
 
 import os
 from collections.abc import Callable
@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from raytrain_ocr.config import Config
 from raytrain_ocr.config.schema import SYNTHETIC
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.cluster.connection import Connection, this_machine
+from raytrain_ocr.orchestration.cluster.connection import Connection
+from raytrain_ocr.orchestration.cluster.ray_internals import local_resources
 from raytrain_ocr.orchestration.cluster.resources import uses_gpu
 from raytrain_ocr.timing import CommandClock
 
@@ -24,12 +25,22 @@ def train(
     on_result: "Callable[[RunResult], None] | None" = None,
     clock: CommandClock | None = None,
 ) -> "RunResult":
-    """Trains in `<storage>/<name>`, or resumes there. If interrupted, raises KeyboardInterrupt.
+    """Trains a model in `<storage>/<name>`, or resumes the run that is there.
 
     Args:
-        watch: Is called with the run's name and each report.
-        on_result: Gets the scores and checkpoints as soon as training ends, before MLflow has them.
-        clock: Counts from the start of the command, if that was before this call.
+        config: The result of `load_config`.
+        watch: Called with the run's name and each progress report.
+        on_result: Called with the scores and checkpoints as soon as training ends, before MLflow
+            has them.
+        clock: Measures the wall time. Pass one if the command began before this call.
+
+    Returns:
+        The status, the best checkpoint with its scores, and the MLflow ids.
+
+    Raises:
+        InputError: The config or the data has a mistake.
+        RunError: The run cannot continue, for example because its workers keep failing.
+        KeyboardInterrupt: The run was interrupted, and has saved a checkpoint.
     """
     clock = clock or CommandClock()
     with _connection(config, search=False) as connection:
@@ -45,7 +56,20 @@ def tune(
     on_result: "Callable[[SearchResult], None] | None" = None,
     clock: CommandClock | None = None,
 ) -> "SearchResult":
-    """Searches in `<storage>/<name>/search`, or resumes there. The arguments are `train`'s."""
+    """Runs a hyperparameter search in `<storage>/<name>/search`, or resumes the one there.
+
+    Args:
+        config: The result of `load_config`. Its `tune` section describes the search.
+        watch: Called with a trial's name and each of its progress reports.
+        on_result: Called with the ranking as soon as the last trial ends, before MLflow has it.
+        clock: Measures the wall time. Pass one if the command began before this call.
+
+    Returns:
+        The trials, best first, and the path of the summary page.
+
+    Raises:
+        The same errors as `train`.
+    """
     clock = clock or CommandClock()
     with _connection(config, search=True) as connection:
         from raytrain_ocr.orchestration.search.tune import run_search
@@ -54,7 +78,8 @@ def tune(
 
 
 def _connection(config: Config, search: bool) -> Connection:
-    workers, machine = config.cluster.workers, this_machine()
+    """Returns a connection whose private Ray, if it needs one, is starting already."""
+    workers, machine = config.cluster.workers, local_resources()
     if workers == "auto":
         workers = int(machine["GPU"]) if uses_gpu(config.cluster, [machine]) and not search else 1
     connection = Connection(for_ray_train=workers > 1)

@@ -1,4 +1,4 @@
-"""`run.json`: what a folder's run is, so that a changed config is applied or refused, out loud."""
+"""`run.json` records a folder's config and data, so that a change is reported or refused."""
 
 import json
 import logging
@@ -21,10 +21,11 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 3
 FILE = "run.json"
 SEARCH = "search"
-# What stands in a run's folder before its `run.json` does.
+# A run's folder may hold these files before it holds `run.json`.
 _BEFORE_THE_RECORD = (".lock", ".holder", "lease.json")
 
-# Where and how a run is carried out. The data's files count by what they hold.
+# These keys say where and how a run is carried out, so they may change when it resumes. The paths
+# of the data are among them, because the data is compared by its content.
 OPERATIONAL = (
     *("name", "storage", "cluster", "tracking", "tune.concurrency", "tune.trials"),
     *("data.train", "data.val", "data.root", "data.encoding", "data.dictionary", "data.space"),
@@ -37,14 +38,14 @@ OPERATIONAL = (
 
 @dataclass(frozen=True)
 class Resumption:
-    """What the work already in a folder allows."""
+    """The changes that the work already in a folder allows."""
 
-    begun: bool
-    may_change: tuple[str, ...] = ()
+    begun: bool  # If nothing has been trained yet, any key may change.
+    may_change: tuple[str, ...] = ()  # In addition to the OPERATIONAL keys.
 
 
 def check_folder(run: Location) -> None:
-    """A run writes and deletes in its folder, so it takes none that holds anything else."""
+    """Refuses a folder that holds other files, because a run writes and deletes in its folder."""
     if not _is_ours(run):
         raise InputError(
             f"{run} exists already, and is not the folder of a run. Give another name= or storage=."
@@ -64,7 +65,11 @@ def _is_ours(folder: Location) -> bool:
 
 
 def claim(run: Location, config: Config, digests: dict[str, str], resumption: Resumption) -> str:
-    """Records the config as that of the folder, and returns the run's lasting id."""
+    """Writes `run.json` and `config.yaml`, unless the run in the folder cannot take this config.
+
+    Returns:
+        The run's id, which stays the same each time that it resumes.
+    """
     run_id, began_in = uuid.uuid4().hex, FORMAT_VERSION
     if stored := _record(run):
         began_in = stored["began_in"]
@@ -80,10 +85,10 @@ def claim(run: Location, config: Config, digests: dict[str, str], resumption: Re
         if refused and resumption.begun:
             raise InputError(
                 f"{run} holds work that this config cannot carry on: {'; '.join(refused[:4])}. "
-                "Put that back to resume, or start afresh with another name=."
+                "Put that back to resume, or start a new run with another name=."
             )
         if refused:
-            log.info(f"{run} holds no trained weights yet, so it starts afresh.")
+            log.info(f"{run} holds no trained weights yet, so it starts afresh, at step 0.")
         else:
             run_id = stored["id"]
             for change in changes.values():
@@ -95,7 +100,7 @@ def claim(run: Location, config: Config, digests: dict[str, str], resumption: Re
 
 
 def with_defaults_of(run: Location, config: Config) -> Config:
-    """A run keeps the defaults that it began with, so that its command still resumes it."""
+    """Restores the defaults of the release that began the run, so that its command resumes it."""
     stored = _record(run)
     if not stored or stored["began_in"] == FORMAT_VERSION:
         return config
@@ -123,10 +128,11 @@ def _record(run: Location) -> dict[str, Any] | None:
 
 
 def under(key: str, sections: tuple[str, ...]) -> bool:
+    """Returns whether the dotted key is one of `sections`, or lies inside one."""
     return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
 def as_yaml(config: Config, brief: bool = False) -> str:
-    """A brief one leaves the preset's own values out, so that its `model.name` can be edited."""
+    """With `brief`, leaves out the preset's own values, so that `model.name` can be edited."""
     values = config.public() | ({"model": changes_from_preset(config.model)} if brief else {})
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)

@@ -1,4 +1,4 @@
-"""One run, on Ray."""
+"""Runs one training on Ray, from the data checks to the logged model."""
 
 import logging
 from collections.abc import Callable
@@ -14,19 +14,21 @@ from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
 from raytrain_ocr.orchestration.driver import (
     Watcher,
     interruptible,
-    log_breakdown,
-    on_cluster,
-    prepared,
-    tracked,
+    log_wall_time,
+    open_run,
+    open_tracker,
+    use_cluster,
 )
 from raytrain_ocr.orchestration.identity import Resumption, claim
 from raytrain_ocr.orchestration.lease import lease_on
 from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunResult
 from raytrain_ocr.timing import CommandClock
+from raytrain_ocr.training.plan import WorkerCache
 
 log = logging.getLogger(__name__)
 
+# A resumed run accepts a change to these keys only if it has steps left to apply them to.
 _FOR_THE_STEPS_LEFT = (
     *("train.precision", "data.augment", "optim.lr", "optim.momentum", "optim.beta2"),
     *("optim.weight_decay", "optim.clip", "optim.schedule", "optim.warmup"),
@@ -41,56 +43,54 @@ def run_training(
     watch: Watcher | None,
     on_result: Callable[[RunResult], None] | None,
 ) -> RunResult:
-    run = Location.of(config.storage) / config.name
-    with prepared(config, run) as ready:
-        saved = ready.newest.progress if ready.newest else Progress()
-        key = claim(run, ready.config, ready.data.digests(), _resumption(saved, ready.steps))
+    """The body of `raytrain_ocr.train`, which documents the arguments."""
+    folder = Location.of(config.storage) / config.name
+    with open_run(config, folder) as (plan, saved):
+        key = claim(folder, plan.config, plan.packs.digests(), _resumption(saved, plan.steps))
         outcome = Outcome(step=saved.step, saved=saved)
-        with tracked(config, run) as tracker:
-            recording = Recording(tracker.journal, key, run)
-            recording.start(config.name, ready.config, from_scratch=not ready.newest)
+        with open_tracker(config, folder) as tracker:
+            recording = Recording(tracker.journal, key, folder)
+            recording.start(config.name, plan.config, from_scratch=not saved.step)
             key = recording.key
-            if trains := saved.step < ready.steps:
-                with on_cluster(connection, ready, run) as layout:
-                    job = Job(
-                        ready.config,
-                        ready.data,
-                        run,
-                        layout,
-                        ready.examination,
-                        lease=lease_on(run),
-                    )
-                    _run(job, connection.launcher, recording, outcome, clock, watch)
+
+            if has_steps_left := saved.step < plan.steps:
+                with use_cluster(connection, plan, folder) as allocation:
+                    cache, lease = WorkerCache(plan.data), lease_on(folder)
+                    job = Job(plan.config, plan.packs, folder, allocation, cache, lease=lease)
+                    _fit(job, connection.launcher, recording, outcome, clock, watch)
             else:
-                log.info(f"{run} has finished already. For more, raise train.epochs or steps.")
+                log.info(f"{folder} has finished already. For more, raise train.epochs or steps.")
                 outcome.status = "finished"
+
             recording.end(outcome)
-            recording.show_samples(outcome, ready.data)
+            recording.show_samples(outcome, plan.packs)
             if outcome.status == "finished":
                 recording.publish(outcome)
             if on_result and outcome.status != "interrupted":
-                on_result(outcome.result(run, None, name=config.name))
-            if trains:
-                log_breakdown(tracker, key, outcome.step, clock)
+                on_result(outcome.result(folder, None, name=config.name))
+            if has_steps_left:
+                log_wall_time(tracker, key, outcome.step, clock)
     if outcome.status == "interrupted":
         raise KeyboardInterrupt
+    run_id = tracker.run_id(key)
     model_uri = tracker.model_uri(key) if outcome.status == "finished" else None
     return outcome.result(
-        run, tracker.run_id(key), name=config.name, model_uri=model_uri, seconds=clock.breakdown()
+        folder, run_id, name=config.name, model_uri=model_uri, seconds=clock.breakdown()
     )
 
 
 def _resumption(saved: Progress, steps: int) -> Resumption:
+    """Returns which keys may change, now that the run has come this far."""
     if steps < saved.step or (steps == saved.step and not saved.best_step):
         raise InputError(
             f"This run has trained {saved.step:,} steps already, and the config asks for "
-            f"{steps:,}. Raise train.epochs or train.steps, or start afresh with another name=."
+            f"{steps:,}. Raise train.epochs or train.steps, or start a new run with another name=."
         )
     more = _FOR_THE_STEPS_LEFT if steps > saved.step else ()
     return Resumption(saved.step > 0, ("train.epochs", "train.steps", "tune", *more))
 
 
-def _run(
+def _fit(
     job: Job,
     launcher: Any,
     recording: Recording,
@@ -98,6 +98,7 @@ def _run(
     clock: CommandClock,
     watch: Watcher | None,
 ) -> None:
+    """Runs the workers, and passes each report on to the journal, the log and the caller."""
     with (
         interruptible() as interrupted,
         closing(fit_on_workers(job, interrupted.is_set, launcher)) as reports,

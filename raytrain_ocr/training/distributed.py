@@ -1,4 +1,4 @@
-"""The ranks of a run, and the few ways in which they agree."""
+"""The ranks of a run, and the collective operations that keep them in agreement."""
 
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,37 +12,46 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class DistributedContext:
+    """One rank's place in a run. With a single rank, every collective is a no-op."""
+
     device: torch.device
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
+    gpu_share: float = 1.0  # The part of its GPU's memory that this rank may use.
 
     @classmethod
-    def current(cls, device: torch.device) -> "DistributedContext":
+    def current(cls, device: torch.device, gpu_share: float = 1.0) -> "DistributedContext":
         if not dist.is_initialized():
-            return cls(device)
-        return cls(device, dist.get_rank(), dist.get_world_size())
+            return cls(device, gpu_share=gpu_share)
+        return cls(device, dist.get_rank(), dist.get_world_size(), gpu_share)
 
     @property
-    def can_be_recorded(self) -> bool:
-        """Gloo, which workers that share a card must use, reduces on the host."""
-        return self.size == 1 or dist.get_backend() == "nccl"
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
+    @property
+    def supports_cuda_graphs(self) -> bool:
+        """Workers that share a GPU use Gloo, whose all-reduce runs on the host."""
+        return self.on_gpu and (self.world_size == 1 or dist.get_backend() == "nccl")
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sums the tensor over the ranks, in place."""
+        if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
+    def all_gather(self, value: T) -> list[T]:
+        """Returns every rank's value, in the order of the ranks."""
+        values: list[Any] = [value] * self.world_size
+        if self.world_size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def first_fault(self, fault: str | None) -> str | None:
-        """The same answer on every rank: a fault, if any of them has one."""
-        return next(filter(None, self.gather(fault)), None)
+    def first_error(self, error: str | None) -> str | None:
+        """Returns the error of the first rank that has one, so that all ranks react alike."""
+        return next(filter(None, self.all_gather(error)), None)
 
-    def copy_from_first(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors if self.size > 1 else ():
+    def broadcast(self, tensors: list[Tensor]) -> None:
+        """Overwrites the tensors with those of the first rank."""
+        for tensor in tensors if self.world_size > 1 else ():
             dist.broadcast(tensor, 0)

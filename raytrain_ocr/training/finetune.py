@@ -1,4 +1,4 @@
-"""Starts a model from another's weights, though its dictionary or input size may differ."""
+"""Loads `train.init_from` into a model whose dictionary or input size may be different."""
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ _OF_DECODING = ("model.beam", "model.ngram")
 
 
 def initialize_from(model: Recognizer, config: ModelConfig, source: Checkpoint) -> list[str]:
-    """Returns notes that list whatever was not loaded."""
+    """Copies every weight that fits, class rows by their token. Returns notes about the rest."""
     stored, own = source.tensors(WEIGHTS), model.state_dict()
     shared = [token for token in model.vocab.tokens if token in source.vocab.ids]
     rows, stored_rows = ([BLANK, *(v.ids[t] for t in shared)] for v in (model.vocab, source.vocab))
@@ -57,7 +57,11 @@ def initialize_from(model: Recognizer, config: ModelConfig, source: Checkpoint) 
 
 
 def _adapt_positions(table: Tensor, old: Tensor, stretch: bool) -> None:
-    """With one size, the table spans the image. With several, an entry stands for a place."""
+    """Copies position embeddings of (rows, columns, dim) or (length, dim) into another size.
+
+    With one input size, the table spans the image, so it is resized. With several sizes, each entry
+    stands for a fixed place, so the common part is copied.
+    """
     if stretch and old.ndim == 3:
         resized = F.interpolate(old.permute(2, 0, 1)[None], table.shape[:2], mode="bicubic")
         table.copy_(resized[0].permute(1, 2, 0))

@@ -1,4 +1,4 @@
-"""What `auto` means on this device, and the settings that make it fast."""
+"""Precision, seeding and process settings for the device that trains."""
 
 import ctypes
 import platform
@@ -16,17 +16,18 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def prepare_process(device: torch.device) -> None:
+    """Applies the process-wide settings that make training fast on this device."""
     cv2.setNumThreads(0)  # The loader has threads of its own.
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        # The default stream cannot be recorded, and autograd keeps to the one it began on.
+        # A CUDA graph cannot capture the default stream, and autograd keeps its first stream.
         torch.cuda.set_stream(get_stream(device, "step"))
-        # Shapes are few, so each is tuned once.
+        # There are only a few shapes, so tuning each of them is worth its cost.
         torch.backends.cudnn.benchmark = True
         return
-    torch.set_flush_denormal(True)  # A confident softmax is full of them, and they are slow.
+    torch.set_flush_denormal(True)  # A confident softmax has many denormals, which are slow.
     if platform.libc_ver()[0] == "glibc":
-        # Keeps freed activations, which glibc would hand back and fault in again at every step.
+        # Keep freed memory. glibc would return it to the system, and page it in at every step.
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
@@ -42,7 +43,7 @@ def resolve_precision(precision: str, device: torch.device) -> str:
 
 
 def common_precision(precisions: list[str]) -> str:
-    """The first that every rank can run. Ranks that differed would scale their losses apart."""
+    """Returns one precision for all ranks. Different loss scales would split their weights."""
     return max(precisions, key=list(DTYPES).index)
 
 

@@ -10,12 +10,12 @@ from raytrain_ocr.config import OptimConfig
 from raytrain_ocr.models.recognizer import PER_CLASS
 from raytrain_ocr.training.muon import Muon
 
-# SGD's decay is scaled by the rate like any gradient, so AdamW's value would crush the weights.
+# SGD adds its weight decay to the gradient, where AdamW's value would be far too large.
 _WEIGHT_DECAY = {"adamw": 0.05, "muon": 0.05, "sgd": 1e-4}
 
 
 def build_optimizer(model: nn.Module, optim: OptimConfig, lr: Tensor) -> torch.optim.Optimizer:
-    """`lr` is on the device and changed in place, so that a recorded step follows it."""
+    """`lr` is a scalar on the device. It is changed in place, so that a CUDA graph sees it."""
     decay = _WEIGHT_DECAY[optim.name] if optim.weight_decay == "auto" else optim.weight_decay
     hidden, per_class, plain = [], [], []
     for name, parameter in model.named_parameters():
@@ -41,7 +41,7 @@ def build_optimizer(model: nn.Module, optim: OptimConfig, lr: Tensor) -> torch.o
 
 
 def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
-    """For a step counted from 0. No schedule touches momentum, which a search may be varying."""
+    """Returns the learning rate of a step, counted from 0. Momentum has no schedule."""
     warmup = int(optim.warmup * steps)
     if step < warmup:
         rise = (step + 1) / warmup
@@ -60,7 +60,7 @@ def _falling_cosine(progress: float) -> float:
 
 
 def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """By parameter name, so that the file does not depend on the order of the groups."""
+    """Returns the state by parameter name, so that it does not depend on the order of groups."""
     return {
         f"{name}/{slot}": value
         for name, parameter in model.named_parameters()
@@ -74,7 +74,7 @@ def load_optimizer_tensors(
     for key, value in tensors.items():
         name, _, slot = key.partition("/")
         if not slot:
-            continue  # Not the optimizer's.
+            continue  # This tensor belongs to the step, and not to the optimizer.
         parameter = model.get_parameter(name)
         # A fused kernel pairs elements by address, so a slot must have its parameter's layout.
         like = parameter if value.ndim else parameter.new_empty(())

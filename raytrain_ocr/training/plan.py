@@ -1,11 +1,16 @@
-"""What a config and its data come to: the model, its batches and the length of the run."""
+"""The first half of the set-up, which needs no device: the model, the batches and the length.
 
-from dataclasses import dataclass
+The driver makes a plan to find mistakes before any worker starts. Each worker then makes its own,
+and gives it to a `Trainer`.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import torch
 
 from raytrain_ocr.checkpoint import Checkpoint
-from raytrain_ocr.config import Config
+from raytrain_ocr.config import Config, ModelConfig
 from raytrain_ocr.data.layout import with_layout
 from raytrain_ocr.data.loading.joining import Joiner
 from raytrain_ocr.data.loading.loader import Loader
@@ -15,59 +20,106 @@ from raytrain_ocr.models import build_model
 from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.finetune import initialize_from
-from raytrain_ocr.training.material import Examination, Material, check_left_out, material_for
+from raytrain_ocr.training.prepared_data import PreparedData, prepare_data
+
+
+@dataclass
+class WorkerCache:
+    """Work that a process can reuse: that of the driver, or that of the previous trial."""
+
+    data: PreparedData | None = None
+    compile_checks: set[Hashable] = field(default_factory=set)  # The ones that have passed.
 
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config  # With what the data says of the direction and of turning.
-    model: Recognizer
-    material: Material
+    config: Config
+    model_config: ModelConfig  # It has the direction and the rotation that the data implies.
+    packs: PackedData
+    data: PreparedData
+    model: Recognizer  # It is on the CPU, with its initial weights.
     sampler: Sampler
     joiner: Joiner | None
     steps: int
     parameters: int
-    notes: list[str]  # What the user should know before any time is spent.
+    resuming: bool
+    notes: list[str]  # What the user should know before training starts.
 
-    def loader(self, micro_batch_size: int, group: DistributedContext) -> Loader:
-        found = self.material.examination.audit
-        data = (self.material.train, found.labels, self.sampler, self.joiner)
-        longest = max(found.longest_labels.values())
-        return Loader(*data, micro_batch_size, longest, group.device, group.rank, group.size)
+    def loader(self, micro_batch_size: int, dist: DistributedContext) -> Loader:
+        """Returns the loader of one rank's share of each batch."""
+        audit = self.data.audit
+        return Loader(
+            self.data.train_images,
+            audit.labels,
+            self.sampler,
+            self.joiner,
+            micro_batch_size,
+            max(audit.longest_labels.values()),
+            dist.device,
+            dist.rank,
+            dist.world_size,
+        )
 
 
 def make_plan(
-    given: Config, data: PackedData, resuming: bool = False, known: Examination | None = None
+    config: Config, packs: PackedData, resuming: bool = False, cache: WorkerCache | None = None
 ) -> Plan:
-    """Raises InputError if the data cannot be trained on."""
-    torch.manual_seed(given.seed)
-    config = with_layout(given, data.layout)
-    model = build_model(config.model, data.vocab)
-    material = material_for(model, config, data, known)
-    examination, images = material.examination, material.train
-    found = examination.audit
+    """Builds the model, checks the data against it, and counts the steps.
+
+    Args:
+        resuming: Whether the run has a checkpoint. If so, `train.init_from` is not loaded.
+        cache: Its prepared data is used if it fits this model, and is replaced if not.
+
+    Raises:
+        InputError: The data cannot be trained on.
+    """
+    torch.manual_seed(config.seed)
+    model_config = with_layout(config, packs.layout).model
+    model = build_model(model_config, packs.vocab)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+
+    cache = cache or WorkerCache()
+    data = cache.data = prepare_data(model, model_config, packs, config.data.cache_gib, cache.data)
     if not resuming:  # A run that has begun has the same data, which it was allowed to use.
-        counts = examination.own_samples, examination.own_usable
-        check_left_out(found, *counts, config.data.max_unreadable)
-    sampler = Sampler(
-        found.usable, images.buckets, images.dataset.weights(), config.train.batch_size, config.seed
-    )
+        data.check_left_out(config.data.max_unreadable)
+
+    images, labels, usable = data.train_images, data.audit.labels, data.audit.usable
+    weights = images.dataset.weights()
+    sampler = Sampler(usable, images.buckets, weights, config.train.batch_size, config.seed)
     joiner = None
     if config.data.join:
-        space = [data.vocab.ids[" "]] if " " in data.vocab.ids else []
-        joiner = Joiner(config.data.join, images, found.labels, found.usable, space, model.too_long)
+        space = [packs.vocab.ids[" "]] if " " in packs.vocab.ids else []
+        joiner = Joiner(config.data.join, images, labels, usable, space, model.too_long)
     steps = config.train.steps or config.train.epochs * sampler.steps_per_epoch
-    parameters = sum(parameter.numel() for parameter in model.parameters())
+
     summary = (
-        f"{config.model.name}, {parameters / 1e6:.2f} M parameters, {data.vocab.classes:,} "
-        f"classes; {len(found.usable):,} samples to train on and {len(material.val_rows):,} to "
+        f"{model_config.name}, {parameters / 1e6:.2f} M parameters, {packs.vocab.classes:,} "
+        f"classes; {len(usable):,} samples to train on and {len(data.val_rows):,} to "
         f"validate; {steps:,} steps of {sampler.steps_per_epoch:,} an epoch."
     )
-    notes = [summary, *examination.notes]
-    if config.model.direction != given.model.direction and data.vocab.direction == "rtl":
-        notes.append("The labels run from right to left, so model.direction is rtl.")
-    if (ratio := model.image.rotation_ratio) and given.model.image.rotate_tall == "auto":
-        notes.append(f"There are vertical lines, so model.image.rotate_tall is {ratio:g}.")
+    notes = [summary, *data.notes, *_layout_notes(config.model, model_config)]
     if config.train.init_from and not resuming:
-        notes += initialize_from(model, config.model, Checkpoint.find(config.train.init_from))
-    return Plan(config, model, material, sampler, joiner, steps, parameters, notes)
+        notes += initialize_from(model, model_config, Checkpoint.find(config.train.init_from))
+    return Plan(
+        config=config,
+        model_config=model_config,
+        packs=packs,
+        data=data,
+        model=model,
+        sampler=sampler,
+        joiner=joiner,
+        steps=steps,
+        parameters=parameters,
+        resuming=resuming,
+        notes=notes,
+    )
+
+
+def _layout_notes(given: ModelConfig, resolved: ModelConfig) -> list[str]:
+    """Says which `auto` settings the data has given an unusual value."""
+    notes = []
+    if given.direction == "auto" and resolved.direction == "rtl":
+        notes.append("The labels run from right to left, so model.direction is rtl.")
+    if given.image.rotate_tall == "auto" and (ratio := resolved.image.rotation_ratio):
+        notes.append(f"There are vertical lines, so model.image.rotate_tall is {ratio:g}.")
+    return notes

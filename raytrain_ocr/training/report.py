@@ -1,4 +1,4 @@
-"""What the loop tells its caller."""
+"""The progress report that the training loop yields."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,12 +10,12 @@ Status = Literal["running", "finished", "diverged", "stopped"]
 
 @dataclass(frozen=True)
 class Report:
-    step: int
-    steps: int
+    step: int  # The number of steps done.
+    steps: int  # The length of the whole run.
     metrics: dict[str, float] = field(default_factory=dict)  # Named `train/...` and `val/...`.
     notes: tuple[str, ...] = ()  # For the user to read.
-    settings: dict[str, str] = field(default_factory=dict)  # What each `auto` came to.
+    settings: dict[str, str] = field(default_factory=dict)  # The value of each `auto`.
     status: Status = "running"
-    reason: str | None = None
-    saved: Progress | None = None  # Of the newest checkpoint, once that is safely stored.
+    reason: str | None = None  # Why the run has diverged.
+    saved: Progress | None = None  # It is set once this step's checkpoint has been written.
     seconds: dict[str, float] = field(default_factory=dict)  # By phase, since the last report.

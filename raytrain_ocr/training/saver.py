@@ -1,4 +1,4 @@
-"""Writes checkpoints on a thread, and keeps their number bounded."""
+"""Writes checkpoints on a background thread, and deletes those that are no longer needed."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from raytrain_ocr import checkpoint
 from raytrain_ocr.checkpoint import LANGUAGE, OPTIMIZER, WEIGHTS, Checkpoint, Progress
+from raytrain_ocr.config import Config
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.location import Location
 from raytrain_ocr.models.ctc.language_model import LanguageModel
@@ -18,27 +19,34 @@ from raytrain_ocr.training.step import Step
 
 
 class Saver:
-    """A report that names a checkpoint is held back until that checkpoint is whole."""
+    """Holds back the report of each checkpoint until that checkpoint is complete.
 
-    def __init__(self, run: Location, previous: Progress) -> None:
-        self._run, self._previous, self._newest = run, previous, previous
+    So a search never ranks a trial by a checkpoint that does not exist.
+    """
+
+    def __init__(self, run: Location, step: Step, config: Config, previous: Progress) -> None:
+        self._run, self._step, self._config = run, step, config
+        self._previous = self._newest = previous
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[Report] | None = None
 
-    def save(
-        self, step: Step, progress: Progress, language: LanguageModel, report: Report
-    ) -> list[Report]:
-        """Returns the report of the save before, if that had not been collected."""
+    def save(self, progress: Progress, language: LanguageModel, report: Report) -> list[Report]:
+        """Starts to save the current weights. It blocks while the previous save is running.
+
+        Returns:
+            The report of the previous save, unless `collect` has returned it already.
+        """
+        step = self._step
         earlier = self.collect(wait=True)
-        with step.average.applied():
+        with step.ema.applied():
             tensors = {WEIGHTS: _snapshot(step.model.state_dict())}
         tensors[OPTIMIZER] = _snapshot(step.state())
         tensors |= _language_file(language)
-        self._pending = self._thread.submit(self._write, step, progress, tensors, report)
+        self._pending = self._thread.submit(self._write, progress, tensors, report)
         return earlier
 
     def amend(self, step: int, language: LanguageModel) -> None:
-        """Writes that step's checkpoint again, if it was saved with another language."""
+        """Writes that step's checkpoint again, if it has another language model."""
         if self._pending:
             self._pending.result()
         saved = Checkpoint.open(checkpoint.step_folder(self._run, step))
@@ -51,6 +59,7 @@ class Saver:
             checkpoint.save(saved.folder, saved.config, saved.vocab, saved.progress, tensors)
 
     def collect(self, wait: bool = False) -> list[Report]:
+        """Returns the report of the running save once that is complete, or an empty list."""
         if self._pending is None or not (wait or self._pending.done()):
             return []
         pending, self._pending = self._pending, None
@@ -60,14 +69,14 @@ class Saver:
         self._thread.shutdown()
 
     def _write(
-        self, step: Step, progress: Progress, tensors: dict[str, dict[str, Tensor]], report: Report
+        self, progress: Progress, tensors: dict[str, dict[str, Tensor]], report: Report
     ) -> Report:
         folder = checkpoint.step_folder(self._run, progress.step)
         if progress.step != self._newest.step:  # A stopped run may save its last step twice.
             self._previous = self._newest
         with _writing(folder, LANGUAGE in tensors):
-            checkpoint.save(folder, step.config, step.model.vocab, progress, tensors)
-            # The one before stays, with its best, in case the newest is ever found damaged.
+            checkpoint.save(folder, self._config, self._step.model.vocab, progress, tensors)
+            # The previous checkpoint and its best stay too, in case the newest is damaged.
             kept = (progress, self._previous)
             checkpoint.keep_only(self._run, {n for p in kept for n in (p.step, p.best_step)})
         self._newest = progress
@@ -88,12 +97,12 @@ def _language_file(language: LanguageModel) -> dict[str, dict[str, Tensor]]:
 def _writing(folder: Location, has_language: bool) -> Iterator[None]:
     try:
         yield
-        if not has_language:  # On S3, a step that is written twice keeps the files of both times.
+        if not has_language:  # On S3, a file from an earlier save of this step would remain.
             (folder / LANGUAGE).delete()
     except OSError as error:
         raise RunError(
             f"Cannot write {folder}: {error.strerror or error}. Earlier checkpoints are "
-            "intact; once that is mended, the same command resumes."
+            "intact. Fix the cause, and the same command resumes."
         ) from None
 
 

@@ -1,9 +1,10 @@
-"""One update. Loss, gradient norm and the decision to skip all stay on the device."""
+"""One optimizer step. The loss, the gradient norm and the decision to skip stay on the device."""
 
 import gc
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,150 +19,180 @@ from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.ema import Ema
 from raytrain_ocr.training.hardware import autocast, seed_device
 from raytrain_ocr.training.optim import build_optimizer, load_optimizer_tensors, optimizer_tensors
+from raytrain_ocr.training.torch_internals import disable_ddp_timing, foreach_copy_
 
+# Dynamic loss scaling for fp16 (Micikevicius et al., 2017; https://arxiv.org/abs/1710.03740).
 INITIAL_LOSS_SCALE = 2.0**10
-LOSS_SCALE_PATIENCE = 1000
+LOSS_SCALE_GROWTH_INTERVAL = 1000
+
+
+class StepResult(NamedTuple):
+    """Scalar tensors on the device. Reading one makes the host wait for the step."""
+
+    loss: Tensor
+    gradient_norm: Tensor  # Before clipping.
+    skipped: Tensor  # 1 if something was NaN or infinite, so that nothing was updated; else 0.
 
 
 class Step:
+    """Forward, backward and update, with gradient accumulation, AMP and data parallelism.
+
+    A step has two parts. `prepare` runs on the host. `compute` only launches work on the device,
+    and is the same at every step, so a CUDA graph can capture it.
+    """
+
     def __init__(
         self,
         model: Recognizer,
         config: Config,
         precision: str,
-        group: DistributedContext,
+        dist: DistributedContext,
         refine_after: float = math.inf,
     ) -> None:
-        self.refine_after = refine_after  # The number of steps before the stage of `train.refine`.
+        """`refine_after` is the number of steps before the stage that `train.refine` sets."""
+        self.model, self.precision, self.dist = model, precision, dist
+        self._train, self._clip = config.train, config.optim.clip
+        self._seed, self._augmentation = config.seed, config.data.augment
+        self._refine_after = refine_after
         self.use_ctc_kernels = False  # AcceleratedStep turns them on after it has checked them.
-        self.model, self.config, self.precision, self.group = model, config, precision, group
-        self.lr = torch.tensor(config.optim.lr, device=group.device)
+        self.lap: Callable[[str], None] = lambda phase: None  # `bench` times each phase with it.
+
+        self.lr = torch.tensor(config.optim.lr, device=dist.device)
         self.optimizer = build_optimizer(model, config.optim, self.lr)
-        self.average = Ema(model, config.train.ema)
-        self.lap: Callable[[str], None] = lambda phase: None  # Told when each phase has ended.
-        self.parallel: DistributedDataParallel | None = None
+        self.ema = Ema(model, config.train.ema)
+        self.ddp: DistributedDataParallel | None = None
         self.wrap_ddp()
-        self.loss_scale = torch.tensor(1.0, device=group.device)
-        self.steps_at_this_scale = torch.tensor(0.0, device=group.device)
-        if self._scales:
-            self.loss_scale.fill_(INITIAL_LOSS_SCALE)
-        self._norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-        self.statistics = [b for m in self._norms for b in m.buffers() if b.is_floating_point()]
 
-    def __call__(self, batch: Batch, step: int, lr: float) -> Tensor:
-        """Returns the loss, the gradient's norm, and 1 if the update was skipped."""
+        self._scales_loss = precision == "fp16"
+        loss_scale = INITIAL_LOSS_SCALE if self._scales_loss else 1.0
+        self.loss_scale = torch.tensor(loss_scale, device=dist.device)
+        self.steps_at_this_scale = torch.tensor(0.0, device=dist.device)
+        self._bn_layers = [
+            module
+            for module in model.modules()
+            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d)
+        ]
+        self.bn_buffers = [b for m in self._bn_layers for b in m.buffers() if b.is_floating_point()]
+
+    def __call__(self, batch: Batch, step: int, lr: float) -> StepResult:
+        """Trains on one batch. `step` counts from 0."""
         self.prepare(step, lr)
-        return self.compute(batch.parts, self.refines(step))
-
-    def refines(self, step: int) -> bool:
-        """Returns whether this step, counted from 0, uses the loss of `train.refine`."""
-        return step + 1 > self.refine_after
-
-    def wrap_ddp(self) -> None:
-        """Done again after a backward pass has broken off, which leaves a reduction half made."""
-        if self.group.size == 1:
-            return
-        self.parallel = None
-        gc.collect()  # The old wrapper's hooks go with it.
-        self.parallel = DistributedDataParallel(
-            self.model, broadcast_buffers=False, gradient_as_bucket_view=True
-        )
-        # It would time every hundredth step, which cannot be done while one is being recorded.
-        self.parallel._set_ddp_runtime_logging_sample_rate(2**31 - 1)
+        return StepResult(*self.compute(batch.parts, self.refines(step)).unbind())
 
     def prepare(self, step: int, lr: float) -> None:
-        """The host's part: all that differs from one step to the next, the batch aside."""
-        self._enter_training()
-        seed = np.random.SeedSequence([self.config.seed, 2, step, self.group.rank])
-        seed_device(int(seed.generate_state(1)[0]), self.group.device)
+        """Sets the training mode, the random seed and the learning rate of this step."""
+        if not self.model.training:
+            self.model.train()
+        for layer in self._bn_layers:
+            layer.training = not self._train.freeze_batch_norm
+        seed = np.random.SeedSequence([self._seed, 2, step, self.dist.rank])
+        seed_device(int(seed.generate_state(1)[0]), self.dist.device)
         self.lr.fill_(lr)
 
     def compute(self, parts: list[MicroBatch], refine: bool = False) -> Tensor:
-        """The device's part. It is the same work at every step, and so can be recorded."""
-        statistics = self._flat_statistics()
-        # Any constant that keeps fp16 in range would do here: the exact divisor follows.
-        factor = self.loss_scale / self.config.train.batch_size
-        total, units, broken_statistics = self.group.sum(self._backward(parts, factor, refine))
-        loss, divisor = total / units, factor * units / self.group.size
+        """Returns the fields of `StepResult` as one tensor of shape (3,)."""
+        bn_before = self._flat_bn_buffers()
+        # The gradient is divided by the exact number of targets below, once that is known. Until
+        # then, any constant that keeps fp16 in range will do.
+        factor = self.loss_scale / self._train.batch_size
+        sums = self._forward_backward(parts, factor, refine)
+        total_loss, num_targets, bn_check = self.dist.all_reduce(sums)
+        loss = total_loss / num_targets
+        grad_scale = factor * num_targets / self.dist.world_size  # DDP averages over the ranks.
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
-        norm = nn.utils.get_total_norm(gradients, foreach=True) / divisor
-        # These come from reduced values, so all ranks decide alike.
-        skip = ~(loss + norm + broken_statistics).isfinite()
-        if self.config.optim.clip:
-            divisor = divisor * (norm / self.config.optim.clip).clamp(min=1)
+        norm = nn.utils.get_total_norm(gradients, foreach=True) / grad_scale
 
-        self._update(divisor, skip)
-        self._restore_statistics(statistics, skip)
-        self.average.update(skip)
-        if self._scales:
-            self._adapt_loss_scale(skip, overflowed=skip & loss.isfinite())
+        # Skip the update if anything is NaN or infinite. These values are the same on all ranks,
+        # so all of them skip together.
+        skip = ~(loss + norm + bn_check).isfinite()
+        if self._clip:
+            grad_scale = grad_scale * (norm / self._clip).clamp(min=1)
+        # A fused optimizer unscales and skips by these two attributes, as it does for GradScaler.
+        vars(self.optimizer).update(grad_scale=grad_scale, found_inf=skip.float())
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+        self._restore_bn_buffers(bn_before, skip)
+        self.ema.update(skip)
+        if self._scales_loss:
+            self._update_loss_scale(skip, overflowed=skip & loss.isfinite())
         self.lap("optimizer")
         return torch.stack([loss, norm, skip.float()])
 
+    def refines(self, step: int) -> bool:
+        """Returns whether this step, counted from 0, uses the loss of `train.refine`."""
+        return step + 1 > self._refine_after
+
+    def wrap_ddp(self) -> None:
+        """Wraps the model anew. An aborted backward pass leaves the old wrapper unusable."""
+        if self.dist.world_size == 1:
+            return
+        self.ddp = None
+        gc.collect()  # This removes the old wrapper's autograd hooks.
+        self.ddp = DistributedDataParallel(
+            self.model, broadcast_buffers=False, gradient_as_bucket_view=True
+        )
+        disable_ddp_timing(self.ddp)
+
+    @contextmanager
+    def checkpoint_weights(self) -> Iterator[None]:
+        """Gives every rank the weights of a checkpoint: the EMA, with rank 0's BatchNorm."""
+        self.dist.broadcast(self.bn_buffers)
+        with self.ema.applied():
+            self.dist.broadcast(self.bn_buffers)
+            yield
+
     def state(self) -> dict[str, Tensor]:
-        """What a resumed run needs beside the weights."""
+        """Returns what a resumed run needs in addition to the weights."""
         return optimizer_tensors(self.model, self.optimizer) | self._own_state()
 
     def load_state(self, tensors: dict[str, Tensor]) -> None:
         for name, tensor in self._own_state().items():
-            tensor.copy_(tensors.get(name, tensor))  # The precision may have changed.
+            tensor.copy_(tensors.get(name, tensor))  # It is absent if the precision has changed.
         load_optimizer_tensors(self.model, self.optimizer, tensors)
 
     def changing_tensors(self) -> list[Tensor]:
-        own = [self.loss_scale, self.steps_at_this_scale, *self.average.tensors()]
+        """Returns every tensor that a step changes, so that a caller can undo a step."""
+        own = [self.loss_scale, self.steps_at_this_scale, *self.ema.tensors()]
         slots = optimizer_tensors(self.model, self.optimizer)
         return [*self.model.state_dict().values(), *slots.values(), *own]
 
     def _own_state(self) -> dict[str, Tensor]:
         scaling = {"loss_scale": self.loss_scale, "steps_at_this_scale": self.steps_at_this_scale}
-        return (scaling if self._scales else {}) | self.average.state()
+        return (scaling if self._scales_loss else {}) | self.ema.state()
 
-    @property
-    def _scales(self) -> bool:
-        return self.precision == "fp16"
-
-    def _enter_training(self) -> None:
-        if not self.model.training:
-            self.model.train()
-        for norm in self._norms:
-            norm.training = not self.config.train.freeze_batch_norm
-
-    def _backward(self, parts: list[MicroBatch], factor: Tensor, refine: bool) -> Tensor:
-        sums = torch.zeros(2, device=self.group.device)
+    def _forward_backward(self, parts: list[MicroBatch], factor: Tensor, refine: bool) -> Tensor:
+        """Accumulates the gradient. Returns the summed loss, the targets and a BatchNorm check."""
+        sums = torch.zeros(2, device=self.dist.device)
         for index, part in enumerate(parts, start=1):
-            images = augment(part.images, part.draws, self.config.data.augment)
+            images = augment(part.images, part.draws, self._augmentation)
             self.lap("data")
-            # Gradients are reduced once a step, while the last backward pass is running.
-            local = self.parallel is not None and index < len(parts)
-            with self.parallel.no_sync() if self.parallel and local else nullcontext():
-                with autocast(self.precision, self.group.device):
-                    loss = (self.parallel or self.model)(
+            # DDP reduces the gradients once a step, during the last backward pass.
+            with self.ddp.no_sync() if self.ddp and index < len(parts) else nullcontext():
+                with autocast(self.precision, self.dist.device):
+                    loss = (self.ddp or self.model)(
                         images, part.labels, refine=refine, use_kernels=self.use_ctc_kernels
                     )
                 self.lap("forward")
                 (loss.total * factor).backward()
                 self.lap("backward")
             sums += torch.stack(loss).detach()
-        # A variance can overflow while the loss stays finite. Times 0, only that shows.
-        return torch.cat([sums, (self._flat_statistics() * 0).sum()[None]])
+        # BatchNorm's running variance can overflow while the loss stays finite. Multiplying by 0
+        # keeps only NaN and inf, so a finite buffer adds nothing.
+        return torch.cat([sums, (self._flat_bn_buffers() * 0).sum()[None]])
 
-    def _update(self, divisor: Tensor, skip: Tensor) -> None:
-        # The attributes by which GradScaler has a fused optimizer unscale and skip by itself.
-        vars(self.optimizer).update(grad_scale=divisor, found_inf=skip.float())
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+    def _flat_bn_buffers(self) -> Tensor:
+        return torch.cat(self.bn_buffers or [self.loss_scale.new_zeros(1)])
 
-    def _flat_statistics(self) -> Tensor:
-        return torch.cat(self.statistics or [self.loss_scale.new_zeros(1)])
+    def _restore_bn_buffers(self, before: Tensor, skip: Tensor) -> None:
+        """BatchNorm updates its buffers in the forward pass, so a skipped step must undo that."""
+        if self.bn_buffers:
+            kept = torch.where(skip, before, self._flat_bn_buffers())
+            foreach_copy_(self.bn_buffers, kept.split([len(b) for b in self.bn_buffers]))
 
-    def _restore_statistics(self, before: Tensor, skip: Tensor) -> None:
-        """BatchNorm learns in the forward pass, which skipping the update does not undo."""
-        if self.statistics:
-            kept = torch.where(skip, before, self._flat_statistics())
-            torch._foreach_copy_(self.statistics, kept.split([len(s) for s in self.statistics]))
-
-    def _adapt_loss_scale(self, skip: Tensor, overflowed: Tensor) -> None:
+    def _update_loss_scale(self, skip: Tensor, overflowed: Tensor) -> None:
+        """Halves the scale after an overflow, and doubles it after many steps without a skip."""
         self.steps_at_this_scale.add_(1).mul_(~skip)
-        grow = self.steps_at_this_scale >= LOSS_SCALE_PATIENCE
+        grow = self.steps_at_this_scale >= LOSS_SCALE_GROWTH_INTERVAL
         self.loss_scale.mul_((1 + grow.float()) / (1 + overflowed.float()))
         self.steps_at_this_scale.mul_(~grow)

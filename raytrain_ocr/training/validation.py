@@ -1,7 +1,7 @@
-"""Validates during a run: quickly while the model keeps improving, and then as `eval` does."""
+"""Validation during a run: on a sample while the model keeps improving, and then in full."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,140 +11,159 @@ import torch
 from torch import Tensor
 
 from raytrain_ocr.checkpoint import Progress
-from raytrain_ocr.data.loading.store import ImageStore
+from raytrain_ocr.config.schema import TrainConfig
 from raytrain_ocr.data.storage.dataset import Rows
 from raytrain_ocr.inference.evaluate import batch_pixels, evaluate
 from raytrain_ocr.metrics import Tally, error_of
 from raytrain_ocr.models import build_decoder
 from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.training.hardware import autocast
+from raytrain_ocr.training.prepared_data import PreparedData
 from raytrain_ocr.training.step import Step
 
 Scores = dict[str, float]
 Weights = dict[str, Tensor]
 
-# Of the samples trained on between two validations. Predicting costs about a third of training.
+VALIDATIONS = 8  # In a run with `train.validate_every: auto`.
+# A quick validation has this share of the number of samples trained on since the last validation.
+# Predicting a sample costs about a third of training on it.
 QUICK_SHARE = 0.125
 FEWEST_QUICK_SAMPLES = 256
 
 
 class Candidate(NamedTuple):
-    """The newest checkpoint, while it has had only a quick validation."""
+    """The newest checkpoint, as long as it has had only a quick validation."""
 
     step: int
     weights: Weights
-    quick_error: float | None  # None after a resume, until it is needed.
+    quick_error: float | None  # After a resume it is None, and is computed when needed.
 
 
 class Validator:
-    """A quick validation takes a fixed sample of the rows, in the precision of training.
+    """Scores the model, keeps track of the best checkpoint, and chooses whether n-grams are kept.
 
-    Its score is never recorded as the best. The first time that it gets worse, the checkpoint
-    before is validated in full, and so is every later one. So the only checkpoint that may be
-    better than the recorded best is the newest, and a resumed run needs no other state.
+    A full validation scores all validation rows in fp32, as `eval` does. A quick one scores a fixed
+    sample of them in the training precision, and its score never counts as the best.
 
-    Every validation also decides whether its checkpoint stores the n-grams.
+    Validations are quick until the quick score gets worse for the first time. The checkpoint before
+    that is then validated in full, and so is every later one. So only the newest checkpoint can be
+    better than the recorded best, and a resumed run needs no other state.
     """
 
     def __init__(
         self,
         step: Step,
-        images: ImageStore,
-        rows: Rows,
+        data: PreparedData,
+        train: TrainConfig,
+        steps: int,
         progress: Progress,
-        trained_between: int | None,
-        trial: bool,
-        counted: LanguageModel,
+        rungs: Sequence[float] | None,
         had_ngrams: bool,
         amend: Callable[[int, LanguageModel], None],
     ) -> None:
         """
         Args:
-            trained_between: The samples between two validations. None makes all of them full.
-            counted: The n-grams and the lexicon of the training data.
+            steps: The length of the whole run.
+            rungs: For a trial, the percentages of `steps` at which it may be pruned; else None.
             had_ngrams: Whether the checkpoint that the run resumes from has n-grams.
-            amend: Gives a step's saved checkpoint the language that its full validation chose.
+            amend: Gives a saved checkpoint the language model that its full validation chose.
         """
-        self._counted, self._amend = counted, amend
-        languages = [counted, counted.without_ngrams] if counted.ngrams else [counted]
-        self._decoders = [build_decoder(step.model, language) for language in languages]
-        # What the latest validation chose for its checkpoint, and the scores that it chose by.
-        self.language = counted if had_ngrams else counted.without_ngrams
-        self._comparison = ""
+        self._step, self._model, self._dist = step, step.model, step.dist
+        self._images, self._rows, self._metric = data.val_images, data.val_rows, train.metric
+        pixels = int(batch_pixels(self._dist.device) * self._dist.gpu_share)
+        # The ranks divide the batches among them, so all must use the same batch size.
+        self._batch_pixels = min(self._dist.all_gather(pixels))
+
+        self._with_ngrams, self._amend = data.language, amend
+        without = data.language.without_ngrams
+        languages = [data.language, without] if data.language.ngrams else [data.language]
+        self._decoders = [build_decoder(self._model, language) for language in languages]
+        # The language model that the latest validation has chosen for its checkpoint.
+        self.language = data.language if had_ngrams else without
+        self._comparison = ""  # The two scores behind that choice, in words.
         self._announced: LanguageModel | None = None
         self._notes: list[str] = []
-        self._step, self._images, self._rows = step, images, rows
-        self._metric = step.config.train.metric
-        share = step.config.cluster.gpus_per_worker
-        pixels = int(batch_pixels(step.group.device) * (1 if share == "auto" else share))
-        # Ranks share out the batches, so they must cut the same ones, whatever their GPUs.
-        self._batch_pixels = min(step.group.gather(pixels))
-        self._candidate: Candidate | None = None
+
+        self._steps, self._full_at = steps, [100, *(rungs or ())]  # In percent of the steps.
         self._sample: Rows | None = None
-        if trained_between:
-            size = max(round(QUICK_SHARE * trained_between), FEWEST_QUICK_SAMPLES)
-            if size < len(rows) / 2:
-                self._sample = np.random.default_rng(0).permutation(rows)[:size]
-            elif step.group.device.type == "cuda" and step.precision != "fp32":
-                self._sample = rows
-        # A run has a best step once its score has worsened. A trial has one from its first rung on.
-        self._quick = self._sample is not None and (trial or not progress.best_step)
+        if train.validate_every == "auto":
+            self._interval = max(math.ceil(steps / VALIDATIONS), train.log_every)
+            self._sample = self._quick_rows(self._interval * train.batch_size)
+        else:
+            self._interval = train.validate_every
+        # A run has a best step only after its score has got worse. A trial has one after its first
+        # rung, and goes on with quick validations all the same.
+        self._quick = self._sample is not None and (rungs is not None or not progress.best_step)
+        self._candidate: Candidate | None = None
         unscored = self._quick or not progress.best_step
         if unscored and progress.step not in (0, progress.best_step):
-            with self._saved_weights():
+            with step.checkpoint_weights():
                 self._candidate = Candidate(progress.step, self._copy_of_weights(), None)
 
     @property
     def needs_every_checkpoint(self) -> bool:
-        """Whether a checkpoint may be saved only with a validation, lest the best one be lost."""
+        """Whether each save needs a validation. Otherwise it could delete the best checkpoint."""
         return self._quick or self._candidate is not None
 
+    def is_due(self, done: int) -> bool:
+        return done % self._interval == 0 or done == self._steps
+
     def take_notes(self) -> tuple[str, ...]:
+        """Returns the notes for the user since the last call."""
         taken, self._notes = tuple(self._notes), []
         return taken
 
-    def validate(self, progress: Progress, done: int, full: bool) -> tuple[Scores, Progress]:
-        """The scores after `done` steps, and `progress` with the best checkpoint so far."""
-        with self._saved_weights():
-            if self._quick and (self._candidate or not full):
+    def validate(self, progress: Progress, done: int) -> tuple[Scores, Progress]:
+        """Returns the scores after `done` steps, and `progress` with the best checkpoint so far."""
+        last, now = (100 * step / self._steps for step in (progress.step, done))
+        must_be_full = any(last < percent <= now for percent in self._full_at)
+        with self._step.checkpoint_weights():
+            if self._quick and (self._candidate or not must_be_full):
                 before = self._candidates_error()
                 scores = self._scores(quick=True)
                 if not are_finite(scores) or error_of(scores, self._metric) > before:
                     self._quick = False
-                elif full:
-                    self._candidate = None
+                elif must_be_full:
+                    self._candidate = None  # The new weights are better, so it cannot be the best.
                 else:
                     error = error_of(scores, self._metric)
                     self._candidate = Candidate(done, self._copy_of_weights(), error)
                     return scores, progress
             progress = self.settle(progress)
             scores = self._scores(quick=False)
-        return scores, self._ranked(progress, done, scores)
+        return scores, self._update_best(progress, done, scores)
 
     def settle(self, progress: Progress) -> Progress:
-        """Validates the candidate in full, if there is one."""
+        """Validates the candidate in full, if there is one. Returns the updated `progress`."""
         candidate, self._candidate = self._candidate, None
         if candidate is None:
             return progress
-        with self._loaded(candidate.weights):
-            progress = self._ranked(progress, candidate.step, self._scores(quick=False))
+        with self._weights_loaded(candidate.weights):
+            progress = self._update_best(progress, candidate.step, self._scores(quick=False))
         if progress.best_step == candidate.step:
             self._amend(candidate.step, self.language)
         return progress
+
+    def _quick_rows(self, trained_between: int) -> Rows | None:
+        """Returns the rows of a quick validation, or None if it would not be quicker."""
+        size = max(round(QUICK_SHARE * trained_between), FEWEST_QUICK_SAMPLES)
+        if size < len(self._rows) / 2:
+            return np.random.default_rng(0).permutation(self._rows)[:size]
+        return self._rows if self._dist.on_gpu and self._step.precision != "fp32" else None
 
     def _candidates_error(self) -> float:
         if self._candidate is None:
             return math.inf
         if self._candidate.quick_error is not None:
             return self._candidate.quick_error
-        with self._loaded(self._candidate.weights):
+        with self._weights_loaded(self._candidate.weights):
             return error_of(self._scores(quick=True), self._metric)
 
-    def _ranked(self, progress: Progress, step: int, scores: Scores) -> Progress:
+    def _update_best(self, progress: Progress, step: int, scores: Scores) -> Progress:
         best = error_of(progress.best_metrics, self._metric) if progress.best_step else math.inf
         if not are_finite(scores) or best < error_of(scores, self._metric):
             return progress
-        # Only a change is told, so the last note holds for the best checkpoint.
+        # A note is made only when the choice changes, so the last one is about the best model.
         if self._comparison and self.language is not self._announced:
             choice = "keeps them" if self.language.ngrams else "leaves them out"
             self._notes.append(f"At step {step:,}, {self._comparison}, so the model {choice}.")
@@ -152,65 +171,53 @@ class Validator:
         return replace(progress, best_step=step, best_metrics=scores)
 
     def _scores(self, quick: bool) -> Scores:
-        """With the n-grams if those gain, and without them if not. Sets `language` to match.
+        """Returns the better of the scores with and without n-grams, and sets `language` to match.
 
-        Full ones are in fp32 and uncompiled, so that they are the ones that `eval` gives.
+        The model runs uncompiled, so that a full validation gives exactly the scores of `eval`.
         """
-        step, group, metric = self._step, self._step.group, self._metric
-        counted = self._counted
+        dist, metric = self._dist, self._metric
         rows = self._sample if quick and self._sample is not None else self._rows
         with (
-            autocast(step.precision if quick else "fp32", group.device),
+            autocast(self._step.precision if quick else "fp32", dist.device),
             torch.compiler.set_stance("force_eager"),
             _without_cudnn_tuning(),
         ):
-            share, *without_ngrams = evaluate(
-                step.model,
+            tallies = evaluate(
+                self._model,
                 self._decoders,
                 self._images,
                 rows,
-                group.rank,
-                group.size,
+                dist.rank,
+                dist.world_size,
                 pixels=self._batch_pixels,
             )
-        scores = self._summed(share)
-        if not without_ngrams:
-            return scores
-        plain = self._summed(*without_ngrams)
-        gains = error_of(scores, metric) < error_of(plain, metric)
-        self.language = counted if gains else counted.without_ngrams
+        if len(tallies) == 1:
+            return self._scores_of_all_ranks(tallies[0])
+        scores, plain = map(self._scores_of_all_ranks, tallies)
+        helps = error_of(scores, metric) < error_of(plain, metric)
+        self.language = self._with_ngrams if helps else self._with_ngrams.without_ngrams
         self._comparison = (
             f"{metric} is {scores[metric]:.4f} with n-grams and {plain[metric]:.4f} without"
         )
-        return scores if gains else plain
+        return scores if helps else plain
 
-    def _summed(self, share: Tally) -> Scores:
-        """The same on every rank, so that all of them decide alike."""
+    def _scores_of_all_ranks(self, own: Tally) -> Scores:
         tally = Tally()
-        for counts in self._step.group.gather(share.counts):
+        for counts in self._dist.all_gather(own.counts):
             tally.add(**counts)
         return tally.rates()
 
     @contextmanager
-    def _saved_weights(self) -> Iterator[None]:
-        """What a checkpoint would hold: the average, with the first rank's BatchNorm."""
-        step = self._step
-        step.group.copy_from_first(step.statistics)
-        with step.average.applied():
-            step.group.copy_from_first(step.statistics)
-            yield
-
-    @contextmanager
-    def _loaded(self, weights: Weights) -> Iterator[None]:
+    def _weights_loaded(self, weights: Weights) -> Iterator[None]:
         own = self._copy_of_weights()
-        self._step.model.load_state_dict(weights)
+        self._model.load_state_dict(weights)
         try:
             yield
         finally:
-            self._step.model.load_state_dict(own)
+            self._model.load_state_dict(own)
 
     def _copy_of_weights(self) -> Weights:
-        return {name: t.to("cpu", copy=True) for name, t in self._step.model.state_dict().items()}
+        return {name: t.to("cpu", copy=True) for name, t in self._model.state_dict().items()}
 
 
 def are_finite(scores: Scores) -> bool:
@@ -219,7 +226,7 @@ def are_finite(scores: Scores) -> bool:
 
 @contextmanager
 def _without_cudnn_tuning() -> Iterator[None]:
-    """Each bucket's last batch has a shape of its own, and tuning for it would never pay."""
+    """The last batch of each bucket has a shape of its own, which is not worth tuning for."""
     tuned, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     try:
         yield

@@ -1,4 +1,4 @@
-"""Joins the running Ray cluster, or starts one for the length of a command."""
+"""Connects to the running Ray cluster, or starts a private one that ends with the command."""
 
 import gc
 import logging
@@ -14,16 +14,15 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
-from unittest import mock
 
 import ray
 import yaml
-from ray._private import accelerators, utils, worker  # Ray has no public form of what we ask these.
 
 from raytrain_ocr.config.schema import ClusterConfig
 from raytrain_ocr.errors import InputError, RunError, first_line
+from raytrain_ocr.orchestration.cluster import ray_internals
 from raytrain_ocr.orchestration.cluster.launcher import start_launcher
-from raytrain_ocr.orchestration.cluster.resources import lay_out
+from raytrain_ocr.orchestration.cluster.resources import allocate
 from raytrain_ocr.orchestration.version import PACKAGE
 from raytrain_ocr.uris import redact
 
@@ -32,7 +31,7 @@ log = logging.getLogger(__name__)
 JOIN_SECONDS = 600
 # Ray keeps sockets in its temporary folder, and their paths may have 107 bytes at most.
 _LONGEST_TEMPORARY_PATH = 35
-_NATIVE_NOTE = re.compile(rb"\[[-\d :,]+ [IW] \d+ \d+\] ")  # Information or a warning.
+_NATIVE_LOG_LINE = re.compile(rb"\[[-\d :,]+ [IW] \d+ \d+\] ")  # Of level info or warning.
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_SCHEDULER_EVENTS": "0",
@@ -41,8 +40,8 @@ _ENVIRONMENT = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # With it, an interrupted search looks finished.
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",  # We check what fits ourselves.
     "TUNE_GLOBAL_CHECKPOINT_S": "1e9",  # We never restore a Tuner.
-    # These reach only a cluster that we start. It lives for one command, on the cores that train.
-    "RAY_worker_niceness": "0",  # At Ray's 15, any other process takes the workers' time.
+    # The rest affect only a private Ray. It shares its cores with the training, so it does little.
+    "RAY_worker_niceness": "0",  # At Ray's default of 15, other processes slow the workers.
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -54,13 +53,17 @@ _ENVIRONMENT = {
 class Connection:
     """Ray starts and stops on a thread, so that the command can do other work meanwhile.
 
-    The thread lasts as long as the connection: Linux ends Ray's processes with their parent thread.
+    The thread lives as long as the connection, because Linux ends Ray's processes when the thread
+    that started them ends.
     """
 
     def __init__(self, for_ray_train: bool = True) -> None:
-        self._for_ray_train, self._borrowed = for_ray_train, ray.is_initialized()
-        # Whether there is no cluster to join, so that this command starts its own.
-        address = os.environ.get("RAY_ADDRESS") or utils.read_ray_address() or "local"
+        self._for_ray_train = for_ray_train
+        self._borrowed = ray.is_initialized()  # The caller has connected, and will disconnect.
+        address = (
+            os.environ.get("RAY_ADDRESS") or ray_internals.started_cluster_address() or "local"
+        )
+        # A private Ray is one that this command starts, because there is none to join.
         self.is_private = address == "local" and not self._borrowed
         self._ready: Future[None] = Future()
         self.launcher: Any = None  # Started for a run as soon as a private Ray is up.
@@ -78,7 +81,7 @@ class Connection:
             self._thread.join()
 
     def start(self, run_on: ClusterConfig | None = None) -> None:
-        """Given `run_on`, also starts the launcher for a run with those settings."""
+        """Starts connecting. With `run_on`, also starts the launcher of a run on those settings."""
         if not (self._borrowed or self._thread):
             if len(tempfile.gettempdir()) > _LONGEST_TEMPORARY_PATH:
                 os.environ["TMPDIR"] = "/tmp"  # Not RAY_TMPDIR, which the dashboard ignores.
@@ -103,7 +106,7 @@ class Connection:
         _wait_for_listed_nodes()
 
     def release(self) -> None:
-        """Disconnects. A private Ray's processes go on ending on the thread."""
+        """Disconnects, and does not wait for the processes of a private Ray to end."""
         if not self._thread:
             return
         wait([self._ready])
@@ -112,25 +115,26 @@ class Connection:
         gc.disable()
         try:
             self._released.set()
-            while hasattr(worker.global_worker, "core_worker") and self._thread.is_alive():
+            while ray_internals.has_core_worker() and self._thread.is_alive():
                 time.sleep(0.01)
         finally:
             if collects:
                 gc.enable()
 
     def _hold(self, run_on: ClusterConfig | None) -> None:
-        # `ray submit` and `ray rsync-up` reach only the head; this takes its code to every node.
+        # `ray submit` and `ray rsync-up` copy code only to the head, so send it to every node.
         options: dict[str, Any] = {
             "runtime_env": {"py_modules": [str(PACKAGE)], "excludes": ["__pycache__"]}
         }
         if self.is_private:
-            # The dashboard is half of Ray's start. Ray Train needs it to free a stopped run's GPUs.
+            # The dashboard takes half of Ray's start-up time. Only Ray Train needs it, to free the
+            # GPUs of a stopped run.
             options = {"include_dashboard": None if self._for_ray_train else False}
         try:
-            with _without_native_notes(), _command_line_redacted():
+            with _without_native_log(), _command_line_redacted():
                 ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
-            with suppress(InputError):  # The driver will find that it cannot fit, and say so.
-                self.launcher = run_on and start_launcher(lay_out(run_on, node_resources()))
+            with suppress(InputError):  # The driver reports later that the run does not fit.
+                self.launcher = run_on and start_launcher(allocate(run_on, node_resources()))
         except BaseException as error:
             self._ready.set_exception(error)
         else:
@@ -146,26 +150,15 @@ def connected() -> Iterator[None]:
         yield
 
 
-def this_machine() -> dict[str, float]:
-    """The resources that Ray would find here, within a container's limits."""
-    manager = accelerators.get_accelerator_manager_for_resource("GPU")
-    gpus = manager.get_current_node_num_accelerators() if manager else 0
-    visible = manager.get_current_process_visible_accelerator_ids() if manager else None
-    return {
-        "CPU": utils.get_num_cpus(),
-        "GPU": gpus if visible is None else min(gpus, len(visible)),
-    }
-
-
 def _command_line_redacted() -> AbstractContextManager[object]:
-    """Ray keeps a driver's command line in its job table and logs, and has no option against it."""
+    """Hides passwords, because Ray stores the driver's command line in its job table and logs."""
     command = shlex.join(redact(argument) for argument in sys.orig_argv)
-    return mock.patch.object(utils, "get_entrypoint_name", lambda: command)
+    return ray_internals.entrypoint_replaced(command)
 
 
 @contextmanager
-def _without_native_notes() -> Iterator[None]:
-    """Until it has a log folder, Ray's C++ writes to the terminal, whatever its log level."""
+def _without_native_log() -> Iterator[None]:
+    """Hides the lines that Ray's C++ code prints before it has a log folder, at any log level."""
     with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as terminal:
         os.dup2(held.fileno(), 2)
         try:
@@ -173,7 +166,7 @@ def _without_native_notes() -> Iterator[None]:
         finally:
             os.dup2(terminal.fileno(), 2)
             held.seek(0)
-            terminal.writelines(line for line in held if not _NATIVE_NOTE.match(line))
+            terminal.writelines(line for line in held if not _NATIVE_LOG_LINE.match(line))
 
 
 def live_nodes() -> list[dict[str, Any]]:
@@ -185,7 +178,7 @@ def node_resources() -> list[dict[str, float]]:
 
 
 def _wait_for_listed_nodes() -> None:
-    """`ray up` returns before its workers have joined, and a run would size itself to the head."""
+    """Waits for the workers of `ray up`. Otherwise a run would use only the head node."""
     launched = Path.home() / "ray_bootstrap_config.yaml"
     provider = yaml.safe_load(launched.read_text())["provider"] if launched.exists() else {}
     listed = 1 + len(provider.get("worker_ips") or ())
@@ -197,5 +190,5 @@ def _wait_for_listed_nodes() -> None:
         time.sleep(1)
     if len(ray.nodes()) < listed:
         log.warning(
-            f"Going on with {len(live_nodes())} nodes; `ray monitor` shows the others' fault."
+            f"Continuing with {len(live_nodes())} nodes. `ray monitor` shows why the others failed."
         )

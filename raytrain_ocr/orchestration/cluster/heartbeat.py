@@ -1,4 +1,4 @@
-"""Tells a slow worker from a stalled one. NCCL's watchdog does not see into a CUDA graph."""
+"""Tells a slow worker from a stalled one. NCCL's own watchdog does not cover CUDA graphs."""
 
 import sys
 import threading
@@ -9,14 +9,14 @@ BEAT_SECONDS = 2.0
 
 
 class Heartbeat:
-    """The worker has moved on since its last one."""
+    """A message that the worker has made progress since its last heartbeat."""
 
 
 @contextmanager
 def heartbeats(send: Callable[[Heartbeat], object]) -> Iterator[None]:
-    """Sends one now and then, unless the calling thread stays within one call.
+    """Sends a heartbeat every few seconds, unless the calling thread is stuck in one call.
 
-    Reports would not do: a large model on a CPU can take an hour from one to the next.
+    Reports are too rare for this: a large model on a CPU can take an hour between two of them.
     """
     watched, ended = threading.get_ident(), threading.Event()
 

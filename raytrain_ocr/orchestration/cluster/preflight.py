@@ -1,4 +1,4 @@
-"""Quick checks on every node, since a fault there would otherwise show late and unclearly."""
+"""Checks every node before training. A problem there would otherwise show late and unclearly."""
 
 import uuid
 from collections.abc import Callable, Iterator
@@ -20,20 +20,22 @@ _SHARE = "Mount it at the same path on every node, or use s3:// with credentials
 
 
 def check_nodes(run: Location, needed: list[Location], on_gpu: bool) -> None:
+    """Raises InputError unless every node has our code, the storage, `needed` and a working GPU."""
     nodes = live_nodes()
     with probe_in(run) as probe:
-        answers = on_nodes(nodes, on_gpu, _fault, probe, needed, code_version())
-    faults = [
-        f"Node {node['NodeManagerHostname']} ({node['NodeManagerAddress']}) {fault}"
-        for node, fault in zip(nodes, answers, strict=True)
-        if fault
+        answers = on_nodes(nodes, on_gpu, _problem, probe, needed, code_version())
+    problems = [
+        f"Node {node['NodeManagerHostname']} ({node['NodeManagerAddress']}) {problem}"
+        for node, problem in zip(nodes, answers, strict=True)
+        if problem
     ]
-    if faults:
-        raise InputError("\n".join(faults))
+    if problems:
+        raise InputError("\n".join(problems))
 
 
 @contextmanager
 def probe_in(folder: Location) -> Iterator[Location]:
+    """Yields a temporary folder with one file, by which a node can test the shared storage."""
     probe = folder / f".probe-{uuid.uuid4().hex}"
     (probe / "driver").write(b"")
     try:
@@ -45,7 +47,7 @@ def probe_in(folder: Location) -> Iterator[Location]:
 def on_nodes(
     nodes: list[dict[str, Any]], on_gpu: bool, check: Callable[..., T], *arguments: object
 ) -> list[T | str]:
-    """Each node's answer, or why it gave none. `check` is first told whether its GPUs are used."""
+    """Runs `check(uses_gpu, *arguments)` on each node. Returns its result, or an error message."""
     answers = [
         ray.remote(check)
         .options(
@@ -69,19 +71,21 @@ def _answer(answer: "ray.ObjectRef[T]") -> T | str:
         return f"cannot run raytrain_ocr ({cause}). Install it there, as `ray up` does."
 
 
-def _fault(
+def _problem(
     on_gpu: bool, probe: Location, needed: list[Location], code: dict[str, str]
 ) -> str | None:
-    return code_fault(code) or storage_fault(probe, needed) or (_gpu_fault() if on_gpu else None)
+    return (
+        code_problem(code) or storage_problem(probe, needed) or (_gpu_problem() if on_gpu else None)
+    )
 
 
-def code_fault(code: dict[str, str]) -> str | None:
+def code_problem(code: dict[str, str]) -> str | None:
     if code_version() != code:
         return f"runs {code_version()}, but the driver runs {code}. Run `ray up` again."
     return None
 
 
-def storage_fault(probe: Location, needed: list[Location]) -> str | None:
+def storage_problem(probe: Location, needed: list[Location]) -> str | None:
     try:
         if not (probe / "driver").exists():
             return f"does not see what the driver wrote in {probe.parent}. {_SHARE}"
@@ -95,7 +99,7 @@ def storage_fault(probe: Location, needed: list[Location]) -> str | None:
     return None
 
 
-def _gpu_fault() -> str | None:
+def _gpu_problem() -> str | None:
     from raytrain_ocr.training.diagnostics.machine_checks import gpu_checks  # It imports PyTorch.
 
     failed = (check for check in gpu_checks(quick=True) if check.status == "failed")

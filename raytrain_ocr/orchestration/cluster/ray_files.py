@@ -17,4 +17,4 @@ def ray_storage(run: Location) -> tuple[fs.FileSystem, str]:
 
 class _WithoutFolders(fs.FSSpecHandler):
     def create_dir(self, path: str, recursive: Any) -> None:
-        """S3 needs none. Arrow would ask for the bucket, which a policy for one prefix denies."""
+        """Does nothing. S3 needs no folders, and a policy for one prefix denies Arrow's check."""

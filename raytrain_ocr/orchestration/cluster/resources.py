@@ -1,4 +1,4 @@
-"""Shares the cluster among workers and trials, and refuses what can never fit."""
+"""Divides the cluster among workers and trials, and refuses a request that can never fit."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,17 +11,19 @@ Nodes = list[dict[str, float]]
 
 MAX_CPUS_PER_GPU_WORKER = 8
 AUTOSCALED_CONCURRENCY = 4
-MAX_TRIALS_PER_CARD = 4
+MAX_TRIALS_PER_GPU = 4
 SMALL_PARAMETERS = 10_000_000
 WORKER_BYTES = 3 * 2**30  # PyTorch, activations and decoded images.
 
 
 @dataclass(frozen=True)
-class Layout:
-    workers: int  # Of one run or trial.
-    cpus: float  # Of one worker.
-    gpus: float
-    concurrency: int = 1
+class Allocation:
+    """The resources of a run or a search, with every `auto` of `cluster` resolved."""
+
+    workers: int  # For each run or trial.
+    cpus: float  # For each worker.
+    gpus: float  # For each worker. It is below 1 if workers share a GPU.
+    concurrency: int = 1  # The trials that run at the same time.
 
     @property
     def threads(self) -> int:
@@ -32,7 +34,7 @@ class Layout:
         return {kind: n for kind, n in {"CPU": self.cpus, "GPU": self.gpus}.items() if n}
 
     def capacity(self, nodes: Nodes) -> int:
-        """How many such workers the nodes hold."""
+        """Returns how many such workers fit on the nodes."""
 
         def held(node: dict[str, float]) -> int:
             by_cpu = _times(self.cpus, node.get("CPU", 0)) if self.cpus else math.inf
@@ -46,19 +48,25 @@ def uses_gpu(cluster: ClusterConfig, nodes: Nodes) -> bool:
     return any(n.get("GPU") for n in nodes) if cluster.device == "auto" else cluster.device == "gpu"
 
 
-def lay_out(
+def allocate(
     cluster: ClusterConfig,
     nodes: Nodes,
     trials: int | None = None,
     concurrency: int | str = "auto",
     small: bool = False,
-) -> Layout:
-    """For one run or, given `trials`, a search. A search prefers many trials to many workers."""
+) -> Allocation:
+    """Resolves `cluster` for one run, or for a search. A search prefers more trials to workers.
+
+    Args:
+        trials: The number of trials left to run, or None for a single run.
+        concurrency: The value of `tune.concurrency`.
+        small: Whether several trials may share one GPU.
+    """
     gpus = cluster.gpus_per_worker if uses_gpu(cluster, nodes) else 0
     if gpus == "auto":
-        gpus = _card_share(cluster, nodes, trials, concurrency) if trials and small else 1
+        gpus = _gpu_share(cluster, nodes, trials, concurrency) if trials and small else 1
     fewest_cpus = cluster.cpus_per_worker
-    smallest = Layout(1, (0 if gpus else 1) if fewest_cpus == "auto" else fewest_cpus, gpus)
+    smallest = Allocation(1, (0 if gpus else 1) if fewest_cpus == "auto" else fewest_cpus, gpus)
     capacity = smallest.capacity(nodes)
 
     workers = cluster.workers
@@ -66,12 +74,12 @@ def lay_out(
         every_device = sum(int(node.get("GPU", 0)) for node in nodes) if gpus else 1
         workers = 1 if trials else max(min(every_device, capacity), 1)
     if workers > capacity and not cluster.autoscale:
-        cpus, cards = (sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU"))
+        cpus, all_gpus = (sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU"))
         raise InputError(
             f"{workers} workers of {smallest.cpus:g} CPU and {gpus:g} GPU each can never fit: the "
-            f"cluster has {cpus:g} CPUs and {cards:g} GPUs on {len(nodes)} node(s), which hold "
-            f"{capacity}. Change cluster.workers, cluster.device or cluster.cpus_per_worker; if "
-            "the cluster adds nodes on demand, set cluster.autoscale=true."
+            f"cluster has {cpus:g} CPUs and {all_gpus:g} GPUs on {len(nodes)} node(s), which "
+            f"hold {capacity}. Change cluster.workers, cluster.device or cluster.cpus_per_worker; "
+            "if the cluster adds nodes on demand, set cluster.autoscale=true."
         )
 
     room = max(capacity // workers, AUTOSCALED_CONCURRENCY if cluster.autoscale else 1)
@@ -79,33 +87,37 @@ def lay_out(
         room = concurrency if cluster.autoscale else min(concurrency, room)
     elif not cluster.autoscale and (memory := sum(node.get("memory", 0) for node in nodes)):
         room = min(room, max(int(memory / WORKER_BYTES / workers), 1))
-    layout = replace(smallest, workers=workers, concurrency=min(room, trials or 1))
+    allocation = replace(smallest, workers=workers, concurrency=min(room, trials or 1))
     if cluster.cpus_per_worker != "auto":
-        return layout
+        return allocation
+    # Each worker gets as many CPUs as possible, as long as all workers still fit.
     most = MAX_CPUS_PER_GPU_WORKER if gpus else int(max(node.get("CPU", 0) for node in nodes))
-    wider = (replace(layout, cpus=cpus) for cpus in range(most, 0, -1))
-    return next((w for w in wider if w.capacity(nodes) >= workers * layout.concurrency), layout)
+    wider = (replace(allocation, cpus=cpus) for cpus in range(most, 0, -1))
+    return next(
+        (w for w in wider if w.capacity(nodes) >= workers * allocation.concurrency), allocation
+    )
 
 
-def is_small(config: Config, parameters: int) -> bool:
-    """Whether a search's trials leave most of a card idle, and will fit in a part of its memory."""
+def can_share_gpu(config: Config, parameters: int) -> bool:
+    """Returns whether a trial leaves most of a GPU idle, and fits in a part of its memory."""
     sized_by_hand = config.train.micro_batch_size != "auto"
     varies = any(key.startswith(("model.", "train.micro_batch")) for key in config.tune.space)
     return parameters < SMALL_PARAMETERS and not sized_by_hand and not varies
 
 
-def _card_share(cluster: ClusterConfig, nodes: Nodes, trials: int, concurrency: int | str) -> float:
-    """Trials share only as far as they outnumber the cards, and each still gets a CPU."""
-    with_cards = [node for node in nodes if node.get("GPU")]
-    if not with_cards or cluster.autoscale or cluster.workers not in ("auto", 1):
+def _gpu_share(cluster: ClusterConfig, nodes: Nodes, trials: int, concurrency: int | str) -> float:
+    """Trials share a GPU only if there are more trials than GPUs, and each still gets a CPU."""
+    with_gpus = [node for node in nodes if node.get("GPU")]
+    if not with_gpus or cluster.autoscale or cluster.workers not in ("auto", 1):
         return 1
-    cards, cpus, memory = (sum(n.get(k, 0) for n in with_cards) for k in ("GPU", "CPU", "memory"))
+    gpus, cpus, memory = (sum(n.get(k, 0) for n in with_gpus) for k in ("GPU", "CPU", "memory"))
     cpus_each = 1 if cluster.cpus_per_worker == "auto" else cluster.cpus_per_worker
     wanted = min(trials, concurrency) if isinstance(concurrency, int) else trials
     held = min(cpus // cpus_each, memory // WORKER_BYTES if memory else math.inf)
-    per_card = min(MAX_TRIALS_PER_CARD, math.ceil(wanted / cards), max(held // cards, 1))
-    return round(1 / per_card, 2)
+    per_gpu = min(MAX_TRIALS_PER_GPU, math.ceil(wanted / gpus), max(held // gpus, 1))
+    return round(1 / per_gpu, 2)
 
 
 def _times(part: float, whole: float) -> int:
+    """Returns how often `part` fits in `whole`, allowing for rounding."""
     return int(whole / part + 1e-9)

@@ -1,9 +1,9 @@
-"""Runs the loop on Ray's workers, and again from its checkpoint if one is lost or stalls."""
+"""Runs the training loop on Ray workers, and restarts it if a worker is lost or stalls."""
 
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -15,57 +15,70 @@ from raytrain_ocr.errors import RunError
 from raytrain_ocr.location import OUTAGE_SECONDS, Location
 from raytrain_ocr.orchestration.cluster.connection import node_resources
 from raytrain_ocr.orchestration.cluster.launcher import WorkerLost, cause_of, start_launcher
-from raytrain_ocr.orchestration.cluster.resources import Layout
+from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.lease import Lease
 from raytrain_ocr.training.distributed import DistributedContext
-from raytrain_ocr.training.loop import fit
-from raytrain_ocr.training.material import Examination
+from raytrain_ocr.training.plan import WorkerCache
 from raytrain_ocr.training.report import Report
+from raytrain_ocr.training.trainer import fit
 
 STOP_SECONDS = 30
 NO_NODE_SECONDS = 600
-STALL_SECONDS = OUTAGE_SECONDS + 300  # A save may rightly wait out an outage of S3.
+STALL_SECONDS = OUTAGE_SECONDS + 300  # A save may be waiting for S3 to come back.
 
 
 @dataclass(frozen=True)
 class Job:
+    """Everything that a worker needs. The driver makes it, and Ray sends a copy to each worker."""
+
     config: Config
-    data: PackedData
-    run: Location
-    layout: Layout
-    examination: Examination | None = None
-    later_trials: float | None = None
-    lease: Lease | None = None  # The driver's, on S3. A worker checks it before each write.
+    packs: PackedData
+    folder: Location
+    allocation: Allocation
+    cache: WorkerCache = field(default_factory=WorkerCache)
+    later_trials: float | None = None  # See `fit`.
+    lease: Lease | None = None  # The driver's lease on S3. A worker checks it before each write.
 
     @property
     def only_device(self) -> torch.device:
-        """Of a job with one worker, to which Ray shows no other GPU than its own."""
-        return torch.device("cuda", 0) if self.layout.gpus else torch.device("cpu")
+        """The device of a job with one worker. Ray shows that worker no GPU but its own."""
+        return torch.device("cuda", 0) if self.allocation.gpus else torch.device("cpu")
+
+    def enter_worker(self, device: torch.device) -> DistributedContext:
+        """Limits this process to the job's threads, and returns its rank and share of a GPU."""
+        torch.set_num_threads(self.allocation.threads)
+        return DistributedContext.current(device, gpu_share=self.allocation.gpus or 1)
 
     def fit_here(
         self, device: torch.device, should_stop: Callable[[], bool] = lambda: False
     ) -> Generator[Report]:
-        torch.set_num_threads(self.layout.threads)
-        # The loop sizes its micro-batch to this share of the card's memory.
-        config = with_values(self.config, {"cluster.gpus_per_worker": self.layout.gpus or 1})
-        group = DistributedContext.current(device)
+        """Runs the loop in this process, as one rank."""
+        dist = self.enter_worker(device)
+        config = with_values(self.config, {"cluster.gpus_per_worker": dist.gpu_share})
         with self.lease.enforced() if self.lease else nullcontext():
             yield from fit(
-                config, self.data, self.run, group, should_stop, self.examination, self.later_trials
+                config,
+                self.packs,
+                self.folder,
+                dist,
+                should_stop,
+                self.cache,
+                self.later_trials,
             )
 
 
 def fit_on_workers(
     job: Job, should_stop: Callable[[], bool] = lambda: False, launcher: Any = None
 ) -> Generator[Report]:
-    """The first rank's reports. Closing the generator frees the workers at once.
+    """Yields the first rank's reports. Closing the generator frees the workers at once.
 
-    `launcher` is one that has been started for this job's layout already.
+    Args:
+        launcher: A `Launcher` that has already been started for this job's allocation.
     """
     failures, latest, saved_step = 0, Report(0, 0), 0
     while not should_stop():
         fitted = _fitted_to_cluster(job, should_stop)
-        attempt = _attempt(fitted, launcher or start_launcher(fitted.layout), should_stop)
+        attempt = _attempt(fitted, launcher or start_launcher(fitted.allocation), should_stop)
         try:
             with closing(attempt) as reports:
                 for latest in reports:
@@ -81,18 +94,21 @@ def fit_on_workers(
 
 
 def _fitted_to_cluster(job: Job, should_stop: Callable[[], bool]) -> Job:
-    """Fewer workers if nodes were lost. They make the same updates, only more slowly."""
+    """Returns the job with fewer workers if nodes were lost. They compute the same updates."""
     if job.config.cluster.autoscale:
         return job
     deadline = time.monotonic() + NO_NODE_SECONDS
-    while not (capacity := job.layout.capacity(node_resources())) and not should_stop():
+    while not (capacity := job.allocation.capacity(node_resources())) and not should_stop():
         if time.monotonic() > deadline:
             raise RunError("No node is left that can hold a worker. Add one, and run it again.")
         time.sleep(1)
-    return replace(job, layout=replace(job.layout, workers=min(job.layout.workers, capacity)))
+    return replace(
+        job, allocation=replace(job.allocation, workers=min(job.allocation.workers, capacity))
+    )
 
 
 def _attempt(job: Job, launcher: Any, should_stop: Callable[[], bool]) -> Generator[Report]:
+    """Runs the workers once. Raises WorkerLost if starting them again could help."""
     running = launcher.launch.remote(job, launcher)
     answer: Any = None
     stop_by = heard_at = None
@@ -104,10 +120,10 @@ def _attempt(job: Job, launcher: Any, should_stop: Callable[[], bool]) -> Genera
                 # Workers that have not begun have nothing to save.
                 stop_by = time.monotonic() + (STOP_SECONDS if heard_at else 0)
             answer, message = answer or launcher.receive.remote(stop_by is not None), None
-            if ray.wait([answer], timeout=2)[0]:  # It may wait for a node, or be frozen.
+            if ray.wait([answer], timeout=2)[0]:  # The launcher may have no node, or be frozen.
                 answer, message = None, ray.get(answer)
             if isinstance(message, Exception):
-                if job.lease:  # A worker may be the first to find it lost.
+                if job.lease:  # A worker may have noticed first that the lease is lost.
                     job.lease.check()
                 raise message
             if isinstance(message, Report):
@@ -121,7 +137,7 @@ def _attempt(job: Job, launcher: Any, should_stop: Callable[[], bool]) -> Genera
             elif heard_at and time.monotonic() - heard_at > STALL_SECONDS:
                 raise WorkerLost(f"they have made no progress for {STALL_SECONDS:,} s.")
             elif (
-                job.layout.capacity(node_resources()) < job.layout.workers
+                job.allocation.capacity(node_resources()) < job.allocation.workers
                 and not job.config.cluster.autoscale
             ):
                 raise WorkerLost("a node has left the cluster.")

@@ -1,4 +1,4 @@
-"""The charts of a search's summary, each as the address of an inline SVG image."""
+"""Draws the charts of a search's summary. Each is returned as the data URL of an SVG image."""
 
 import base64
 import io
@@ -35,7 +35,7 @@ _WIDE, _HALF = (11.3, 3.9), (5.6, 3.3)
 
 
 def space_chart(space: Space, trials: list[Trial], winner: Trial | None) -> str:
-    """The score over two searched keys, by preference rate and momentum, or against the one."""
+    """Plots the score over one or two searched keys, preferring learning rate and momentum."""
     dimensions, metric = space.config.tune.space, space.config.train.metric
     keys = sorted(dimensions, key=lambda key: (key != "optim.lr", key != "optim.momentum"))[:2]
     scored = [trial for trial in trials if trial.scored]
@@ -60,7 +60,7 @@ def space_chart(space: Space, trials: list[Trial], winner: Trial | None) -> str:
                 _log_ticks(bar.ax.yaxis)
         for rank, (trial, x, y) in enumerate(zip(scored[:20], *points(scored), strict=False)):
             label = f"{trial.number:03d}" + (" pruned" if trial.outcome.status == "pruned" else "")
-            # Neighbours in rank are often neighbours here, so they take turns above and beside.
+            # Trials of similar rank are often close, so labels alternate between two positions.
             offset, side = ((9, -3), "left") if rank % 2 else ((0, 13), "center")
             axes.annotate(label, (x, y), offset, textcoords="offset points", ha=side, size=9)
         if winner:
@@ -70,7 +70,7 @@ def space_chart(space: Space, trials: list[Trial], winner: Trial | None) -> str:
             if broken := [trial for trial in trials if trial.outcome.status == status]:
                 x, y = points(broken)
                 style: Any = {"marker": marker, "c": _BROKEN, "linewidths": 2.5, "clip_on": False}
-                if len(keys) == 1:  # They have no score, so they go along the top.
+                if len(keys) == 1:  # These trials have no score, so they go along the top.
                     y, style["transform"] = [1.0] * len(x), axes.get_xaxis_transform()
                 axes.scatter(x, y, s=90, label=status, **style)
         if len(keys) == 1:
@@ -82,7 +82,7 @@ def space_chart(space: Space, trials: list[Trial], winner: Trial | None) -> str:
 def curves_chart(metric: str, trials: list[Trial], winner: Trial | None) -> str:
     def draw(axes: Axes) -> None:
         for trial in reversed(trials):
-            # Taken twice, `error_of` gives the score back.
+            # `error_of` is its own inverse, so this turns the error back into the score.
             curve = {percent: error_of({metric: error}, metric) for percent, error in trial.curve}
             _draw_curve(axes, curve, trial, winner)
         axes.set(xlabel="% of the run", ylabel=f"best validation {metric} so far")
@@ -121,7 +121,7 @@ def _draw_curve(axes: Axes, curve: dict[Any, float], trial: Trial, winner: Trial
 
 
 def _spans_decades(metric: str, scores: list[float]) -> bool:
-    """On a linear scale, one poor score would then make all good ones look alike."""
+    """Returns whether to use a log scale, without which one poor score hides the good ones."""
     return metric not in HIGHER_IS_BETTER and 0 < 10 * min(scores or [0]) < max(scores)
 
 
@@ -130,7 +130,7 @@ def _position(space: Space, key: str, value: Any) -> Any:
 
 
 def _lay_out_axis(axes: Axes, name: str, space: Space, key: str) -> None:
-    """It spans all that might have been tried, so that an edge shows as one."""
+    """Spans the whole range of the search, so that a value at its edge is easy to see."""
     dimension = space.config.tune.space[key]
     if dimension.loguniform:
         _log_scale(axes, name)

@@ -1,4 +1,4 @@
-"""Hands Ray Tune its trials, and keeps the record of what becomes of each."""
+"""Gives Ray Tune its trials, and records what happens to each of them."""
 
 import logging
 from typing import Any
@@ -10,9 +10,9 @@ from raytrain_ocr.checkpoint import keep_only, saved_steps
 from raytrain_ocr.config import flatten, with_values
 from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.orchestration.cluster.resources import Layout
+from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.cluster.workers import Job
-from raytrain_ocr.orchestration.driver import Prepared, Watcher, packs_folder, with_absolute_source
+from raytrain_ocr.orchestration.driver import Watcher, packs_folder, with_absolute_init_from
 from raytrain_ocr.orchestration.lease import lease_on
 from raytrain_ocr.orchestration.search.space import Space
 from raytrain_ocr.orchestration.search.trials import Trial
@@ -32,52 +32,64 @@ _SHARE_NOT_PRUNED = 0.5  # About this much of a search's steps is run, with the 
 
 
 class Search:
+    """The state of a search. Ray Tune drives it through `TrialSource` and `TrialListener`."""
+
     def __init__(
         self,
-        ready: Prepared,
         space: Space,
+        packs: PackedData,
         trials: list[Trial],
         parent: Recording,
         watch: Watcher | None,
         clock: CommandClock,
     ) -> None:
-        self.ready, self.space, self.trials = ready, space, trials
+        self.space, self.packs, self.trials = space, packs, trials
         self.parent, self.watch, self.clock = parent, watch, clock
-        self.lease = lease_on(parent.run)
+        self.config, self.metric = space.config, space.config.train.metric
+        self.folder, self.journal = parent.run, parent.journal
+        self.lease = lease_on(self.folder)
         self._reopen_winners_without_weights()
         self._unsettled = [trial for trial in trials if not trial.settled]
         self.running: dict[int, Trial] = {}
-        self._data: dict[int, PackedData] = {}
+        self._packs: dict[int, PackedData] = {}
 
     @property
     def remaining(self) -> int:
         return len(self._unsettled) + self.space.trials - len(self.trials)
 
-    def begin_next(self, layout: Layout) -> tuple[int, Job] | None:
+    def ranked(self) -> list[Trial]:
+        """Returns the trials, best first."""
+        return sorted(self.trials, key=lambda trial: trial.error(self.metric))
+
+    def begin_next(self, allocation: Allocation) -> tuple[int, Job] | None:
+        """Returns the number and the job of the next trial, or None if none is left."""
         while self.remaining:
             trial = self._unsettled.pop(0) if self._unsettled else self._new_trial()
-            if from_scratch := not saved_steps(self.parent.run / trial.name):
+            if from_scratch := not saved_steps(self.folder / trial.name):
                 trial.outcome, trial.curve = Outcome(), []
             trial.outcome.status, trial.outcome.reason = "running", None
-            trial.store(self.parent.run)
+            trial.store(self.folder)
             self.running[trial.number] = trial
-            recording, config, data = self.recording(trial), self.ready.config, self.ready.data
+            recording, config, packs = self.recording(trial), self.config, self.packs
             try:
-                config = with_absolute_source(with_values(config, trial.params))
+                config = with_absolute_init_from(with_values(config, trial.params))
                 if any(key.startswith(_DATA_KEYS) for key in flatten(trial.params)):
-                    data = pack_data(config, packs_folder(config))
-            except InputError as error:  # Values that are fine alone may clash together.
+                    packs = pack_data(config, packs_folder(config))
+            except InputError as error:  # Values that are valid alone may conflict.
                 recording.start(trial.title, config, self.parent.key, from_scratch)
                 self.end(trial.number, "failed", str(error))
                 continue
             recording.start(trial.title, config, self.parent.key, from_scratch)
-            self._data[trial.number] = data
-            later = self.remaining / layout.concurrency * _SHARE_NOT_PRUNED
-            job = Job(config, data, recording.run, layout, later_trials=later, lease=self.lease)
+            self._packs[trial.number] = packs
+            later = self.remaining / allocation.concurrency * _SHARE_NOT_PRUNED
+            job = Job(
+                config, packs, recording.run, allocation, later_trials=later, lease=self.lease
+            )
             return trial.number, job
         return None
 
     def receive(self, number: int, report: Report) -> None:
+        """Records one report of a running trial."""
         if not (trial := self.running.get(number)):
             return
         self.clock.add(report.seconds)
@@ -88,25 +100,23 @@ class Search:
         if self.watch:
             self.watch(trial.name, report)
         if report.saved and report.saved.best_step and "val/samples" in report.metrics:
-            trial.curve.append(
-                (100 * report.step / report.steps, trial.error(self.ready.config.train.metric))
-            )
-            trial.store(self.parent.run)
+            trial.curve.append((100 * report.step / report.steps, trial.error(self.metric)))
+            trial.store(self.folder)
         if trial.settled:
             self.end(number, trial.outcome.status, trial.outcome.reason)
 
     def end(self, number: int, status: Status, reason: str | None = None) -> None:
-        """Only the first end of a trial counts."""
+        """Records how a trial ended. Later calls for the same trial do nothing."""
         if not (trial := self.running.pop(number, None)):
             return
         outcome, recording = trial.outcome, self.recording(trial)
         outcome.status, outcome.reason = status, reason
-        trial.store(self.parent.run)
+        trial.store(self.folder)
         if trial.settled:
             keep_only(recording.run, {outcome.saved.step, outcome.saved.best_step})
         recording.end(outcome)
-        if data := self._data.pop(number, None):
-            recording.show_samples(outcome, data)
+        if packs := self._packs.pop(number, None):
+            recording.show_samples(outcome, packs)
         because = f": {reason}" if reason else ""
         log.info(f"{trial.name} {status} at step {outcome.step:,}{because}".rstrip(".") + ".")
         if self.watch:
@@ -114,20 +124,18 @@ class Search:
 
     def recording(self, trial: Trial) -> Recording:
         key = f"{self.parent.key}-{trial.number}"
-        return Recording(self.parent.journal, key, self.parent.run / trial.name)
+        return Recording(self.journal, key, self.folder / trial.name)
 
     def _reopen_winners_without_weights(self) -> None:
-        """Their checkpoints were deleted, so they train again. The losers' are not missed."""
-        metric = self.ready.config.train.metric
-        for trial in sorted(self.trials, key=lambda trial: trial.error(metric)):
-            if not trial.scored or saved_steps(self.parent.run / trial.name):
+        """Resets the best trials whose checkpoints were deleted, so that they train again."""
+        for trial in self.ranked():
+            if not trial.scored or saved_steps(self.folder / trial.name):
                 return
             trial.outcome, trial.curve = Outcome(), []
 
     def _new_trial(self) -> Trial:
-        metric = self.ready.config.train.metric
         earlier = [
-            (trial.params, None if trial.number in self.running else trial.error(metric))
+            (trial.params, None if trial.number in self.running else trial.error(self.metric))
             for trial in self.trials
         ]
         number = self.trials[-1].number + 1 if self.trials else 0
@@ -136,7 +144,7 @@ class Search:
 
 
 class _Adapter:
-    """Tune pickles its searcher and callbacks. Ours hold nothing that it need restore."""
+    """Tune pickles its searcher and callbacks. Ours are empty, since we never restore them."""
 
     search: Search
 
@@ -145,19 +153,19 @@ class _Adapter:
 
 
 class TrialSource(_Adapter, Searcher):
-    def __init__(self, search: Search, layout: Layout) -> None:
+    def __init__(self, search: Search, allocation: Allocation) -> None:
         super().__init__("error", "min")
-        self.search, self.layout = search, layout
+        self.search, self.allocation = search, allocation
 
     def suggest(self, trial_id: str) -> Any:
-        begun = self.search.begin_next(self.layout)
+        begun = self.search.begin_next(self.allocation)
         return {"number": begun[0], "job": begun[1]} if begun else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """TrialListener records that."""
+        """Does nothing, because TrialListener records the end of a trial."""
 
     def save(self, checkpoint_path: str) -> None:
-        """Each trial's own folder holds all there is to save."""
+        """Does nothing, because each trial's folder holds its state."""
 
 
 class TrialListener(_Adapter, Callback):
@@ -177,6 +185,7 @@ class TrialListener(_Adapter, Callback):
             self.search.end(number, "failed", result["failure"])
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        # A trial that finished or diverged has ended already, so only a pruned one is left.
         self.search.end(trial.config["number"], "pruned", "it trailed the other trials")
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:

@@ -1,4 +1,4 @@
-"""The search space: checked against the config, and sampled by Optuna."""
+"""The search space. It is checked against the config, and sampled with Optuna's TPE."""
 
 import difflib
 import json
@@ -20,7 +20,7 @@ from raytrain_ocr.orchestration.identity import under
 
 Params = dict[str, Any]
 
-# Trials share one cluster, one store and one yardstick.
+# All trials must use the same cluster, storage and metric.
 _SHARED = ("name", "storage", "cluster", "tracking", "tune", "train.metric")
 RANDOM_TRIALS = 5
 BEST_SHARE = 0.25
@@ -46,14 +46,18 @@ class Space:
         self.trials = points if len(grids) == len(config.tune.space) else config.tune.trials
 
     def suggest(self, number: int, earlier: Sequence[tuple[Params, float | None]]) -> Params:
-        """`earlier` holds each trial's error: inf if it has none to give, None while it runs.
+        """Returns the values of a new trial.
 
-        The study is rebuilt from them each time, so a resumed search has lost nothing.
+        Optuna's study is rebuilt each time, so a resumed search proposes the same values.
+
+        Args:
+            earlier: The values and the error of each earlier trial. The error is inf if the trial
+                has no score, and None while it runs.
         """
         seed = (self.config.seed * 1_000_003 + number) % 2**32
         study, tried = self._study(earlier), [params for params, _ in earlier]
         study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
-        for _ in range(50):  # Among a few choices, an untried one is worth more than a repeat.
+        for _ in range(50):  # With few choices, draw again until the values are new.
             study.enqueue_trial(self._grid[number % len(self._grid)])
             drawn = study.ask(self._distributions).params
             params = {k: self.options[k][v] if k in self.options else v for k, v in drawn.items()}
@@ -63,13 +67,16 @@ class Space:
         return params
 
     def importance(self, ended: Sequence[tuple[Params, float]]) -> dict[str, float]:
-        """Each key's share in what sets the best trials apart. Empty if there is no telling."""
+        """Returns each key's importance by PED-ANOVA (https://arxiv.org/abs/2304.10255).
+
+        The result is empty if there are too few trials, or if the best are no better than the rest.
+        """
         errors = sorted(error for _, error in ended)
         if len(self._distributions) < 2 or len(ended) < RANDOM_TRIALS:
             return {}
-        if errors[math.ceil(BEST_SHARE * len(errors)) - 1] == errors[-1]:  # None stand apart.
+        if errors[math.ceil(BEST_SHARE * len(errors)) - 1] == errors[-1]:
             return {}
-        # By rank, since Optuna would leave out the diverged trials' inf.
+        # Ranks replace the errors, because Optuna would drop the inf of a diverged trial.
         study = self._study([(params, errors.index(error)) for params, error in ended])
         with warnings.catch_warnings(action="ignore"):
             evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=BEST_SHARE)
@@ -107,7 +114,7 @@ class Space:
         self._distributions[key] = kind(low, high, log=dimension.loguniform is not None)
 
     def _typed(self, key: str, value: Any) -> Any:
-        """The value as the config would hold it, which also checks it."""
+        """Validates the value, and returns it in the type that the config would give it."""
         try:
             values = with_values(self.config, {key: value}).model_dump(mode="json")
             return reduce(operator.getitem, key.split("."), values)

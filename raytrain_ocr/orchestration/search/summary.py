@@ -1,4 +1,4 @@
-"""A search's summary, as one HTML file."""
+"""Writes the summary of a search as one HTML file."""
 
 import math
 import os
@@ -12,13 +12,13 @@ from raytrain_ocr.orchestration.search.space import Params, Space
 from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, SUMMARY, Trial, short
 from raytrain_ocr.pages import render
 
-EDGE = 0.1  # Of a range, on the scale that it is sampled on.
+EDGE = 0.1  # The outer share of a range, on the scale on which it is sampled.
 
 
 def write_summary(search: Search, ranked: list[Trial], winner: Trial | None) -> None:
-    config, folder = search.ready.config, search.parent.run
-    metric, best = config.train.metric, folder / BEST_CONFIG
-    losses = search.parent.journal.curves("train/loss")
+    config, folder = search.config, search.folder
+    metric, best = search.metric, folder / BEST_CONFIG
+    losses = search.journal.curves("train/loss")
     page = render(
         "search.html",
         config=config,
@@ -40,6 +40,7 @@ def write_summary(search: Search, ranked: list[Trial], winner: Trial | None) -> 
 
 
 def edge_notes(space: Space, best: Params) -> Iterator[str]:
+    """Yields a note for each best value that lies near an end of its range."""
     for key, value in best.items():
         share = _share_of_range(space, key, value)
         if share is not None and not EDGE < share < 1 - EDGE:
@@ -51,13 +52,13 @@ def edge_notes(space: Space, best: Params) -> Iterator[str]:
 
 
 def _share_of_range(space: Space, key: str, value: Any) -> float | None:
-    """Where the value lies, from 0 to 1. None if the values have no order."""
+    """Returns where the value lies in its range, from 0 to 1, or None if there is no order."""
     dimension = space.config.tune.space[key]
     if dimension.bounds:
         scale = math.log if dimension.loguniform else float
         low, high = map(scale, dimension.bounds)
         return (scale(value) - low) / (high - low)
     numbers = sorted({option for option in space.options[key] if type(option) in (int, float)})
-    if key == "seed" or len(numbers) < 3 or value not in numbers:  # Of two, either is at an end.
+    if key == "seed" or len(numbers) < 3 or value not in numbers:  # Two values are both ends.
         return None
     return {numbers[0]: 0.0, numbers[-1]: 1.0}.get(value, 0.5)

@@ -8,7 +8,7 @@ from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.location import Location
 from raytrain_ocr.metrics import error_of
 from raytrain_ocr.orchestration.search.space import Params
-from raytrain_ocr.orchestration.tracking.results import Outcome
+from raytrain_ocr.orchestration.tracking.results import Outcome, RunResult
 
 FILE = "trial.json"
 BEST_CONFIG = "best.yaml"
@@ -17,10 +17,12 @@ SUMMARY = "summary.html"
 
 @dataclass
 class Trial:
+    """The fields are the keys of `trial.json`."""
+
     number: int
     params: Params
     outcome: Outcome = field(default_factory=Outcome)
-    # The percentage of the run done at each validation, and the lowest error until then.
+    # For each full validation: the percentage of the steps done, and the lowest error so far.
     curve: list[tuple[float, float]] = field(default_factory=list)
 
     @property
@@ -29,7 +31,7 @@ class Trial:
 
     @property
     def title(self) -> str:
-        """Says what differs from the other trials."""
+        """The name of its MLflow run: its number and its searched values."""
         last = [key.split(".")[-1] for key in self.params]
         values = (
             f"{name if last.count(name) == 1 else key}={short(value)}"
@@ -39,7 +41,7 @@ class Trial:
 
     @property
     def settled(self) -> bool:
-        """A failed trial is not: the next command tries it again."""
+        """Whether it has ended for good. A failed trial is retried by the next command."""
         return self.outcome.status in ("finished", "pruned", "diverged")
 
     @property
@@ -51,8 +53,11 @@ class Trial:
         return self.outcome.saved.best_metrics[metric] if self.scored else math.nan
 
     def error(self, metric: str) -> float:
-        """The one rule that ranks trials: the lowest error at any validation, unless it broke."""
+        """Returns what trials are ranked by: the lowest validation error, or inf without one."""
         return error_of(self.outcome.saved.best_metrics, metric) if self.scored else math.inf
+
+    def result(self, search: Location) -> RunResult:
+        return self.outcome.result(search / self.name, None, name=self.name, params=self.params)
 
     def store(self, search: Location) -> None:
         (search / self.name / FILE).write(json.dumps(asdict(self), indent=1).encode())

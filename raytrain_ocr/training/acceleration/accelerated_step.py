@@ -1,8 +1,7 @@
-"""Turns on the fast paths of a step: none for the first step, and each as soon as it pays."""
+"""Turns on the fast paths of a step: the Triton CTC kernels, `torch.compile` and CUDA graphs."""
 
 from collections.abc import Hashable
-
-from torch import Tensor
+from typing import Literal
 
 from raytrain_ocr.data.loading.loader import Batch
 from raytrain_ocr.models.ctc.loss import kernel_error
@@ -11,21 +10,44 @@ from raytrain_ocr.timing import Stopwatch
 from raytrain_ocr.training.acceleration import compiling
 from raytrain_ocr.training.acceleration.cuda_graph_step import CudaGraphStep
 from raytrain_ocr.training.hardware import DTYPES
-from raytrain_ocr.training.step import Step
+from raytrain_ocr.training.step import Step, StepResult
 
 
 class AcceleratedStep:
-    """Called as a Step is. All ranks switch at the same step, since they record graphs together."""
+    """Is called like a `Step`. The first step uses no fast path, so that a run starts quickly.
 
-    def __init__(self, step: Step, graphed: bool, notes: list[str], watch: Stopwatch) -> None:
-        self._step, self._notes, self._watch = step, notes, watch
-        self._on_gpu = step.group.device.type == "cuda"
-        self._graphed, self._compiled, self._started = graphed, False, False
-        self._undecided = step.config.train.compile == "auto" and compiling.can_gain(step.model)
-        self._compile_next = False
-        self._replay: CudaGraphStep | None = None
-        self._shapes: set[Hashable] = set()  # Those that the present code has run.
-        self._steady = True  # Whether no step since the last log has had to prepare a shape.
+    Each fast path is checked against the plain code, and falls back to it with a note if it fails.
+    All ranks switch at the same step, because they capture CUDA graphs together.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        compile: bool | Literal["auto"],
+        use_graphs: bool,
+        compile_checks: set[Hashable],
+        notes: list[str],
+        watch: Stopwatch,
+    ) -> None:
+        """
+        Args:
+            compile: The value of `train.compile`.
+            compile_checks: See `compiling.compile_blocks`.
+            notes: Receives a message for the user whenever a fast path fails.
+            watch: Receives the time of each call, as `steps` or as `compiling`.
+        """
+        self._step, self._model, self._dist = step, step.model, step.dist
+        self._notes, self._watch, self._compile_checks = notes, watch, compile_checks
+        self._started = False
+
+        self._always_compile = compile is True
+        self._may_compile = compile == "auto" and compiling.can_gain(self._model)
+        self._compile_next = self._compiled = False
+
+        self._graphs_allowed = use_graphs
+        self._graph_step: CudaGraphStep | None = None
+        self._shapes: set[Hashable] = set()  # The batch shapes that the current code has run.
+        self._steady = True  # Whether all steps since the last log were free of one-time work.
 
     @property
     def settings(self) -> dict[str, str]:
@@ -33,62 +55,69 @@ class AcceleratedStep:
 
     @property
     def _uses_graphs(self) -> bool:
-        return self._graphed and not (self._replay and self._replay.failed)
+        return self._graphs_allowed and not (self._graph_step and self._graph_step.failed)
 
-    def __call__(self, batch: Batch, number: int, lr: float) -> Tensor:
+    @property
+    def _graph_count(self) -> int:
+        return len(self._graph_step.graphs) if self._graph_step else 0
+
+    def __call__(self, batch: Batch, number: int, lr: float) -> StepResult:
         self._watch.lap("steps")
-        # By the step's number, so that a resumed run computes what an unbroken one does.
+        # This depends on the step's number, so that a resumed run computes the same as any other.
         if number and not self._started:
             self.start(batch)
         if self._compile_next:
             self._compile(batch)
-        recorded = len(self._replay.graphs) if self._replay else 0
-        result = (self._replay or self._step)(batch, number, lr)
-        # The first step of a shape compiles its blocks and kernels, and has cuDNN tune its own.
-        prepared = (self._on_gpu or self._compiled) and batch.shapes not in self._shapes
-        prepared |= self._replay is not None and len(self._replay.graphs) != recorded
+        graphs_before = self._graph_count
+        result = (self._graph_step or self._step)(batch, number, lr)
+        # The first step of a shape compiles blocks and kernels, and lets cuDNN tune its own.
+        warmed_up = (self._dist.on_gpu or self._compiled) and batch.shapes not in self._shapes
+        warmed_up |= self._graph_count != graphs_before
         self._shapes.add(batch.shapes)
-        self._steady &= not prepared
-        self._watch.lap("compiling" if prepared else "steps")
+        self._steady &= not warmed_up
+        self._watch.lap("compiling" if warmed_up else "steps")
         return result
 
     def start(self, batch: Batch) -> None:
-        """Turns on what is known to pay before any step has been timed."""
-        step, self._started = self._step, True
-        if self._on_gpu:
-            fault = kernel_error(step.group.device, DTYPES[step.precision])
-            step.use_ctc_kernels = not fault
-            if fault := step.group.first_fault(fault):
-                self._graphed = False
+        """Turns on the fast paths that are worth their cost however short the run is."""
+        self._started, precision = True, self._step.precision
+        if self._dist.on_gpu:
+            error = kernel_error(self._dist.device, DTYPES[precision])
+            self._step.use_ctc_kernels = not error
+            if error := self._dist.first_error(error):
+                self._graphs_allowed = False  # PyTorch's own CTC loss cannot be captured.
                 self._notes.append(
-                    f"Using PyTorch's CTC loss and no CUDA graphs, since ours failed: {fault}"
+                    f"Using PyTorch's CTC loss and no CUDA graphs, since ours failed: {error}"
                 )
-            self._begin_afresh()
-        warm = self._undecided and all(
-            step.group.gather(compiling.is_cached(step.model, step.precision))
+            self._reset_graphs()
+        cached = self._may_compile and all(
+            self._dist.all_gather(compiling.is_cached(self._model, precision))
         )
-        if warm or step.config.train.compile is True:
+        if cached or self._always_compile:
             self._compile(batch)
 
     def reconsider(self, step_seconds: float, steps_left: float) -> None:
-        """Compiles before the next step, if the steps that are left will win that time back."""
+        """Compiles before the next step, if the remaining steps will save more than that costs."""
         steady, self._steady = self._steady, True
-        if self._undecided:
-            pays = steady and compiling.pays(self._step.model, step_seconds * steps_left)
-            self._compile_next = self._step.group.gather(pays)[0]
+        if self._may_compile:
+            pays = steady and compiling.pays(self._model, step_seconds * steps_left)
+            self._compile_next = self._dist.all_gather(pays)[0]
 
     def _compile(self, batch: Batch) -> None:
-        step, self._undecided, self._compile_next = self._step, False, False
-        self._graphed, self._replay = self._uses_graphs, None  # They hold the uncompiled kernels.
-        fault = compiling.compile_blocks(step.model, batch.parts[0], step.precision)
-        if fault := step.group.first_fault(fault):
-            self._notes.append(f"Training uncompiled, and so slower: {fault}.")
-        self._compiled = not fault
-        self._begin_afresh()
+        self._may_compile = self._compile_next = False
+        # The graphs hold the uncompiled kernels, so they are dropped first.
+        self._graphs_allowed, self._graph_step = self._uses_graphs, None
+        error = compiling.compile_blocks(
+            self._model, batch.parts[0], self._step.precision, self._compile_checks
+        )
+        if error := self._dist.first_error(error):
+            self._notes.append(f"Training uncompiled, and so slower: {error}.")
+        self._compiled = not error
+        self._reset_graphs()
 
-    def _begin_afresh(self) -> None:
-        """The step's code has changed, so each shape is new to it."""
-        if self._graphed:
-            self._replay = CudaGraphStep(self._step, CudaRecorder(), self._notes)
+    def _reset_graphs(self) -> None:
+        """The step's code has changed, so each shape must be warmed up and captured again."""
+        if self._graphs_allowed:
+            self._graph_step = CudaGraphStep(self._step, CudaRecorder(), self._notes)
         self._shapes.clear()
         self._watch.lap("compiling")

@@ -1,9 +1,11 @@
-"""Compiles a model block by block, once the compiled code has matched the plain code."""
+"""Applies `torch.compile` to a model's blocks, after checking it against the eager code."""
 
 import copy
 import hashlib
+from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,13 +15,14 @@ from raytrain_ocr.errors import first_line
 from raytrain_ocr.models.layers import DropPath, Repeated
 from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.training.hardware import autocast, seed_device
+from raytrain_ocr.training.torch_internals import compiler_cache_folder, configure_compiler
 
-# On the relative difference of the gradients. Half precision rounds at other places when fused.
+# The allowed relative difference of the gradients. Fused half-precision code rounds differently.
 _TOLERANCES = {"fp32": 1e-2, "bf16": 0.2, "fp16": 0.2}
-# Compiled code outlives its model, so the next trial in this process needs no second proof.
-_proven: set[tuple[str, str, torch.device]] = set()
+# All blocks share one `forward`, and each stage and shape is another compiled variant of it.
+_RECOMPILE_LIMIT = 128
 
-# The share of a step that compiling saves. That of a CPU is measured, that of a GPU assumed.
+# The share of a step that compiling saves. It is measured for a CPU, and assumed for a GPU.
 GAINS = {"cuda": 0.25, "cpu": 0.0}
 SECONDS_PER_GRAPH = 10.0  # For the forward and backward code of one block at one shape.
 
@@ -28,8 +31,13 @@ def can_gain(model: Recognizer) -> bool:
     return GAINS[model.device.type] > 0
 
 
+def in_a_long_run(setting: bool | Literal["auto"], device: torch.device) -> bool:
+    """Returns whether a run with this `train.compile` would compile, given enough steps."""
+    return GAINS[device.type] > 0 if setting == "auto" else setting
+
+
 def pays(model: Recognizer, seconds_left: float) -> bool:
-    """Whether compiling with a cold cache shortens steps that would take this long without it."""
+    """Returns whether compiling with an empty cache saves time on steps that take this long."""
     blocks = {repr(module) for module in model.modules() if isinstance(module, Repeated)}
     # From the second shape on, a block is compiled for any size.
     graphs = len(blocks) * min(len(model.image.sizes), 2)
@@ -41,34 +49,43 @@ def is_cached(model: Recognizer, precision: str) -> bool:
 
 
 def _cache_marker(model: Recognizer, precision: str) -> Path:
-    """It lies in the compiler's cache, and so goes when that is emptied."""
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
+    """The marker is inside the compiler's cache, so emptying that cache also deletes it."""
     device = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "cpu"
     variant = repr((model.config, precision, device, torch.__version__))
-    return Path(cache_dir(), f"raytrain-ocr-{hashlib.sha256(variant.encode()).hexdigest()[:16]}")
+    return (
+        compiler_cache_folder()
+        / f"raytrain-ocr-{hashlib.sha256(variant.encode()).hexdigest()[:16]}"
+    )
 
 
-def compile_blocks(model: Recognizer, sample: MicroBatch, precision: str) -> str | None:
-    """Returns why the model stays uncompiled, if it does."""
-    # All blocks share one `forward`, and each stage and shape is another variant of it.
-    torch._dynamo.config.recompile_limit = 128
-    # Code for any size spares many buckets a compile each. With few, it would only be slower.
-    torch._dynamo.config.automatic_dynamic_shapes = len(model.image.sizes) > 2
+def compile_blocks(
+    model: Recognizer, sample: MicroBatch, precision: str, checked: set[Hashable]
+) -> str | None:
+    """Compiles the model in place. Returns the reason if it stays uncompiled.
+
+    Args:
+        sample: A micro-batch on which to compare the compiled gradient with the eager one.
+        checked: The variants that have passed that check in this process; this one is added.
+            Compiled code outlives its model, so the next trial need not check it again.
+    """
+    # Dynamic shapes save a compilation for each bucket. With few buckets, static code is faster.
+    dynamic_shapes = len(model.image.sizes) > 2
     variant = (repr(model.config), precision, model.device)
-    if variant not in _proven and (fault := _fault(model, sample, precision)):
-        return fault
-    _proven.add(variant)
+    if variant not in checked:
+        configure_compiler(_RECOMPILE_LIMIT, dynamic_shapes, suppress_errors=False)
+        if error := _check(model, sample, precision):
+            return error
+        checked.add(variant)
     with suppress(OSError):
         _cache_marker(model, precision).touch()
-    # A later shape that fails to compile runs uncompiled; it must not end the run.
-    torch._dynamo.config.suppress_errors = True
+    # If a later shape fails to compile, it runs eagerly and does not end the run.
+    configure_compiler(_RECOMPILE_LIMIT, dynamic_shapes, suppress_errors=True)
     _compile(model)
     return None
 
 
-def _fault(model: Recognizer, sample: MicroBatch, precision: str) -> str | None:
-    torch._dynamo.config.suppress_errors = False
+def _check(model: Recognizer, sample: MicroBatch, precision: str) -> str | None:
+    """Compiles a copy of the model, and returns an error if its gradient is not the eager one."""
     trial = copy.deepcopy(model).train()
     for module in trial.modules():
         if isinstance(module, DropPath):
@@ -78,7 +95,7 @@ def _fault(model: Recognizer, sample: MicroBatch, precision: str) -> str | None:
     plain = _gradient(trial, sample, precision)
     try:
         compiled = _gradient(_compile(trial), sample, precision)
-    except Exception as error:  # A missing C compiler, an old driver, a compiler's bug.
+    except Exception as error:  # The C compiler may be missing, or the driver too old.
         return f"compiling failed ({first_line(error)})"
     difference = float((compiled - plain).norm() / plain.norm())
     if plain.isfinite().all() and not difference <= _TOLERANCES[precision]:

@@ -1,4 +1,7 @@
-"""Replays the whole step as a CUDA graph, once that has matched the plain step."""
+"""Captures the whole step as a CUDA graph, checks it against the eager step, and replays it.
+
+See https://docs.pytorch.org/docs/stable/notes/cuda.html#cuda-graphs.
+"""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -7,98 +10,109 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from raytrain_ocr.data.loading.loader import Batch, MicroBatch
 from raytrain_ocr.errors import first_line
 from raytrain_ocr.models.cuda_graph import Recorder, Work
-from raytrain_ocr.training.step import Step
+from raytrain_ocr.training.step import Step, StepResult
+from raytrain_ocr.training.torch_internals import foreach_copy_
 
-# A graph pays only for a shape that keeps coming, and a first call compiles and tunes kernels.
-PLAIN_STEPS_A_SHAPE = 2
-# DistributedDataParallel times itself, with the host's help, for its first ten steps.
-PLAIN_STEPS_IN_PARALLEL = 11
+# A graph is worth capturing only for a shape that repeats, and the first call also tunes kernels.
+EAGER_STEPS_PER_SHAPE = 2
+# DDP times its first ten steps on the host, which a graph cannot capture.
+EAGER_STEPS_WITH_DDP = 11
 MAX_GRAPHS = 128
 RESULT_TOLERANCE, UPDATE_TOLERANCE = 0.02, 0.2
-# Atomic sums run in any order, and Adam makes a full step of a gradient that is only rounding. So
-# a tensor may also be off by this many times the difference between two plain steps.
+# Atomic sums run in any order, and Adam turns even a gradient of pure rounding error into a full
+# step. So a tensor may also differ by this many times the difference between two eager steps.
 NOISE_TOLERANCE = 4
 
 
 class Graph(NamedTuple):
-    inputs: list[MicroBatch]
+    inputs: list[MicroBatch]  # The graph reads its batch from these tensors.
     replay: Work
 
-    def __call__(self, parts: list[MicroBatch]) -> Tensor:
-        torch._foreach_copy_(tree_leaves(self.inputs), tree_leaves(parts))
-        return self.replay()
+    def __call__(self, parts: list[MicroBatch]) -> StepResult:
+        foreach_copy_(_tensors(self.inputs), _tensors(parts))
+        return StepResult(*self.replay().unbind())
 
 
 class CudaGraphStep:
-    """Called as a Step is. All ranks have the same shapes at each step, and so record together."""
+    """Is called like a `Step`, and keeps one graph for each shape of batch.
+
+    All ranks have the same shapes at each step, so they capture their graphs together.
+    """
 
     def __init__(self, step: Step, record: Recorder, notes: list[str]) -> None:
-        self._step, self._record, self._notes = step, record, notes
+        self._step, self._dist, self._record, self._notes = step, step.dist, record, notes
         self.graphs: dict[Hashable, Graph] = {}
         self._seen: Counter[Hashable] = Counter()
         self.failed = False
 
-    def __call__(self, batch: Batch, number: int, lr: float) -> Tensor:
-        step = self._step
-        if self.failed or step.refines(number):  # That stage searches on the host.
+    def __call__(self, batch: Batch, number: int, lr: float) -> StepResult:
+        step, shapes = self._step, batch.shapes
+        if self.failed or step.refines(number):  # That loss runs a beam search on the host.
             return step(batch, number, lr)
-        # The rate is a tensor. Fused optimizers take momentum as a constant, so it names a graph.
-        settings = step.optimizer.param_groups[0]
-        momentum = settings.get("betas", settings.get("momentum"))
-        key = (momentum, batch.shapes)
-        if graph := self.graphs.get(key):
+        if graph := self.graphs.get(shapes):
             step.prepare(number, lr)
             return graph(batch.parts)
-        self._seen[key] += 1
-        warm = step.group.size == 1 or self._seen.total() > PLAIN_STEPS_IN_PARALLEL
-        if warm and self._seen[key] > PLAIN_STEPS_A_SHAPE and len(self.graphs) < MAX_GRAPHS:
-            return self._record_and_prove(key, batch, number, lr)
+        self._seen[shapes] += 1
+        warm = self._dist.world_size == 1 or self._seen.total() > EAGER_STEPS_WITH_DDP
+        if warm and self._seen[shapes] > EAGER_STEPS_PER_SHAPE and len(self.graphs) < MAX_GRAPHS:
+            return self._capture_and_check(batch, number, lr)
         return step(batch, number, lr)
 
-    def _record_and_prove(self, key: Hashable, batch: Batch, number: int, lr: float) -> Tensor:
-        """Whatever comes of it, the run goes on from the plain step's result."""
+    def _capture_and_check(self, batch: Batch, number: int, lr: float) -> StepResult:
+        """Whether or not the graph passes, the run continues from the eager step's result."""
         step, state = self._step, self._step.changing_tensors()
         before = _copies(state)
         expected = step(batch, number, lr)
-        if expected[2]:  # A skipped update proves nothing; try again next time.
+        if expected.skipped:  # Nothing has changed that could be compared. Try again next time.
             return expected
-        after, fault = _copies(state), None
-        torch._foreach_copy_(state, before)
+        after = _copies(state)
+
+        # A second eager step from the same state shows how much of a difference is only noise.
+        foreach_copy_(state, before)
         step(batch, number, lr)
         allowed = UPDATE_TOLERANCE * _distances(after, before)
         allowed += NOISE_TOLERANCE * _distances(after, state)
+
+        error = None
         try:
-            # On another batch and at another rate, so that a value baked into the graph shows.
-            inputs = tree_map(torch.clone, batch.parts)
+            # The capture has other inputs and another learning rate than the check. So a value
+            # that is wrongly fixed inside the graph makes the check fail.
+            inputs = [part.map(torch.clone) for part in batch.parts]
             for part in inputs:
                 part.labels.weights[::2] = 0
             step.prepare(number + 1, 3 * lr)
             graph = Graph(inputs, self._record(partial(step.compute, inputs)))
-        except Exception as error:  # No memory, or something in the step that needs the host.
-            fault = f"recording failed ({first_line(error)})"
+        except Exception as failure:  # Memory ran out, or something in the step needs the host.
+            error = f"recording failed ({first_line(failure)})"
         step.optimizer.zero_grad()
-        if not (fault := step.group.first_fault(fault)):
-            torch._foreach_copy_(state, before)
+
+        if not (error := self._dist.first_error(error)):
+            foreach_copy_(state, before)
             step.prepare(number, lr)
-            if not torch.allclose(graph(batch.parts), expected, RESULT_TOLERANCE):
-                fault = "the replayed loss or gradient differs from the plain one"
+            replayed = graph(batch.parts)
+            if not torch.allclose(torch.stack(replayed), torch.stack(expected), RESULT_TOLERANCE):
+                error = "the replayed loss or gradient differs from the plain one"
             elif not (_distances(after, state) <= allowed).all():
-                fault = "the replayed update differs from the plain one"
-            fault = step.group.first_fault(fault)
-        torch._foreach_copy_(state, after)
-        if fault:
+                error = "the replayed update differs from the plain one"
+            error = self._dist.first_error(error)
+
+        foreach_copy_(state, after)
+        if error:
             self.failed = True
             self.graphs.clear()
             step.wrap_ddp()
-            self._notes.append(f"Training without CUDA graphs, and so slower: {fault}.")
+            self._notes.append(f"Training without CUDA graphs, and so slower: {error}.")
         else:
-            self.graphs[key] = graph
+            self.graphs[batch.shapes] = graph
         return expected
+
+
+def _tensors(parts: list[MicroBatch]) -> list[Tensor]:
+    return [tensor for part in parts for tensor in part.tensors()]
 
 
 def _copies(tensors: list[Tensor]) -> list[Tensor]:
@@ -106,5 +120,5 @@ def _copies(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _distances(these: list[Tensor], those: list[Tensor]) -> Tensor:
-    """Tensor by tensor, or the large changes of the optimizer's moments would hide the weights'."""
+    """Returns one distance for each tensor. In a total, the optimizer's state would dominate."""
     return torch.stack([(a - b).float().norm() for a, b in zip(these, those, strict=True)])

@@ -1,4 +1,4 @@
-"""Finds, before training, a micro-batch that fits."""
+"""Finds the largest micro-batch that fits in memory, before training starts."""
 
 import copy
 from collections.abc import Callable
@@ -13,16 +13,22 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.training.hardware import autocast
 
-# A CPU cannot be asked, since running out there gets the process killed.
+# On a CPU the limit is fixed, because a process that tries too much is killed.
 CPU_ACTIVATION_BYTES = 2 * 2**30
-# Beyond what autograd keeps: the backward pass's own tensors, workspaces and fragmentation.
+# This factor covers the backward pass's own tensors, workspaces and fragmentation.
 HEADROOM = 1.6
 
 
 def largest_micro_batch(
     model: Recognizer, longest_labels: dict[Size, int], precision: str, most: int, gpu_share: float
 ) -> int:
-    """Measures what autograd keeps for a sample of each bucket; on a GPU, then tries the worst."""
+    """Estimates the size from the activations of one sample. On a GPU, it then tries that size.
+
+    Args:
+        longest_labels: The length of the longest label in each bucket.
+        most: An upper limit for the result.
+        gpu_share: The part of the GPU's memory that may be used.
+    """
     probe = copy.deepcopy(model).train()  # BatchNorm must not learn from these images.
     forwards = [partial(_loss, probe, *bucket, precision) for bucket in longest_labels.items()]
     per_sample, worst = max(
@@ -34,12 +40,13 @@ def largest_micro_batch(
 
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(model.device)
-    # Gradients, their buckets, two optimizer moments and the weights' half-precision copy.
+    # The 4.5 is for gradients, DDP's buckets, two optimizer moments and a half-precision copy.
     budget = min(free, total * gpu_share) - 4.5 * sum(p.nbytes for p in model.parameters())
     return shrink_to_fit(worst, min(max(int(budget / (per_sample * HEADROOM)), 1), most))
 
 
 def shrink_to_fit(forward: Callable[[int], Tensor], samples: int) -> int:
+    """Halves `samples` until a forward and a backward pass fit in the GPU's memory."""
     while samples:
         try:
             forward(samples).backward()
@@ -61,6 +68,7 @@ def _loss(model: Recognizer, canvas: Size, length: int, precision: str, samples:
 
 
 def _kept_bytes(forward: Callable[[int], Tensor], samples: int) -> int:
+    """Returns the bytes that autograd saves for the backward pass."""
     storages: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:

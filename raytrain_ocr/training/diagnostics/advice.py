@@ -1,4 +1,4 @@
-"""What to change, given where a step's time goes."""
+"""Suggests what to change, given where the time of a step goes."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ LARGE_SHARE = 0.2
 
 
 def advise(measured: dict[str, Any], config: Config) -> list[str]:
-    """From the figures of `bench`."""
+    """`measured` is the result of `bench`."""
     seconds = measured["phase_seconds"]
     share = {phase: value / sum(seconds.values()) for phase, value in seconds.items()}
     on_gpu, advice = measured["device"] != "cpu", []
@@ -30,7 +30,7 @@ def advise(measured: dict[str, Any], config: Config) -> list[str]:
     if on_gpu and measured["precision"] == "fp32":
         advice.append("fp32 leaves the GPU's tensor cores idle: set train.precision=auto.")
     if on_gpu and "False" in (measured["compiled"], measured["cuda_graphs"]):
-        advice.append("The step is not both compiled and replayed: see train.compile, train.graph.")
+        advice.append("The step lacks compiling or CUDA graphs: see train.compile and train.graph.")
     return advice or [
         "The network itself takes the time. For less, choose a smaller model.name, or fewer pixels "
         "by model.image.widen or model.image.sizes."

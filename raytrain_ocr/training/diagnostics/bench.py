@@ -12,11 +12,11 @@ from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.location import Location
 from raytrain_ocr.timing import Stopwatch
+from raytrain_ocr.training.acceleration import compiling
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import prepare_process
-from raytrain_ocr.training.loop import fit
-from raytrain_ocr.training.plan import make_plan
-from raytrain_ocr.training.setup import set_up
+from raytrain_ocr.training.plan import WorkerCache, make_plan
+from raytrain_ocr.training.trainer import Trainer, fit
 
 PHASES = ("data", "forward", "backward", "optimizer", "communication")
 NEVER = 10**9
@@ -24,34 +24,34 @@ WINDOW_STEPS = TRACED_STEPS = 5
 
 
 def bench(
-    config: Config, data: PackedData, group: DistributedContext, seconds: float, trace: bool = False
+    config: Config, packs: PackedData, dist: DistributedContext, seconds: float, trace: bool = False
 ) -> dict[str, Any]:
-    """Warms up for a third of `seconds`, measures for `seconds`, and splits up a third more."""
+    """Measures for `seconds`. Warming up and timing the phases each take a third as long."""
     endless: dict[str, object] = {
         "steps": NEVER,
         "validate_every": NEVER,
         "checkpoint_minutes": NEVER,
         "refine": 0,
     }
-    # Reading results makes the host wait, which only on a GPU costs anything.
-    endless["log_every"] = config.train.log_every if group.device.type == "cuda" else WINDOW_STEPS
-    if config.train.compile == "auto":  # As in a long run.
-        endless["compile"] = group.device.type == "cuda"
+    # A log makes the host wait for the device. On a CPU that is free, so logs can be frequent.
+    endless["log_every"] = config.train.log_every if dist.on_gpu else WINDOW_STEPS
+    endless["compile"] = compiling.in_a_long_run(config.train.compile, dist.device)
     config = with_values(config, {"train": endless})
 
     began = time.perf_counter()
-    prepare_process(group.device)
-    phases = PhasedStep(config, data, group)
+    prepare_process(dist.device)
+    cache = WorkerCache()
+    phases = PhasedStep(config, packs, dist, cache)
     phases.run(0)
     first_step_seconds = time.perf_counter() - began
-    speed = _speed(config, data, group, seconds)
+    speed = _speed(config, packs, dist, cache, seconds)
     split = {"phase_seconds": phases.measure(seconds / 3)}
     traced = {"trace": phases.trace()} if trace else {}
     return speed | {"first_step_seconds": first_step_seconds} | split | traced
 
 
 def _speed(
-    config: Config, data: PackedData, group: DistributedContext, seconds: float
+    config: Config, packs: PackedData, dist: DistributedContext, cache: WorkerCache, seconds: float
 ) -> dict[str, Any]:
     windows: list[dict[str, float]] = []
 
@@ -60,7 +60,7 @@ def _speed(
 
     with (
         tempfile.TemporaryDirectory() as scratch,
-        closing(fit(config, data, Location.of(scratch), group)) as reports,
+        closing(fit(config, packs, Location.of(scratch), dist, cache=cache)) as reports,
     ):
         settings, warm_up = next(reports).settings, seconds / 3
         while total("seconds") < seconds:
@@ -68,8 +68,8 @@ def _speed(
             if report.reason:
                 raise RunError(f"The run diverged while being timed: {report.reason}.")
             settings = settings | report.settings
-            # One clock, so that all ranks stop together.
-            metrics, spent = group.gather((report.metrics, report.seconds))[0]
+            # All ranks use the first rank's times, so that they stop together.
+            metrics, spent = dist.all_gather((report.metrics, report.seconds))[0]
             if spent.get("compiling"):
                 continue
             if warm_up > 0:
@@ -86,39 +86,42 @@ def _speed(
 
 
 class PhasedStep:
-    """A worker's step with nothing overlapped or replayed, so that each phase can be timed."""
+    """A worker's step without overlap or CUDA graphs, so that each phase can be timed."""
 
-    def __init__(self, config: Config, data: PackedData, group: DistributedContext) -> None:
-        self._group, self._lr = group, config.optim.lr / NEVER
-        plan = make_plan(config, data)
-        alone = set_up(config, plan, None, DistributedContext(group.device))
+    def __init__(
+        self, config: Config, packs: PackedData, dist: DistributedContext, cache: WorkerCache
+    ) -> None:
+        self._dist, self._lr = dist, config.optim.lr / NEVER
+        plan = make_plan(config, packs, cache=cache)
+        # It has no DDP, which would overlap the all-reduce with the backward pass.
+        alone = Trainer(plan, DistributedContext(dist.device), None, cache.compile_checks)
         self._step, self._accelerated = alone.step, alone.update
-        self._loader = plan.loader(alone.loader.micro_batch_size, group)
+        self._loader = plan.loader(alone.loader.micro_batch_size, dist)
         self._gradients = torch.nn.utils.parameters_to_vector(
             parameter.detach().contiguous() * 0 for parameter in plan.model.parameters()
         )
 
     def run(self, number: int) -> dict[str, float]:
-        watch = Stopwatch(torch.get_device_module(self._group.device).synchronize)
+        watch = Stopwatch(torch.get_device_module(self._dist.device).synchronize)
         self._step.lap = watch.lap
         self._step(self._loader.batch(number), number, self._lr)
-        if self._group.size > 1:
-            self._group.sum(self._gradients)
+        if self._dist.world_size > 1:
+            self._dist.all_reduce(self._gradients)
             watch.lap("communication")
         return watch.seconds
 
     def measure(self, seconds: float) -> dict[str, float]:
-        """The mean of each phase, over steps whose shapes have been run once before."""
+        """Returns the mean seconds of each phase, over steps whose shapes have run once before."""
         self._accelerated.start(self._loader.batch(0))
         began, steps = time.perf_counter(), 0
-        while self._group.gather(not steps or time.perf_counter() - began < seconds / 2)[0]:
+        while self._dist.all_gather(not steps or time.perf_counter() - began < seconds / 2)[0]:
             self.run(steps)
             steps += 1
         runs = [self.run(number) for number in range(steps)]
         return {phase: sum(run[phase] for run in runs) / steps for phase in PHASES}
 
     def trace(self) -> bytes:
-        """In Chrome's format, which Perfetto opens."""
+        """Returns a profile of a few steps in Chrome's trace format, which Perfetto opens."""
         with torch.profiler.profile(record_shapes=True) as profile:
             for number in range(TRACED_STEPS):
                 self.run(number)

@@ -1,4 +1,4 @@
-"""Runs each fast path beside the plain one, on noise: does it agree, and how much faster is it?"""
+"""Runs each fast path and its plain equivalent on random data, and compares results and speed."""
 
 import io
 import time
@@ -20,8 +20,8 @@ from raytrain_ocr.models.ctc.loss import classified_losses, ctc_losses, kernel_e
 from raytrain_ocr.models.cuda_graph import CudaRecorder
 from raytrain_ocr.models.vit.beam_search import beam_search
 from raytrain_ocr.models.vit.model import Vit
-from raytrain_ocr.training.acceleration.compiling import compile_blocks
-from raytrain_ocr.training.acceleration.cuda_graph_step import PLAIN_STEPS_A_SHAPE, CudaGraphStep
+from raytrain_ocr.training.acceleration.compiling import compile_blocks, in_a_long_run
+from raytrain_ocr.training.acceleration.cuda_graph_step import EAGER_STEPS_PER_SHAPE, CudaGraphStep
 from raytrain_ocr.training.acceleration.memory import largest_micro_batch
 from raytrain_ocr.training.diagnostics.machine_checks import Check
 from raytrain_ocr.training.distributed import DistributedContext
@@ -29,7 +29,7 @@ from raytrain_ocr.training.hardware import DTYPES, autocast, prepare_process, re
 from raytrain_ocr.training.step import Step
 from raytrain_ocr.vocab import Vocabulary
 
-SECONDS = 0.5  # Of timing, for each side.
+SECONDS = 0.5  # How long each of the two paths is timed.
 CLASSES, CTC_CLASSES = 100, 6625
 _SLOWER = "Training goes on without it."
 
@@ -39,10 +39,10 @@ class Mismatch(Exception):
 
 
 def fast_path_checks(config: Config, device: torch.device) -> Iterator[Check]:
-    """Each path of the step is added to those before it, as in a run."""
+    """Yields one check for each fast path. As in a run, each is added to those before it."""
     prepare_process(device)
     on_gpu, trial = device.type == "cuda", _Trial(config, device)
-    compiles = on_gpu if config.train.compile == "auto" else config.train.compile
+    compiles = in_a_long_run(config.train.compile, device)
     decodes = on_gpu and isinstance(trial.model, Vit)
     triton = f"Triton needs gcc and python3-dev. {_SLOWER}"
     paths: list[tuple[str, bool, Callable[[], float], str]] = [
@@ -61,12 +61,12 @@ def fast_path_checks(config: Config, device: torch.device) -> Iterator[Check]:
                 yield Check(name, "unused", "not used by this config on this device")
         except Exception as error:
             detail = str(error) if isinstance(error, Mismatch) else describe(error)
-            # Only these fall back by themselves.
+            # A path that falls back by itself only makes training slower.
             yield Check(name, "slow" if fix.endswith(_SLOWER) else "failed", detail, fix)
 
 
 class _Trial:
-    """The config's model, with one micro-batch of its median size. Methods return a speed-up."""
+    """The config's model, and a micro-batch of median size. Each check returns a speed-up."""
 
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config, self.device = config, device
@@ -86,7 +86,7 @@ class _Trial:
 
     def half(self) -> float:
         full = Step(self.model, self.config, "fp32", DistributedContext(self.device))
-        losses = [float(step(self.batch, 0, 0.0)[0]) for step in (self.step, full)]
+        losses = [float(step(self.batch, 0, 0.0).loss) for step in (self.step, full)]
         if not np.isclose(losses[0], losses[1], rtol=0.05):
             raise Mismatch(f"the loss is {losses[0]:.4g}, and {losses[1]:.4g} in fp32")
         return self._seconds(full) / self._seconds(self.step)
@@ -106,8 +106,8 @@ class _Trial:
             return torch.autograd.grad(losses.sum(), frames)[0]
 
         plain, plain_seconds = gradient(False), _seconds(partial(gradient, False), self.device)
-        if frames.is_cuda and (fault := kernel_error(self.device, DTYPES[self.precision])):
-            raise Mismatch(fault)
+        if frames.is_cuda and (problem := kernel_error(self.device, DTYPES[self.precision])):
+            raise Mismatch(problem)
         self.step.use_ctc_kernels = frames.is_cuda
         if not (gradient(True) - plain).norm() < 0.05 * plain.norm():
             raise Mismatch("its gradient differs from that of PyTorch's loss")
@@ -115,14 +115,14 @@ class _Trial:
 
     def compiled(self) -> float:
         plain = self._seconds(self.step)
-        if fault := compile_blocks(self.model, self.part, self.precision):
-            raise Mismatch(fault)
+        if problem := compile_blocks(self.model, self.part, self.precision, set()):
+            raise Mismatch(problem)
         return plain / self._seconds(self.step)
 
     def graph(self) -> float:
         notes: list[str] = []
         replay = CudaGraphStep(self.step, CudaRecorder(), notes)
-        for number in range(PLAIN_STEPS_A_SHAPE + 10):  # fp16 may skip its first updates.
+        for number in range(EAGER_STEPS_PER_SHAPE + 10):  # fp16 may skip its first updates.
             replay(self.batch, number, 1e-5)
         if not replay.graphs:
             raise Mismatch(notes[0] if notes else "every update was skipped")
@@ -144,7 +144,7 @@ class _Trial:
         plain, graphed = (_seconds(partial(search, way), self.device) for way in (False, True))
         return plain / graphed
 
-    def _seconds(self, step: Callable[[Batch, int, float], torch.Tensor]) -> float:
+    def _seconds(self, step: Callable[[Batch, int, float], object]) -> float:
         return _seconds(partial(step, self.batch, 0, 1e-5), self.device)
 
 
@@ -159,7 +159,7 @@ def _jpeg() -> float:
 
 
 def _seconds(call: Callable[[], object], device: torch.device) -> float:
-    """The mean of one call, after a first that may compile or tune."""
+    """Returns the mean time of a call. The first call, which may compile, is not counted."""
     synchronize = torch.get_device_module(device).synchronize
     call()
     synchronize()

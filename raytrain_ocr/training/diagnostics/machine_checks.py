@@ -1,6 +1,7 @@
-"""Can this machine use its GPUs and compile code? No check leaves CUDA initialised here.
+"""Checks that this machine can use its GPUs and compile code.
 
-Ray may give this process a GPU later, and CUDA reads which ones it may use only once.
+No check initialises CUDA in this process. Ray may give the process a GPU later, and CUDA reads
+the list of visible GPUs only once.
 """
 
 import os
@@ -15,6 +16,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from raytrain_ocr.errors import first_line
+from raytrain_ocr.training.torch_internals import cuda_arch_flags
 
 OPERATION_SECONDS = 90
 _OPERATION = """
@@ -45,12 +47,16 @@ class Check(NamedTuple):
 
 class Driver(NamedTuple):
     version: str
-    cuda: tuple[int, int]  # The newest that it runs.
+    cuda: tuple[int, int]  # The newest CUDA version that it supports.
     gpus: dict[str, tuple[int, int]]  # The compute capability of each kind.
 
 
 def gpu_checks(quick: bool) -> list[Check]:
-    """A real operation decides, and the versions explain. `quick` trusts versions that agree."""
+    """Checks the versions of the driver and of PyTorch, and then runs a real GPU operation.
+
+    The operation decides, and the versions explain a failure. With `quick`, the operation is left
+    out if the versions match.
+    """
     try:
         driver = _driver()
         checks = [_check_driver(driver, torch.version.cuda), _check_build(driver.gpus)]
@@ -64,7 +70,7 @@ def gpu_checks(quick: bool) -> list[Check]:
     if quick and all(check.status == "ok" for check in checks):
         return checks
     operation = _check_operation()
-    if operation.status == "ok":  # As with AMD's GPUs, or NVIDIA's compatibility package.
+    if operation.status == "ok":  # Versions mislead with AMD, or NVIDIA's compatibility package.
         checks = [check._replace(status="ok", fix="") for check in checks]
     return [*checks, operation]
 
@@ -97,8 +103,7 @@ def _check_build(gpus: dict[str, tuple[int, int]]) -> Check:
     build, fix = f"PyTorch {torch.__version__}", f"To use this GPU, {_OTHER_BUILD}. {_OR_THE_CPU}"
     if not torch.version.cuda:
         return Check("build", "failed", f"{build} is not built for CUDA", fix)
-    # `torch.cuda.get_arch_list` would initialise the driver.
-    flags = (torch._C._cuda_getArchFlags() or "").split()
+    flags = cuda_arch_flags()
     built = [divmod(int(flag[3:].rstrip("af")), 10) for flag in flags if flag.startswith("sm_")]
     for name, (major, minor) in gpus.items():
         if not any(code[0] == major and code[1] <= minor for code in built):
@@ -114,7 +119,7 @@ def _check_operation() -> Check:
 
 
 def compiler_check(needed: bool) -> Check:
-    """Triton and torch.compile both build small extensions of Python."""
+    """Builds a tiny Python extension, as Triton and `torch.compile` both do."""
     status: Status = "slow" if needed else "unused"
     compiler = os.environ.get("CXX", "g++")
     if not shutil.which(compiler):
@@ -131,7 +136,7 @@ def compiler_check(needed: bool) -> Check:
 
 
 def _run(command: list[str]) -> tuple[int, str]:
-    """The exit status, and the first line printed."""
+    """Returns the exit status and the first line of output."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=OPERATION_SECONDS)
     except subprocess.TimeoutExpired:

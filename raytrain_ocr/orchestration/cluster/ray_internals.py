@@ -1,0 +1,37 @@
+"""The private parts of Ray that we use, because it has no public form of them.
+
+`tests/test_internals.py` checks each one, so that a new version of Ray cannot break them silently.
+"""
+
+from contextlib import AbstractContextManager
+from unittest import mock
+
+from ray._private import accelerators, utils, worker
+
+HEAD_NODE = "node:__internal_head__"  # A resource that only the head node has.
+
+
+def local_resources() -> dict[str, float]:
+    """Returns the CPUs and GPUs that Ray would find here, within a container's limits."""
+    manager = accelerators.get_accelerator_manager_for_resource("GPU")
+    gpus = manager.get_current_node_num_accelerators() if manager else 0
+    visible = manager.get_current_process_visible_accelerator_ids() if manager else None
+    return {
+        "CPU": utils.get_num_cpus(),
+        "GPU": gpus if visible is None else min(gpus, len(visible)),
+    }
+
+
+def started_cluster_address() -> str | None:
+    """Returns the address of the cluster that `ray start` has started on this machine, if any."""
+    return utils.read_ray_address()
+
+
+def has_core_worker() -> bool:
+    """Returns False as soon as `ray.shutdown` has disconnected, while processes still end."""
+    return hasattr(worker.global_worker, "core_worker")
+
+
+def entrypoint_replaced(command: str) -> AbstractContextManager[object]:
+    """Makes `ray.init` record `command` as the driver's command line."""
+    return mock.patch.object(utils, "get_entrypoint_name", lambda: command)

@@ -1,0 +1,152 @@
+"""Checks packed data against a model, and opens it for training and validation."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from raytrain_ocr.config import ImageConfig, ModelConfig, SvtrConfig
+from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
+from raytrain_ocr.data.loading.store import ImageStore
+from raytrain_ocr.data.splits import PackedData
+from raytrain_ocr.data.storage.dataset import Rows, Split
+from raytrain_ocr.data.synthetic_spec import MAX_LABEL_TEXTS
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.models.ctc.language_model import LanguageModel
+from raytrain_ocr.models.recognizer import Recognizer
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    """The training and validation data, as one model config can use them.
+
+    The fields take a pass over every label, so the driver computes them and sends them to the
+    workers. Each process opens the images for itself, when it first uses them.
+    """
+
+    key: str  # It identifies the data and the model config that this is valid for.
+    packs: PackedData
+    image: ImageConfig
+    cache_bytes: float  # For the decoded images of each split.
+    audit: Audit  # The usable training samples, with their token ids.
+    language: LanguageModel
+    notes: list[str]
+    real_samples: int  # The training samples that are not synthetic.
+    real_usable: int
+
+    @cached_property
+    def train_images(self) -> ImageStore:
+        return ImageStore(self._splits[0].dataset, self.image, self.cache_bytes)
+
+    @cached_property
+    def val_images(self) -> ImageStore:
+        return ImageStore(self._splits[1].dataset, self.image, self.cache_bytes)
+
+    @property
+    def val_rows(self) -> Rows:
+        return self._splits[1].rows
+
+    def check_left_out(self, limit: float) -> None:
+        """Raises InputError if more than this share of the samples is unusable, for any reason."""
+        _check_left_out(self.audit, self.real_samples, self.real_usable, limit)
+
+    @cached_property
+    def _splits(self) -> tuple[Split, Split]:
+        return self.packs.open()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the opened images, which must not be sent to another process."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+def prepare_data(
+    model: Recognizer,
+    config: ModelConfig,
+    packs: PackedData,
+    cache_gib: float,
+    earlier: PreparedData | None = None,
+) -> PreparedData:
+    """Finds the samples that `model` can learn from, and counts their n-grams.
+
+    Args:
+        config: The config that `model` was built from.
+        earlier: Is returned, with its decoded images, if it is for the same data and config.
+
+    Raises:
+        InputError: No sample is usable, or the labels do not suit the tokenizer.
+    """
+    key = repr((packs.train, packs.val, packs.digests(), config, cache_gib))
+    if earlier and earlier.key == key:
+        return earlier
+    train, val = packs.open()
+    found = audit(train, packs.vocab, model.image, model.too_long)
+    if packs.vocab.tokenizer == "latex" and _is_prose(train.dataset.labels()):
+        raise InputError(
+            "The labels have spaces but no LaTeX, and the latex tokenizer would drop the spaces. "
+            "For text lines, set model.tokenizer=characters."
+        )
+    real = train.dataset.real()  # Synthetic lines must not hide that the user's own are unusable.
+    samples, usable = int(real[train.rows].sum()), int(real[found.usable].sum())
+    _check_left_out(found, samples, usable, limit=1)
+
+    notes = [f"Left out of training:\n{found.describe(found.problems)}"] if found.problems else []
+    if found.doubts:
+        notes.append(f"Trained on, but worth a look:\n{found.describe(found.doubts)}")
+    notes += _check_validation(model, train, val)
+
+    uses_ngrams = isinstance(config, SvtrConfig) and config.ngram
+    texts = _lines_to_count(train, packs.corpus) if uses_ngrams else []
+    language = LanguageModel().fit(config, texts, packs.lexicon, packs.vocab)
+    cache_bytes = cache_gib * 2**30
+    return PreparedData(
+        key, packs, model.image, cache_bytes, found, language, notes, samples, usable
+    )
+
+
+def _lines_to_count(train: Split, corpus: list[str]) -> list[str]:
+    """Returns the lines for the n-grams. Copies count once, so that no name looks common."""
+    dataset, rows = train
+    _, firsts = np.unique(dataset.column("fingerprint")[rows], return_index=True)
+    labels = Split(dataset, rows[np.sort(firsts)]).real_labels(MAX_LABEL_TEXTS)
+    known = {" ".join(label.split()) for label in labels}
+    return [*labels, *(line for line in corpus if line not in known)]
+
+
+def _check_left_out(found: Audit, samples: int, usable: int, limit: float) -> None:
+    if usable and (samples - usable) / samples <= limit:
+        return
+    fact, fixes = "No training sample is usable.", []
+    if usable:
+        fact = f"Over {limit:.0%} of the {samples:,} training samples would be left out."
+        share = math.ceil(100 * (samples - usable) / samples) / 100
+        fixes.append(f"To train on the other {usable:,}, set data.max_unreadable={share:g}.")
+    if found.problems["unreadable_image"]:
+        fixes.insert(0, "If the paths of the unreadable images start elsewhere, set data.root.")
+    raise InputError(f"{' '.join([fact, *fixes])}\n{found.describe(found.problems)}")
+
+
+def _is_prose(labels: Iterator[str]) -> bool:
+    """Returns whether the labels look like ordinary text, and not like formulas."""
+    some = list(islice(labels, 5000))
+    with_words = sum(bool(re.search(r"\w\w \w|\w \w\w", label)) for label in some)
+    return with_words > 10 * sum(bool(re.search(r"[\\{}^_=]", label)) for label in some)
+
+
+def _check_validation(model: Recognizer, train: Split, val: Split) -> list[str]:
+    """Returns notes about the validation data. Raises InputError if it cannot be used at all."""
+    if not len(val.rows):
+        raise InputError("data.train has too few images to hold any out. Give data.val.")
+    found = audit(val, model.vocab, model.image, model.too_long)
+    if found.problems["unreadable_image"] == found.samples:
+        raise InputError(f"No validation image is readable.\n{found.describe(found.problems)}")
+    notes = []
+    if val.dataset is train.dataset:
+        notes.append(f"There is no data.val, so {len(val.rows):,} samples are held out for it.")
+    if hard := found.problems + found.doubts:
+        notes.append(f"Hard or impossible to get right in validation:\n{found.describe(hard)}")
+    return notes + describe_overlap(overlap(train, val), val)

@@ -1,0 +1,44 @@
+"""The private parts of PyTorch that training uses, because it has no public form of them.
+
+`tests/test_internals.py` checks each one, so that a new version cannot break them silently.
+"""
+
+from importlib import import_module
+from pathlib import Path
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+# Each of these launches one kernel for a whole list of tensors.
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+foreach_sub = torch._foreach_sub
+foreach_sub_ = torch._foreach_sub_
+
+
+def import_compiler() -> None:
+    """Imports `torch.compile`'s machinery, which the first optimizer would import anyway."""
+    import_module("torch._dynamo")
+
+
+def configure_compiler(recompile_limit: int, dynamic_shapes: bool, suppress_errors: bool) -> None:
+    torch._dynamo.config.recompile_limit = recompile_limit
+    torch._dynamo.config.automatic_dynamic_shapes = dynamic_shapes
+    torch._dynamo.config.suppress_errors = suppress_errors
+
+
+def compiler_cache_folder() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir  # It is slow to import.
+
+    return Path(cache_dir())
+
+
+def disable_ddp_timing(ddp: DistributedDataParallel) -> None:
+    """DDP times every hundredth step, which fails while a CUDA graph is being captured."""
+    ddp._set_ddp_runtime_logging_sample_rate(2**31 - 1)
+
+
+def cuda_arch_flags() -> list[str]:
+    """Returns what `torch.cuda.get_arch_list` does, but without initialising the driver."""
+    return (torch._C._cuda_getArchFlags() or "").split() if torch.version.cuda else []

@@ -1,0 +1,272 @@
+"""The training loop. It is a generator, which Ray's workers, `bench` and the tests all iterate."""
+
+import math
+import socket
+import time
+from collections.abc import Callable, Generator, Hashable
+from contextlib import closing, suppress
+from dataclasses import replace
+
+import torch
+
+from raytrain_ocr.checkpoint import (
+    OPTIMIZER,
+    WEIGHTS,
+    Checkpoint,
+    Progress,
+    latest_valid_checkpoint,
+)
+from raytrain_ocr.config import Config
+from raytrain_ocr.data.splits import PackedData
+from raytrain_ocr.location import Location
+from raytrain_ocr.timing import Stopwatch
+from raytrain_ocr.training.acceleration.accelerated_step import AcceleratedStep
+from raytrain_ocr.training.acceleration.memory import largest_micro_batch
+from raytrain_ocr.training.distributed import DistributedContext
+from raytrain_ocr.training.hardware import (
+    common_precision,
+    peak_memory_bytes,
+    prepare_process,
+    resolve_precision,
+)
+from raytrain_ocr.training.health import Health
+from raytrain_ocr.training.optim import learning_rate
+from raytrain_ocr.training.plan import Plan, WorkerCache, make_plan
+from raytrain_ocr.training.report import Report, Status
+from raytrain_ocr.training.saver import Saver, stored_language
+from raytrain_ocr.training.step import Step
+from raytrain_ocr.training.validation import Validator, are_finite
+from raytrain_ocr.training.window import Window
+
+
+def fit(
+    config: Config,
+    packs: PackedData,
+    folder: Location,
+    dist: DistributedContext,
+    should_stop: Callable[[], bool] = lambda: False,
+    cache: WorkerCache | None = None,
+    later_trials: float | None = None,
+) -> Generator[Report]:
+    """Trains one rank of the run in `folder`, from its newest checkpoint if it has one.
+
+    Args:
+        should_stop: Is asked at each log. If it returns True, the run saves a checkpoint and ends.
+        cache: Work that the driver or an earlier trial has done already.
+        later_trials: In a search, how many more trials this process can expect to run. It is None
+            for a single run.
+
+    Yields:
+        A report before the first step and at each log. The first rank's last one has the outcome.
+    """
+    prepare_process(dist.device)  # This comes first, since threads inherit its settings.
+    cache = cache or WorkerCache()
+    resumed, damaged = latest_valid_checkpoint(folder)
+    plan = make_plan(config, packs, resumed is not None, cache)
+    trainer = Trainer(plan, dist, resumed, cache.compile_checks)
+    del resumed  # It holds the bytes of its files.
+
+    progress, watch = trainer.progress, trainer.watch
+    notes = (*(f"Skipping a damaged checkpoint: {why}" for why in damaged), *trainer.take_notes())
+    status = _status(finished=progress.step >= plan.steps, stopped=False)
+    watch.lap("start_up")
+    yield Report(progress.step, plan.steps, {}, notes, trainer.settings, status, saved=progress)
+
+    with closing(trainer.train(folder, should_stop, later_trials)) as reports:
+        for report in reports:
+            watch.lap("saving" if report.saved else "steps")
+            yield replace(report, seconds=watch.take())
+            # The caller may hold a report with a checkpoint until the search has ranked it.
+            watch.lap("saving" if report.saved else "steps")
+
+
+class Trainer:
+    """The second half of the set-up: it puts a plan on one rank's device, and then trains."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        dist: DistributedContext,
+        resumed: Checkpoint | None = None,
+        compile_checks: set[Hashable] | None = None,
+    ) -> None:
+        """Call `prepare_process` first. Every rank must call this, since they agree on settings."""
+        # Checkpoints store this config, so it has the model's resolved settings.
+        self.config = config = plan.config.model_copy(update={"model": plan.model_config})
+        self.dist, self.data, self.steps = dist, plan.data, plan.steps
+        self.notes: list[str] = []  # For the user, with the next report.
+        self.watch = Stopwatch()
+
+        self.model = plan.model
+        self.progress = resumed.progress if resumed else Progress()
+        self._resumed_with_ngrams = bool(resumed and stored_language(resumed).ngrams)
+        if resumed:
+            self.model.load_state_dict(resumed.tensors(WEIGHTS))
+            self.notes.append(f"Resuming from step {self.progress.step:,}.")
+        self.model.to(dist.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+        # Ranks may have different GPUs, so each `auto` takes the value that suits them all.
+        precision = resolve_precision(config.train.precision, dist.device)
+        self.precision = common_precision(dist.all_gather(precision))
+        use_graphs = all(dist.all_gather(config.train.graph and dist.supports_cuda_graphs))
+        micro_batch_size = self._choose_micro_batch_size(use_graphs)
+        self.progress = replace(self.progress, micro_batch_size=micro_batch_size)
+        self.loader = plan.loader(micro_batch_size, dist)
+
+        refine_after = plan.steps * (1 - config.train.refine) if config.train.refine else math.inf
+        self.step = Step(self.model, config, self.precision, dist, refine_after)
+        if resumed:
+            self.step.load_state(resumed.tensors(OPTIMIZER))
+        self.update = AcceleratedStep(
+            self.step,
+            config.train.compile,
+            use_graphs,
+            set() if compile_checks is None else compile_checks,
+            self.notes,
+            self.watch,
+        )
+        self.settings = self._resolved_settings() | self.update.settings
+
+    def train(
+        self, folder: Location, should_stop: Callable[[], bool], later_trials: float | None
+    ) -> Generator[Report]:
+        """Runs the remaining steps. `fit` describes the arguments."""
+        config, dist, watch, steps = self.config, self.dist, self.watch, self.steps
+        is_first_rank = dist.rank == 0  # Only it writes checkpoints.
+        saver = Saver(folder, self.step, config, self.progress)
+        validator = Validator(
+            self.step,
+            self.data,
+            config.train,
+            steps,
+            self.progress,
+            rungs=None if later_trials is None else config.tune.rungs(),
+            had_ngrams=self._resumed_with_ngrams,
+            amend=saver.amend if is_first_rank else lambda *_: None,
+        )
+        health = Health(scales_loss=self.precision == "fp16")
+        # On a GPU, the step needs one core and the others decode images. On a CPU it uses them all.
+        spare_cores = torch.get_num_threads() - 1 if dist.on_gpu else 0
+        batches = self.loader.batches(range(self.progress.step, steps), spare_cores)
+
+        with closing(batches), closing(saver):
+            window, saved_at = Window(), time.monotonic()
+            for done in range(self.progress.step + 1, steps + 1):
+                # One step. Nothing here waits for the device.
+                with window.waiting_for_data():
+                    batch = next(batches)
+                lr = learning_rate(config.optim, done - 1, steps)
+                result = self.update(batch, done - 1, lr)
+                window.add(result, batch.samples, self.model.uniform_loss(batch.canvas))
+                yield from saver.collect()
+                validates = validator.is_due(done)
+                if done % config.train.log_every and not validates:
+                    continue
+
+                # A log: read the results of the recent steps, and decide what else is due.
+                metrics = self._train_metrics(window.close(health), lr)
+                steps_left = steps * (1 + (later_trials or 0)) - done
+                self.update.reconsider(window.step_seconds, steps_left)
+                report = Report(done, steps, metrics, self.take_notes(), self._changed_settings())
+                window = Window()
+                divergence = health.divergence(float(self.step.loss_scale), final=done == steps)
+                # The first rank's clock and caller decide, so that all ranks do the same.
+                overdue = time.monotonic() - saved_at > 60 * config.train.checkpoint_minutes
+                overdue, stops = dist.all_gather((overdue, should_stop()))[0]
+                saves = validates or overdue or stops
+                validates |= saves and validator.needs_every_checkpoint
+                watch.lap("steps")
+
+                if validates and not divergence:
+                    if stops and done < steps and is_first_rank:
+                        # Save first, in case whoever stops the run does not wait for validation.
+                        early = replace(self.progress, step=done)
+                        yield from saver.save(early, validator.language, Report(done, steps))
+                    report, divergence = self._validate(validator, health, report)
+                if divergence:
+                    self.progress = validator.settle(self.progress)
+                    watch.lap("validation")
+                    yield from saver.collect(wait=True)
+                    report = replace(report, notes=report.notes + validator.take_notes())
+                    yield replace(report, status="diverged", reason=divergence, saved=self.progress)
+                    return
+
+                report = replace(report, status=_status(done == steps, stops))
+                if not saves:
+                    yield report
+                    continue
+                self.progress, saved_at = replace(self.progress, step=done), time.monotonic()
+                ready = [report]
+                if is_first_rank:  # The saver holds this report until its checkpoint is written.
+                    ready = saver.save(self.progress, validator.language, report)
+                watch.lap("saving")
+                yield from ready
+                if stops:
+                    break
+                window = Window()  # The reported speed does not include validation.
+            yield from saver.collect(wait=True)
+
+    def take_notes(self) -> tuple[str, ...]:
+        """Returns the notes since the last call."""
+        taken, self.notes[:] = tuple(self.notes), []
+        return taken
+
+    def _choose_micro_batch_size(self, use_graphs: bool) -> int:
+        train = self.config.train
+        if train.micro_batch_size != "auto":
+            return train.micro_batch_size
+        # BatchNorm and dropout depend on the size, so a resumed run keeps it if it still fits.
+        limit = self.progress.micro_batch_size or train.batch_size
+        # CUDA graphs have a memory pool of their own, and an eager step must fit beside it.
+        gpu_share = self.dist.gpu_share / (2 if use_graphs else 1)
+        longest = self.data.audit.longest_labels
+        fits = largest_micro_batch(self.model, longest, self.precision, limit, gpu_share)
+        return min(self.dist.all_gather(fits))
+
+    def _resolved_settings(self) -> dict[str, str]:
+        """Returns the value that each `auto` has taken, for MLflow's `resolved.` tags."""
+        dist = self.dist
+        settings = {
+            "device": torch.cuda.get_device_name(dist.device) if dist.on_gpu else "cpu",
+            "workers": dist.world_size,
+            "hosts": ", ".join(sorted(set(dist.all_gather(socket.gethostname())))),
+            "threads": torch.get_num_threads(),
+            "precision": self.precision,
+            "micro_batch_size": self.progress.micro_batch_size,
+            "direction": self.model.vocab.direction,
+            "rotate_tall": self.model.image.rotation_ratio,
+            "cudnn_benchmark": torch.backends.cudnn.benchmark,
+        }
+        return {name: str(value) for name, value in settings.items()}
+
+    def _changed_settings(self) -> dict[str, str]:
+        """Returns the fast paths that have been turned on or off since the last call."""
+        changed = dict(self.update.settings.items() - self.settings.items())
+        self.settings = self.settings | changed
+        return changed
+
+    def _train_metrics(self, measured: dict[str, float], lr: float) -> dict[str, float]:
+        device = self.dist.device
+        measured |= {"lr": lr, "peak_memory_bytes": peak_memory_bytes(device)}
+        if self.dist.on_gpu:
+            with suppress(Exception):  # NVML may be missing, and has no answer for a MIG slice.
+                measured["gpu_utilization"] = torch.cuda.utilization(device) / 100
+        if self.precision == "fp16":
+            measured["loss_scale"] = float(self.step.loss_scale)
+        return {f"train/{name}": value for name, value in measured.items()}
+
+    def _validate(
+        self, validator: Validator, health: Health, report: Report
+    ) -> tuple[Report, str | None]:
+        """Returns the report with the validation scores, and the reason if the run has diverged."""
+        scores, self.progress = validator.validate(self.progress, report.step)
+        self.watch.lap("validation")
+        if not are_finite(scores):
+            return report, "the validation loss is NaN or infinite"
+        metrics = report.metrics | {f"val/{name}": value for name, value in scores.items()}
+        notes = validator.take_notes() + health.warnings(scores, report.step / self.steps)
+        return replace(report, metrics=metrics, notes=report.notes + notes), None
+
+
+def _status(finished: bool, stopped: bool) -> Status:
+    return "finished" if finished else "stopped" if stopped else "running"
