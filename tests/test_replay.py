@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from raytrain_ocr.config import with_values
 from raytrain_ocr.models.cuda_graph import CudaRecorder
-from raytrain_ocr.models.vit.beam_search import GraphFault, beam_search
+from raytrain_ocr.models.vit.beam_search import GraphError, beam_search
 from raytrain_ocr.training.acceleration.cuda_graph_step import CudaGraphStep
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import prepare_process
@@ -160,7 +160,7 @@ def test_replayed_decoding_gives_the_plain_tokens(beam):
     ("record", "fault"), [(reading_the_loss, "recording failed"), (lambda work: list, "differ")]
 )
 def test_a_faulty_decoding_graph_is_caught(record, fault):
-    with pytest.raises(GraphFault, match=fault):
+    with pytest.raises(GraphError, match=fault):
         decoded(record, 1)
 
 

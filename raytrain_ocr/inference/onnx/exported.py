@@ -1,10 +1,9 @@
-"""An exported model, on ONNX Runtime."""
+"""Runs an exported model with ONNX Runtime."""
 
 import base64
 import json
 import os
 from importlib.util import find_spec
-from itertools import takewhile
 
 import numpy as np
 import safetensors.torch
@@ -19,7 +18,7 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.models.ctc.decoding import CtcDecoder
 from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.recognizer import Outputs, Prediction, TextDecoder
-from raytrain_ocr.vocab import BLANK
+from raytrain_ocr.models.vit.beam_search import until_end
 
 FORMAT_VERSION = 2
 METADATA = "raytrain_ocr"
@@ -27,7 +26,12 @@ SUFFIX = ".onnx"
 
 
 class Exported:
-    """Reads as a `Recognizer` does, from the bytes of an ONNX file."""
+    """An ONNX file from `export`. For prediction, it is used like a `Recognizer`.
+
+    Args:
+        content: The bytes of the file.
+        file: Its location, for error messages.
+    """
 
     device = torch.device("cpu")
     cached_tokens = 0
@@ -37,18 +41,18 @@ class Exported:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()  # Which heeds OMP_NUM_THREADS.
-        options.log_severity_level = 4  # Errors arrive as exceptions.
+        options.intra_op_num_threads = torch.get_num_threads()  # This follows OMP_NUM_THREADS.
+        options.log_severity_level = 4  # Errors are raised, so they need no logging.
         try:
             self.session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        except Exception as error:  # Its errors share no other base.
+        except Exception as error:  # ONNX Runtime's exceptions have no other common base class.
             raise InputError(f"ONNX Runtime cannot open {file}: {str(error).strip()}") from None
         try:
-            about = json.loads(self.session.get_modelmeta().custom_metadata_map[METADATA])
-            check_format(about, FORMAT_VERSION, file)
-            self.config = stored_config({"model": about["model"]})
-            self.vocab = self.config.model.vocabulary(about["tokens"])
-            tensors = safetensors.torch.load(base64.b64decode(about["language"]))
+            metadata = json.loads(self.session.get_modelmeta().custom_metadata_map[METADATA])
+            check_format(metadata, FORMAT_VERSION, file)
+            self.config = stored_config({"model": metadata["model"]})
+            self.vocab = self.config.model.vocabulary(metadata["tokens"])
+            tensors = safetensors.torch.load(base64.b64decode(metadata["language"]))
             self.language = LanguageModel.stored(tensors, self.vocab)
         except (ValueError, KeyError, TypeError):
             raise InputError(
@@ -86,18 +90,18 @@ class Exported:
         tokens, log_probabilities = outputs
         confidences = np.exp(log_probabilities.numpy()).tolist()
         return [
-            Prediction(self.vocab.decode(takewhile(lambda index: index != BLANK, ids)), confidence)
+            Prediction(self.vocab.decode(until_end(ids)), confidence)
             for ids, confidence in zip(tokens.tolist(), confidences, strict=True)
         ]
 
 
-def is_exported(place: str | os.PathLike[str]) -> bool:
-    return os.fspath(place).lower().endswith(SUFFIX)
+def is_exported(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).lower().endswith(SUFFIX)
 
 
 def require(*modules: str) -> None:
-    """To be called before any of the extra is imported."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Reading should not reach the network.
+    """Raises InputError if a module of the onnx extra is missing. Call it before importing one."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Prediction must not use the network.
     if missing := [name for name in modules if not find_spec(name)]:
         raise InputError(
             f"ONNX files need the onnx extra, and {missing[0]} is not installed. "

@@ -1,4 +1,4 @@
-"""The ViT as one ONNX graph: the encoder, then a Loop over one cached step of the search."""
+"""The ViT as one ONNX graph: the encoder, then a Loop over one step of the beam search."""
 
 from dataclasses import dataclass
 
@@ -12,53 +12,66 @@ from torch import Tensor, nn
 from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.inference.onnx.tracing import Input, image_inputs, trace
 from raytrain_ocr.models.layers import split_heads
-from raytrain_ocr.models.vit.beam_search import IMPOSSIBLE
+from raytrain_ocr.models.vit.beam_search import beam_step, end_only_log_probs, initial_scores
 from raytrain_ocr.models.vit.decoder import LayerCache
 from raytrain_ocr.models.vit.model import Vit
 from raytrain_ocr.vocab import BLANK
 
 
 def vit_graph(model: Vit) -> onnx.ModelProto:
-    """`pixels` and `extents` to `tokens`, of (batch, steps), and each text's `log_probability`."""
+    """Returns the graph from `pixels` and `extents` to the best text of each image.
+
+    Its outputs are `tokens`, (batch, steps), and `log_probability`, (batch,).
+    """
     config, layers = model.config, range(2 * len(model.decoder.layers))
     batch, patches, steps = 2, 3, 2
 
-    def heads(rows: int, positions: int, name: str) -> Input:
+    def cache_input(rows: int, positions: int, name: str) -> Input:
         example = torch.zeros(rows, config.heads, positions, config.head_dim)
         return Input(example, {0: "batch" if rows == batch else "rows", 2: name})
 
-    # What a step hands to the next, and what all steps share.
+    # Each step passes `carried` to the next one. All steps read `shared`.
     tokens = torch.ones(batch, config.beam, steps, dtype=torch.int64)
     carried = {
         "tokens": Input(tokens, {0: "batch", 2: "steps"}),
         "scores": Input(torch.zeros(batch, config.beam), {0: "batch"}),
-        **{f"text_{n}": heads(batch * config.beam, steps, "steps") for n in layers},
+        **{f"text_{n}": cache_input(batch * config.beam, steps, "steps") for n in layers},
     }
     shared = {
         "attention_mask": Input(
             torch.ones(batch, patches, dtype=torch.bool), {0: "batch", 1: "patches"}
         ),
-        **{f"image_{n}": heads(batch, patches, "patches") for n in layers},
+        **{f"image_{n}": cache_input(batch, patches, "patches") for n in layers},
     }
     first = [f"first_{name}" for name in carried]
-    whole = trace(_Start(model), image_inputs(model.image), [*first, *shared])
-    following = ["going", "best", "best_score", *(f"next_{name}" for name in carried)]
-    step = trace(_Step(model), carried | shared, following)
-    _loop(whole.graph, add_prefix(step, "step/").graph, first, list(shared), config.max_tokens)
-    return whole
+    exported = trace(_Start(model), image_inputs(model.image), [*first, *shared])
+    step_outputs = ["going", "best", "best_score", *(f"next_{name}" for name in carried)]
+    step = trace(_Step(model), carried | shared, step_outputs)
+    _append_loop(
+        exported.graph, add_prefix(step, "step/").graph, first, list(shared), config.max_tokens
+    )
+    return exported
 
 
-def _loop(
+def _append_loop(
     graph: onnx.GraphProto, step: onnx.GraphProto, first: list[str], shared: list[str], limit: int
 ) -> None:
-    """Appends `step` to `graph`, to be repeated until it says that it is done."""
+    """Appends to `graph` a Loop over `step`, and makes the best hypotheses its outputs.
+
+    Args:
+        graph: The encoder's graph, which is changed in place.
+        step: The graph of `_Step`. Its first output says whether to go on.
+        first: The outputs of `graph` that are the first values of what the steps carry.
+        shared: The outputs of `graph` that every step reads.
+        limit: The largest number of steps.
+    """
     tokens = helper.make_tensor_value_info("tokens", TensorProto.INT64, ["batch", "steps"])
     score = helper.make_tensor_value_info("log_probability", TensorProto.FLOAT, ["batch"])
     links = [helper.make_node("Identity", [name], [f"step/{name}"]) for name in shared]
     inputs = [
         helper.make_tensor_value_info("step/number", TensorProto.INT64, []),
         helper.make_tensor_value_info("step/begun", TensorProto.BOOL, []),
-        # A loop returns only what it carries, so the leaders are carried, though no step uses them.
+        # A Loop returns only what it carries, so it carries the best hypotheses. No step uses them.
         helper.make_tensor_value_info("step/leader", TensorProto.INT64, None),
         helper.make_tensor_value_info("step/leader_score", TensorProto.FLOAT, None),
         *step.input[: len(first)],
@@ -80,11 +93,14 @@ def _loop(
 
 
 class _Start(nn.Module):
+    """Runs the encoder, and makes the state from which the search starts."""
+
     def __init__(self, model: Vit) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, pixels: Tensor, extents: Tensor) -> tuple[Tensor, ...]:
+        """Maps the tensors of `Images` to the arguments of `_Step.forward`."""
         config, batch = self.model.config, pixels.shape[0]
         patches, attention_mask = self.model.encode(Images(pixels, extents))
         image = [
@@ -94,25 +110,40 @@ class _Start(nn.Module):
         ]
         text = [torch.zeros(batch * config.beam, config.heads, 0, config.head_dim) for _ in image]
         tokens = torch.zeros(batch, config.beam, 0, dtype=torch.int64)
-        scores = torch.tensor([0] + [IMPOSSIBLE] * (config.beam - 1)) + torch.zeros(batch, 1)
+        scores = initial_scores(batch, config.beam, pixels.device)
         return tokens, scores, *text, attention_mask, *image
 
 
 @dataclass
 class _GrowingCache(LayerCache):
+    """A cache that grows by one position at each step, because a Loop's shapes may change."""
+
     def store(self, position: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, None]:
         self.keys, self.values = torch.cat([self.keys, key], 2), torch.cat([self.values, value], 2)
         return self.keys, self.values, None
 
 
 class _Step(nn.Module):
-    """One position of `beam_search`. An image that is done goes on writing blanks."""
+    """One step of the beam search. A finished image keeps producing end tokens."""
 
     def __init__(self, model: Vit) -> None:
         super().__init__()
         self.decoder, self.width = model.decoder, model.config.beam
 
     def forward(self, tokens: Tensor, scores: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+        """Adds one token to each hypothesis.
+
+        Args:
+            tokens: (batch, width, steps), the hypotheses so far.
+            scores: (batch, width), their log-probabilities.
+            rest: Each layer's self-attention keys and values, (batch * width, heads, steps, dim);
+                the attention mask, (batch, patches); and each layer's cross-attention keys and
+                values, (batch, heads, patches, dim).
+
+        Returns:
+            Whether any image is unfinished, the best tokens and score of each image, and the new
+            `tokens`, `scores` and self-attention keys and values.
+        """
         middle, classes = len(rest) // 2, self.decoder.classifier.out_features
         text, attention_mask, image = rest[:middle], rest[middle], rest[middle + 1 :]
         caches: list[LayerCache] = [
@@ -122,17 +153,13 @@ class _Step(nn.Module):
         logits = self.decoder.step(
             newest, torch.full((1,), tokens.shape[2]), caches, attention_mask
         )
-        only_end = (torch.arange(classes) != BLANK).float() * IMPOSSIBLE
-        ended = (tokens == BLANK).sum(2, keepdim=True) > 0
-        log_probs = torch.where(ended, only_end, logits.log_softmax(2))
-        scores, choices = (scores[:, :, None] + log_probs).flatten(1).topk(self.width)
-        if self.width > 1:
-            parents = choices // classes
-            tokens = tokens.gather(1, parents[:, :, None].expand_as(tokens))
-            rows = self.width * torch.arange(tokens.shape[0])[:, None] + parents
+        ended = (tokens == BLANK).sum(2, keepdim=True)[:, :, 0] > 0
+        step = beam_step(logits, scores, ended, end_only_log_probs(classes, logits.device))
+        if step.parents is not None:
+            tokens = tokens.gather(1, (step.parents % self.width)[:, :, None].expand_as(tokens))
             for cache in caches:
-                cache.keep_hypotheses(rows.flatten())
-        tokens = torch.cat([tokens, choices[:, :, None] % classes], 2)
-        going = (tokens[:, 0, -1] != BLANK).any()
+                cache.keep_hypotheses(step.parents.flatten())
+        tokens, scores = torch.cat([tokens, step.tokens[:, :, None]], 2), step.scores
+        unfinished = (tokens[:, 0, -1] != BLANK).any()
         grown = [part for cache in caches for part in (cache.keys, cache.values)]
-        return going, tokens[:, 0], scores[:, 0], tokens, scores, *grown
+        return unfinished, tokens[:, 0], scores[:, 0], tokens, scores, *grown
