@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,25 +11,26 @@ from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.storage.dataset import Rows
 from raytrain_ocr.inference.onnx.exported import Exported
-from raytrain_ocr.metrics import Tally
-from raytrain_ocr.models.recognizer import Prediction, Recognizer, TextDecoder
+from raytrain_ocr.metrics import SampleScore, Tally
+from raytrain_ocr.models.recognizer import Features, Outputs, Prediction, Recognizer, TextDecoder
 
 SMALLEST_BATCH, LARGEST_BATCH = 64, 1024
-# A GPU of 16 GiB takes the smallest batch of the widest lines, and more of narrower ones.
+# A GPU of 16 GiB holds the smallest batch of the widest lines, and more lines if they are narrower.
 PIXELS_PER_GIB = SMALLEST_BATCH * 32 * 1024 // 16
-PIXELS_PER_CACHED_TOKEN = 32  # They take about the same memory.
+PIXELS_PER_CACHED_TOKEN = 32  # A cached token takes about the memory of this many pixels.
 
 
 def batch_pixels(device: torch.device) -> int:
-    """How many pixels a batch for prediction may hold, if that is more than the smallest one."""
+    """Returns how many pixels a prediction batch may hold. A CPU gets 0: the smallest batch."""
     if device.type != "cuda":
         return 0
     return int(PIXELS_PER_GIB * torch.cuda.get_device_properties(device).total_memory / 2**30)
 
 
 def batch_size(model: Recognizer | Exported, canvas: Size, pixels: int) -> int:
-    each = math.prod(canvas) + PIXELS_PER_CACHED_TOKEN * model.cached_tokens
-    return min(max(pixels // each, SMALLEST_BATCH), LARGEST_BATCH)
+    """Returns how many images of this canvas go in a batch of at most `pixels` pixels."""
+    per_image = math.prod(canvas) + PIXELS_PER_CACHED_TOKEN * model.cached_tokens
+    return min(max(pixels // per_image, SMALLEST_BATCH), LARGEST_BATCH)
 
 
 @torch.no_grad()
@@ -41,58 +41,80 @@ def evaluate(
     rows: Rows,
     rank: int = 0,
     ranks: int = 1,
-    fold: Callable[[str], str] = str,
-    record: Callable[[int, Prediction | None], None] = lambda row, prediction: None,
+    normalize: Callable[[str], str] = str,
+    on_sample: Callable[[int, Prediction | None, SampleScore], None] = lambda *_: None,
     pixels: int | None = None,
 ) -> list[Tally]:
-    """One rank's share of the counts. The batches are the same on any number of ranks.
+    """Scores this rank's share of the rows. The batches are the same for any number of ranks.
 
-    Texts are compared as `fold` leaves them. `record` is told what was read in each row.
-    `pixels` is `batch_pixels`, and by default that of the model's device.
-    Each decoder gets a tally of its own, from the same forward pass.
+    Args:
+        model: A network, which is put in evaluation mode, or an exported model, which has no loss.
+        decoders: The text decoders to score. All of them decode the same forward pass.
+        store: The images and their labels.
+        rows: The rows to score, for all ranks together. An unreadable image counts as wrong.
+        rank: The rank of this process.
+        ranks: The number of processes that share the rows.
+        normalize: Is applied to each label and each prediction before they are compared.
+        on_sample: Is called with each row, the first decoder's prediction, and its score.
+        pixels: The most pixels in a batch. By default, `batch_pixels` of the model's device.
+
+    Returns:
+        One tally for each decoder. Add those of all ranks before calling `rates`.
     """
     tallies, dataset = [Tally() for _ in decoders], store.dataset
 
-    def score(some: Rows, *readings: Sequence[Prediction | None]) -> None:
-        for into, predictions in zip(tallies, readings, strict=True):
-            for row, prediction in zip(some, predictions, strict=True):
-                text = fold(prediction.text) if prediction else None
-                into.score(fold(dataset.value("label", row)), text, model.vocab)
-        for row, prediction in zip(some, readings[0], strict=True):
-            record(row, prediction)
+    def score(batch: Rows, by_decoder: Sequence[Sequence[Prediction | None]]) -> None:
+        for tally, predictions in zip(tallies, by_decoder, strict=True):
+            for row, prediction in zip(batch, predictions, strict=True):
+                text = normalize(prediction.text) if prediction else None
+                sample = tally.score(normalize(dataset.value("label", row)), text, model.vocab)
+                if tally is tallies[0]:
+                    on_sample(row, prediction, sample)
+
+    def decode(outputs: Outputs) -> list[list[Prediction]]:
+        return [decoder(outputs) for decoder in decoders]
 
     if isinstance(model, Recognizer):
         model.eval()
     unreadable = rows[~dataset.readable[rows]][rank::ranks]
-    score(unreadable, *[[None] * len(unreadable)] * len(tallies))
+    score(unreadable, [[None] * len(unreadable)] * len(decoders))
     pixels = batch_pixels(model.device) if pixels is None else pixels
     batches = list(_batches(model, store, rows[dataset.readable[rows]], pixels))
     for bucket, batch in batches[rank::ranks]:
         images = store.gather(batch).to(model.device)
-        if isinstance(model, Exported):  # It has no loss.
-            outputs = model.infer(images)
-            score(batch, *(decoder(outputs) for decoder in decoders))
+        if isinstance(model, Exported):
+            score(batch, decode(model.infer(images)))
             continue
         features = model.encode(images)
-        outputs = model.outputs(features)
-        score(batch, *(decoder(outputs) for decoder in decoders))
-        del outputs  # The logits of a large alphabet take much memory.
+        score(batch, decode(model.outputs(features)))
         if len(batch) > 1:
             truths = [dataset.value("label", row) for row in batch]
-            labels = _writable_labels(model, truths, model.image.sizes[bucket])
-            loss = model.loss(features, labels)
-            # Each label against its neighbour's image: no worse, if the model ignores images.
-            shuffled = model.loss(tuple(part.roll(1, 0) for part in features), labels)
-            total, other, units = loss.total.item(), shuffled.total.item(), loss.num_targets.item()
-            for into in tallies:
-                into.add(loss=total, shuffled_loss=other, loss_count=units)
+            labels = _encode_labels(model, truths, model.image.sizes[bucket])
+            losses = _loss_counts(model, features, labels)
+            for tally in tallies:
+                tally.add(**losses)
     return tallies
+
+
+def _loss_counts(model: Recognizer, features: Features, labels: Labels) -> dict[str, float]:
+    """Returns a batch's loss, and its loss when each label is paired with another's image.
+
+    If the second is no higher than the first, the model is ignoring the images.
+    """
+    loss = model.loss(features, labels)
+    shuffled = model.loss(tuple(part.roll(1, 0) for part in features), labels)
+    return {
+        "loss": loss.total.item(),
+        "shuffled_loss": shuffled.total.item(),
+        "loss_count": loss.num_targets.item(),
+    }
 
 
 def _batches(
     model: Recognizer | Exported, store: ImageStore, rows: Rows, pixels: int
-) -> Iterator[tuple[int, Any]]:
-    # Shuffled, or neighbours in a sorted list would share their label.
+) -> Iterator[tuple[int, Rows]]:
+    """Yields the bucket and the rows of each batch."""
+    # In a sorted list, neighbours often have the same label, which would spoil the shuffled loss.
     rows = np.random.default_rng(0).permutation(rows)
     for bucket in np.unique(store.buckets[rows]):
         members = rows[store.buckets[rows] == bucket]
@@ -101,15 +123,15 @@ def _batches(
             yield bucket, members[start : start + size]
 
 
-def _writable_labels(model: Recognizer, truths: list[str], canvas: Size) -> Labels:
-    """A label that the model cannot write is scored like any other, but has no loss."""
+def _encode_labels(model: Recognizer, truths: list[str], canvas: Size) -> Labels:
+    """Encodes the labels. One that the model cannot predict gets weight 0, and so no loss."""
 
-    def ids_of(truth: str) -> list[int]:
+    def encode(truth: str) -> list[int]:
         try:
             ids = model.vocab.encode(truth)
         except KeyError:
             return []
         return [] if model.too_long(ids, canvas) else ids
 
-    encoded = [ids_of(truth) for truth in truths]
+    encoded = [encode(truth) for truth in truths]
     return Labels.of(encoded, [bool(ids) for ids in encoded]).to(model.device)

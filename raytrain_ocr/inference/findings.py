@@ -1,4 +1,4 @@
-"""What a model made of each labelled sample."""
+"""The result for each sample of an evaluation, for the report and the confidence intervals."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -9,14 +9,17 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from raytrain_ocr.data.storage.dataset import Dataset
-from raytrain_ocr.metrics import Interval, Tally, intervals_of
+from raytrain_ocr.metrics import Interval, SampleScore, Tally, intervals_of
 from raytrain_ocr.models.recognizer import Prediction
 from raytrain_ocr.vocab import Vocabulary
 
-GROUPS = 1000  # Beyond this many samples, random groups are resampled, at a bounded cost.
+# With more samples than this, the bootstrap resamples random groups of them, to limit its cost.
+GROUPS = 1000
 
 
-class Misreading(NamedTuple):
+class Mistake(NamedTuple):
+    """A wrong prediction. `edits` is its distance from the label, in tokens."""
+
     row: int
     text: str
     confidence: float
@@ -24,36 +27,39 @@ class Misreading(NamedTuple):
 
 
 class Findings:
-    def __init__(self, dataset: Dataset, vocab: Vocabulary, fold: Callable[[str], str]) -> None:
-        self.dataset, self.vocab, self.fold = dataset, vocab, fold
-        self.right = np.zeros(len(dataset), bool)
+    """Collects what `evaluate` passes to its `on_sample`. Each array has one entry per row."""
+
+    def __init__(
+        self, dataset: Dataset, vocab: Vocabulary, normalize: Callable[[str], str]
+    ) -> None:
+        self.dataset, self.vocab, self.normalize = dataset, vocab, normalize
+        self.correct = np.zeros(len(dataset), bool)
         self.lengths = np.zeros(len(dataset), np.int32)
         self.confidences = np.zeros(len(dataset), np.float32)
-        self.misreadings: list[Misreading] = []
-        # A true token and what was read in its place. One that was dropped or added faces "".
+        self.mistakes: list[Mistake] = []
+        # Counts pairs of a true and a predicted token. A deletion or an insertion has "" for one.
         self.confusions: Counter[tuple[str, str]] = Counter()
         self._groups = [Tally() for _ in range(min(len(dataset), GROUPS))]
         self._group_of = np.random.default_rng(0).permutation(len(dataset)) % GROUPS
 
     def truth(self, row: int) -> str:
-        return self.fold(self.dataset.value("label", row))
+        """Returns the label of a row, normalised by the protocol."""
+        return self.normalize(self.dataset.value("label", row))
 
-    def record(self, row: int, prediction: Prediction | None) -> None:
-        """An unreadable image has no prediction."""
-        truth, text = self.truth(row), self.fold(prediction.text) if prediction else None
-        self._groups[self._group_of[row]].score(truth, text, self.vocab)
-        wanted = self.vocab.split(truth)
-        self.lengths[row] = len(wanted)
-        if prediction is None or text is None:
+    def record(self, row: int, prediction: Prediction | None, score: SampleScore) -> None:
+        """Records one sample. An unreadable image has no prediction."""
+        self._groups[self._group_of[row]].add(**score.counts)
+        self.lengths[row] = len(score.expected)
+        if prediction is None:
             return
-        got = self.vocab.split(text)
-        self.right[row], self.confidences[row] = wanted == got, prediction.confidence
-        if edits := Levenshtein.editops(wanted, got):
-            self.misreadings.append(Misreading(row, text, prediction.confidence, len(edits)))
+        self.correct[row], self.confidences[row] = score.correct, prediction.confidence
+        if edits := Levenshtein.editops(score.expected, score.predicted):
+            text = self.normalize(prediction.text)
+            self.mistakes.append(Mistake(row, text, prediction.confidence, len(edits)))
             self.confusions.update(
                 (
-                    "" if edit.tag == "insert" else wanted[edit.src_pos],
-                    "" if edit.tag == "delete" else got[edit.dest_pos],
+                    "" if edit.tag == "insert" else score.expected[edit.src_pos],
+                    "" if edit.tag == "delete" else score.predicted[edit.dest_pos],
                 )
                 for edit in edits
             )

@@ -1,4 +1,4 @@
-"""Reads images with a checkpoint or an exported model. Needs neither Ray nor MLflow."""
+"""Prediction with a checkpoint or an exported model. It needs neither Ray nor MLflow."""
 
 import logging
 import os
@@ -13,10 +13,7 @@ import torch
 
 from raytrain_ocr.checkpoint import LANGUAGE, WEIGHTS, Checkpoint
 from raytrain_ocr.config import Config, SvtrConfig, flatten, with_overrides, with_values
-from raytrain_ocr.data.images import (
-    Pixels,
-    UnreadableImage,
-)
+from raytrain_ocr.data.images import Pixels, UnreadableImage
 from raytrain_ocr.data.loading.batch import stack
 from raytrain_ocr.data.loading.canvas import Size, assign_buckets, place
 from raytrain_ocr.data.loading.store import ImageStore
@@ -27,10 +24,10 @@ from raytrain_ocr.inference.evaluate import batch_pixels, batch_size, evaluate
 from raytrain_ocr.inference.findings import Findings
 from raytrain_ocr.inference.inputs import ImageLike, printable, to_array
 from raytrain_ocr.inference.onnx.exported import Exported, is_exported
-from raytrain_ocr.inference.report import REPORT, report_page
+from raytrain_ocr.inference.report import REPORT, render_report
 from raytrain_ocr.inference.unlike_lines import describe_misfit
 from raytrain_ocr.location import Location
-from raytrain_ocr.metrics import PROTOCOLS
+from raytrain_ocr.metrics import PROTOCOLS, SampleScore
 from raytrain_ocr.models import build_decoder, build_model
 from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.recognizer import Prediction, Recognizer
@@ -38,11 +35,13 @@ from raytrain_ocr.outputs import check_file
 
 log = logging.getLogger(__name__)
 
-Watch = Callable[[int, int], None]  # Is told how many images are read, and of how many.
+ProgressCallback = Callable[
+    [int, int], None
+]  # Is called with the number of images done, and the total.
 MESSAGES_SHOWN = 20
 
-# These describe the files that a run trained on, not the ones that it is now given.
-_OF_THE_TRAINING_FILES = {
+# These keys describe the training files. They are reset, because the Reader is given other files.
+_TRAINING_FILE_KEYS = {
     "data.root": None,
     "data.format": None,
     "data.columns": None,
@@ -51,14 +50,15 @@ _OF_THE_TRAINING_FILES = {
     "data.corpus": None,
     "data.lexicon": None,
 }
-_SETTINGS = {
-    *_OF_THE_TRAINING_FILES,
+# The keys that may be overridden after training.
+_OVERRIDABLE_KEYS = {
+    *_TRAINING_FILE_KEYS,
     *("model.beam", "model.ngram", "model.ngram_weight", "model.image.scale", "cluster.device"),
 }
 
 
-class Reading(NamedTuple):
-    """An unreadable image has an error, and no text."""
+class ImageResult(NamedTuple):
+    """The result of `read_each` for one image. An unreadable image has an error and no text."""
 
     text: str | None = None
     confidence: float | None = None
@@ -67,21 +67,39 @@ class Reading(NamedTuple):
 
 
 class Reader:
-    """`Reader("runs/receipts").read(["line.png"])` gives a text and confidence for each image."""
+    """Recognises the text in images, and scores a model on labelled data.
+
+    `Reader("runs/receipts").read(["line.png"])` returns a text and a confidence for each image.
+
+    Args:
+        checkpoint: A checkpoint's folder, a run's folder, or an ONNX file from `export`.
+        overrides: `key=value` strings, such as `model.beam=4` or `cluster.device=cpu`. Only keys
+            of decoding, of the device, of the image scale and of the data files can change.
+
+    Attributes:
+        checkpoint: The checkpoint or the file that was opened.
+        config: Its config, with the overrides.
+        model: The network, or the exported model.
+        language: The n-grams and the lexicon.
+        decoder: Turns the model's outputs into text.
+
+    Raises:
+        InputError: If the model cannot be opened, or an override is not allowed.
+    """
 
     def __init__(self, checkpoint: str | os.PathLike[str], overrides: Iterable[str] = ()) -> None:
         self.model: Recognizer | Exported
         file = Location.of(checkpoint)
         if is_exported(checkpoint) and not file.is_folder():
             self.checkpoint = str(file)
-            self.config, self.model = _exported(file, overrides)
+            self.config, self.model = _load_exported(file, overrides)
             stored = self.model.language
         else:
-            found = Checkpoint.find(checkpoint)
-            self.checkpoint = str(found.folder)
-            self.config, self.model = _trained(found, overrides)
-            tensors = found.tensors(LANGUAGE) if LANGUAGE in found.checksums else {}
-            stored = LanguageModel.stored(tensors, found.vocab)
+            saved = Checkpoint.find(checkpoint)
+            self.checkpoint = str(saved.folder)
+            self.config, self.model = _load_checkpoint(saved, overrides)
+            tensors = saved.tensors(LANGUAGE) if LANGUAGE in saved.checksums else {}
+            stored = LanguageModel.stored(tensors, saved.vocab)
         texts, words = read_corpus(self.config.data), read_lexicon(self.config.data)
         self.language = stored.fit(self.config.model, texts, words, self.model.vocab)
         if isinstance(self.model, Exported):
@@ -89,31 +107,57 @@ class Reader:
         else:
             self.decoder = build_decoder(self.model, self.language)
 
-    def read(self, images: Iterable[ImageLike], watch: Watch | None = None) -> list[Prediction]:
-        """Files, their bytes, Pillow images, or uint8 arrays in grey, RGB or RGBA; in order."""
-        readings = self.read_each(images, watch, raises=True)
-        return [Prediction(found.text or "", found.confidence or 0.0) for found in readings]
+    def read(
+        self, images: Iterable[ImageLike], watch: ProgressCallback | None = None
+    ) -> list[Prediction]:
+        """Recognises the text in each image.
+
+        Args:
+            images: Paths, the bytes of image files, Pillow images, or uint8 arrays of
+                (height, width[, channels]) in grey, RGB or RGBA.
+            watch: Is called after each batch with the number of images done and the total.
+
+        Returns:
+            The text and the confidence of each image, in the order of `images`.
+
+        Raises:
+            InputError: If an image is unreadable.
+        """
+        results = self.read_each(images, watch, raises=True)
+        return [Prediction(result.text or "", result.confidence or 0.0) for result in results]
 
     def read_each(
-        self, images: Iterable[ImageLike], watch: Watch | None = None, raises: bool = False
-    ) -> list[Reading]:
-        """As `read`, but it goes on after an unreadable image, unless `raises`."""
+        self,
+        images: Iterable[ImageLike],
+        watch: ProgressCallback | None = None,
+        raises: bool = False,
+    ) -> list[ImageResult]:
+        """Works like `read`, but continues after an unreadable image.
+
+        Args:
+            images: As for `read`.
+            watch: As for `read`.
+            raises: Raises InputError at the first unreadable image, as `read` does.
+
+        Returns:
+            The `text`, `confidence`, `error` and `warning` of each image, in the order of `images`.
+        """
         stacked = isinstance(images, np.ndarray) and images.ndim == 4
         if isinstance(images, ImageLike) and not stacked:
             raise TypeError("read takes a list of images; for one, write read([image])")
-        total, readings, done = length_hint(images), list[Reading](), 0
-        for batch in self._batches(self._decoded(images, readings, raises)):
+        total, results, done = length_hint(images), list[ImageResult](), 0
+        for batch in self._batches(self._decode_images(images, results, raises)):
             with torch.no_grad():
                 stacked_images = stack(list(batch.values())).to(self.model.device)
-                read = self.decoder(self.model.infer(stacked_images))
-            for index, found in zip(batch, read, strict=True):
-                readings[index] = Reading(*found, warning=readings[index].warning)
+                predictions = self.decoder(self.model.infer(stacked_images))
+            for index, prediction in zip(batch, predictions, strict=True):
+                results[index] = ImageResult(*prediction, warning=results[index].warning)
             done += len(batch)
             if watch:
                 watch(done, total)
-        if warnings := [reading.warning for reading in readings if reading.warning]:
+        if warnings := [result.warning for result in results if result.warning]:
             log.warning(first_few(warnings))
-        return readings
+        return results
 
     def evaluate(
         self,
@@ -121,10 +165,25 @@ class Reader:
         protocol: str = "strict",
         intervals: bool = False,
         report: str | os.PathLike[str] | None = None,
-        watch: Watch | None = None,
+        watch: ProgressCallback | None = None,
     ) -> dict[str, Any]:
-        """Scores on labelled data, where an unreadable image is wrong. `report` is an HTML file."""
-        fold = self._fold(protocol)
+        """Scores the model on labelled data. An unreadable image counts as wrong.
+
+        Args:
+            data: The labelled data, in any format that training accepts.
+            protocol: How texts are normalised before they are compared: `strict`, `paddleocr`,
+                `openocr` or `alphanumeric`.
+            intervals: Whether to return 95% confidence intervals too.
+            report: An HTML file to write, with charts and the worst mistakes.
+            watch: Is called after each image with the number of images done and the total.
+
+        Returns:
+            The metrics by name, the number of `unreadable` images, and `intervals` if requested.
+
+        Raises:
+            InputError: If no image is readable, or `protocol` or `report` cannot be used.
+        """
+        normalize = self._normalizer(protocol)
         if report is not None:
             check_file(Location.of(report), REPORT)
         with open_dataset(os.fspath(data), self.config, validation=True) as dataset:
@@ -134,50 +193,54 @@ class Reader:
                 if len(unreadable) == len(dataset):
                     raise InputError(f"No image is readable. {first}. Is data.root needed?")
                 log.warning(f"{len(unreadable):,} unreadable images count as wrong. {first}.")
-            findings, done = Findings(dataset, self.model.vocab, fold), count(1)
+            findings, done = Findings(dataset, self.model.vocab, normalize), count(1)
 
-            def record(row: int, prediction: Prediction | None) -> None:
-                findings.record(row, prediction)
+            def on_sample(row: int, prediction: Prediction | None, score: SampleScore) -> None:
+                findings.record(row, prediction, score)
                 if watch:
                     watch(next(done), len(dataset))
 
             store, rows = ImageStore(dataset, self.model.image), np.arange(len(dataset))
-            (tally,) = evaluate(self.model, [self.decoder], store, rows, fold=fold, record=record)
+            (tally,) = evaluate(
+                self.model, [self.decoder], store, rows, normalize=normalize, on_sample=on_sample
+            )
             rates = tally.rates()
             if report is not None:
-                page = report_page(findings, rates, self.checkpoint, os.fspath(data), protocol)
+                page = render_report(findings, rates, self.checkpoint, os.fspath(data), protocol)
                 Location.of(report).write(page.encode(errors="replace"))
         scores: dict[str, Any] = rates | {"unreadable": len(unreadable)}
         return scores | {"intervals": findings.intervals} if intervals else scores
 
-    def _fold(self, protocol: str) -> Callable[[str], str]:
+    def _normalizer(self, protocol: str) -> Callable[[str], str]:
+        """Returns the function that normalises a text for this protocol."""
         if protocol not in PROTOCOLS:
             raise InputError(f"There is no protocol {protocol}. Use one of {', '.join(PROTOCOLS)}.")
         if protocol != "strict" and self.model.vocab.tokenizer == "latex":
             raise InputError(f"The protocol {protocol} is for text. Formulas are scored strictly.")
         return lambda text: PROTOCOLS[protocol](self.model.vocab.clean(text))
 
-    def _decoded(
-        self, images: Iterable[ImageLike], readings: list[Reading], raises: bool
+    def _decode_images(
+        self, images: Iterable[ImageLike], results: list[ImageResult], raises: bool
     ) -> Iterator[tuple[int, Pixels]]:
-        """The readable images by index. `readings` gains an entry for every image."""
+        """Yields the index and pixels of readable images. Adds to `results` for every image."""
         config, formulas = self.model.image, self.model.vocab.tokenizer == "latex"
         for index, image in enumerate(images):
             name = os.fspath(image) if isinstance(image, str | os.PathLike) else f"at index {index}"
             try:
                 pixels = to_array(image, config.channels)
-            except UnreadableImage as fault:
-                readings.append(Reading(error=f"The image {printable(name)} {fault}."))
+            except UnreadableImage as error:
+                results.append(ImageResult(error=f"The image {printable(name)} {error}."))
                 if raises:
-                    raise InputError(readings[-1].error) from None
+                    raise InputError(results[-1].error) from None
                 continue
             misfit = describe_misfit(pixels, config, formulas)
-            readings.append(Reading(warning=misfit and f"The image {name} {misfit}."))
+            results.append(ImageResult(warning=misfit and f"The image {name} {misfit}."))
             yield index, pixels
 
     def _batches(
         self, images: Iterable[tuple[int, Pixels]]
     ) -> Iterator[dict[int, tuple[Pixels, Size]]]:
+        """Groups the images by bucket. Yields each batch as placed images by their index."""
         waiting: dict[int, dict[int, tuple[Pixels, Size]]] = defaultdict(dict)
         config, budget = self.model.image, batch_pixels(self.model.device)
         for index, pixels in images:
@@ -189,38 +252,42 @@ class Reader:
 
 
 def first_few(messages: list[str]) -> str:
+    """Joins the first MESSAGES_SHOWN messages, and says how many more there are."""
     more = len(messages) - MESSAGES_SHOWN
     rest = [f"There are {more:,} more; `predict --json` names them all."] if more > 0 else []
     return "\n".join(messages[:MESSAGES_SHOWN] + rest)
 
 
-def _trained(found: Checkpoint, overrides: Iterable[str]) -> tuple[Config, Recognizer]:
-    stored = with_values(found.config, _OF_THE_TRAINING_FILES | {"cluster.device": "auto"})
-    config = _changed(stored, overrides, _SETTINGS, "training")
+def _load_checkpoint(saved: Checkpoint, overrides: Iterable[str]) -> tuple[Config, Recognizer]:
+    stored = with_values(saved.config, _TRAINING_FILE_KEYS | {"cluster.device": "auto"})
+    config = _apply_overrides(stored, overrides, _OVERRIDABLE_KEYS, "training")
     if config.cluster.device == "gpu" and not torch.cuda.is_available():
         raise InputError("cluster.device is gpu, but PyTorch finds no GPU on this machine.")
     on_gpu = config.cluster.device != "cpu" and torch.cuda.is_available()
-    model = build_model(config.model, found.vocab).eval()
-    model.load_state_dict(found.tensors(WEIGHTS))
+    model = build_model(config.model, saved.vocab).eval()
+    model.load_state_dict(saved.tensors(WEIGHTS))
     return config, model.to("cuda" if on_gpu else "cpu")
 
 
-def _exported(file: Location, overrides: Iterable[str]) -> tuple[Config, Exported]:
+def _load_exported(file: Location, overrides: Iterable[str]) -> tuple[Config, Exported]:
     model = Exported.open(file)
     stored = with_values(model.config, {"cluster.device": "cpu"})
-    in_the_graph = set() if isinstance(stored.model, SvtrConfig) else {"model.beam"}
-    settings = _SETTINGS - in_the_graph - {"cluster.device"}
-    model.config = _changed(stored, overrides, settings, "export")
+    fixed_in_graph = set() if isinstance(stored.model, SvtrConfig) else {"model.beam"}
+    allowed = _OVERRIDABLE_KEYS - fixed_in_graph - {"cluster.device"}
+    model.config = _apply_overrides(stored, overrides, allowed, "export")
     return model.config, model
 
 
-def _changed(stored: Config, overrides: Iterable[str], settings: set[str], event: str) -> Config:
+def _apply_overrides(
+    stored: Config, overrides: Iterable[str], allowed: set[str], event: str
+) -> Config:
+    """Applies overrides of `allowed` keys. `event` names what has fixed the other keys."""
     config = with_overrides(stored, overrides)
     before, after = flatten(stored.model_dump()), flatten(config.model_dump())
-    if fixed := [key for key in after if after[key] != before.get(key) and key not in settings]:
+    if fixed := [key for key in after if after[key] != before.get(key) and key not in allowed]:
         raise InputError(
             f"{fixed[0]} cannot change after {event}. "
-            f"These can: {', '.join(sorted(settings & set(after)))}."
+            f"These can: {', '.join(sorted(allowed & set(after)))}."
         )
     order = after.get("model.ngram")
     wants_new = config.data.corpus or order not in (0, before.get("model.ngram"))

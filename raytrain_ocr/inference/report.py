@@ -1,4 +1,4 @@
-"""An evaluation as one HTML file, whose size does not grow with the data."""
+"""Renders an evaluation as one HTML file, whose size does not grow with the data."""
 
 import base64
 import heapq
@@ -13,7 +13,7 @@ from PIL import Image
 from rapidfuzz.distance import Levenshtein
 
 from raytrain_ocr.data.images import decode
-from raytrain_ocr.inference.findings import Findings, Misreading
+from raytrain_ocr.inference.findings import Findings, Mistake
 from raytrain_ocr.metrics import Interval, share_interval
 from raytrain_ocr.outputs import FileKind
 from raytrain_ocr.pages import render
@@ -25,11 +25,15 @@ THUMBNAIL = (720, 96)
 CONFIDENT = 0.9
 RANGES = 7
 _CONFIDENCE_EDGES = np.array([0, 20, 40, 60, 80, 90, 99])  # In percent.
-_FOOTER = b'<small class="faint">Written by raytrain-ocr eval --report.</small>'  # The template's.
+_FOOTER = (
+    b'<small class="faint">Written by raytrain-ocr eval --report.</small>'  # From the template.
+)
 REPORT = FileKind("report", (".html", ".htm"), lambda page: _FOOTER in page)
 
 
 class Bar(NamedTuple):
+    """One row of a bar chart: the accuracy of the samples in one range."""
+
     name: str
     samples: int
     accuracy: float
@@ -37,16 +41,28 @@ class Bar(NamedTuple):
     confidence: float
 
 
-def report_page(
+def render_report(
     findings: Findings, rates: dict[str, float], model: str, data: str, protocol: str
 ) -> str:
-    dataset, wrong = findings.dataset, findings.misreadings
+    """Returns the HTML of the report.
+
+    Args:
+        findings: The result for each sample.
+        rates: The metrics over all samples.
+        model: The name of the checkpoint or ONNX file.
+        data: The name of the data.
+        protocol: The name of the protocol by which texts were compared.
+    """
+    dataset, wrong = findings.dataset, findings.mistakes
     confident = [sample for sample in wrong if sample.confidence >= CONFIDENT]
     unreadable = np.flatnonzero(~dataset.readable)
     widths = dataset.column("width")
 
-    def top(samples: list[Misreading], key: Callable[[Misreading], float]) -> list[dict[str, Any]]:
-        return [_shown(findings, sample) for sample in heapq.nlargest(SAMPLES_SHOWN, samples, key)]
+    def top(samples: list[Mistake], key: Callable[[Mistake], float]) -> list[dict[str, Any]]:
+        return [
+            _describe_mistake(findings, sample)
+            for sample in heapq.nlargest(SAMPLES_SHOWN, samples, key)
+        ]
 
     return render(
         "evaluation.html",
@@ -61,8 +77,8 @@ def report_page(
         by_width=_by_size(findings, widths),
         by_confidence=_by_confidence(findings),
         confusions=[
-            (_visible(truth), _visible(read), times)
-            for (truth, read), times in findings.confusions.most_common(CONFUSIONS_SHOWN)
+            (_display_token(truth), _display_token(predicted), times)
+            for (truth, predicted), times in findings.confusions.most_common(CONFUSIONS_SHOWN)
         ],
         wrong=len(wrong),
         worst=top(wrong, lambda sample: sample.edits),
@@ -78,13 +94,17 @@ def report_page(
 
 
 def _by_size(findings: Findings, sizes: NDArray[Any]) -> list[Bar]:
-    """In ranges of about as many samples each."""
+    """Returns the accuracy by size, in ranges that hold about the same number of samples."""
     shares = np.arange(RANGES) / RANGES
     starts = np.unique(np.quantile(sizes[findings.dataset.readable], shares, method="lower"))
     return [
-        _bar(findings, members, "–".join(map(str, dict.fromkeys([own.min(), own.max()]))))
+        _bar(
+            findings,
+            members,
+            "–".join(map(str, dict.fromkeys([member_sizes.min(), member_sizes.max()]))),
+        )
         for members in _ranges(findings, sizes, starts)
-        if len(own := sizes[members])
+        if len(member_sizes := sizes[members])
     ]
 
 
@@ -99,30 +119,32 @@ def _by_confidence(findings: Findings) -> list[Bar]:
 
 
 def _ranges(findings: Findings, values: NDArray[Any], starts: NDArray[Any]) -> list[NDArray[Any]]:
-    places = np.digitize(values, starts) - 1
-    return [(places == place) & findings.dataset.readable for place in range(len(starts))]
+    """Returns a mask of the readable samples for each range, given the ranges' lower ends."""
+    indices = np.digitize(values, starts) - 1
+    return [(indices == index) & findings.dataset.readable for index in range(len(starts))]
 
 
 def _bar(findings: Findings, members: NDArray[np.bool_], name: str) -> Bar:
-    right, samples = int(findings.right[members].sum()), int(members.sum())
+    correct, samples = int(findings.correct[members].sum()), int(members.sum())
     confidence = float(findings.confidences[members].mean())
-    return Bar(name, samples, right / samples, share_interval(right, samples), confidence)
+    return Bar(name, samples, correct / samples, share_interval(correct, samples), confidence)
 
 
-def _shown(findings: Findings, sample: Misreading) -> dict[str, Any]:
+def _describe_mistake(findings: Findings, sample: Mistake) -> dict[str, Any]:
+    """Returns what the template shows for one wrong prediction."""
     dataset, vocab = findings.dataset, findings.vocab
-    wanted, got = vocab.split(findings.truth(sample.row)), vocab.split(sample.text)
-    stretches = Levenshtein.opcodes(wanted, got).as_list()
+    expected, predicted = vocab.split(findings.truth(sample.row)), vocab.split(sample.text)
+    opcodes = Levenshtein.opcodes(expected, predicted).as_list()
 
-    def marked(tokens: list[str], spans: list[tuple[str, int, int]]) -> list[tuple[str, bool]]:
-        """Pieces of the text, and whether each differs."""
-        pieces, begun = list[tuple[str, bool]](), 0
+    def mark(tokens: list[str], spans: list[tuple[str, int, int]]) -> list[tuple[str, bool]]:
+        """Returns the pieces of a text, each with whether it differs from the other text."""
+        pieces, offset = list[tuple[str, bool]](), 0
         for kind, start, end in spans:
             if start == end:
                 continue
-            text = vocab.join(tokens[:end])  # From the first, for the spaces between tokens.
-            pieces.append((text[begun:CHARACTERS_SHOWN], kind != "equal"))
-            if (begun := len(text)) > CHARACTERS_SHOWN:
+            text = vocab.join(tokens[:end])  # From the start, to keep the spaces between tokens.
+            pieces.append((text[offset:CHARACTERS_SHOWN], kind != "equal"))
+            if (offset := len(text)) > CHARACTERS_SHOWN:
                 return [*pieces, ("…", False)]
         return pieces
 
@@ -130,20 +152,21 @@ def _shown(findings: Findings, sample: Misreading) -> dict[str, Any]:
     return sample._asdict() | {
         "image": _thumbnail(dataset.value("image", sample.row)),
         "place": dataset.value("name", sample.row)[-200:] + (f", line {line}" if line else ""),
-        "truth": marked(wanted, [(kind, i, j) for kind, i, j, _, _ in stretches]),
-        "read": marked(got, [(kind, i, j) for kind, _, _, i, j in stretches]),
+        "truth": mark(expected, [(kind, i, j) for kind, i, j, _, _ in opcodes]),
+        "read": mark(predicted, [(kind, i, j) for kind, _, _, i, j in opcodes]),
     }
 
 
 def _thumbnail(data: bytes) -> str:
+    """Returns a small copy of an image as a data URL."""
     image, file = Image.fromarray(decode(data, channels=3)), io.BytesIO()
     image.thumbnail(THUMBNAIL)
     image.save(file, "JPEG", quality=85)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def _visible(token: str) -> str:
-    """A token that leaves no ink goes by its code."""
+def _display_token(token: str) -> str:
+    """Returns a token as the report shows it. An invisible one is shown by its code point."""
     if len(token) == 1 and token != " " and unicodedata.category(token)[0] in "CZ":
         return f"U+{ord(token):04X}"
     return token[:40]

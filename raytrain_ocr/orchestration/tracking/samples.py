@@ -15,6 +15,7 @@ from raytrain_ocr.data.storage import shards
 from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.location import Location
+from raytrain_ocr.metrics import score_sample
 
 FILE = "predictions.png"
 COUNT = 16
@@ -58,7 +59,7 @@ def draw_sheet(checkpoint: str, train: list[str], val: list[str]) -> Image.Image
     tiles = []
     for row, file, found in zip(rows, files, predictions, strict=True):
         truth = dataset.value("label", row)
-        right = vocab.split(truth) == vocab.split(found.text)
+        right = score_sample(truth, found.text, vocab).correct
         caption = f"✓ {found.text}" if right else f"✗ {found.text[:44]}  ≠  {truth[:44]}"
         tiles.append((_thumbnail(file), caption))
     return contact_sheet(tiles)
