@@ -31,9 +31,9 @@ def compare_with_pytorch_in_float64():
     ours = lattice_losses(logits, labels)
     assert ours[-1].isinf()
     torch.testing.assert_close(ours[:-1], reference[:-1].float())
-    outer = torch.arange(1, 7, device=device)
+    grad_output = torch.arange(1, 7, device=device)
     gradients = [
-        torch.autograd.grad(losses, logits, outer.to(losses)) for losses in (ours, reference)
+        torch.autograd.grad(losses, logits, grad_output.to(losses)) for losses in (ours, reference)
     ]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
     assert lattice_losses(logits * torch.nan, labels)[:-1].isnan().all()
@@ -63,9 +63,11 @@ def compare_the_fused_classifier_in_float64():
             ours = fused_losses(frames, classifier, labels)
         assert ours.isinf().equal(reference == 0)
         torch.testing.assert_close(ours.nan_to_num(posinf=0), reference.float(), rtol=0, atol=1e-4)
-        outer = 100 * torch.arange(1, len(frames) + 1, device=device)
-        found = torch.autograd.grad(ours, [frames, *classifier.parameters()], outer.float())
-        expected = torch.autograd.grad(reference, [frames, *exact.parameters()], outer.double())
+        grad_output = 100 * torch.arange(1, len(frames) + 1, device=device)
+        found = torch.autograd.grad(ours, [frames, *classifier.parameters()], grad_output.float())
+        expected = torch.autograd.grad(
+            reference, [frames, *exact.parameters()], grad_output.double()
+        )
         for one, other in zip(found, expected, strict=True):
             assert (one - other).norm() < (2e-3 + torch.finfo(dtype).eps) * other.norm()
 
@@ -86,18 +88,18 @@ def compile_for_an_a100_and_an_h100():
     from triton.backends.compiler import GPUTarget
 
     from raytrain_ocr.models.ctc.classifier_kernel import _log_sums, _scaled_softmax
-    from raytrain_ocr.models.ctc.lattice_kernel import _walk
+    from raytrain_ocr.models.ctc.lattice_kernel import _forward_backward
 
     for architecture, half in [(80, "*fp16"), (90, "*bf16")]:
         for kernel, kinds, constants in [
-            (_walk, "*fp32 *i64 *i64 *fp32 *fp32 i32 i32 constexpr", {"BLOCK": 256}),
+            (_forward_backward, "*fp32 *i64 *i64 *fp32 *fp32 i32 i32 constexpr", {"BLOCK": 256}),
             (_log_sums, f"{half} {half} *fp32 *fp32 i32 i32", {}),
             (_scaled_softmax, f"{half} {half} *fp32 *fp32 *fp32 {half} i32 i32", {}),
         ]:
             signature = dict(zip(kernel.arg_names, kinds.split(), strict=True))
             source = triton.compiler.ASTSource(kernel, signature, constants)
             compiled = triton.compile(source, GPUTarget("cuda", architecture, 32))
-            assert compiled.metadata.shared <= 48 * 1024  # What every card has.
+            assert compiled.metadata.shared <= 48 * 1024  # What every GPU has.
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_missing_headers_and_a_missing_compiler_are_named(tmp_path, monkeypatch)
 def test_a_wrong_fast_path_is_caught(tmp_path, lines, monkeypatch):
     monkeypatch.setattr(fast_path_checks, "SECONDS", 0.01)
     plain = ctc._LogSum.backward
-    monkeypatch.setattr(ctc._LogSum, "backward", lambda context, outer: plain(context, 9 * outer))
+    monkeypatch.setattr(ctc._LogSum, "backward", lambda ctx, grad: plain(ctx, 9 * grad))
     monkeypatch.setattr(fast_path_checks, "decode_checked", lambda *_: 0)
     monkeypatch.setattr(fast_path_checks, "compile_blocks", lambda *_: "compiling failed")
     config = small_config(tmp_path, lines, train__compile=True)

@@ -14,7 +14,7 @@ from support import SMALL_SVTR
 from raytrain_ocr import InputError, load_config
 from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.models.ctc import risk
-from raytrain_ocr.models.ctc.decoding import PLAUSIBLE, POSSIBLE, CtcDecoder, n_best
+from raytrain_ocr.models.ctc.decoding import DEFAULT_PRUNING, LEXICON_PRUNING, CtcDecoder, n_best
 from raytrain_ocr.models.ctc.language_model import LanguageModel, Lexicon, Ngrams
 from raytrain_ocr.models.ctc.prefix_search import ngram_probabilities
 from raytrain_ocr.vocab import BLANK, Vocabulary
@@ -60,7 +60,7 @@ def read(frames, ngrams=None, lexicon=None, vocab=VOCAB, **settings):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_wide_search_ranks_readings_as_the_sum_over_all_paths_does(seed):
     logits = torch.randn(5, 3, generator=torch.Generator().manual_seed(seed))
-    (found,) = n_best(logits[None], 64, breadth=POSSIBLE)
+    (found,) = n_best(logits[None], 64, pruning=LEXICON_PRUNING)
     assert found == [reading for reading, _ in every_reading(logits).most_common()]
 
 
@@ -76,7 +76,7 @@ def test_a_steered_search_ranks_as_the_sum_over_all_paths_times_the_prior(seed):
         if set("".join(vocab.tokens[n - 1] for n in ids).split(" ")) <= set(words):
             pairs = [interpolated(language.ngrams, ids[:n], t) for n, t in enumerate((*ids, BLANK))]
             weights[ids] = p * math.prod(after / alone for after, alone in pairs) ** 0.7
-    (found,) = n_best(logits[None], 64, language, 0.7, POSSIBLE)
+    (found,) = n_best(logits[None], 64, language, 0.7, LEXICON_PRUNING)
     assert found == sorted(weights, key=weights.get, reverse=True)
     assert len(found) > 8
 
@@ -180,7 +180,7 @@ def test_the_search_is_bounded_when_a_model_has_diverged():
     flat[..., :100] = 10
     (found,) = n_best(flat, 4)
     assert len(found) == 4
-    assert len({token for ids in found for token in ids}) <= PLAUSIBLE.tokens
+    assert len({token for ids in found for token in ids}) <= DEFAULT_PRUNING.tokens
     assert n_best(flat * math.nan, 4) == [[]]
     assert risk.risk_losses(flat[:, :9] * math.nan, Labels.of([[1]], [True])).isnan().all()
 

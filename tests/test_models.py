@@ -232,3 +232,8 @@ def test_a_gpus_batch_shrinks_with_the_canvas_and_the_beam():
     assert batch_size(svtr, (32, 64), batch_pixels(torch.device("cpu"))) == 64
     formulas = [build(SMALL_VIT | {"max_tokens": 512, "beam": beam}) for beam in (1, 5)]
     assert [batch_size(model, (32, 96), h100) for model in formulas] == [538, 123]
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of PyTorch")
+def test_the_private_function_that_cuda_graphs_need_still_exists():
+    assert callable(torch._C._cuda_clearCublasWorkspaces)

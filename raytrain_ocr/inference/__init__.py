@@ -1,1 +1,1 @@
-"""Reading and scoring with a trained model."""
+"""Prediction and evaluation with a trained model."""

@@ -1,4 +1,4 @@
-"""The images that `predict` and the Reader are given, as pixels."""
+"""Finds and decodes the images that are given to `predict` and to the Reader."""
 
 import io
 import os
@@ -22,10 +22,10 @@ ImageLike = str | os.PathLike | bytes | Image.Image | np.ndarray
 _CHANNELS = ((), (1,), (3,), (4,))
 
 
-def image_files(places: Sequence[str]) -> list[str]:
-    """The files named, and the images in and below the folders named."""
+def image_files(paths: Sequence[str]) -> list[str]:
+    """Returns the given files, and the images in the given folders and their subfolders."""
     files = []
-    for name in places:
+    for name in paths:
         if not os.path.isdir(name):
             files.append(name)
         elif found := [
@@ -41,12 +41,12 @@ def image_files(places: Sequence[str]) -> list[str]:
 
 
 def printable(name: str) -> str:
-    """A file's name, with an escape for each byte that is not UTF-8."""
+    """Returns a file name with an escape sequence for each byte that is not UTF-8."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def to_array(image: ImageLike, channels: int) -> Pixels:
-    """Returns (height, width, channels). Raises UnreadableImage."""
+    """Decodes an image to (height, width, channels). Raises UnreadableImage if it cannot."""
     if isinstance(image, str | os.PathLike):
         file = Location.of(image)
         data = read_image_file(file)

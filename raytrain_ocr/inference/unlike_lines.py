@@ -1,4 +1,4 @@
-"""Tells when an image is nothing like what a model was trained on, so that its text is nonsense."""
+"""Detects images that are so unlike the training data that their prediction will be nonsense."""
 
 import cv2
 import numpy as np
@@ -6,40 +6,49 @@ import numpy as np
 from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.images import Pixels, should_rotate
 
-MOST_SQUEEZED = 2.5  # A model still reads a line at half of its width.
-TALLEST_UPRIGHT = 4.0  # As height over width. A lone 1 is less.
-FEWEST_EDGES = 16
-FEWEST_ROWS = 3  # A crop may cut into the lines above and below it, but they are not whole.
-LOWEST_ROW, LOWEST_PAGE, SMALLEST_SIDEWAYS_PAGE = 6, 64, 256  # In pixels.
+MAX_SQUEEZE = 2.5  # A model still recognises a line that is squeezed to half its width.
+MAX_UPRIGHT_RATIO = 4.0  # Height divided by width. Even a single digit 1 is below this.
+MIN_EDGES = 16  # The edges between ink and paper in a row of pixels that crosses text.
+MIN_PAGE_LINES = 3  # A crop can cut into the lines above and below it, but they are not whole.
+MIN_LINE_HEIGHT, MIN_PAGE_HEIGHT, MIN_SIDEWAYS_PAGE = 6, 64, 256  # In pixels.
 
 
 def describe_misfit(pixels: Pixels, image: ImageConfig, formulas: bool) -> str | None:
-    """Completes "the image ...", or is None for an ordinary line."""
+    """Returns a warning that completes "The image ...", or None for an ordinary line.
+
+    Args:
+        pixels: (height, width, channels).
+        image: The model's input sizes and preprocessing.
+        formulas: Whether the model recognises formulas, which may be tall and have several lines.
+    """
     height, width = pixels.shape[:2]
     size = f"is {width}×{height} pixels"
-    turned = should_rotate(height, width, image.rotation_ratio)
-    across, along = (width, height) if turned else (height, width)
+    rotated = should_rotate(height, width, image.rotation_ratio)
+    across, along = (width, height) if rotated else (height, width)
     if image.fit == "keep":
         shrinking = min(max(across / h, along * image.widen / w) for h, w in image.sizes)
-        if shrinking * image.scale > MOST_SQUEEZED:
+        if shrinking * image.scale > MAX_SQUEEZE:
             return f"{size}, far larger than any that the model was trained on. Crop or shrink it"
-    elif along * image.widen / across > MOST_SQUEEZED * max(w / h for h, w in image.sizes):
+    elif along * image.widen / across > MAX_SQUEEZE * max(w / h for h, w in image.sizes):
         return f"{size}, far wider than any that the model was trained on. Cut it into pieces"
     if formulas:
         return None
-    if across > TALLEST_UPRIGHT * along:
+    if across > MAX_UPRIGHT_RATIO * along:
         return f"{size}, and the model was not trained on vertical lines"
-    rows = _rows_of_text(pixels)
-    if rows < FEWEST_ROWS and min(height, width) >= SMALLEST_SIDEWAYS_PAGE:
-        rows = _rows_of_text(pixels.swapaxes(0, 1))
-    if rows >= FEWEST_ROWS:
-        return f"seems to hold {rows} lines of text, and the model reads one. Crop each line"
+    lines = _count_text_lines(pixels)
+    if lines < MIN_PAGE_LINES and min(height, width) >= MIN_SIDEWAYS_PAGE:
+        lines = _count_text_lines(pixels.swapaxes(0, 1))
+    if lines >= MIN_PAGE_LINES:
+        return f"seems to hold {lines} lines of text, and the model expects one. Crop each line"
     return None
 
 
-def _rows_of_text(pixels: Pixels) -> int:
-    """Bands of many edges, parted by nearly blank paper, that the image's border does not cut."""
-    if len(pixels) < LOWEST_PAGE:
+def _count_text_lines(pixels: Pixels) -> int:
+    """Counts the horizontal bands that have many edges and nearly blank paper between them.
+
+    A band that touches the top or the bottom of the image does not count.
+    """
+    if len(pixels) < MIN_PAGE_HEIGHT:
         return 1
     grey = np.ascontiguousarray(pixels[..., pixels.shape[2] // 2])
     # One threshold for the whole image would lose faint print beside a bold title.
@@ -50,10 +59,10 @@ def _rows_of_text(pixels: Pixels) -> int:
     inked = edges > paper + max((text - paper) / 6, 4)
     steps = np.flatnonzero(np.diff(inked, prepend=False, append=False)).reshape(-1, 2)
     return sum(
-        # A line crosses more strokes than a bar of one large letter, or one character, does.
+        # A line of text has more edges than a single character or a bar of a large letter.
         top > 0
         and bottom < len(inked)
-        and bottom - top >= LOWEST_ROW
-        and edges[top:bottom].mean() >= FEWEST_EDGES
+        and bottom - top >= MIN_LINE_HEIGHT
+        and edges[top:bottom].mean() >= MIN_EDGES
         for top, bottom in steps.tolist()
     )

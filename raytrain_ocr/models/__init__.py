@@ -1,7 +1,7 @@
-"""The recognisers."""
+"""The recognition networks, and the decoders that turn their outputs into text."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from raytrain_ocr.config import ModelConfig, SvtrConfig, VitConfig
 from raytrain_ocr.models.ctc.decoding import CtcDecoder
@@ -12,12 +12,21 @@ from raytrain_ocr.models.vit.beam_search import BeamSearchDecoder
 from raytrain_ocr.models.vit.model import Vit
 from raytrain_ocr.vocab import Vocabulary
 
-_FAMILIES: dict[type, Callable[[Any, Vocabulary], Recognizer]] = {SvtrConfig: Svtr, VitConfig: Vit}
+
+class _Family(NamedTuple):
+    network: Callable[[Any, Vocabulary], Recognizer]  # Takes the config and the vocabulary.
+    decoder: Callable[[Any, LanguageModel], TextDecoder]  # Takes the network and the language.
+
+
+_FAMILIES: dict[type, _Family] = {
+    SvtrConfig: _Family(Svtr, lambda svtr, language: CtcDecoder(svtr.config, svtr.vocab, language)),
+    VitConfig: _Family(Vit, lambda vit, _: BeamSearchDecoder(vit.decoder, vit.config, vit.vocab)),
+}
 
 
 def build_model(config: ModelConfig, vocab: Vocabulary) -> Recognizer:
     """Builds the network that `config` describes, with random weights."""
-    return _FAMILIES[type(config)](config, vocab)
+    return _FAMILIES[type(config)].network(config, vocab)
 
 
 def build_decoder(model: Recognizer, language: LanguageModel | None = None) -> TextDecoder:
@@ -30,7 +39,4 @@ def build_decoder(model: Recognizer, language: LanguageModel | None = None) -> T
     Returns:
         A callable, to be used as `decoder(model.infer(images))`.
     """
-    if isinstance(model, Vit):
-        return BeamSearchDecoder(model.decoder, model.config, model.vocab)
-    assert isinstance(model, Svtr)
-    return CtcDecoder(model.config, model.vocab, language or LanguageModel())
+    return _FAMILIES[type(model.config)].decoder(model, language or LanguageModel())

@@ -1,4 +1,7 @@
-"""Records work on a GPU once, so that it can run again without Python launching each kernel."""
+"""Records GPU work as a CUDA graph, which runs again without Python launching each kernel.
+
+See https://pytorch.org/docs/stable/notes/cuda.html#cuda-graphs.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -8,27 +11,30 @@ import torch
 from torch import Tensor
 
 Work = Callable[[], Tensor]
-Recorder = Callable[[Work], Work]
+Recorder = Callable[[Work], Work]  # Records a function, and returns the function that replays it.
 
 
 class CudaRecorder:
-    """Its graphs share their memory, since they run one at a time and keep nothing in it."""
+    """A `Recorder` whose graphs share one memory pool.
+
+    That is safe because they run one at a time, and keep nothing in the pool between replays.
+    """
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, work: Work) -> Work:
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        # The default stream cannot be recorded. Given none, PyTorch records on one of its own.
+        # The default stream cannot be recorded. With None, PyTorch uses a stream of its own.
         stream = None if current == torch.cuda.default_stream() else current
-        # Thread-local, since the loader's threads go on copying meanwhile.
+        # The mode is thread-local because the loader's threads keep copying during a recording.
         recording = partial(torch.cuda.graph, stream=stream, capture_error_mode="thread_local")
         try:
             with _own_cublas_workspace(), recording(graph, self._pool):
                 result = work()
         except Exception:
             torch.cuda.set_stream(current)
-            # A broken recording leaves the random generator waiting for the end of one.
+            # A failed recording leaves the random generator in capture mode. A new one ends that.
             with suppress(Exception), recording(torch.cuda.CUDAGraph()):
                 torch.rand(1, device="cuda")
             raise
@@ -42,9 +48,10 @@ class CudaRecorder:
 
 @contextmanager
 def _own_cublas_workspace() -> Iterator[None]:
-    """Has cuBLAS take its workspace from the graph's own memory, as torch.compile's graphs do.
+    """Makes cuBLAS take its workspace from the graph's own memory, as torch.compile's graphs do.
 
-    Otherwise all graphs of a stream share one, and the first of them to be deleted frees it.
+    Otherwise all graphs of a stream share one workspace, and deleting the first of them frees it.
+    PyTorch has no public API for this, so a test checks that the private one still exists.
     """
     torch._C._cuda_clearCublasWorkspaces()
     try:

@@ -11,11 +11,14 @@ Activation = type[nn.Module]
 
 
 class Repeated(nn.Module):
-    """A block that a network repeats. These are compiled one by one, and share their code."""
+    """Marks a block that a network repeats. Each is compiled alone, and they share the code."""
 
 
 class Conv(nn.Conv2d):
-    """Permuting costs nothing: to the convolution, the tensor is in channels-last format."""
+    """A convolution with "same" padding on (batch, height, width, channels).
+
+    The permutations copy nothing, because the convolution sees a channels-last tensor.
+    """
 
     def __init__(
         self,
@@ -30,11 +33,13 @@ class Conv(nn.Conv2d):
         super().__init__(inputs, outputs, kernel, stride, padding, groups=groups, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Maps (batch, height, width, inputs) to (batch, new height, new width, outputs)."""
         return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
 class BatchNorm(nn.BatchNorm2d):
     def forward(self, x: Tensor) -> Tensor:
+        """Normalises (batch, height, width, channels), and keeps the shape."""
         return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
@@ -45,22 +50,27 @@ def conv_unit(
     stride: int = 1,
     activation: Activation = nn.GELU,
 ) -> nn.Module:
+    """Returns a convolution followed by BatchNorm and an activation."""
     conv = Conv(inputs, outputs, kernel, (stride, stride), bias=False)
     return nn.Sequential(conv, BatchNorm(outputs), activation())
 
 
 class DropPath(nn.Module):
-    """Drops a residual branch for whole samples."""
+    """Stochastic depth, which drops a residual branch for whole samples.
+
+    Huang et al., 2016: https://arxiv.org/abs/1603.09382
+    """
 
     keep: Tensor
 
     def __init__(self, rate: float) -> None:
         super().__init__()
         self.active = rate > 0
-        # A tensor, so that blocks with different rates compile to the same code.
+        # It is a tensor so that blocks with different drop rates compile to the same code.
         self.register_buffer("keep", torch.tensor(1 - rate), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Keeps the shape of `x`, (batch, ...)."""
         if not (self.training and self.active):
             return x
         kept = torch.rand(x.shape[0], *[1] * (x.ndim - 1), device=x.device) < self.keep
@@ -86,29 +96,30 @@ class Block(Repeated):
         self.mlp = nn.Sequential(nn.Linear(dim, hidden), activation(), nn.Linear(hidden, dim))
         self.drop_path, self.post_norm = DropPath(drop_path), post_norm
 
-    def forward(self, x: Tensor, *context: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *mixer_args: Tensor) -> Tensor:
+        """Keeps the shape of `x`, (batch, ..., dim). `mixer_args` go to the mixer."""
         if self.post_norm:
-            x = self.norm1(x + self.drop_path(self.mixer(x, *context)))
+            x = self.norm1(x + self.drop_path(self.mixer(x, *mixer_args)))
             return self.norm2(x + self.drop_path(self.mlp(x)))
-        x = x + self.drop_path(self.mixer(self.norm1(x), *context))
+        x = x + self.drop_path(self.mixer(self.norm1(x), *mixer_args))
         return x + self.drop_path(self.mlp(self.norm2(x)))
 
 
 def split_heads(x: Tensor, parts: int, heads: int) -> tuple[Tensor, ...]:
-    """(batch, tokens, parts * heads * dim) to `parts` tensors of (batch, heads, tokens, dim)."""
+    """Splits (batch, tokens, parts * heads * dim) into `parts` of (batch, heads, tokens, dim)."""
     return tuple(part.transpose(1, 2) for part in x.unflatten(2, (parts, heads, -1)).unbind(2))
 
 
 def attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, causal: bool = False
 ) -> Tensor:
-    """Fused attention, with the heads joined again: (batch, tokens, heads * dim)."""
+    """Runs fused attention on (batch, heads, tokens, dim). Returns (batch, tokens, heads * dim)."""
     mixed = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
     return mixed.transpose(1, 2).flatten(2)
 
 
 class Attention(nn.Module):
-    """Every position attends to every other, or to those that `mask` allows."""
+    """Multi-head self-attention (Vaswani et al., 2017: https://arxiv.org/abs/1706.03762)."""
 
     def __init__(self, dim: int, heads: int, inner: int | None = None, bias: bool = True) -> None:
         super().__init__()
@@ -117,30 +128,36 @@ class Attention(nn.Module):
         self.proj = nn.Linear(inner or dim, dim)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Keeps the shape of `x`, (batch, ..., dim), whose middle dimensions are the positions.
+
+        `mask` broadcasts to (batch, heads, positions, positions), and is True where attention is
+        allowed.
+        """
         query, key, value = split_heads(self.qkv(x.flatten(1, -2)), 3, self.heads)
         return self.proj(attend(query, key, value, mask)).view(x.shape)
 
 
 class LocalAttention(Attention):
-    """Attention within a window.
+    """Self-attention within a window around each position: SVTR's local mixing.
 
-    A wide line is cut into strips of columns, and each strip attends only to the columns within
-    its reach. The result is that of a full mask, at a cost linear in the width.
+    A wide line is cut into strips of columns. Each strip attends only to its own columns and to a
+    halo on either side. The result equals that of a full mask, at a cost linear in the width.
     """
 
     STRIP = 8
 
     def __init__(self, dim: int, heads: int, window: Pair) -> None:
         super().__init__(dim, heads)
-        self.reach = (window[0] // 2, window[1] // 2)
+        self.radius = (window[0] // 2, window[1] // 2)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Keeps the shape of `x`, (batch, height, width, dim). `mask` is not used."""
         batch, height, width, _ = x.shape
-        if width <= 2 * (self.STRIP + 2 * self.reach[1]):
-            allowed = self._allowed(height, width, width, 0, x.device)
+        if width <= 2 * (self.STRIP + 2 * self.radius[1]):
+            allowed = self._window_mask(height, width, width, 0, x.device)
             return super().forward(x.transpose(1, 2), allowed).transpose(1, 2)
 
-        halo, spare = self.reach[1], -width % self.STRIP
+        halo, padding = self.radius[1], -width % self.STRIP
         # Each is (batch, heads, columns, height, head_dim).
         parts = self.qkv(x).unflatten(3, (3, self.heads, -1)).unbind(3)
         query, key, value = (part.permute(0, 3, 2, 1, 4) for part in parts)
@@ -148,37 +165,37 @@ class LocalAttention(Attention):
             _Strips.apply(query, self.STRIP, 0),
             _Strips.apply(key, self.STRIP, halo),
             _Strips.apply(value, self.STRIP, halo),
-            self._allowed(height, width, self.STRIP, halo, x.device),
+            self._window_mask(height, width, self.STRIP, halo, x.device),
         )
-        mixed = mixed.reshape(batch, self.heads, width + spare, height, -1)[:, :, :width]
+        mixed = mixed.reshape(batch, self.heads, width + padding, height, -1)[:, :, :width]
         return self.proj(mixed.permute(0, 3, 2, 1, 4).flatten(3))
 
-    def _allowed(
+    def _window_mask(
         self, height: int, width: int, strip: int, halo: int, device: torch.device
     ) -> Tensor:
-        """(1, strips, queries, keys), with positions taken column by column."""
+        """Returns (1, strips, queries, keys). Positions are numbered column by column."""
         starts = torch.arange(0, width, strip, device=device)[:, None, None]
         query = starts + torch.arange(strip, device=device)[:, None]
         key = starts + torch.arange(-halo, strip + halo, device=device)
-        # A query beyond the last column sees itself, or its softmax would be over nothing.
-        real = ((key >= 0) & (key < width)) | (key == query)
-        columns = ((query - key).abs() <= self.reach[1]) & real
+        # A query in the padding attends to itself. Otherwise its softmax would have no terms.
+        valid = ((key >= 0) & (key < width)) | (key == query)
+        columns = ((query - key).abs() <= self.radius[1]) & valid
         row = torch.arange(height, device=device)
-        rows = (row[:, None] - row).abs() <= self.reach[0]
+        rows = (row[:, None] - row).abs() <= self.radius[0]
         allowed = columns[:, :, None, :, None] & rows[:, None, :]
         return allowed.flatten(3).flatten(1, 2)[None]
 
 
 class _Strips(torch.autograd.Function):
-    """(batch, heads, columns, height, dim) to (batch * heads, strips, positions, dim).
+    """Cuts (batch, heads, columns, height, dim) into (batch * heads, strips, positions, dim).
 
-    The strips overlap by their halos. Their gradient is a few shifted sums, where that of `unfold`
-    goes element by element, and with atomic additions once it is compiled for a GPU.
+    The strips overlap by their halos. This backward pass is a few shifted sums. That of `unfold`
+    works element by element, and uses atomic additions once it is compiled for a GPU.
     """
 
     @staticmethod
-    def forward(context: Any, columns: Tensor, strip: int, halo: int) -> Tensor:
-        context.sizes = (*columns.shape, strip, halo)
+    def forward(ctx: Any, columns: Tensor, strip: int, halo: int) -> Tensor:
+        ctx.sizes = (*columns.shape, strip, halo)
         batch, heads, width, height, dim = columns.shape
         padded = columns.new_zeros(batch, heads, width + -width % strip + 2 * halo, height, dim)
         padded[:, :, halo : halo + width] = columns
@@ -187,11 +204,12 @@ class _Strips(torch.autograd.Function):
         return cut.unflatten(2, (-1, dim))
 
     @staticmethod
-    def backward(context: Any, *outer: Tensor) -> tuple[Tensor, None, None]:
-        batch, heads, width, height, dim, strip, halo = context.sizes
-        count = outer[0].shape[1]
-        pieces = outer[0].reshape(batch, heads, count, -1, height, dim).split(strip, 3)
-        total = outer[0].new_zeros(batch, heads, count + len(pieces) - 1, strip, height, dim)
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None, None]:
+        (grad_output,) = grad_outputs
+        batch, heads, width, height, dim, strip, halo = ctx.sizes
+        count = grad_output.shape[1]
+        pieces = grad_output.reshape(batch, heads, count, -1, height, dim).split(strip, 3)
+        total = grad_output.new_zeros(batch, heads, count + len(pieces) - 1, strip, height, dim)
         for shift, piece in enumerate(pieces):
             total[:, :, shift : shift + count, : piece.shape[3]].add_(piece)
         return total.flatten(2, 3)[:, :, halo : halo + width], None, None

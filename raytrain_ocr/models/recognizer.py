@@ -1,4 +1,4 @@
-"""What the loop, the evaluation and the reader ask of a model."""
+"""The interface that training, evaluation and prediction expect of a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,20 +12,24 @@ from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.vocab import Vocabulary
 
-# What an encoder makes of a batch. Every tensor has the batch as its first dimension.
+# The encoder's output for a batch. Every tensor has the batch as its first dimension.
 Features = tuple[Tensor, ...]
 # What a network gives to its text decoder, also with the batch first. For CTC, it is the logits.
 Outputs = tuple[Tensor, ...]
 
-# The endings of the names of weights that have a row for each class.
+# A weight whose name has one of these endings has one row for each class.
 PER_CLASS = ("classifier.weight", "classifier.bias", "embedding.weight")
 
 
 class Loss(NamedTuple):
-    """Kept apart so that one division, after all micro-batches and ranks, is exact."""
+    """A summed loss and the count to divide it by, both scalars.
+
+    They are kept apart so that one division, after all micro-batches and ranks, gives the exact
+    mean.
+    """
 
     total: Tensor
-    num_targets: Tensor  # Samples or tokens, as the model sees fit.
+    num_targets: Tensor  # The number of samples for CTC, and of tokens for a ViT.
 
 
 class Prediction(NamedTuple):
@@ -38,14 +42,20 @@ TextDecoder = Callable[[Outputs], list[Prediction]]
 
 
 class Recognizer(nn.Module, ABC):
-    cached_tokens = 0  # The most that decoding one image keeps keys and values for.
+    """The base class of the networks. It holds weights, and no state of training or decoding.
+
+    Training calls `forward`. Prediction calls `infer`, and passes the result to a `TextDecoder`.
+    """
+
+    cached_tokens = 0  # The most tokens in the key-value cache while one image is decoded.
 
     def __init__(self, image: ImageConfig, vocab: Vocabulary) -> None:
         super().__init__()
         self.image, self.vocab = image, vocab
 
     @abstractmethod
-    def encode(self, images: Images) -> Features: ...
+    def encode(self, images: Images) -> Features:
+        """Returns the features of images of (batch, height, width, channels)."""
 
     @abstractmethod
     def loss(
@@ -66,11 +76,11 @@ class Recognizer(nn.Module, ABC):
 
     @abstractmethod
     def too_long(self, ids: list[int], canvas: Size) -> str | None:
-        """Why the model could never write this label for an image on this canvas, and the fix."""
+        """Returns why this label is too long for this canvas, and the fix. None if it fits."""
 
     @abstractmethod
     def uniform_loss(self, canvas: Size) -> float:
-        """The loss, per unit, of guessing uniformly: the yardstick of an explosion."""
+        """Returns the loss per target of a uniform guess. Divergence is measured against it."""
 
     def forward(
         self, images: Images, labels: Labels, refine: bool = False, use_kernels: bool = False
@@ -87,11 +97,11 @@ class Recognizer(nn.Module, ABC):
         return next(self.parameters()).device
 
     def normalize(self, images: Images) -> Tensor:
-        """Floats around 0, in the layout of the pixels. Padding is exactly 0."""
+        """Returns floats centred on 0, (batch, height, width, channels). Padding is exactly 0."""
         pixels, mask = images.pixels.float(), images.mask()
         if self.image.normalize == "symmetric":
             return (pixels / 127.5 - 1) * mask
         values = images.extents.prod(1)[:, None, None, None] * self.image.channels
         centred = (pixels - (pixels * mask).sum((1, 2, 3), keepdim=True) / values) * mask
-        # The floor keeps the grain of an empty crop from being blown up into ink.
+        # Adding 16 to the variance keeps the noise of an empty crop from looking like ink.
         return centred * (centred.square().sum((1, 2, 3), keepdim=True) / values + 16).rsqrt()

@@ -1,4 +1,4 @@
-"""Writes a checkpoint as one ONNX file, once the file has shown that it reads the same."""
+"""Exports a checkpoint as one ONNX file, after checking that both give the same results."""
 
 import base64
 import json
@@ -33,7 +33,8 @@ from raytrain_ocr.vocab import BLANK
 
 log = logging.getLogger(__name__)
 
-TOLERANCE = 2e-3  # Of a probability in a frame, or of a token's log-probability.
+# The largest allowed difference: in a frame's probabilities, or in a ViT's mean log-probability.
+TOLERANCE = 2e-3
 CHECKED_SIZES = 6
 EXPORT = FileKind("export", (SUFFIX,), lambda content: METADATA.encode() in content)
 
@@ -44,7 +45,22 @@ def export(
     overrides: Iterable[str] = (),
     replace: bool = False,
 ) -> dict[str, Any]:
-    """Says what was written, and how far it was from the checkpoint."""
+    """Writes a checkpoint as an ONNX file, with its dictionary, preprocessing and language model.
+
+    Args:
+        checkpoint: A checkpoint's folder or a run's folder.
+        out: The file to write. Its name must end in `.onnx`.
+        overrides: `key=value` strings, as for `Reader`.
+        replace: Whether an earlier export at `out` may be replaced.
+
+    Returns:
+        The `file`, its size in `bytes`, the `checkpoint`, the `checked_shapes` on which the two
+        were compared, and the `largest_difference` between them.
+
+    Raises:
+        InputError: If `out` may not be written, or the checkpoint cannot be exported.
+        RunError: If the graph differs from the checkpoint. Nothing is written then.
+    """
     file = Location.of(out)
     check_file(file, EXPORT)
     if file.exists() and not replace:
@@ -62,17 +78,17 @@ def export(
     if (language := reader.language.for_export(model.vocab)) is not reader.language:
         log.warning(
             f"{checkpoint} is from an earlier release, whose n-grams hold numbers and codes from "
-            "the labels. The export leaves those out, so a few lines may read differently."
+            "the labels. The export leaves those out, so a few lines may be predicted differently."
         )
 
     log.info(f"Tracing {model.config.name}.")
     content = to_onnx(model, language)
-    exported, probes = Exported(content, file), list(_probes(model.image))
+    exported, probes = Exported(content, file), list(_probe_images(model.image))
     largest = float(np.max([difference(model, exported, images) for images in probes]))
     if not largest <= TOLERANCE:
         raise RunError(
             f"The exported model differs from the checkpoint by {largest:.2g}, and {TOLERANCE} "
-            f"is allowed, so {file} was not written."
+            f"is allowed, so {file} was not in_text."
         )
     file.write(content)
     return {
@@ -85,44 +101,51 @@ def export(
 
 
 def to_onnx(model: Svtr | Vit, language: LanguageModel) -> bytes:
-    # Only now, since these import the extra.
+    """Traces the model, and returns the bytes of the ONNX file."""
+    # These imports are here because they need the optional onnx extra.
     from raytrain_ocr.inference.onnx.graph_svtr import svtr_graph
     from raytrain_ocr.inference.onnx.graph_vit import vit_graph
 
     graph = svtr_graph(model) if isinstance(model, Svtr) else vit_graph(model)
-    about = {
+    metadata = {
         "format_version": FORMAT_VERSION,
         "tokens": model.vocab.tokens,
         "model": model.config.model_dump(mode="json"),
         "language": base64.b64encode(safetensors.torch.save(language.tensors())).decode(),
     }
-    graph.metadata_props.add(key=METADATA, value=json.dumps(about))
+    graph.metadata_props.add(key=METADATA, value=json.dumps(metadata))
     return bytes(graph.SerializeToString())
 
 
 @torch.no_grad()
 def difference(model: Svtr | Vit, exported: Exported, images: Images) -> float:
-    """Compares numbers and not texts, which rounding may part wherever two tokens tie."""
+    """Returns the largest difference between the model and its export on these images.
+
+    It compares numbers and not texts, because rounding can change a text wherever two tokens tie.
+    """
     features = model.encode(images)
     outputs = exported.infer(images)
     if isinstance(model, Svtr):
-        wanted, (got,) = model.classifier(features[0]), outputs
-        if wanted.shape != got.shape:
+        expected, (actual,) = model.classifier(features[0]), outputs
+        if expected.shape != actual.shape:
             return math.inf
-        return (wanted.softmax(2) - got.softmax(2)).abs().max().item()
-    tokens, got = outputs
+        return (expected.softmax(2) - actual.softmax(2)).abs().max().item()
+    tokens, actual = outputs
     before = F.pad(tokens, (1, 0), value=BLANK)[:, :-1]
     losses = F.cross_entropy(model.decoder(before, *features).mT, tokens, reduction="none")
-    written = (before == BLANK).cumsum(1) == 1  # From the start token up to the end token.
-    return (((losses * written).sum(1) + got).abs() / written.sum(1)).max().item()
+    in_text = (before == BLANK).cumsum(1) == 1  # True up to and including the end token.
+    return (((losses * in_text).sum(1) + actual).abs() / in_text.sum(1)).max().item()
 
 
-def _probes(image: ImageConfig) -> Iterator[Images]:
-    """Coarse noise, from the smallest canvas to the largest: alone, and three with padding."""
+def _probe_images(image: ImageConfig) -> Iterator[Images]:
+    """Yields batches of coarse noise, from the smallest canvas to the largest.
+
+    The batches alternate between one image, and three images of which two have padding.
+    """
     sizes, rng = sorted(image.sizes, key=math.prod), np.random.default_rng(0)
-    for turn, index in enumerate(np.linspace(0, len(sizes) - 1, CHECKED_SIZES).round()):
-        (height, width), batch = sizes[int(index)], 3 if turn % 2 else 1
-        blots = rng.integers(0, 256, (batch, height, width, image.channels), np.uint8)
-        pixels = blots.repeat(3, 1).repeat(3, 2)[:, :height, :width].copy()
+    for number, index in enumerate(np.linspace(0, len(sizes) - 1, CHECKED_SIZES).round()):
+        (height, width), batch = sizes[int(index)], 3 if number % 2 else 1
+        noise = rng.integers(0, 256, (batch, height, width, image.channels), np.uint8)
+        pixels = noise.repeat(3, 1).repeat(3, 2)[:, :height, :width].copy()
         extents = [(height, width), (height, width // 2), (height // 2, width - 1)][:batch]
         yield Images(torch.from_numpy(pixels), torch.tensor(extents))

@@ -1,4 +1,4 @@
-"""SVTR as an ONNX graph. What branches on a size is replaced by what holds for every size."""
+"""SVTR as an ONNX graph. Code that branches on a size is replaced by code for every size."""
 
 from copy import deepcopy
 
@@ -13,11 +13,13 @@ from raytrain_ocr.models.svtr.model import Svtr
 
 
 def svtr_graph(model: Svtr) -> onnx.ModelProto:
-    """`pixels` and `extents` to `logits`, of (batch, frames, classes)."""
+    """Returns the graph from `pixels` and `extents` to `logits`, (batch, frames, classes)."""
     return trace(_Logits(model), image_inputs(model.image), ["logits"])
 
 
 class _Logits(nn.Module):
+    """A copy of an SVTR that can be traced with dynamic sizes."""
+
     def __init__(self, model: Svtr) -> None:
         super().__init__()
         self.model = model = deepcopy(model)
@@ -26,18 +28,22 @@ class _Logits(nn.Module):
                 block.mixer = _MaskedAttention(block.mixer)
 
     def forward(self, pixels: Tensor, extents: Tensor) -> Tensor:
+        """Maps (batch, height, width, channels) and (batch, 2) to (batch, frames, classes)."""
         model = self.model
         grid = model.encoder(model.rectifier(model.normalize(Images(pixels, extents))))
-        # Asked for as many frames as there are columns, a head leaves the pooling to us.
+        # A head does not pool if it is asked for one frame per column, so `_pool` does it instead.
         if model.config.head == "columns":
-            frames = self._pooled(model.head(grid, grid.shape[2]), pixels.shape[2])
+            frames = self._pool(model.head(grid, grid.shape[2]), pixels.shape[2])
         else:
-            row = self._pooled(grid.mean(1), pixels.shape[2])
+            row = self._pool(grid.mean(1), pixels.shape[2])
             frames = model.head(row[:, None], row.shape[1])
         return model.classifier(frames)
 
-    def _pooled(self, columns: Tensor, width: int) -> Tensor:
-        """Adaptive average pooling, which ONNX lacks, as a product with a matrix."""
+    def _pool(self, columns: Tensor, width: int) -> Tensor:
+        """Pools (batch, columns, dim) to (batch, frames, dim).
+
+        ONNX has no adaptive average pooling, so this multiplies by a matrix.
+        """
         if not self.model.config.frames and self.model.config.head != "context":
             return columns
         count, frames = columns.shape[1], self.model.frames(width)
@@ -47,17 +53,18 @@ class _Logits(nn.Module):
 
 
 class _MaskedAttention(nn.Module):
-    """`LocalAttention` without its strips."""
+    """`LocalAttention` with one full mask in place of its strips."""
 
     def __init__(self, local: LocalAttention) -> None:
         super().__init__()
         self.local = local
 
     def forward(self, x: Tensor) -> Tensor:
+        """Keeps the shape of `x`, (batch, height, width, dim)."""
         local, (height, width) = self.local, x.shape[1:3]
         rows, columns = (
-            (torch.arange(side)[:, None] - torch.arange(side)).abs() <= reach
-            for side, reach in zip((height, width), local.reach, strict=True)
+            (torch.arange(side)[:, None] - torch.arange(side)).abs() <= radius
+            for side, radius in zip((height, width), local.radius, strict=True)
         )
         allowed = (rows[:, None, :, None] & columns[:, None]).flatten(2).flatten(0, 1)
         query, key, value = split_heads(local.qkv(x.flatten(1, 2)), 3, local.heads)

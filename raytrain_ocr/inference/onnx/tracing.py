@@ -1,4 +1,4 @@
-"""A PyTorch module to an ONNX graph whose sizes stay free."""
+"""Traces a PyTorch module to an ONNX graph with dynamic sizes."""
 
 import logging
 import warnings
@@ -14,26 +14,28 @@ OPSET = 18
 
 
 class Input(NamedTuple):
-    example: Tensor  # No free side may be 1, which the tracer would take for a constant.
-    free: dict[int, str]  # The sides that may vary, and their names.
+    example: Tensor  # No dynamic axis may have size 1, which the tracer treats as a constant.
+    dynamic_axes: dict[int, str]  # The axes whose size may vary, and their names.
 
 
 def image_inputs(image: ImageConfig) -> dict[str, Input]:
+    """Returns the inputs `pixels`, (batch, height, width, channels), and `extents`, (batch, 2)."""
     heights, widths = zip(*image.sizes, strict=True)
     size = max(heights), max(widths)
-    free = {0: "batch", 2: "width"} | ({1: "height"} if len(set(heights)) > 1 else {})
+    dynamic_axes = {0: "batch", 2: "width"} | ({1: "height"} if len(set(heights)) > 1 else {})
     return {
-        "pixels": Input(torch.zeros(2, *size, image.channels, dtype=torch.uint8), free),
+        "pixels": Input(torch.zeros(2, *size, image.channels, dtype=torch.uint8), dynamic_axes),
         "extents": Input(torch.tensor([size, size]), {0: "batch"}),
     }
 
 
 def trace(module: nn.Module, inputs: dict[str, Input], outputs: list[str]) -> onnx.ModelProto:
+    """Returns the graph of `module`, with its inputs and outputs named in the given order."""
     shapes = torch.export.ShapesCollection()
-    for example, free in inputs.values():
-        shapes[example] = dict.fromkeys(free, torch.export.Dim.DYNAMIC)
+    for example, dynamic_axes in inputs.values():
+        shapes[example] = dict.fromkeys(dynamic_axes, torch.export.Dim.DYNAMIC)
     examples = tuple(example for example, _ in inputs.values())
-    for name in ("torch.onnx", "onnxscript", "onnx_ir"):  # Their remarks are not for our users.
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):  # Their warnings would confuse users.
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         program = torch.onnx.export(
@@ -47,11 +49,11 @@ def trace(module: nn.Module, inputs: dict[str, Input], outputs: list[str]) -> on
         )
     assert program
     model = program.model_proto
-    # The tracer's notes hold paths of this machine, and shapes that are true of the example alone.
+    # The tracer's metadata holds this machine's paths, and shapes that fit only the example.
     del model.graph.value_info[:]
     for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output):
         del part.metadata_props[:]
-    for value, (_, free) in zip(model.graph.input, inputs.values(), strict=True):
-        for side, name in free.items():
-            value.type.tensor_type.shape.dim[side].dim_param = name
+    for value, (_, dynamic_axes) in zip(model.graph.input, inputs.values(), strict=True):
+        for axis, name in dynamic_axes.items():
+            value.type.tensor_type.shape.dim[axis].dim_param = name
     return model

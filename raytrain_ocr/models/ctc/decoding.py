@@ -1,4 +1,4 @@
-"""Decodes CTC: by its best path, or by a prefix beam search that a language may steer."""
+"""CTC decoding: the best path, or a prefix beam search that a language model can guide."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -15,25 +15,28 @@ from raytrain_ocr.models.recognizer import Outputs, Prediction
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
 AUTO_WIDTH = 8
-# Without a lexicon, a line is not searched if it is this sure, or less sure than this a token.
-# The second spares the many slow searches of a model that cannot read yet.
-SETTLED, HOPELESS = 0.99, 0.5
-SURE = 0.9  # N-grams do not overrule a token, a blank or a line that is this likely.
+# Without a lexicon, a line is not searched if its best path has at least this probability.
+MAX_SEARCHED_PROBABILITY = 0.99
+# Nor is it searched if its probability per token is below this. That avoids the many slow
+# searches of a model that has not learned yet.
+MIN_SEARCHED_TOKEN_PROBABILITY = 0.5
+CONFIDENT = 0.9  # N-grams do not overrule a token, a blank or a line with this probability.
 
 
-class Breadth(NamedTuple):
-    """Bounds the work at frames x width x tokens, whatever the logits are."""
+class Pruning(NamedTuple):
+    """Limits the work of a search to frames * width * tokens, whatever the logits are."""
 
-    tokens: int  # Of each frame.
-    floor: float  # On a token's probability, and on a prefix's beside the best one's.
-
-
-PLAUSIBLE, POSSIBLE = Breadth(5, 2e-4), Breadth(16, 1e-30)
+    tokens: int  # How many of each frame's most likely tokens are tried.
+    floor: float  # The least probability of a token, and of a prefix relative to the best prefix.
 
 
-class Reading(NamedTuple):
+# A lexicon can require a token that the image makes very unlikely, so less is pruned with one.
+DEFAULT_PRUNING, LEXICON_PRUNING = Pruning(5, 2e-4), Pruning(16, 1e-30)
+
+
+class Hypothesis(NamedTuple):
     ids: list[int]
-    probability: float  # By the image alone.
+    probability: float  # From the logits alone, without the language model.
 
 
 @dataclass(frozen=True)
@@ -63,44 +66,44 @@ class CtcDecoder:
         (logits,), language = outputs, self.language
         # Only indices and a few numbers per frame leave the device, whatever the number of classes.
         paths = [[i for i, _ in groupby(path) if i != BLANK] for path in logits.argmax(2).tolist()]
-        best = dict(enumerate(_scored(logits, paths)))
+        best = dict(enumerate(_score(logits, paths)))
         if language.lexicon:
             first_pass = language.without_ngrams if language.guarded else language
             best |= self._search(logits, best, first_pass)
             if language.guarded:
                 # A lexicon may overrule the image, so confidence is compared among its words.
-                doubtful = {line: h for line, h in best.items() if h.probability < SURE}
+                uncertain = {line: h for line, h in best.items() if h.probability < CONFIDENT}
                 best |= {
                     line: other
-                    for line, other in self._search(logits, doubtful, language).items()
-                    if other.probability * SURE > best[line].probability * (1 - SURE)
+                    for line, other in self._search(logits, uncertain, language).items()
+                    if other.probability * CONFIDENT > best[line].probability * (1 - CONFIDENT)
                 }
         elif self.beam_width > 1:
-            enough = SURE if language.guarded else SETTLED
-            doubtful = {
+            enough = CONFIDENT if language.guarded else MAX_SEARCHED_PROBABILITY
+            uncertain = {
                 line: h
                 for line, h in best.items()
-                if HOPELESS ** (len(h.ids) + 4) < h.probability < enough
+                if MIN_SEARCHED_TOKEN_PROBABILITY ** (len(h.ids) + 4) < h.probability < enough
             }
-            best |= self._search(logits, doubtful, language)
+            best |= self._search(logits, uncertain, language)
         return [Prediction(self.vocab.decode(h.ids), h.probability) for h in best.values()]
 
     def _search(
-        self, logits: Tensor, current: dict[int, Reading], language: LanguageModel
-    ) -> dict[int, Reading]:
+        self, logits: Tensor, current: dict[int, Hypothesis], language: LanguageModel
+    ) -> dict[int, Hypothesis]:
         """Searches the lines in `current`, and returns those for which it finds other tokens."""
         if not current:
             return {}
-        breadth = POSSIBLE if language.lexicon else PLAUSIBLE
+        pruning = LEXICON_PRUNING if language.lexicon else DEFAULT_PRUNING
         weight = self.config.ngram_weight
-        results = n_best(logits[list(current)], self.beam_width, language, weight, breadth, keep=1)
+        results = n_best(logits[list(current)], self.beam_width, language, weight, pruning, keep=1)
         # If no word of the lexicon fits the image at all, nothing is found and the best path stays.
         changed = {
             line: list(found[0])
             for line, found in zip(current, results, strict=True)
             if found and list(found[0]) != current[line].ids
         }
-        rescored = _scored(logits[list(changed)], list(changed.values())) if changed else []
+        rescored = _score(logits[list(changed)], list(changed.values())) if changed else []
         return dict(zip(changed, rescored, strict=True))
 
 
@@ -109,27 +112,41 @@ def n_best(
     width: int,
     language: LanguageModel | None = None,
     ngram_weight: float = 0.0,
-    breadth: Breadth = PLAUSIBLE,
+    pruning: Pruning = DEFAULT_PRUNING,
     keep: int | None = None,
 ) -> list[list[Ids]]:
-    """Each sample's likeliest readings, best first, and `keep` at most. NaN logits have none."""
-    from raytrain_ocr.models.ctc.prefix_search import keep_sure, search  # Numba is slow to import.
+    """Runs the prefix beam search on each line.
 
-    top, tokens = logits.detach().float().softmax(2).topk(min(breadth.tokens, logits.shape[2]))
+    Args:
+        logits: (batch, frames, classes).
+        width: The beam width.
+        language: The n-grams and the lexicon that guide the search.
+        ngram_weight: The exponent on the n-grams' probabilities.
+        pruning: Which tokens and prefixes are ignored.
+        keep: The most hypotheses to return for a line. By default, the whole beam.
+
+    Returns:
+        Each line's hypotheses, best first. A line whose logits are NaN has none.
+    """
+    # This import is here because importing Numba is slow.
+    from raytrain_ocr.models.ctc.prefix_search import protect_confident, search
+
+    top, tokens = logits.detach().float().softmax(2).topk(min(pruning.tokens, logits.shape[2]))
     language = language or LanguageModel()
     prior = language.prior._replace(weight=float(ngram_weight))
     found = []
     for line in zip(tokens.cpu().numpy(), top.cpu().double().numpy(), strict=True):
         if language.guarded and not language.lexicon:
-            keep_sure(*line, SURE)
-        readings, weights = np.full((width, logits.shape[1]), BLANK), np.zeros(width)
-        search(*line, breadth.floor, prior, readings, weights)
+            protect_confident(*line, CONFIDENT)
+        prefixes, weights = np.full((width, logits.shape[1]), BLANK), np.zeros(width)
+        search(*line, pruning.floor, prior, prefixes, weights)
         ranked = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)][:keep]
-        found.append([tuple(ids[ids != BLANK][::-1].tolist()) for ids in readings[ranked]])
+        found.append([tuple(ids[ids != BLANK][::-1].tolist()) for ids in prefixes[ranked]])
     return found
 
 
-def _scored(logits: Tensor, readings: list[list[int]]) -> list[Reading]:
-    labels = Labels.of(readings, [True] * len(readings)).to(logits.device)
+def _score(logits: Tensor, texts: list[list[int]]) -> list[Hypothesis]:
+    """Pairs each line's text with its probability, summed over all alignments."""
+    labels = Labels.of(texts, [True] * len(texts)).to(logits.device)
     probabilities = ctc_losses(logits, labels).neg().exp().nan_to_num(0).clamp(max=1)
-    return list(map(Reading, readings, probabilities.tolist()))
+    return list(map(Hypothesis, texts, probabilities.tolist()))

@@ -1,4 +1,4 @@
-"""What is known of a text before its image is seen: an n-gram model and a lexicon."""
+"""The language model that guides CTC decoding: token n-grams and a lexicon."""
 
 import random
 from collections import Counter, defaultdict
@@ -23,49 +23,56 @@ if TYPE_CHECKING:
 Ids = tuple[int, ...]
 
 DISCOUNT = 0.75
-MAX_TOKENS = 500_000  # Counted for the n-grams.
-# A rarer fragment is not kept, so that a rare name cannot be read back, however often one line
-# repeats it. Five wordings would lose the set phrases of forms, and a sixth of the gain.
-FEWEST_LINES, FEWEST_WORDINGS = 5, 3
-_NONE = -1  # Pads a short gram.
+MAX_TOKENS = 500_000  # The most tokens that are counted for the n-grams.
+# An n-gram is stored only if it occurs in this many lines, with this many different wordings. So a
+# rare name cannot be recovered from the model, however often one line is repeated. Requiring five
+# wordings would lose the fixed phrases of forms, and a sixth of the gain in accuracy.
+MIN_LINES, MIN_WORDINGS = 5, 3
+_NONE = -1  # Pads a short n-gram on the left.
 
 
 @dataclass(frozen=True, eq=False)
 class Ngrams:
-    """Interpolated Kneser-Ney. BLANK stands for a line's start and its end."""
+    """An n-gram model with interpolated Kneser-Ney smoothing. BLANK starts and ends a line.
+
+    Kneser and Ney, 1995: https://doi.org/10.1109/ICASSP.1995.479394
+    """
 
     grams: Tensor  # (count, order)
-    shares: Tensor  # Of what follows a gram's context. What is left goes by the shorter context.
+    # (count,): each n-gram's discounted probability, given its context. The rest of a context's
+    # probability is divided according to the next shorter context.
+    shares: Tensor
     classes: int
-    # What stands for each class in `grams`. The n-grams of earlier releases have none: they tell
-    # digits apart, and may overrule a sure character.
+    # (classes,): the symbol of each class in `grams`. The n-grams of earlier releases have none.
+    # They distinguish digits, and they may overrule a confident character.
     symbols: Tensor | None = None
 
     @classmethod
     def count(cls, texts: list[str], order: int, vocab: Vocabulary) -> "Ngrams":
+        """Counts the n-grams of `texts` up to length `order`, without identifiers and rare ones."""
         redactor = Redactor(vocab)
-        groups = _lines_by_wording(texts, order, vocab, redactor)
+        groups = _group_by_wording(texts, order, vocab, redactor)
         grams = [gram for group in groups for line in group for gram in _grams(line, order)]
         counts, tokens = Counter(grams), Counter(gram[-1:] for gram in grams)
         shares: dict[Ids, float] = {}
         for padding in range(order):
-            # The search measures a context's gain against a token's plain frequency.
+            # The search measures a context's gain against a token's raw frequency.
             counts = tokens if padding == order - 1 else counts
-            totals, common = _totals(counts), _common_grams(groups, order - padding, order)
+            totals, common = _context_totals(counts), _common_grams(groups, order - padding, order)
             shares |= {
                 (_NONE,) * padding + gram: (count - DISCOUNT) / totals[gram[:-1]]
                 for gram, count in counts.items()
                 if gram in common and HIDDEN not in gram
             }
-            # A shorter gram counts once for each stored gram that ends in it, and in full for
-            # each other one, since it stands in for those.
+            # A shorter n-gram counts once for each stored n-gram that ends in it. It takes the full
+            # count of each n-gram that is not stored, because it replaces those.
             longer, counts = counts, Counter()
             for gram, count in longer.items():
                 counts[gram[1:]] += 1 if (_NONE,) * padding + gram in shares else count
-        return cls._of(shares, order, redactor)
+        return cls._from_shares(shares, order, redactor)
 
-    def redacted(self, vocab: Vocabulary) -> "Ngrams":
-        """Those of an earlier release, with digits merged and fragments of codes left out."""
+    def redact(self, vocab: Vocabulary) -> "Ngrams":
+        """Returns an earlier release's n-grams with digits merged and parts of codes removed."""
         redactor = Redactor(vocab)
         sums: dict[Ids, float] = defaultdict(float)
         merged: dict[Ids, set[Ids]] = defaultdict(set)  # The contexts that become each new one.
@@ -76,32 +83,35 @@ class Ngrams:
                 sums[gram] += share
                 merged[gram[:-1]].add(tuple(old[:-1]))
         shares = {gram: total / len(merged[gram[:-1]]) for gram, total in sums.items()}
-        return self._of(shares, self.grams.shape[1], redactor)
+        return self._from_shares(shares, self.grams.shape[1], redactor)
 
     @classmethod
-    def _of(cls, shares: dict[Ids, float], order: int, redactor: Redactor) -> "Ngrams":
-        kept = sorted(shares)  # The order of counting would spell out the texts.
+    def _from_shares(cls, shares: dict[Ids, float], order: int, redactor: Redactor) -> "Ngrams":
+        kept = sorted(shares)  # The order of counting would reveal the texts.
         table = torch.tensor(kept, dtype=torch.int32).view(-1, order)
         symbols = torch.tensor(redactor.symbols, dtype=torch.int32)
         return cls(table, torch.tensor([shares[gram] for gram in kept]), len(symbols), symbols)
 
 
-def _lines_by_wording(
+def _group_by_wording(
     texts: list[str], order: int, vocab: Vocabulary, redactor: Redactor
 ) -> list[Counter[Ids]]:
-    """Lines with the same letters, whatever their case and all else in them, are one group."""
+    """Groups the redacted lines by wording, and counts the copies of each line.
+
+    Lines have the same wording if they have the same letters, ignoring case and other characters.
+    """
     letters = {n: "".join(filter(str.isalpha, t)).casefold() for t, n in vocab.ids.items()}
     for n, symbol in enumerate(redactor.symbols):
         if n != symbol:  # Chinese numerals are letters too.
             letters[n] = letters[symbol] = ""
     groups: dict[str | Ids, Counter[Ids]] = defaultdict(Counter)
     distinct, left = list(Counter(texts).items()), MAX_TOKENS
-    random.Random(0).shuffle(distinct)  # What is counted is a fair sample.
+    random.Random(0).shuffle(distinct)  # If MAX_TOKENS is reached, a random sample is counted.
     for text, copies in distinct:
-        for ids in _encoded([text], vocab):
+        for ids in _encode_known([text], vocab):
             line = (BLANK,) * (order - 1) + redactor.redact(ids[:left]) + (BLANK,)
             wording = "".join(letters.get(symbol, "") for symbol in line)
-            # A line without letters shows only a shape, so each one may count.
+            # A line without letters reveals only its shape, so each counts as its own wording.
             groups[wording or ids][line] += copies
             left -= len(ids) + 1
         if left <= 0:
@@ -114,18 +124,18 @@ def _grams(line: Ids, length: int) -> Iterator[Ids]:
 
 
 def _common_grams(groups: list[Counter[Ids]], length: int, order: int) -> set[Ids]:
-    """Those that stand in enough lines, of enough wordings."""
+    """Returns the n-grams of this length that occur in enough lines and enough wordings."""
     lines, wordings = Counter[Ids](), Counter[Ids]()
     for group in groups:
         grams = {line: set(_grams(line[order - length :], length)) for line in group}
         wordings.update(set().union(*grams.values()))
         for line, copies in group.items():
-            lines.update([*grams[line]] * min(copies, FEWEST_LINES))
-    return {g for g, n in wordings.items() if n >= FEWEST_WORDINGS and lines[g] >= FEWEST_LINES}
+            lines.update([*grams[line]] * min(copies, MIN_LINES))
+    return {g for g, n in wordings.items() if n >= MIN_WORDINGS and lines[g] >= MIN_LINES}
 
 
-def _totals(counts: Counter[Ids]) -> Counter[Ids]:
-    """Of each context."""
+def _context_totals(counts: Counter[Ids]) -> Counter[Ids]:
+    """Returns the sum of the n-grams' counts for each context."""
     totals: Counter[Ids] = Counter()
     for gram, count in counts.items():
         totals[gram[:-1]] += count
@@ -141,23 +151,27 @@ class Lexicon:
 
     @classmethod
     def of(cls, words: list[str], vocab: Vocabulary) -> "Lexicon":
-        encoded = sorted((*ids, BLANK) for ids in _encoded(words, vocab))
+        """Encodes the words. Raises InputError if the vocabulary cannot spell most of them."""
+        encoded = sorted((*ids, BLANK) for ids in _encode_known(words, vocab))
         if len(encoded) < len(words) / 2:
             unknown = sorted(set("".join(words)) - set(vocab.tokens))
             raise InputError(
-                f"The model cannot write most words of data.lexicon, since it has no "
-                f"{' '.join(unknown[:10])}. Give them as its labels would."
+                f"The model cannot predict most words of data.lexicon, since it has no "
+                f"{' '.join(unknown[:10])}. Spell the words as its training labels do."
             )
         return cls(torch.tensor([*chain(*encoded)], dtype=torch.int32), vocab.ids.get(" "))
 
 
 @dataclass(frozen=True)
 class LanguageModel:
+    """The n-grams and the lexicon of a model. Either may be absent."""
+
     ngrams: Ngrams | None = None
     lexicon: Lexicon | None = None
 
     @classmethod
     def stored(cls, tensors: dict[str, Tensor], vocab: Vocabulary) -> "LanguageModel":
+        """Rebuilds a language model from the result of `tensors`."""
         grams, shares, symbols, words = map(tensors.get, ("grams", "shares", "symbols", "lexicon"))
         ngrams = None
         if grams is not None and shares is not None:
@@ -165,6 +179,7 @@ class LanguageModel:
         return cls(ngrams, None if words is None else Lexicon(words, vocab.ids.get(" ")))
 
     def tensors(self) -> dict[str, Tensor]:
+        """Returns the tensors that a checkpoint or an ONNX file stores."""
         stored = {"lexicon": self.lexicon.ids} if self.lexicon else {}
         if ngrams := self.ngrams:
             stored |= {"grams": ngrams.grams, "shares": ngrams.shares}
@@ -174,7 +189,14 @@ class LanguageModel:
     def fit(
         self, config: ModelConfig, texts: list[str], words: list[str], vocab: Vocabulary
     ) -> "LanguageModel":
-        """With n-grams of `texts` and a lexicon of `words`, each in place of its own if given."""
+        """Returns a new language model, with the n-grams of `texts` and a lexicon of `words`.
+
+        Args:
+            config: Gives the order of the n-grams. With order 0, or for a ViT, there are none.
+            texts: The lines to count. If there are none, the present n-grams are kept.
+            words: The words of the lexicon. If there are none, the present lexicon is kept.
+            vocab: Maps tokens to classes.
+        """
         order = config.ngram if isinstance(config, SvtrConfig) else 0
         ngrams = Ngrams.count(texts, order, vocab) if texts and order else self.ngrams
         return LanguageModel(
@@ -182,14 +204,14 @@ class LanguageModel:
         )
 
     def for_export(self, vocab: Vocabulary) -> "LanguageModel":
-        """Without the numbers that the n-grams of an earlier release hold."""
+        """Returns a redacted copy if the n-grams are from an earlier release, or else itself."""
         if self.ngrams and not self.guarded:
-            return LanguageModel(self.ngrams.redacted(vocab), self.lexicon)
+            return LanguageModel(self.ngrams.redact(vocab), self.lexicon)
         return self
 
     @property
     def guarded(self) -> bool:
-        """Whether it has n-grams that must leave sure characters alone."""
+        """Whether it has n-grams, and they must not overrule confident characters."""
         return self.ngrams is not None and self.ngrams.symbols is not None
 
     @cached_property
@@ -198,7 +220,7 @@ class LanguageModel:
 
     @cached_property
     def prior(self) -> "Prior":
-        """In the form that the search takes."""
+        """This language model as the arrays that the prefix search takes."""
         from raytrain_ocr.models.ctc.prefix_search import Prior, ngram_table, word_table
 
         prior = Prior()
@@ -212,7 +234,8 @@ class LanguageModel:
         return prior
 
 
-def _encoded(texts: Iterable[str], vocab: Vocabulary) -> Iterator[Ids]:
+def _encode_known(texts: Iterable[str], vocab: Vocabulary) -> Iterator[Ids]:
+    """Yields the ids of each text that the vocabulary can encode."""
     for text in texts:
-        with suppress(KeyError):  # The model could never write it.
+        with suppress(KeyError):  # The text has a token that is not in the vocabulary.
             yield tuple(vocab.encode(text))

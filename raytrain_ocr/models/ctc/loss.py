@@ -1,4 +1,7 @@
-"""CTC's loss, and its limit on a label's length."""
+"""The CTC loss, and the limit that it puts on a label's length.
+
+Graves et al., 2006: https://www.cs.toronto.edu/~graves/icml_2006.pdf
+"""
 
 import operator
 from functools import cache
@@ -12,12 +15,12 @@ from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.errors import first_line
 from raytrain_ocr.vocab import BLANK
 
-# Above this, most of the time of PyTorch's loss on a CPU goes to classes that no label holds.
+# With more classes than this, PyTorch's CPU loss spends most of its time on classes in no label.
 _MANY_CLASSES = 1000
 
 
 def frames_needed(ids: list[int]) -> int:
-    """A blank must part each pair of equal neighbours."""
+    """Returns the fewest frames for a label: one per token, and a blank between equal tokens."""
     return len(ids) + sum(map(operator.eq, ids, ids[1:]))
 
 
@@ -28,24 +31,34 @@ def classified_losses(
     skip_unalignable: bool = False,
     use_kernels: bool = False,
 ) -> Tensor:
-    """Each sample's loss, from features of (batch, frames, dim)."""
-    # Before Ampere, Triton leaves the tensor cores idle, and the plain classifier is the faster.
+    """Returns `ctc_losses` of `classifier(frames)`, in the fastest way for the device.
+
+    `frames` is (batch, frames, dim). With the kernels, the full logits are never stored.
+    """
+    # Before Ampere, Triton does not use the tensor cores, so the plain classifier is faster.
     if use_kernels and torch.cuda.get_device_capability(frames.device) >= (8, 0):
         from raytrain_ocr.models.ctc.lattice_kernel import fused_losses
 
         losses = fused_losses(frames, classifier, labels)
         return losses.masked_fill(losses.isinf(), 0) if skip_unalignable else losses
     if frames.is_cpu and classifier.out_features > _MANY_CLASSES:
-        return ctc_losses(*_with_other_classes_as_one(frames, classifier, labels), skip_unalignable)
+        return ctc_losses(*_merge_unused_classes(frames, classifier, labels), skip_unalignable)
     return ctc_losses(classifier(frames), labels, skip_unalignable, use_kernels)
 
 
 def ctc_losses(
     logits: Tensor, labels: Labels, skip_unalignable: bool = False, use_kernels: bool = False
 ) -> Tensor:
-    """Each sample's loss, from logits of (batch, frames, classes)."""
+    """Returns each sample's CTC loss, (batch,).
+
+    Args:
+        logits: (batch, frames, classes).
+        labels: The target of each sample.
+        skip_unalignable: Gives a label that needs more frames a loss of 0 instead of infinity.
+        use_kernels: Uses the Triton kernels, which `kernel_error` must have checked.
+    """
     if not use_kernels:
-        return _plain_losses(logits, labels, skip_unalignable)
+        return _torch_losses(logits, labels, skip_unalignable)
     from raytrain_ocr.models.ctc.lattice_kernel import lattice_losses
 
     losses = lattice_losses(logits, labels)
@@ -54,16 +67,17 @@ def ctc_losses(
 
 @cache
 def kernel_error(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Tries the Triton kernels against PyTorch's loss. Says why they must not be used, if so."""
+    """Checks the Triton kernels against PyTorch's loss. Returns why they failed, or None."""
     try:
         with torch.enable_grad(), torch.autocast(device.type, enabled=False):
             _compare_kernels(device, dtype)
-    except Exception as error:  # No Triton, no C compiler, an old card, a wrong result.
+    except Exception as error:  # No Triton, no C compiler, an old GPU, or a wrong result.
         return first_line(error)
     return None
 
 
 def _compare_kernels(device: torch.device, dtype: torch.dtype) -> None:
+    """Raises an exception unless the kernels give PyTorch's loss and gradients on random data."""
     from raytrain_ocr.models.ctc.lattice_kernel import fused_losses
 
     rng = torch.Generator().manual_seed(0)
@@ -76,23 +90,26 @@ def _compare_kernels(device: torch.device, dtype: torch.dtype) -> None:
     classifier.weight, classifier.bias = nn.Parameter(weight), nn.Parameter(bias)
     labels = Labels.of([[], [3] * 12, [1, 1, 2, 149] * 4], [True] * 3).to(device)
     fused = fused_losses(frames.to(dtype), classifier, labels)
-    plain = _plain_losses(classifier(frames), labels, False)
+    plain = _torch_losses(classifier(frames), labels, False)
     inputs = (frames, *classifier.parameters())
     results = [(losses, *torch.autograd.grad(losses.sum(), inputs)) for losses in (fused, plain)]
-    for ours, expected in zip(*results, strict=True):
-        difference = float((ours - expected).detach().norm() / expected.detach().norm())
+    for actual, expected in zip(*results, strict=True):
+        difference = float((actual - expected).detach().norm() / expected.detach().norm())
         if not difference < 1e-3 + 2 * torch.finfo(dtype).eps:
             raise ArithmeticError(f"in {dtype} it differs from PyTorch's by {difference:.1%}")
 
 
-def _with_other_classes_as_one(
+def _merge_unused_classes(
     frames: Tensor, classifier: nn.Linear, labels: Labels
 ) -> tuple[Tensor, Labels]:
-    """The same loss over fewer classes: those that the batch holds, and one for all the rest."""
-    own, ids = F.pad(labels.ids, (1, 0), value=BLANK).unique(return_inverse=True)
-    logits = F.linear(frames, classifier.weight[own], classifier.bias[own])
-    # Not -inf, which gives NaN if the batch holds every class.
-    others = classifier.bias.index_fill(0, own, -1e30)
+    """Returns logits and labels that have the same loss with fewer classes.
+
+    The classes in the batch's labels stay, and all the others become one class.
+    """
+    label_classes, ids = F.pad(labels.ids, (1, 0), value=BLANK).unique(return_inverse=True)
+    logits = F.linear(frames, classifier.weight[label_classes], classifier.bias[label_classes])
+    # With -inf, the result would be NaN if the batch's labels held every class.
+    others = classifier.bias.index_fill(0, label_classes, -1e30)
     with torch.autocast("cpu", enabled=False):
         rest = _LogSum.apply(frames.flatten(0, 1).float(), classifier.weight, others)
     logits = torch.cat([logits.float(), rest.view(*frames.shape[:2], 1)], 2)
@@ -100,24 +117,28 @@ def _with_other_classes_as_one(
 
 
 class _LogSum(torch.autograd.Function):
-    """A linear layer's log-sum-exp, in one buffer that the backward pass only multiplies."""
+    """The log-sum-exp of a linear layer, from (rows, dim) to (rows, 1).
+
+    It allocates one (rows, classes) buffer, which the backward pass only multiplies with.
+    """
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         logits = F.linear(rows, weight, bias)
         top = logits.amax(1, keepdim=True)
         sums = logits.sub_(top).exp_().sum(1, keepdim=True)
-        context.save_for_backward(rows, weight, logits, sums)
+        ctx.save_for_backward(rows, weight, logits, sums)
         return top + sums.log()
 
     @staticmethod
-    def backward(context: Any, *outer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        rows, weight, terms, sums = context.saved_tensors
-        scales = outer[0] / sums
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (grad_output,) = grad_outputs
+        rows, weight, terms, sums = ctx.saved_tensors
+        scales = grad_output / sums
         return terms @ weight * scales, terms.T @ (rows * scales), (scales.T @ terms)[0]
 
 
-def _plain_losses(logits: Tensor, labels: Labels, skip_unalignable: bool) -> Tensor:
+def _torch_losses(logits: Tensor, labels: Labels, skip_unalignable: bool) -> Tensor:
     log_probs = logits.float().log_softmax(2).transpose(0, 1)
     frames = torch.full((logits.shape[0],), logits.shape[1])
     return F.ctc_loss(

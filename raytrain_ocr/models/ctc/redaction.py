@@ -1,4 +1,4 @@
-"""Takes numbers, codes and addresses out of a text before its n-grams are counted."""
+"""Removes numbers, codes and addresses from a text before its n-grams are counted."""
 
 import re
 import unicodedata
@@ -8,36 +8,39 @@ from raytrain_ocr.vocab import BLANK, Vocabulary
 
 HIDDEN = -2  # Stands for each letter of a code or an address.
 
-# In a shape, `0` is a digit and `a` a letter. These mark a number, an e-mail address or a URL.
+# In the shape of a text, `0` stands for a digit and `a` for a letter. These patterns mark a number,
+# an e-mail address or a URL.
 _IDENTIFIER = re.compile(r"0|.@|@.|://|a\.aa")
 _WORD = re.compile(r"\S+")
 
 
 class Redactor:
-    """Makes all digits one symbol, and hides the letters of each word that is an identifier."""
+    """Maps all digits to one symbol, and hides the letters of each word that is an identifier."""
 
     def __init__(self, vocab: Vocabulary) -> None:
         shapes = {n: "".join(map(_shape, token)) for token, n in vocab.ids.items()}
         digits = [n for n, shape in shapes.items() if _IDENTIFIER.search(shape)]
-        self.symbols = list(range(vocab.classes))  # What stands for each class.
+        self.symbols = list(range(vocab.classes))  # The symbol that replaces each class.
         for n in digits:
             self.symbols[n], shapes[n] = digits[0], "0"
-        # Where a token is a word or a part of a formula, no run of tokens is a word.
+        # If tokens are whole words or parts of a formula, neighbouring tokens do not form a word.
         spelled = vocab.tokenizer not in ("words", "latex")
         self._shapes = {n: shape[0] if spelled else " " for n, shape in shapes.items()}
         self._shapes[BLANK] = " "
 
     def redact(self, ids: Sequence[int]) -> tuple[int, ...]:
+        """Returns one symbol for each token, which is HIDDEN for the letters of an identifier."""
         symbols, shape = [self.symbols[n] for n in ids], "".join(self._shapes[n] for n in ids)
         for word in _WORD.finditer(shape):
             if "a" in word[0] and _IDENTIFIER.search(word[0]):
-                for place in range(*word.span()):
-                    if shape[place] == "a":
-                        symbols[place] = HIDDEN
+                for position in range(*word.span()):
+                    if shape[position] == "a":
+                        symbols[position] = HIDDEN
         return tuple(symbols)
 
 
 def _shape(character: str) -> str:
+    """Returns `0` for a digit, `a` for a letter, and otherwise the normalised character."""
     if character.isnumeric():
         return "0"
     if unicodedata.category(character)[0] not in "LM":

@@ -1,4 +1,8 @@
-"""The edit distance that a CTC model can expect, over its own likeliest readings."""
+"""Minimum risk training for CTC: the expected edit distance over the model's n-best list.
+
+Shen et al., 2016: https://arxiv.org/abs/1512.02433
+Prabhavalkar et al., 2018: https://arxiv.org/abs/1712.01818
+"""
 
 import torch
 from rapidfuzz.distance import Levenshtein
@@ -8,27 +12,31 @@ from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.models.ctc.decoding import n_best
 from raytrain_ocr.models.ctc.loss import ctc_losses
 
-READINGS = 4
-# The list says nothing of readings that are not on it; some of the usual loss holds those down.
+N_BEST = 4
+# The n-best list ignores all other hypotheses. A little of the CTC loss keeps those unlikely.
 LIKELIHOOD_WEIGHT = 0.1
 
 
 def risk_losses(logits: Tensor, labels: Labels, use_kernels: bool = False) -> Tensor:
-    """Each sample's loss. The truth is always one of the readings."""
+    """Returns each sample's loss, (batch,), for logits of (batch, frames, classes).
+
+    The label is always on the list. The search runs on the host, so this cannot be in a CUDA graph.
+    """
     truths = [
         tuple(ids[:length])
         for ids, length in zip(labels.ids.tolist(), labels.lengths.tolist(), strict=True)
     ]
-    readings: list[list[int]] = []
-    distances, listed = [], []
-    for truth, found in zip(truths, n_best(logits, READINGS), strict=True):
-        own = [truth, *(reading for reading in found if reading != truth)][:READINGS]
-        listed += [True] * len(own) + [False] * (READINGS - len(own))
-        own += [truth] * (READINGS - len(own))
-        readings += map(list, own)
-        distances += [Levenshtein.distance(truth, reading) for reading in own]
-    hypotheses = Labels.of(readings, listed).to(logits.device)
-    losses = ctc_losses(logits.repeat_interleave(READINGS, 0), hypotheses, use_kernels=use_kernels)
-    shares = (hypotheses.weights.log() - losses).view(-1, READINGS).softmax(1)
-    expected = (shares * torch.tensor(distances).to(shares).view_as(shares)).sum(1)
-    return expected + LIKELIHOOD_WEIGHT * losses[::READINGS]
+    candidates: list[list[int]] = []
+    distances, is_candidate = [], []
+    for truth, found in zip(truths, n_best(logits, N_BEST), strict=True):
+        best = [truth, *(ids for ids in found if ids != truth)][:N_BEST]
+        is_candidate += [True] * len(best) + [False] * (N_BEST - len(best))
+        best += [truth] * (N_BEST - len(best))
+        candidates += map(list, best)
+        distances += [Levenshtein.distance(truth, ids) for ids in best]
+    hypotheses = Labels.of(candidates, is_candidate).to(logits.device)
+    losses = ctc_losses(logits.repeat_interleave(N_BEST, 0), hypotheses, use_kernels=use_kernels)
+    probabilities = (hypotheses.weights.log() - losses).view(-1, N_BEST).softmax(1)
+    costs = torch.tensor(distances).to(probabilities).view_as(probabilities)
+    expected = (probabilities * costs).sum(1)
+    return expected + LIKELIHOOD_WEIGHT * losses[::N_BEST]

@@ -1,4 +1,4 @@
-"""The ways in which SVTR's grid of features becomes a row of frames."""
+"""The heads that turn SVTR's 2D grid of features into a sequence of CTC frames."""
 
 import torch
 import torch.nn.functional as F
@@ -9,25 +9,29 @@ from raytrain_ocr.models.layers import Attention, Block, Pair, conv_unit
 
 
 def _to_frames(columns: Tensor, frames: int) -> Tensor:
-    """(batch, width, dim) to (batch, frames, dim)."""
+    """Pools (batch, width, dim) to (batch, frames, dim)."""
     if columns.shape[1] == frames:
         return columns
     return F.adaptive_avg_pool1d(columns.transpose(1, 2), frames).transpose(1, 2)
 
 
 class PoolHead(nn.Module):
-    """SVTR's: the mean of each column."""
+    """SVTR's head, which takes the mean of each column."""
 
     def __init__(self, config: SvtrConfig) -> None:
         super().__init__()
         self.project = nn.Linear(config.dims[-1], config.out_dim, bias=False)
 
     def forward(self, grid: Tensor, frames: int) -> Tensor:
+        """Maps (batch, height, width, dim) to (batch, frames, out_dim)."""
         return F.hardswish(self.project(_to_frames(grid.mean(1), frames)))
 
 
 class ColumnHead(nn.Module):
-    """SVTRv2's: a block along each row, then one learned query picks from each column."""
+    """SVTRv2's feature rearrangement module (https://arxiv.org/abs/2411.15858).
+
+    A transformer block runs along each row. Then one learned query attends to each column.
+    """
 
     def __init__(self, config: SvtrConfig) -> None:
         super().__init__()
@@ -38,13 +42,17 @@ class ColumnHead(nn.Module):
         self.query = nn.Parameter(0.02 * torch.randn(dim))
 
     def forward(self, grid: Tensor, frames: int) -> Tensor:
+        """Maps (batch, height, width, dim) to (batch, frames, dim)."""
         keys, values = self.key_value(self.rows(grid.flatten(0, 1)).view(grid.shape)).chunk(2, -1)
         weights = (keys * self.query).sum(-1, keepdim=True).softmax(1)
         return _to_frames((weights * values).sum(1), frames)
 
 
 class ContextHead(nn.Module):
-    """That of OpenOCR's Chinese SVTRv2: half as many frames, with a small transformer beside."""
+    """The head of OpenOCR's Chinese SVTRv2.
+
+    It makes half as many frames, and merges them with the output of a small transformer.
+    """
 
     def __init__(self, config: SvtrConfig) -> None:
         super().__init__()
@@ -64,6 +72,7 @@ class ContextHead(nn.Module):
         self.merge = nn.Sequential(unit(2 * dim, thin, (1, 3)), unit(thin, config.out_dim))
 
     def forward(self, grid: Tensor, frames: int) -> Tensor:
+        """Maps (batch, height, width, dim) to (batch, frames, out_dim)."""
         row = _to_frames(grid.mean(1), frames)[:, None]
         context = self.widen(self.norm(self.blocks(self.narrow(row))))
         return self.merge(torch.cat([row, context], 3))[:, 0]

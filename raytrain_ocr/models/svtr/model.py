@@ -1,4 +1,8 @@
-"""SVTR (Du et al., 2022) and SVTRv2 (Du et al., 2024): text lines, trained with CTC."""
+"""SVTR and SVTRv2, which recognise text lines and are trained with CTC.
+
+SVTR (Du et al., 2022): https://arxiv.org/abs/2205.00159
+SVTRv2 (Du et al., 2024): https://arxiv.org/abs/2411.15858
+"""
 
 import math
 
@@ -28,6 +32,8 @@ STEM_STRIDE = 4
 
 
 class Svtr(Recognizer):
+    """An optional rectifier, an encoder, a head that makes frames, and a linear classifier."""
+
     def __init__(self, config: SvtrConfig, vocab: Vocabulary) -> None:
         super().__init__(config.image, vocab)
         self.config = config
@@ -42,6 +48,7 @@ class Svtr(Recognizer):
         self.guidance = Guidance(config.dims[-1], vocab.classes) if config.guidance else None
 
     def encode(self, images: Images) -> Features:
+        """Returns the frames, (batch, frames, dim), and the grid, (batch, height, width, dim)."""
         grid = self.encoder(self.rectifier(self.normalize(images)))
         frames = self.head(grid, self.frames(images.pixels.shape[2]))
         return self.dropout(frames), grid
@@ -49,6 +56,7 @@ class Svtr(Recognizer):
     def loss(
         self, features: Features, labels: Labels, refine: bool = False, use_kernels: bool = False
     ) -> Loss:
+        """Returns the summed CTC loss, or with `refine` the summed expected edit distance."""
         frames, grid = features
         if refine:
             losses = risk_losses(self.classifier(frames), labels, use_kernels)
@@ -64,11 +72,12 @@ class Svtr(Recognizer):
         return (self.classifier(frames),)
 
     def frames(self, width: int) -> int:
+        """Returns the number of CTC frames for a canvas of this width."""
         config = self.config
         width = config.rectifier.size[1] if config.rectifier else width
         if config.frames:
             return math.ceil(config.frames * width / _largest_input(config)[1])
-        stride = STEM_STRIDE * math.prod(across for _, across in config.strides)
+        stride = STEM_STRIDE * math.prod(horizontal for _, horizontal in config.strides)
         return math.ceil(width / stride / (2 if config.head == "context" else 1))
 
     def too_long(self, ids: list[int], canvas: Size) -> str | None:
@@ -90,11 +99,14 @@ class Svtr(Recognizer):
 
 
 def _largest_input(config: SvtrConfig) -> Size:
+    """Returns the largest height and width that the encoder can receive."""
     heights, widths = zip(*config.image.sizes, strict=True)
     return config.rectifier.size if config.rectifier else (max(heights), max(widths))
 
 
 class Encoder(nn.Module):
+    """A convolutional stem, then stages of mixing blocks with a strided convolution between."""
+
     def __init__(self, config: SvtrConfig) -> None:
         super().__init__()
         dims = config.dims
@@ -110,7 +122,7 @@ class Encoder(nn.Module):
         blocks = enumerate(config.mixers)
         self.stages = nn.Sequential()
         for stage, depth in enumerate(config.depths):
-            layers = [_block(config, stage, *next(blocks)) for _ in range(depth)]
+            layers = [_build_block(config, stage, *next(blocks)) for _ in range(depth)]
             if stage < len(config.strides):
                 merge = Conv(dims[stage], dims[stage + 1], stride=config.strides[stage])
                 layers.append(nn.Sequential(merge, nn.LayerNorm(dims[stage + 1])))
@@ -119,6 +131,7 @@ class Encoder(nn.Module):
         self.apply(_initialize)
 
     def forward(self, pixels: Tensor) -> Tensor:
+        """Maps (batch, height, width, channels) to a smaller grid, (batch, rows, columns, dim)."""
         x = self.stem(pixels)
         if self.positions is not None:
             x = x + self.positions[: x.shape[1], : x.shape[2]]
@@ -126,17 +139,19 @@ class Encoder(nn.Module):
 
 
 class Residual(Repeated):
-    """A convolution with BatchNorm and no MLP. On a CPU it learns the most per second."""
+    """A convolution with BatchNorm and no MLP. On a CPU, this block learns the most per second."""
 
     def __init__(self, dim: int, window: Size) -> None:
         super().__init__()
         self.branch = conv_unit(dim, dim, window)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Keeps the shape of `x`, (batch, height, width, dim)."""
         return x + self.branch(x)
 
 
-def _block(config: SvtrConfig, stage: int, index: int, kind: str) -> nn.Module:
+def _build_block(config: SvtrConfig, stage: int, index: int, kind: str) -> nn.Module:
+    """Builds the encoder's block number `index`, counted over all stages."""
     dim, heads, window = config.dims[stage], config.heads[stage], config.windows[stage]
     if kind == "residual":
         return Residual(dim, window)

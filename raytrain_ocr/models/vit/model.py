@@ -1,4 +1,9 @@
-"""A ViT encoder and a transformer decoder, in the shape of pix2tex: images to token sequences."""
+"""A ViT encoder and a transformer decoder, as in pix2tex. It maps images to token sequences.
+
+ViT (Dosovitskiy et al., 2020): https://arxiv.org/abs/2010.11929
+pix2tex: https://github.com/lukas-blecher/LaTeX-OCR
+The auxiliary CTC loss (Kim et al., 2016): https://arxiv.org/abs/1609.06773
+"""
 
 import math
 
@@ -17,6 +22,8 @@ from raytrain_ocr.vocab import BLANK, Vocabulary
 
 
 class Vit(Recognizer):
+    """An encoder-decoder model. BLANK is both its start token and its end token."""
+
     def __init__(self, config: VitConfig, vocab: Vocabulary) -> None:
         super().__init__(config.image, vocab)
         self.config = config
@@ -26,7 +33,10 @@ class Vit(Recognizer):
         self.ctc_classifier = nn.Linear(config.dim, vocab.classes) if config.ctc_weight else None
 
     def encode(self, images: Images) -> Features:
-        """Patches as (batch, patches, dim), column by column, and which of them are not padding."""
+        """Returns the patches, (batch, patches, dim), and their mask, (batch, patches).
+
+        Patches are numbered column by column. The mask is False for padding.
+        """
         patch = self.config.patch
         attention_mask = images.mask()[:, ::patch, ::patch, 0].transpose(1, 2).flatten(1)
         return self.encoder(self.normalize(images), attention_mask), attention_mask
@@ -34,7 +44,10 @@ class Vit(Recognizer):
     def loss(
         self, features: Features, labels: Labels, refine: bool = False, use_kernels: bool = False
     ) -> Loss:
-        """Per token. Outside training it is the decoder's plain cross-entropy."""
+        """Returns the cross-entropy, summed over tokens. A ViT has no refining stage.
+
+        Label smoothing and the auxiliary CTC loss apply only in training.
+        """
         patches, attention_mask = features
         logits = self.decoder(F.pad(labels.ids, (1, 0), value=BLANK), patches, attention_mask)
         targets = F.pad(labels.ids, (0, 1), value=BLANK)
@@ -49,11 +62,11 @@ class Vit(Recognizer):
         counted = (positions <= labels.lengths[:, None]) * labels.weights[:, None]
         total = (losses * counted.flatten()).sum()
         if self.ctc_classifier and self.training:
-            # Only a guide for the encoder: a label with more tokens than patches goes without.
-            guide = classified_losses(
+            # This loss only helps the encoder, so a label that is too long for CTC can skip it.
+            auxiliary = classified_losses(
                 patches, self.ctc_classifier, labels, skip_unalignable=True, use_kernels=use_kernels
             )
-            total = total + self.config.ctc_weight * (guide * labels.weights).sum()
+            total = total + self.config.ctc_weight * (auxiliary * labels.weights).sum()
         return Loss(total, counted.sum())
 
     def outputs(self, features: Features) -> Outputs:
@@ -66,21 +79,23 @@ class Vit(Recognizer):
         return f"it has {len(ids)} tokens; raise model.max_tokens from {self.config.max_tokens}"
 
     def uniform_loss(self, canvas: Size) -> float:
-        # A label has a few tokens at the least, among which CTC's loss over all patches is shared.
+        # CTC's loss covers all patches, and is divided among a label's tokens: a few at least.
         patches_per_token = math.prod(canvas) / self.config.patch**2 / 4
         return math.log(self.vocab.classes) * (1 + self.config.ctc_weight * patches_per_token)
 
 
 class Encoder(nn.Module):
+    """Optional convolutions, a patch embedding, and transformer blocks."""
+
     def __init__(self, config: VitConfig) -> None:
         super().__init__()
-        self.convolutions, channels = _convolutions(config)
+        self.convolutions, channels = _build_convolutions(config)
         self.patch = config.patch // config.convolution_stride
         self.embed = nn.Linear(channels * self.patch**2, config.dim)
         rows, columns = (
             max(side) // config.patch for side in zip(*config.image.sizes, strict=True)
         )
-        # Learned, but begun as waves, so that neighbours are alike from the first step.
+        # The positions are learned. They start as sinusoids, so that neighbours start out similar.
         by_row = sinusoids(rows, config.dim // 2)[:, None].expand(-1, columns, -1)
         by_column = sinusoids(columns, config.dim // 2).expand(rows, -1, -1)
         self.positions = nn.Parameter(torch.cat([by_row, by_column], -1))
@@ -97,6 +112,10 @@ class Encoder(nn.Module):
         self.norm = nn.LayerNorm(config.dim)
 
     def forward(self, pixels: Tensor, attention_mask: Tensor) -> Tensor:
+        """Maps (batch, height, width, channels) to (batch, patches, dim).
+
+        `attention_mask` is (batch, patches), and False for padding.
+        """
         x = self.convolutions(pixels)
         x = x.unflatten(2, (-1, self.patch)).unflatten(1, (-1, self.patch)).transpose(2, 3)
         x = self.embed(x.flatten(3))
@@ -106,8 +125,8 @@ class Encoder(nn.Module):
         return self.norm(x)
 
 
-def _convolutions(config: VitConfig) -> tuple[nn.Module, int]:
-    """What stands in front of the patches, and its channels. For the pure ViT, nothing."""
+def _build_convolutions(config: VitConfig) -> tuple[nn.Module, int]:
+    """Returns the layers before the patch embedding, and their channels. A pure ViT has none."""
     layers, channels = nn.Sequential(), config.image.channels
     for outputs in config.stem:
         layers.append(conv_unit(channels, outputs, stride=2))
@@ -125,16 +144,20 @@ class GroupNorm(nn.GroupNorm):
         super().__init__(math.gcd(32, channels), channels)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalises (batch, height, width, channels), and keeps the shape."""
         return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
 class Bottleneck(Repeated):
-    """ResNet's block, with GroupNorm so that the size of a micro-batch does not matter."""
+    """ResNet's bottleneck block (He et al., 2015: https://arxiv.org/abs/1512.03385).
+
+    It uses GroupNorm (https://arxiv.org/abs/1803.08494), so the micro-batch size does not matter.
+    """
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         middle, strides, last_norm = outputs // 4, (stride, stride), GroupNorm(outputs)
-        nn.init.zeros_(last_norm.weight)  # A deep stack then starts out as a shallow one.
+        nn.init.zeros_(last_norm.weight)  # Each block then starts as its shortcut alone.
         self.branch = nn.Sequential(
             *(Conv(inputs, middle, (1, 1), bias=False), GroupNorm(middle), nn.ReLU()),
             *(Conv(middle, middle, (3, 3), strides, bias=False), GroupNorm(middle), nn.ReLU()),
@@ -146,4 +169,5 @@ class Bottleneck(Repeated):
             self.shortcut.append(GroupNorm(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Maps (batch, height, width, inputs) to (batch, new height, new width, outputs)."""
         return F.relu(self.shortcut(x) + self.branch(x))
