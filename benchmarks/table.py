@@ -1,4 +1,4 @@
-"""Prints the table of docs/performance.md, with each row's target."""
+"""Measures the results of docs/performance.md, and prints each beside its target."""
 
 import argparse
 import tempfile
