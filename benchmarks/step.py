@@ -89,7 +89,7 @@ def bare_step(config: Config) -> tuple[Callable[[Batch], object], Callable[[int]
     setup, steps = Trainer(_plan(config), DistributedContext(DEVICE)), count(1)
 
     def update(batch: Batch) -> None:
-        setup.update(batch, next(steps), 1e-4)
+        setup.fast_step(batch, next(steps), 1e-4)
         for note in setup.take_notes():  # Of a fast path that has fallen back.
             print(note, file=sys.stderr)
 

@@ -39,7 +39,7 @@ def test_auto_compiles_for_a_long_search_or_a_warm_cache_and_never_first(compile
 
 
 def test_compiling_pays_once_its_gain_exceeds_its_cost(tmp_path, lines, monkeypatch):
-    model = set_up_here(small_config(tmp_path, lines)).step.model
+    model = set_up_here(small_config(tmp_path, lines)).plain_step.model
     assert not compiling.can_gain(model)
     monkeypatch.setitem(compiling.GAINS, "cpu", 0.25)
     # Two kinds of block at two shapes, at 10 s each.
@@ -105,9 +105,9 @@ def one_of_two_unlike_ranks(rank, config, store):
     trainer.resolve_precision = lambda *_: ["bf16", "fp16"][rank]
     made = set_up_here(config)
     for number in range(3):
-        made.update(made.loader.batch(number), number, 0.01)
+        made.fast_step(made.loader.batch(number), number, 0.01)
     assert made.settings["precision"] == "fp16"
-    weights = made.dist.all_gather([p.detach() for p in made.step.model.parameters()])
+    weights = made.dist.all_gather([p.detach() for p in made.plain_step.model.parameters()])
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 

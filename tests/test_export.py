@@ -51,7 +51,7 @@ def test_an_export_redacts_the_ngrams_of_an_earlier_checkpoint(tmp_path, caplog)
     run = ROOT / "tests/stored/v2/runs/svtr"
     exporting.export(run, tmp_path / "model.onnx")
     before, after = Reader(run), Reader(tmp_path / "model.onnx")
-    assert (before.language.guarded, after.language.guarded) == (False, True)
+    assert (before.language.protects_confident, after.language.protects_confident) == (False, True)
     assert "leaves those out" in caplog.text
     assert after.evaluate(run.parent.parent / "shards")["accuracy"] == 1
 

@@ -45,7 +45,7 @@ def test_the_step_equals_a_plain_pytorch_step(tmp_path, lines, name):
     optim = {"name": name, "momentum": 0.7, "clip": 2, "weight_decay": 0.1}
     config = small_config(tmp_path, lines, optim=optim, data__augment="none")
     setup = set_up_here(config)
-    plain = copy.deepcopy(setup.step.model)
+    plain = copy.deepcopy(setup.plain_step.model)
     groups = [
         {"params": [p for p in plain.parameters() if p.ndim > 1], "weight_decay": 0.1},
         {"params": [p for p in plain.parameters() if p.ndim == 1], "weight_decay": 0},
@@ -57,7 +57,7 @@ def test_the_step_equals_a_plain_pytorch_step(tmp_path, lines, name):
     exact = [key for key in plain.state_dict() if not key.endswith("qkv.bias")]
     for step in range(4):
         batch = setup.loader.batch(step)
-        loss, norm, _ = setup.step(batch, step, 0.01)
+        loss, norm, _ = setup.plain_step(batch, step, 0.01)
         plain_loss = plain(*batch.parts[0][:2]).total / batch.samples
         plain_loss.backward()
         plain_norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 2)
@@ -68,7 +68,8 @@ def test_the_step_equals_a_plain_pytorch_step(tmp_path, lines, name):
             (loss, norm), (plain_loss.detach(), plain_norm), rtol=1e-3, atol=0
         )
         ours, theirs = (
-            {key: model.state_dict()[key] for key in exact} for model in (setup.step.model, plain)
+            {key: model.state_dict()[key] for key in exact}
+            for model in (setup.plain_step.model, plain)
         )
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
 
@@ -98,7 +99,7 @@ def test_speed_and_the_wait_for_data_are_shares_of_the_wall_time(tmp_path, lines
 @every_family
 def test_a_spare_slot_adds_nothing_to_the_loss(tmp_path, lines, model):
     setup = set_up_here(small_config(tmp_path, lines, model))
-    network, (images, labels, _) = setup.step.model.eval(), setup.loader.batch(0).parts[0]
+    network, (images, labels, _) = setup.plain_step.model.eval(), setup.loader.batch(0).parts[0]
     labels.weights[3:] = 0
     without = (type(group)(*(tensor[:3] for tensor in group)) for group in (images, labels))
     torch.testing.assert_close(network(images, labels), network(*without))
@@ -124,14 +125,16 @@ def test_a_step_with_nan_leaves_no_trace(tmp_path, lines, name):
     config = small_config(tmp_path, lines, optim__name=name)
     hurt, spared = set_up_here(config), set_up_here(config)
     for step in range(3):
-        poison = hurt.step.model.encoder.register_forward_pre_hook(lambda _, x: x[0] * math.nan)
-        assert hurt.step(hurt.loader.batch(9), 9, 0.01)[2] == 1
+        poison = hurt.plain_step.model.encoder.register_forward_pre_hook(
+            lambda _, x: x[0] * math.nan
+        )
+        assert hurt.plain_step(hurt.loader.batch(9), 9, 0.01)[2] == 1
         poison.remove()
         for setup in (hurt, spared):
-            assert setup.step(setup.loader.batch(step), step, 0.01)[2] == 0
-    for key, value in spared.step.model.state_dict().items():
+            assert setup.plain_step(setup.loader.batch(step), step, 0.01)[2] == 0
+    for key, value in spared.plain_step.model.state_dict().items():
         assert not value.is_floating_point() or torch.equal(
-            value, hurt.step.model.state_dict()[key]
+            value, hurt.plain_step.model.state_dict()[key]
         )
 
 
@@ -140,7 +143,7 @@ def test_a_step_with_nan_leaves_no_trace(tmp_path, lines, name):
 def test_half_precision_follows_fp32(tmp_path, lines, model, precision):
     def results(precision):
         setup = set_up_here(small_config(tmp_path, lines, model, train__precision=precision))
-        return torch.tensor([setup.step(setup.loader.batch(n), n, 1e-3) for n in range(3)])
+        return torch.tensor([setup.plain_step(setup.loader.batch(n), n, 1e-3) for n in range(3)])
 
     half, full = results(precision), results("fp32")
     torch.testing.assert_close(half, full, rtol=0.05, atol=0)

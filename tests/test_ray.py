@@ -83,11 +83,11 @@ def test_workers_and_accumulation_change_nothing(tmp_path, lines):
                 list(trainer.fit(config, data, run, ranks))
 
             made = trainer.Trainer(plan.make_plan(poisoned, data), ranks)
-            model, outcomes = made.step.model, []
+            model, outcomes = made.plain_step.model, []
             for step in range(4):
                 factor = math.inf if (ranks.rank, step) == (1, 2) else 1
                 hook = model.encoder.register_forward_pre_hook(lambda _, x, f=factor: x[0] * f)
-                skipped = made.step(made.loader.batch(step), step, 0.01).skipped.item()
+                skipped = made.plain_step(made.loader.batch(step), step, 0.01).skipped.item()
                 hook.remove()
                 finite = all(tensor.isfinite().all() for tensor in model.state_dict().values())
                 outcomes.append([skipped, finite, sum(p.sum().item() for p in model.parameters())])

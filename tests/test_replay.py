@@ -56,14 +56,14 @@ class Tape(TorchDispatchMode):
 
 def train(config, record, steps=12, meddle=lambda step, number: None):
     setup, notes, results = set_up_here(config), [], []
-    update = CudaGraphStep(setup.step, record, notes) if record else setup.step
+    update = CudaGraphStep(setup.plain_step, record, notes) if record else setup.plain_step
     for number in range(steps):
         batch = setup.loader.batch(number)
         if number == steps - 3:
             batch.parts[0].labels.weights[0] = math.nan
-        meddle(setup.step, number)
+        meddle(setup.plain_step, number)
         results.append(torch.stack(update(batch, number, 0.001 * (number + 1))))
-    return (torch.stack(results), setup.step.changing_tensors()), notes, update
+    return (torch.stack(results), setup.plain_step.changing_tensors()), notes, update
 
 
 def assert_same(replayed, plain):
@@ -203,10 +203,10 @@ def test_a_cuda_graph_follows_the_plain_step(tmp_path, lines, model):
         results = []
         for number in range(30):
             batch = setup.loader.batch(number)
-            results.append(setup.update(batch, number, 1e-4 * number)[0])
+            results.append(setup.fast_step(batch, number, 1e-4 * number)[0])
             if number == 20:  # Decoding records graphs of its own, and deletes them.
                 with torch.no_grad():
-                    predict(setup.step.model.eval(), batch.parts[0].images)
+                    predict(setup.plain_step.model.eval(), batch.parts[0].images)
                 torch.cuda.empty_cache()
         assert setup.notes == []
         return torch.stack(results)

@@ -28,17 +28,17 @@ from raytrain_ocr.data.loading.batch import Images
 
 def test_the_average_warms_up_and_ignores_a_skipped_step(tmp_path, lines):
     setup = set_up_here(small_config(tmp_path, lines, train__ema=0.3))
-    weight = setup.step.model.classifier.weight
+    weight = setup.plain_step.model.classifier.weight
     mean, updates = weight.detach().clone(), 0
     for step in range(8):
         batch = setup.loader.batch(step)
         batch.parts[0].labels.weights[0] = np.nan if step == 2 else 1
-        if not setup.step(batch, step, 0.01)[2]:
+        if not setup.plain_step(batch, step, 0.01)[2]:
             updates += 1
             decay = min(0.3, updates / (updates + 9))
             mean = decay * mean + (1 - decay) * weight.detach()
     live = weight.detach().clone()
-    with setup.step.ema.applied():
+    with setup.plain_step.ema.applied():
         torch.testing.assert_close(weight, mean)
     assert updates == 7
     assert torch.equal(weight, live)
@@ -70,7 +70,7 @@ def test_a_run_with_every_technique_resumes_exactly_and_saves_what_it_scored(tmp
 
 def test_guidance_trains_the_encoder_and_takes_no_part_in_reading(tmp_path, lines):
     setup = set_up_here(small_config(tmp_path, lines, SMALL_SVTR | {"guidance": 1}))
-    model, (images, labels, _) = setup.step.model, setup.loader.batch(0).parts[0]
+    model, (images, labels, _) = setup.plain_step.model, setup.loader.batch(0).parts[0]
     _, grid = model.encode(images)
     losses = model.guidance(grid, labels)
     padded = labels._replace(ids=torch.nn.functional.pad(labels.ids, (0, 9)))

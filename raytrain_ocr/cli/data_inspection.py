@@ -34,7 +34,8 @@ def check_data(path: str, config: Config) -> CheckReport:
     with open_dataset(path, config, keep_images=False) as dataset:
         model, found = _build_model_and_audit(dataset, config)
         alphabet = model.vocab.tokens_in(dataset.labels())
-        lines = [f"{found.samples:,} samples; {config.model.name} can use {len(found.usable):,}."]
+        usable = f"{len(found.usable):,} are usable with model.name={config.model.name}"
+        lines = [f"{found.samples:,} samples; {usable}."]
         lines += [found.describe(found.problems, CASES_PRINTED)] if found.problems else []
         if found.problems.total() / found.samples > config.data.max_unreadable:
             limit = f"data.max_unreadable, {config.data.max_unreadable:g}"

@@ -35,9 +35,8 @@ from raytrain_ocr.outputs import check_file
 
 log = logging.getLogger(__name__)
 
-ProgressCallback = Callable[
-    [int, int], None
-]  # Is called with the number of images done, and the total.
+# It is called with the number of images that are done, and the total.
+ProgressCallback = Callable[[int, int], None]
 MESSAGES_SHOWN = 20
 
 # These keys describe the training files. They are reset, because the Reader is given other files.

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +47,7 @@ class Recognizer(nn.Module, ABC):
     Training calls `forward`. Prediction calls `infer`, and passes the result to a `TextDecoder`.
     """
 
+    config: Any  # Each subclass keeps the config section that it was built from.
     cached_tokens = 0  # The most tokens in the key-value cache while one image is decoded.
 
     def __init__(self, image: ImageConfig, vocab: Vocabulary) -> None:

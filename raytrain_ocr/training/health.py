@@ -34,7 +34,7 @@ class Health:
         if broken + len(exploded) <= len(self._recent) / 2:
             return None
         if broken > len(exploded):
-            return f"{broken} of the last {len(self._recent)} steps had a NaN or infinite gradient"
+            return f"{broken} of the last {len(self._recent)} steps had a NaN or infinite value"
         return f"the loss exploded to {max(exploded):.3g} times that of guessing"
 
     def warnings(self, scores: dict[str, float], share_done: float) -> tuple[str, ...]:

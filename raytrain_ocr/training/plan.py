@@ -95,7 +95,7 @@ def make_plan(
     summary = (
         f"{model_config.name}, {parameters / 1e6:.2f} M parameters, {packs.vocab.classes:,} "
         f"classes; {len(usable):,} samples to train on and {len(data.val_rows):,} to "
-        f"validate; {steps:,} steps of {sampler.steps_per_epoch:,} an epoch."
+        f"validate; {steps:,} steps ({sampler.steps_per_epoch:,} per epoch)."
     )
     notes = [summary, *data.notes, *_layout_notes(config.model, model_config)]
     if config.train.init_from and not resuming:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from raytrain_ocr.checkpoint import Progress
 
-Status = Literal["running", "finished", "diverged", "stopped"]
+LoopStatus = Literal["running", "finished", "diverged", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Report:
     metrics: dict[str, float] = field(default_factory=dict)  # Named `train/...` and `val/...`.
     notes: tuple[str, ...] = ()  # For the user to read.
     settings: dict[str, str] = field(default_factory=dict)  # The value of each `auto`.
-    status: Status = "running"
+    status: LoopStatus = "running"
     reason: str | None = None  # Why the run has diverged.
     saved: Progress | None = None  # It is set once this step's checkpoint has been written.
     seconds: dict[str, float] = field(default_factory=dict)  # By phase, since the last report.

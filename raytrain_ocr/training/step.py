@@ -31,7 +31,7 @@ class StepResult(NamedTuple):
 
     loss: Tensor
     gradient_norm: Tensor  # Before clipping.
-    skipped: Tensor  # 1 if something was NaN or infinite, so that nothing was updated; else 0.
+    skipped: Tensor  # 1 if something was NaN or infinite, so the weights did not change; else 0.
 
 
 class Step:
@@ -90,25 +90,30 @@ class Step:
         self.lr.fill_(lr)
 
     def compute(self, parts: list[MicroBatch], refine: bool = False) -> Tensor:
-        """Returns the fields of `StepResult` as one tensor of shape (3,)."""
+        """Runs forward and backward, and updates the weights unless something is not finite.
+
+        Returns:
+            The fields of `StepResult`, as one tensor of shape (3,).
+        """
         bn_before = self._flat_bn_buffers()
         # The gradient is divided by the exact number of targets below, once that is known. Until
         # then, any constant that keeps fp16 in range will do.
-        factor = self.loss_scale / self._train.batch_size
-        sums = self._forward_backward(parts, factor, refine)
+        loss_multiplier = self.loss_scale / self._train.batch_size
+        sums = self._forward_backward(parts, loss_multiplier, refine)
         total_loss, num_targets, bn_check = self.dist.all_reduce(sums)
         loss = total_loss / num_targets
-        grad_scale = factor * num_targets / self.dist.world_size  # DDP averages over the ranks.
+        # DDP has averaged the gradients, so they are divided by the world size already.
+        grad_divisor = loss_multiplier * num_targets / self.dist.world_size
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
-        norm = nn.utils.get_total_norm(gradients, foreach=True) / grad_scale
+        norm = nn.utils.get_total_norm(gradients, foreach=True) / grad_divisor
 
         # Skip the update if anything is NaN or infinite. These values are the same on all ranks,
         # so all of them skip together.
         skip = ~(loss + norm + bn_check).isfinite()
-        if self._clip:
-            grad_scale = grad_scale * (norm / self._clip).clamp(min=1)
+        if self._clip:  # Clip by enlarging the divisor, which saves a pass over the gradients.
+            grad_divisor = grad_divisor * (norm / self._clip).clamp(min=1)
         # A fused optimizer unscales and skips by these two attributes, as it does for GradScaler.
-        vars(self.optimizer).update(grad_scale=grad_scale, found_inf=skip.float())
+        vars(self.optimizer).update(grad_scale=grad_divisor, found_inf=skip.float())
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -161,7 +166,9 @@ class Step:
         scaling = {"loss_scale": self.loss_scale, "steps_at_this_scale": self.steps_at_this_scale}
         return (scaling if self._scales_loss else {}) | self.ema.state()
 
-    def _forward_backward(self, parts: list[MicroBatch], factor: Tensor, refine: bool) -> Tensor:
+    def _forward_backward(
+        self, parts: list[MicroBatch], loss_multiplier: Tensor, refine: bool
+    ) -> Tensor:
         """Accumulates the gradient. Returns the summed loss, the targets and a BatchNorm check."""
         sums = torch.zeros(2, device=self.dist.device)
         for index, part in enumerate(parts, start=1):
@@ -174,7 +181,7 @@ class Step:
                         images, part.labels, refine=refine, use_kernels=self.use_ctc_kernels
                     )
                 self.lap("forward")
-                (loss.total * factor).backward()
+                (loss.total * loss_multiplier).backward()
                 self.lap("backward")
             sums += torch.stack(loss).detach()
         # BatchNorm's running variance can overflow while the loss stays finite. Multiplying by 0

@@ -32,7 +32,7 @@ from raytrain_ocr.training.hardware import (
 from raytrain_ocr.training.health import Health
 from raytrain_ocr.training.optim import learning_rate
 from raytrain_ocr.training.plan import Plan, WorkerCache, make_plan
-from raytrain_ocr.training.report import Report, Status
+from raytrain_ocr.training.report import LoopStatus, Report
 from raytrain_ocr.training.saver import Saver, stored_language
 from raytrain_ocr.training.step import Step
 from raytrain_ocr.training.validation import Validator, are_finite
@@ -66,18 +66,18 @@ def fit(
     trainer = Trainer(plan, dist, resumed, cache.compile_checks)
     del resumed  # It holds the bytes of its files.
 
-    progress, watch = trainer.progress, trainer.watch
+    progress, stopwatch = trainer.progress, trainer.stopwatch
     notes = (*(f"Skipping a damaged checkpoint: {why}" for why in damaged), *trainer.take_notes())
     status = _status(finished=progress.step >= plan.steps, stopped=False)
-    watch.lap("start_up")
+    stopwatch.lap("start_up")
     yield Report(progress.step, plan.steps, {}, notes, trainer.settings, status, saved=progress)
 
     with closing(trainer.train(folder, should_stop, later_trials)) as reports:
         for report in reports:
-            watch.lap("saving" if report.saved else "steps")
-            yield replace(report, seconds=watch.take())
+            stopwatch.lap("saving" if report.saved else "steps")
+            yield replace(report, seconds=stopwatch.take())
             # The caller may hold a report with a checkpoint until the search has ranked it.
-            watch.lap("saving" if report.saved else "steps")
+            stopwatch.lap("saving" if report.saved else "steps")
 
 
 class Trainer:
@@ -95,7 +95,7 @@ class Trainer:
         self.config = config = plan.config.model_copy(update={"model": plan.model_config})
         self.dist, self.data, self.steps = dist, plan.data, plan.steps
         self.notes: list[str] = []  # For the user, with the next report.
-        self.watch = Stopwatch()
+        self.stopwatch = Stopwatch()
 
         self.model = plan.model
         self.progress = resumed.progress if resumed else Progress()
@@ -114,33 +114,35 @@ class Trainer:
         self.loader = plan.loader(micro_batch_size, dist)
 
         refine_after = plan.steps * (1 - config.train.refine) if config.train.refine else math.inf
-        self.step = Step(self.model, config, self.precision, dist, refine_after)
+        # `fast_step` is the one that the loop calls. It wraps `plain_step` in the fast paths.
+        self.plain_step = Step(self.model, config, self.precision, dist, refine_after)
         if resumed:
-            self.step.load_state(resumed.tensors(OPTIMIZER))
-        self.update = AcceleratedStep(
-            self.step,
+            self.plain_step.load_state(resumed.tensors(OPTIMIZER))
+        self.fast_step = AcceleratedStep(
+            self.plain_step,
             config.train.compile,
             use_graphs,
             set() if compile_checks is None else compile_checks,
             self.notes,
-            self.watch,
+            self.stopwatch,
         )
-        self.settings = self._resolved_settings() | self.update.settings
+        self.settings = self._resolved_settings() | self.fast_step.settings
 
     def train(
         self, folder: Location, should_stop: Callable[[], bool], later_trials: float | None
     ) -> Generator[Report]:
         """Runs the remaining steps. `fit` describes the arguments."""
-        config, dist, watch, steps = self.config, self.dist, self.watch, self.steps
+        config, dist, stopwatch, steps = self.config, self.dist, self.stopwatch, self.steps
         is_first_rank = dist.rank == 0  # Only it writes checkpoints.
-        saver = Saver(folder, self.step, config, self.progress)
+        is_trial = later_trials is not None
+        saver = Saver(folder, self.plain_step, config, self.progress)
         validator = Validator(
-            self.step,
+            self.plain_step,
             self.data,
             config.train,
             steps,
             self.progress,
-            rungs=None if later_trials is None else config.tune.rungs(),
+            rungs=config.tune.rungs() if is_trial else None,
             had_ngrams=self._resumed_with_ngrams,
             amend=saver.amend if is_first_rank else lambda *_: None,
         )
@@ -152,56 +154,55 @@ class Trainer:
         with closing(batches), closing(saver):
             window, saved_at = Window(), time.monotonic()
             for done in range(self.progress.step + 1, steps + 1):
-                # One step. Nothing here waits for the device.
+                # One step. The host only queues its work, and does not wait for the GPU.
                 with window.waiting_for_data():
                     batch = next(batches)
                 lr = learning_rate(config.optim, done - 1, steps)
-                result = self.update(batch, done - 1, lr)
+                result = self.fast_step(batch, done - 1, lr)
                 window.add(result, batch.samples, self.model.uniform_loss(batch.canvas))
                 yield from saver.collect()
-                validates = validator.is_due(done)
-                if done % config.train.log_every and not validates:
+                if done % config.train.log_every and not validator.is_due(done):
                     continue
 
                 # A log: read the results of the recent steps, and decide what else is due.
                 metrics = self._train_metrics(window.close(health), lr)
                 steps_left = steps * (1 + (later_trials or 0)) - done
-                self.update.reconsider(window.step_seconds, steps_left)
+                self.fast_step.reconsider(window.step_seconds, steps_left)
                 report = Report(done, steps, metrics, self.take_notes(), self._changed_settings())
                 window = Window()
-                divergence = health.divergence(float(self.step.loss_scale), final=done == steps)
-                # The first rank's clock and caller decide, so that all ranks do the same.
-                overdue = time.monotonic() - saved_at > 60 * config.train.checkpoint_minutes
-                overdue, stops = dist.all_gather((overdue, should_stop()))[0]
-                saves = validates or overdue or stops
-                validates |= saves and validator.needs_every_checkpoint
-                watch.lap("steps")
+                divergence = health.divergence(
+                    float(self.plain_step.loss_scale), final=done == steps
+                )
+                save_overdue = time.monotonic() - saved_at > 60 * config.train.checkpoint_minutes
+                # All ranks use rank 0's timer and `should_stop`, so that they act together.
+                save_overdue, must_stop = dist.all_gather((save_overdue, should_stop()))[0]
+                must_save = validator.is_due(done) or save_overdue or must_stop
+                must_validate = validator.is_due(done) or (
+                    must_save and validator.needs_every_checkpoint
+                )
+                stopwatch.lap("steps")
 
-                if validates and not divergence:
-                    if stops and done < steps and is_first_rank:
+                if must_validate and not divergence:
+                    if must_stop and done < steps and is_first_rank:
                         # Save first, in case whoever stops the run does not wait for validation.
                         early = replace(self.progress, step=done)
                         yield from saver.save(early, validator.language, Report(done, steps))
                     report, divergence = self._validate(validator, health, report)
                 if divergence:
-                    self.progress = validator.settle(self.progress)
-                    watch.lap("validation")
-                    yield from saver.collect(wait=True)
-                    report = replace(report, notes=report.notes + validator.take_notes())
-                    yield replace(report, status="diverged", reason=divergence, saved=self.progress)
+                    yield from self._end_diverged(validator, saver, report, divergence)
                     return
 
-                report = replace(report, status=_status(done == steps, stops))
-                if not saves:
+                report = replace(report, status=_status(done == steps, must_stop))
+                if not must_save:
                     yield report
                     continue
                 self.progress, saved_at = replace(self.progress, step=done), time.monotonic()
                 ready = [report]
                 if is_first_rank:  # The saver holds this report until its checkpoint is written.
                     ready = saver.save(self.progress, validator.language, report)
-                watch.lap("saving")
+                stopwatch.lap("saving")
                 yield from ready
-                if stops:
+                if must_stop:
                     break
                 window = Window()  # The reported speed does not include validation.
             yield from saver.collect(wait=True)
@@ -241,7 +242,7 @@ class Trainer:
 
     def _changed_settings(self) -> dict[str, str]:
         """Returns the fast paths that have been turned on or off since the last call."""
-        changed = dict(self.update.settings.items() - self.settings.items())
+        changed = dict(self.fast_step.settings.items() - self.settings.items())
         self.settings = self.settings | changed
         return changed
 
@@ -252,7 +253,7 @@ class Trainer:
             with suppress(Exception):  # NVML may be missing, and has no answer for a MIG slice.
                 measured["gpu_utilization"] = torch.cuda.utilization(device) / 100
         if self.precision == "fp16":
-            measured["loss_scale"] = float(self.step.loss_scale)
+            measured["loss_scale"] = float(self.plain_step.loss_scale)
         return {f"train/{name}": value for name, value in measured.items()}
 
     def _validate(
@@ -260,13 +261,23 @@ class Trainer:
     ) -> tuple[Report, str | None]:
         """Returns the report with the validation scores, and the reason if the run has diverged."""
         scores, self.progress = validator.validate(self.progress, report.step)
-        self.watch.lap("validation")
+        self.stopwatch.lap("validation")
         if not are_finite(scores):
             return report, "the validation loss is NaN or infinite"
         metrics = report.metrics | {f"val/{name}": value for name, value in scores.items()}
         notes = validator.take_notes() + health.warnings(scores, report.step / self.steps)
         return replace(report, metrics=metrics, notes=report.notes + notes), None
 
+    def _end_diverged(
+        self, validator: Validator, saver: Saver, report: Report, reason: str
+    ) -> Generator[Report]:
+        """Yields the last reports. The diverged weights are not saved."""
+        self.progress = validator.validate_candidate(self.progress)
+        self.stopwatch.lap("validation")
+        yield from saver.collect(wait=True)
+        notes = report.notes + validator.take_notes()
+        yield replace(report, notes=notes, status="diverged", reason=reason, saved=self.progress)
 
-def _status(finished: bool, stopped: bool) -> Status:
+
+def _status(finished: bool, stopped: bool) -> LoopStatus:
     return "finished" if finished else "stopped" if stopped else "running"

@@ -91,10 +91,11 @@ class Validator:
             self._sample = self._quick_rows(self._interval * train.batch_size)
         else:
             self._interval = train.validate_every
-        # A run has a best step only after its score has got worse. A trial has one after its first
-        # rung, and goes on with quick validations all the same.
+        # The first full validation sets `best_step`. In a single run, that means that the quick
+        # phase is over. In a trial it does not, because each rung forces a full validation.
         self._quick = self._sample is not None and (rungs is not None or not progress.best_step)
         self._candidate: Candidate | None = None
+        # After a resume, the newest checkpoint may still lack its full validation.
         unscored = self._quick or not progress.best_step
         if unscored and progress.step not in (0, progress.best_step):
             with step.checkpoint_weights():
@@ -118,22 +119,16 @@ class Validator:
         last, now = (100 * step / self._steps for step in (progress.step, done))
         must_be_full = any(last < percent <= now for percent in self._full_at)
         with self._step.checkpoint_weights():
+            # Before a full validation, a quick one is only useful to rule out the candidate.
             if self._quick and (self._candidate or not must_be_full):
-                before = self._candidates_error()
-                scores = self._scores(quick=True)
-                if not are_finite(scores) or error_of(scores, self._metric) > before:
-                    self._quick = False
-                elif must_be_full:
-                    self._candidate = None  # The new weights are better, so it cannot be the best.
-                else:
-                    error = error_of(scores, self._metric)
-                    self._candidate = Candidate(done, self._copy_of_weights(), error)
+                scores = self._validate_quickly(done, must_be_full)
+                if self._quick and not must_be_full:
                     return scores, progress
-            progress = self.settle(progress)
+            progress = self.validate_candidate(progress)
             scores = self._scores(quick=False)
         return scores, self._update_best(progress, done, scores)
 
-    def settle(self, progress: Progress) -> Progress:
+    def validate_candidate(self, progress: Progress) -> Progress:
         """Validates the candidate in full, if there is one. Returns the updated `progress`."""
         candidate, self._candidate = self._candidate, None
         if candidate is None:
@@ -143,6 +138,18 @@ class Validator:
         if progress.best_step == candidate.step:
             self._amend(candidate.step, self.language)
         return progress
+
+    def _validate_quickly(self, done: int, full_follows: bool) -> Scores:
+        """Replaces the candidate if these weights are no worse, or else ends the quick phase."""
+        before = self._candidates_error()
+        scores = self._scores(quick=True)
+        if not are_finite(scores) or (error := error_of(scores, self._metric)) > before:
+            self._quick = False
+        elif full_follows:
+            self._candidate = None
+        else:
+            self._candidate = Candidate(done, self._copy_of_weights(), error)
+        return scores
 
     def _quick_rows(self, trained_between: int) -> Rows | None:
         """Returns the rows of a quick validation, or None if it would not be quicker."""

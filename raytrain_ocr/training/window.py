@@ -12,7 +12,7 @@ from raytrain_ocr.training.step import StepResult
 
 
 class Window:
-    """The results stay on the device until `close`, so that no step waits for the host."""
+    """The results stay on the device until `close`, so that the host need not wait for it."""
 
     def __init__(self) -> None:
         self._began = time.perf_counter()

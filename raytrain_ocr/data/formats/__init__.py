@@ -1,17 +1,7 @@
 """Reads labelled data in any supported format as a stream of `Sample`s.
 
-`open_source` settles a source's format, and `read_samples` runs that format's reader.
-
-To add a format:
-
-1. Write a reader, which is a generator from a `Source` to `Sample`s, in a new file of this
-   package. `predictions.read_predictions` is a short example. Yield one sample for every row, even
-   if its image is missing, with the name and the label as they are written. Read the file with
-   `source.lines()` or `source.text()`, and raise `source.error(...)` for a malformed line.
-2. Add it to `_READERS`. Its key is then a valid value of `data.format`.
-3. To have it recognised without `data.format`, extend `detect.py`. A format whose source is a
-   folder, and not a label file, must also be listed in `detect._FOLDER_ONLY_FORMATS`.
-4. Add a writer to `WRITERS` in `tests/test_formats.py`, so that the shared tests cover it.
+`open_source` detects a source's format, and `read_samples` runs that format's reader.
+CONTRIBUTING.md explains how to add a format.
 """
 
 from collections.abc import Callable, Iterator

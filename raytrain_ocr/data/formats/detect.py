@@ -67,7 +67,7 @@ def _detect_folder(source: Source) -> Source:
 
 
 def _detect_file(source: Source) -> str:
-    """Returns a file's format, judged by its suffix and its first lines."""
+    """Returns a file's format, judged by its suffix and its first lines. The first match wins."""
     suffix = posixpath.splitext(source.place.name)[1].lower()
     if suffix in _BY_SUFFIX:
         return _BY_SUFFIX[suffix]
@@ -107,18 +107,25 @@ def _detect_lines(source: Source, lines: list[str], suffix: str) -> str | None:
     """Returns a text file's format, judged by its header and by what follows an image's name."""
     separator = next(filter(None, map(_separator, lines)), "")
     layout = find_table_layout(source, "\n".join(lines))
+    # `word_1, "label"`, whose name has no suffix.
     if not separator and not layout and all(re.match(r'[^\t]+, ".*"$', line) for line in lines):
         return "icdar"
+    # `a.png, "label"`
     if separator.startswith(", "):
         return "icdar"
+    # `"a.png","label"`, as a spreadsheet quotes it.
     if separator == '"' or all(re.match(r'"[^"]*"\t', line) for line in lines):
         return "table"
     if layout and layout.delimiter == "\t":
-        # Two columns in the usual order are a list with a header row, and have no quoting.
-        is_list = (layout.image, layout.named) == (0, 2) and layout.skipped_rows <= 1
+        # `a.png<TAB>label`, under one header row at most, is a list and has no quoting. Other tab
+        # layouts, with more columns or the label first, are tables.
+        image_then_label = layout.image == 0 and layout.named == 2
+        is_list = image_then_label and layout.skipped_rows <= 1
         return "tab" if is_list and not (layout.skipped_rows and suffix == ".tsv") else "table"
+    # `a.png label`
     if separator == " ":
         return "space"
+    # `a.png<TAB>label`, where no table layout was found.
     if separator.endswith("\t") or (not layout and all("\t" in line for line in lines[:2])):
         rows = [line for line in lines if "\t" in line]
         is_wide = len(rows) > 2 and all(row.count("\t") > 1 for row in rows)
@@ -128,6 +135,7 @@ def _detect_lines(source: Source, lines: list[str], suffix: str) -> str | None:
                 "`image` and `text` or, if the tabs belong to the labels, set data.format=tab."
             )
         return "tab"
+    # `a.png,label` or `a.png;label`
     if layout or separator:
         return "table"
     return _detect_without_suffixes(source, lines)

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
 
 from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source
-from raytrain_ocr.data.formats.titles import TOP_ROWS, count_titles, log_title
+from raytrain_ocr.data.formats.titles import TOP_ROWS, sample_lines
 from raytrain_ocr.data.sample import Sample
 
 # An image's name may hold spaces and commas. It ends at the first separator after its suffix.
@@ -100,17 +100,13 @@ def _read_list(
     `pattern` has two groups, the name and the label. `expected` describes a line, for error
     messages.
     """
-    compiled, lines = re.compile(pattern, re.DOTALL), source.lines()
+    compiled = re.compile(pattern, re.DOTALL)
 
     def cells(line: str) -> tuple[str, str]:
         found = compiled.fullmatch(line[:5000])
         return (found[1], found[2]) if found else (line[:5000], "")
 
-    top = list(islice(lines, TOP_ROWS))
-    titles = count_titles(source, [cells(line) for _, line in top])
-    for number, line in top[:titles]:
-        log_title(source, number, cells(line))
-    for number, line in chain(top[titles:], lines):
+    for number, line in sample_lines(source, cells):
         found = compiled.fullmatch(line)
         if not found:
             raise source.error(number, f"expected {expected}, but found {line[:60]!r}.")

@@ -1,7 +1,8 @@
 """Separates the title and header rows at the top of a list or a table from its samples."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 from raytrain_ocr.data.formats.locate import count_nearby
 from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source, is_label_column
@@ -11,6 +12,23 @@ TOP_ROWS = 20
 
 # What pandas and spreadsheets call columns that have no names: `0,1` and `Column1,Column2`.
 _NUMBERED_COLUMNS = re.compile(r"0\t1|(\D+)[01]\t\1[12]")
+
+
+def sample_lines(
+    source: Source, split: Callable[[str], tuple[str, str]]
+) -> Iterator[tuple[int, str]]:
+    """Yields the numbered lines of a list, after printing and skipping its titles and header.
+
+    Args:
+        split: Returns the image's name and the label of a line. It must accept any line.
+    """
+    lines = source.lines()
+    top = list(islice(lines, TOP_ROWS))
+    titles = count_titles(source, [split(line) for _, line in top])
+    for number, line in top[:titles]:
+        log_title(source, number, split(line))
+    yield from top[titles:]
+    yield from lines
 
 
 def count_titles(source: Source, rows: Sequence[tuple[str, str]]) -> int:

@@ -103,11 +103,12 @@ class Loader:
             images = self.images.gather(rows[positions], decoder)
             ids = self.labels.gather(rows[positions], label_length)
             lengths = self.labels.lengths(rows[positions])
-            for index in np.flatnonzero(np.isin(positions, list(joined))) if joined else ():
-                line = joined[positions[index]]
-                images.pixels.numpy()[index] = line.pixels
-                images.extents.numpy()[index] = line.extent
-                ids[index, : len(line.ids)], lengths[index] = line.ids, len(line.ids)
+            if joined:  # With `data.join`, some samples are replaced by two lines side by side.
+                for index in np.flatnonzero(np.isin(positions, list(joined))):
+                    line = joined[positions[index]]
+                    images.pixels.numpy()[index] = line.pixels
+                    images.extents.numpy()[index] = line.extent
+                    ids[index, : len(line.ids)], lengths[index] = line.ids, len(line.ids)
             labels = Labels(*map(torch.from_numpy, (ids, lengths, weights)))
             parts.append(MicroBatch(images, labels, torch.from_numpy(draws[positions])))
 

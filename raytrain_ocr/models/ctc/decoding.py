@@ -20,6 +20,7 @@ MAX_SEARCHED_PROBABILITY = 0.99
 # Nor is it searched if its probability per token is below this. That avoids the many slow
 # searches of a model that has not learned yet.
 MIN_SEARCHED_TOKEN_PROBABILITY = 0.5
+SLACK_TOKENS = 4  # These are added to a line's length, so that short lines are searched too.
 CONFIDENT = 0.9  # N-grams do not overrule a token, a blank or a line with this probability.
 
 
@@ -37,6 +38,9 @@ DEFAULT_PRUNING, LEXICON_PRUNING = Pruning(5, 2e-4), Pruning(16, 1e-30)
 class Hypothesis(NamedTuple):
     ids: list[int]
     probability: float  # From the logits alone, without the language model.
+
+
+Hypotheses = dict[int, Hypothesis]  # By the line's index in the batch.
 
 
 @dataclass(frozen=True)
@@ -63,34 +67,43 @@ class CtcDecoder:
 
     def __call__(self, outputs: Outputs) -> list[Prediction]:
         """Decodes logits of (batch, frames, classes)."""
-        (logits,), language = outputs, self.language
+        (logits,) = outputs
         # Only indices and a few numbers per frame leave the device, whatever the number of classes.
         paths = [[i for i, _ in groupby(path) if i != BLANK] for path in logits.argmax(2).tolist()]
         best = dict(enumerate(_score(logits, paths)))
-        if language.lexicon:
-            first_pass = language.without_ngrams if language.guarded else language
-            best |= self._search(logits, best, first_pass)
-            if language.guarded:
-                # A lexicon may overrule the image, so confidence is compared among its words.
-                uncertain = {line: h for line, h in best.items() if h.probability < CONFIDENT}
-                best |= {
-                    line: other
-                    for line, other in self._search(logits, uncertain, language).items()
-                    if other.probability * CONFIDENT > best[line].probability * (1 - CONFIDENT)
-                }
+        if self.language.lexicon:
+            best = self._with_lexicon(logits, best)
         elif self.beam_width > 1:
-            enough = CONFIDENT if language.guarded else MAX_SEARCHED_PROBABILITY
-            uncertain = {
-                line: h
-                for line, h in best.items()
-                if MIN_SEARCHED_TOKEN_PROBABILITY ** (len(h.ids) + 4) < h.probability < enough
-            }
-            best |= self._search(logits, uncertain, language)
+            best = self._without_lexicon(logits, best)
         return [Prediction(self.vocab.decode(h.ids), h.probability) for h in best.values()]
 
-    def _search(
-        self, logits: Tensor, current: dict[int, Hypothesis], language: LanguageModel
-    ) -> dict[int, Hypothesis]:
+    def _without_lexicon(self, logits: Tensor, best: Hypotheses) -> Hypotheses:
+        """Searches the lines whose best path is neither confident nor hopeless."""
+        highest = CONFIDENT if self.language.protects_confident else MAX_SEARCHED_PROBABILITY
+        uncertain = {
+            line: h
+            for line, h in best.items()
+            if MIN_SEARCHED_TOKEN_PROBABILITY ** (len(h.ids) + SLACK_TOKENS)
+            < h.probability
+            < highest
+        }
+        return best | self._search(logits, uncertain, self.language)
+
+    def _with_lexicon(self, logits: Tensor, best: Hypotheses) -> Hypotheses:
+        """Searches every line, because a lexicon may overrule even a confident best path."""
+        if not self.language.protects_confident:
+            return best | self._search(logits, best, self.language)
+        # First the lexicon alone decides. The n-grams may then choose another text of the lexicon,
+        # but only one that the image makes at least a ninth as likely.
+        best = best | self._search(logits, best, self.language.without_ngrams)
+        uncertain = {line: h for line, h in best.items() if h.probability < CONFIDENT}
+        return best | {
+            line: other
+            for line, other in self._search(logits, uncertain, self.language).items()
+            if other.probability * CONFIDENT > best[line].probability * (1 - CONFIDENT)
+        }
+
+    def _search(self, logits: Tensor, current: Hypotheses, language: LanguageModel) -> Hypotheses:
         """Searches the lines in `current`, and returns those for which it finds other tokens."""
         if not current:
             return {}
@@ -136,7 +149,7 @@ def n_best(
     prior = language.prior._replace(weight=float(ngram_weight))
     found = []
     for line in zip(tokens.cpu().numpy(), top.cpu().double().numpy(), strict=True):
-        if language.guarded and not language.lexicon:
+        if language.protects_confident and not language.lexicon:
             protect_confident(*line, CONFIDENT)
         prefixes, weights = np.full((width, logits.shape[1]), BLANK), np.zeros(width)
         search(*line, pruning.floor, prior, prefixes, weights)

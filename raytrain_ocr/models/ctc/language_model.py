@@ -205,12 +205,12 @@ class LanguageModel:
 
     def for_export(self, vocab: Vocabulary) -> "LanguageModel":
         """Returns a redacted copy if the n-grams are from an earlier release, or else itself."""
-        if self.ngrams and not self.guarded:
+        if self.ngrams and not self.protects_confident:
             return LanguageModel(self.ngrams.redact(vocab), self.lexicon)
         return self
 
     @property
-    def guarded(self) -> bool:
+    def protects_confident(self) -> bool:
         """Whether it has n-grams, and they must not overrule confident characters."""
         return self.ngrams is not None and self.ngrams.symbols is not None
 

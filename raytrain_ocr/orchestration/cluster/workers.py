@@ -94,7 +94,7 @@ def fit_on_workers(
 
 
 def _fitted_to_cluster(job: Job, should_stop: Callable[[], bool]) -> Job:
-    """Returns the job with fewer workers if nodes were lost. They compute the same updates."""
+    """Returns the job with fewer workers if nodes were lost. Each step keeps its samples."""
     if job.config.cluster.autoscale:
         return job
     deadline = time.monotonic() + NO_NODE_SECONDS
@@ -110,7 +110,7 @@ def _fitted_to_cluster(job: Job, should_stop: Callable[[], bool]) -> Job:
 def _attempt(job: Job, launcher: Any, should_stop: Callable[[], bool]) -> Generator[Report]:
     """Runs the workers once. Raises WorkerLost if starting them again could help."""
     running = launcher.launch.remote(job, launcher)
-    answer: Any = None
+    pending: Any = None  # The ObjectRef of a call to `receive` that has not returned yet.
     stop_by = heard_at = None
     try:
         while stop_by is None or time.monotonic() < stop_by:
@@ -119,9 +119,11 @@ def _attempt(job: Job, launcher: Any, should_stop: Callable[[], bool]) -> Genera
             if should_stop() and stop_by is None:
                 # Workers that have not begun have nothing to save.
                 stop_by = time.monotonic() + (STOP_SECONDS if heard_at else 0)
-            answer, message = answer or launcher.receive.remote(stop_by is not None), None
-            if ray.wait([answer], timeout=2)[0]:  # The launcher may have no node, or be frozen.
-                answer, message = None, ray.get(answer)
+            pending = pending or launcher.receive.remote(stop_by is not None)
+            message = None
+            if ray.wait([pending], timeout=2)[0]:  # The launcher may have no node, or be frozen.
+                message = ray.get(pending)
+                pending = None
             if isinstance(message, Exception):
                 if job.lease:  # A worker may have noticed first that the lease is lost.
                     job.lease.check()

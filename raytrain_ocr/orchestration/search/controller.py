@@ -17,7 +17,7 @@ from raytrain_ocr.orchestration.lease import lease_on
 from raytrain_ocr.orchestration.search.space import Space
 from raytrain_ocr.orchestration.search.trials import Trial
 from raytrain_ocr.orchestration.tracking.recording import Recording
-from raytrain_ocr.orchestration.tracking.results import Outcome, Status
+from raytrain_ocr.orchestration.tracking.results import Outcome, RunStatus
 from raytrain_ocr.timing import CommandClock
 from raytrain_ocr.training.report import Report
 
@@ -28,7 +28,7 @@ _DATA_KEYS = (
     *("data.", "model.name", "model.tokenizer"),
     *("model.direction", "model.bidi", "model.normalize_labels"),
 )
-_SHARE_NOT_PRUNED = 0.5  # About this much of a search's steps is run, with the default rungs.
+_SHARE_NOT_PRUNED = 0.5  # With the default rungs, a trial runs half of its steps on average.
 
 
 class Search:
@@ -49,13 +49,13 @@ class Search:
         self.folder, self.journal = parent.run, parent.journal
         self.lease = lease_on(self.folder)
         self._reopen_winners_without_weights()
-        self._unsettled = [trial for trial in trials if not trial.settled]
+        self._unfinished = [trial for trial in trials if not trial.has_ended]
         self.running: dict[int, Trial] = {}
         self._packs: dict[int, PackedData] = {}
 
     @property
     def remaining(self) -> int:
-        return len(self._unsettled) + self.space.trials - len(self.trials)
+        return len(self._unfinished) + self.space.trials - len(self.trials)
 
     def ranked(self) -> list[Trial]:
         """Returns the trials, best first."""
@@ -64,7 +64,7 @@ class Search:
     def begin_next(self, allocation: Allocation) -> tuple[int, Job] | None:
         """Returns the number and the job of the next trial, or None if none is left."""
         while self.remaining:
-            trial = self._unsettled.pop(0) if self._unsettled else self._new_trial()
+            trial = self._unfinished.pop(0) if self._unfinished else self._new_trial()
             if from_scratch := not saved_steps(self.folder / trial.name):
                 trial.outcome, trial.curve = Outcome(), []
             trial.outcome.status, trial.outcome.reason = "running", None
@@ -102,24 +102,24 @@ class Search:
         if report.saved and report.saved.best_step and "val/samples" in report.metrics:
             trial.curve.append((100 * report.step / report.steps, trial.error(self.metric)))
             trial.store(self.folder)
-        if trial.settled:
+        if trial.has_ended:
             self.end(number, trial.outcome.status, trial.outcome.reason)
 
-    def end(self, number: int, status: Status, reason: str | None = None) -> None:
+    def end(self, number: int, status: RunStatus, reason: str | None = None) -> None:
         """Records how a trial ended. Later calls for the same trial do nothing."""
         if not (trial := self.running.pop(number, None)):
             return
         outcome, recording = trial.outcome, self.recording(trial)
         outcome.status, outcome.reason = status, reason
         trial.store(self.folder)
-        if trial.settled:
+        if trial.has_ended:
             keep_only(recording.run, {outcome.saved.step, outcome.saved.best_step})
         recording.end(outcome)
         if packs := self._packs.pop(number, None):
             recording.show_samples(outcome, packs)
         because = f": {reason}" if reason else ""
         log.info(f"{trial.name} {status} at step {outcome.step:,}{because}".rstrip(".") + ".")
-        if self.watch:
+        if self.watch:  # However it has ended, the display must learn that it no longer runs.
             self.watch(trial.name, Report(outcome.step, outcome.step, status="stopped"))
 
     def recording(self, trial: Trial) -> Recording:

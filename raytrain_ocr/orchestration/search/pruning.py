@@ -2,6 +2,14 @@
 
 A trial reports `percent`, the share of its steps that is done, and `error`, its best validation
 error so far. At each rung, ASHA stops it unless it is among the best trials that reached that rung.
+
+The path from a score to a pruned trial:
+
+1. `Validator.validate` updates the best score, and `Saver` yields the report with its checkpoint.
+2. `score_of` turns that report into a score, and `trial_function._run` reports it to Tune.
+3. The scheduler from `make_pruner` stops the trial.
+4. `TrialListener.on_trial_complete` calls `Search.end`, in `controller.py`. That records the status
+   `pruned` in `trial.json` and in the journal. MLflow shows the run as KILLED.
 """
 
 from collections.abc import Iterable
@@ -15,7 +23,8 @@ from raytrain_ocr.metrics import error_of
 from raytrain_ocr.orchestration.search.trials import Trial
 from raytrain_ocr.training.report import Report
 
-# The error is finite, because ASHA never stops a NaN, and an inf can disable a rung.
+# A trial reports this until its first full validation. The error is finite, because ASHA never
+# stops a NaN, and an inf can disable a rung.
 NO_SCORE = {"percent": 0.0, "error": 1e9}
 
 
@@ -29,7 +38,7 @@ def score_of(report: Report, metric: str) -> dict[str, float] | None:
 
 
 def make_pruner(tune: TuneConfig, earlier: Iterable[Trial]) -> ASHAScheduler:
-    """Returns a scheduler that knows the scores of `earlier`, so a resumed search prunes alike."""
+    """Returns a scheduler that also knows the scores of `earlier`, for a search that resumes."""
     pruner = ASHAScheduler(
         time_attr="percent",
         metric="error",
@@ -40,7 +49,7 @@ def make_pruner(tune: TuneConfig, earlier: Iterable[Trial]) -> ASHAScheduler:
         stop_last_trials=False,
     )
     for trial in earlier:
-        if trial.settled:
+        if trial.has_ended:
             stand_in: Any = SimpleNamespace(trial_id=trial.name)
             pruner.on_trial_add(stand_in, stand_in)
             for percent, error in trial.curve:

@@ -22,7 +22,7 @@ class Trial:
     number: int
     params: Params
     outcome: Outcome = field(default_factory=Outcome)
-    # For each full validation: the percentage of the steps done, and the lowest error so far.
+    # From the first full validation on: the percentage of steps done, and the lowest error so far.
     curve: list[tuple[float, float]] = field(default_factory=list)
 
     @property
@@ -40,8 +40,8 @@ class Trial:
         return f"{self.number:03d} {' '.join(values)}"[:200]
 
     @property
-    def settled(self) -> bool:
-        """Whether it has ended for good. A failed trial is retried by the next command."""
+    def has_ended(self) -> bool:
+        """A failed trial has not ended, because the next command tries it again."""
         return self.outcome.status in ("finished", "pruned", "diverged")
 
     @property

@@ -11,13 +11,13 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.identity import OPERATIONAL, under
 from raytrain_ocr.orchestration.tracking.events import PATH_TAGS, MlflowStatus
 from raytrain_ocr.orchestration.tracking.journal import Journal
-from raytrain_ocr.orchestration.tracking.results import Outcome, Status
+from raytrain_ocr.orchestration.tracking.results import Outcome, RunStatus
 from raytrain_ocr.orchestration.version import code_version, git_commit
 from raytrain_ocr.run_ids import ATTEMPT
 from raytrain_ocr.training.report import Report
 from raytrain_ocr.uris import redact
 
-_MLFLOW_STATUS: dict[Status, MlflowStatus] = {
+_MLFLOW_STATUS: dict[RunStatus, MlflowStatus] = {
     "finished": "FINISHED",
     "pruned": "KILLED",
     "interrupted": "KILLED",

@@ -7,7 +7,7 @@ from raytrain_ocr.checkpoint import Progress, step_folder
 from raytrain_ocr.location import Location
 from raytrain_ocr.training.report import Report
 
-Status = Literal["running", "finished", "pruned", "diverged", "failed", "interrupted"]
+RunStatus = Literal["running", "finished", "pruned", "diverged", "failed", "interrupted"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class RunResult:
             the search has the time.
     """
 
-    status: Status
+    status: RunStatus
     step: int
     best_checkpoint: str | None
     last_checkpoint: str | None
@@ -46,7 +46,7 @@ class RunResult:
 class Outcome:
     """The state of a run so far. It holds no path, so that the run's folder can be moved."""
 
-    status: Status = "running"
+    status: RunStatus = "running"
     reason: str | None = None
     step: int = 0
     saved: Progress = field(default_factory=Progress)

@@ -27,17 +27,17 @@ class AcceleratedStep:
         use_graphs: bool,
         compile_checks: set[Hashable],
         notes: list[str],
-        watch: Stopwatch,
+        stopwatch: Stopwatch,
     ) -> None:
         """
         Args:
             compile: The value of `train.compile`.
             compile_checks: See `compiling.compile_blocks`.
             notes: Receives a message for the user whenever a fast path fails.
-            watch: Receives the time of each call, as `steps` or as `compiling`.
+            stopwatch: Receives the time of each call, as `steps` or as `compiling`.
         """
         self._step, self._model, self._dist = step, step.model, step.dist
-        self._notes, self._watch, self._compile_checks = notes, watch, compile_checks
+        self._notes, self._stopwatch, self._compile_checks = notes, stopwatch, compile_checks
         self._started = False
 
         self._always_compile = compile is True
@@ -62,7 +62,7 @@ class AcceleratedStep:
         return len(self._graph_step.graphs) if self._graph_step else 0
 
     def __call__(self, batch: Batch, number: int, lr: float) -> StepResult:
-        self._watch.lap("steps")
+        self._stopwatch.lap("steps")
         # This depends on the step's number, so that a resumed run computes the same as any other.
         if number and not self._started:
             self.start(batch)
@@ -71,11 +71,11 @@ class AcceleratedStep:
         graphs_before = self._graph_count
         result = (self._graph_step or self._step)(batch, number, lr)
         # The first step of a shape compiles blocks and kernels, and lets cuDNN tune its own.
-        warmed_up = (self._dist.on_gpu or self._compiled) and batch.shapes not in self._shapes
-        warmed_up |= self._graph_count != graphs_before
+        is_warm_up_step = (self._dist.on_gpu or self._compiled) and batch.shapes not in self._shapes
+        is_warm_up_step |= self._graph_count != graphs_before
         self._shapes.add(batch.shapes)
-        self._steady &= not warmed_up
-        self._watch.lap("compiling" if warmed_up else "steps")
+        self._steady &= not is_warm_up_step
+        self._stopwatch.lap("compiling" if is_warm_up_step else "steps")
         return result
 
     def start(self, batch: Batch) -> None:
@@ -120,4 +120,4 @@ class AcceleratedStep:
         if self._graphs_allowed:
             self._graph_step = CudaGraphStep(self._step, CudaRecorder(), self._notes)
         self._shapes.clear()
-        self._watch.lap("compiling")
+        self._stopwatch.lap("compiling")

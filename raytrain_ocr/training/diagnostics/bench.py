@@ -95,20 +95,20 @@ class PhasedStep:
         plan = make_plan(config, packs, cache=cache)
         # It has no DDP, which would overlap the all-reduce with the backward pass.
         alone = Trainer(plan, DistributedContext(dist.device), None, cache.compile_checks)
-        self._step, self._accelerated = alone.step, alone.update
+        self._step, self._accelerated = alone.plain_step, alone.fast_step
         self._loader = plan.loader(alone.loader.micro_batch_size, dist)
         self._gradients = torch.nn.utils.parameters_to_vector(
             parameter.detach().contiguous() * 0 for parameter in plan.model.parameters()
         )
 
     def run(self, number: int) -> dict[str, float]:
-        watch = Stopwatch(torch.get_device_module(self._dist.device).synchronize)
-        self._step.lap = watch.lap
+        stopwatch = Stopwatch(torch.get_device_module(self._dist.device).synchronize)
+        self._step.lap = stopwatch.lap
         self._step(self._loader.batch(number), number, self._lr)
         if self._dist.world_size > 1:
             self._dist.all_reduce(self._gradients)
-            watch.lap("communication")
-        return watch.seconds
+            stopwatch.lap("communication")
+        return stopwatch.seconds
 
     def measure(self, seconds: float) -> dict[str, float]:
         """Returns the mean seconds of each phase, over steps whose shapes have run once before."""
