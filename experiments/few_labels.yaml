@@ -1,5 +1,5 @@
 # Trains on a few hundred labelled lines, plus synthetic lines that imitate their text.
-# It takes less than twenty minutes on two CPU cores.
+# It takes 7 to 15 minutes on two CPU cores.
 #   raytrain-ocr train experiments/few_labels.yaml data.train=... data.val=...
 name: few-labels
 model:

@@ -1,4 +1,4 @@
-# Trains a small formula-to-LaTeX model in about twenty minutes on two CPU cores.
+# Trains a small formula-to-LaTeX model in 8 to 20 minutes on two CPU cores.
 #   raytrain-ocr train experiments/formulas_cpu.yaml data.train=... data.val=...
 name: formulas-cpu
 model:
