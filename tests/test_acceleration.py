@@ -8,6 +8,7 @@ from support import fitting, packed, set_up_here, small_config
 
 from raytrain_ocr import timing
 from raytrain_ocr.config import with_values
+from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.training import prepared_data, saver, step, trainer, validation
 from raytrain_ocr.training.acceleration import compiling
 from raytrain_ocr.training.plan import WorkerCache, make_plan
@@ -115,3 +116,12 @@ def test_ranks_on_mixed_gpus_agree_on_a_precision(tmp_path, lines):
     config = small_config(tmp_path, lines, optim__name="sgd")
     packed(config)
     torch.multiprocessing.spawn(one_of_two_unlike_ranks, (config, tmp_path / "store"), nprocs=2)
+
+
+def test_a_plan_opens_the_data_once(tmp_path, lines, monkeypatch):
+    config = small_config(tmp_path, lines)
+    packs, calls, plain = packed(config), [], PackedData.open
+    monkeypatch.setattr(PackedData, "open", lambda self: calls.append(1) or plain(self))
+    plan = make_plan(config, packs)
+    assert len(calls) == 1
+    assert pickle.loads(pickle.dumps(plan.data)).opened is None

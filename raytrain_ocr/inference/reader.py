@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from raytrain_ocr.checkpoint import LANGUAGE, WEIGHTS, Checkpoint
+from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
 from raytrain_ocr.config import Config, SvtrConfig, flatten, with_overrides, with_values
 from raytrain_ocr.data.images import Pixels, UnreadableImage
 from raytrain_ocr.data.loading.batch import stack
@@ -97,8 +97,7 @@ class Reader:
             saved = Checkpoint.find(checkpoint)
             self.checkpoint = str(saved.folder)
             self.config, self.model = _load_checkpoint(saved, overrides)
-            tensors = saved.tensors(LANGUAGE) if LANGUAGE in saved.checksums else {}
-            stored = LanguageModel.stored(tensors, saved.vocab)
+            stored = LanguageModel.from_checkpoint(saved)
         texts, words = read_corpus(self.config.data), read_lexicon(self.config.data)
         self.language = stored.fit(self.config.model, texts, words, self.model.vocab)
         if isinstance(self.model, Exported):

@@ -38,6 +38,7 @@ class PreparedData:
     notes: list[str]
     real_samples: int  # The training samples that are not synthetic.
     real_usable: int
+    opened: tuple[Split, Split] | None  # The splits, if this process has opened them for the audit.
 
     @cached_property
     def train_images(self) -> ImageStore:
@@ -57,11 +58,11 @@ class PreparedData:
 
     @cached_property
     def _splits(self) -> tuple[Split, Split]:
-        return self.packs.open()
+        return self.opened or self.packs.open()
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the opened images, which must not be sent to another process."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {"opened": None}
 
 
 def prepare_data(
@@ -104,7 +105,7 @@ def prepare_data(
     language = LanguageModel().fit(config, texts, packs.lexicon, packs.vocab)
     cache_bytes = cache_gib * 2**30
     return PreparedData(
-        key, packs, model.image, cache_bytes, found, language, notes, samples, usable
+        key, packs, model.image, cache_bytes, found, language, notes, samples, usable, (train, val)
     )
 
 

@@ -51,7 +51,8 @@ class Saver:
             self._pending.result()
         saved = Checkpoint.open(checkpoint.step_folder(self._run, step))
         serialized = safetensors.torch.save
-        if serialized(stored_language(saved).tensors()) == serialized(language.tensors()):
+        stored = LanguageModel.from_checkpoint(saved)
+        if serialized(stored.tensors()) == serialized(language.tensors()):
             return
         tensors = {name: saved.tensors(name) for name in saved.checksums if name != LANGUAGE}
         tensors |= _language_file(language)
@@ -81,11 +82,6 @@ class Saver:
             checkpoint.keep_only(self._run, {n for p in kept for n in (p.step, p.best_step)})
         self._newest = progress
         return replace(report, saved=progress)
-
-
-def stored_language(saved: Checkpoint) -> LanguageModel:
-    tensors = saved.tensors(LANGUAGE) if LANGUAGE in saved.checksums else {}
-    return LanguageModel.stored(tensors, saved.vocab)
 
 
 def _language_file(language: LanguageModel) -> dict[str, dict[str, Tensor]]:

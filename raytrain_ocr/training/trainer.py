@@ -19,6 +19,7 @@ from raytrain_ocr.checkpoint import (
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.location import Location
+from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.timing import Stopwatch
 from raytrain_ocr.training.acceleration.accelerated_step import AcceleratedStep
 from raytrain_ocr.training.acceleration.memory import largest_micro_batch
@@ -33,7 +34,7 @@ from raytrain_ocr.training.health import Health
 from raytrain_ocr.training.optim import learning_rate
 from raytrain_ocr.training.plan import Plan, WorkerCache, make_plan
 from raytrain_ocr.training.report import LoopStatus, Report
-from raytrain_ocr.training.saver import Saver, stored_language
+from raytrain_ocr.training.saver import Saver
 from raytrain_ocr.training.step import Step
 from raytrain_ocr.training.validation import Validator, are_finite
 from raytrain_ocr.training.window import Window
@@ -99,7 +100,7 @@ class Trainer:
 
         self.model = plan.model
         self.progress = resumed.progress if resumed else Progress()
-        self._resumed_with_ngrams = bool(resumed and stored_language(resumed).ngrams)
+        self._resumed_with_ngrams = bool(resumed and LanguageModel.from_checkpoint(resumed).ngrams)
         if resumed:
             self.model.load_state_dict(resumed.tensors(WEIGHTS))
             self.notes.append(f"Resuming from step {self.progress.step:,}.")

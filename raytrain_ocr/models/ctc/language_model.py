@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from raytrain_ocr.checkpoint import LANGUAGE, Checkpoint
 from raytrain_ocr.config import ModelConfig, SvtrConfig
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.models.ctc.redaction import HIDDEN, Redactor
@@ -177,6 +178,13 @@ class LanguageModel:
         if grams is not None and shares is not None:
             ngrams = Ngrams(grams, shares, vocab.classes, symbols)
         return cls(ngrams, None if words is None else Lexicon(words, vocab.ids.get(" ")))
+
+    @classmethod
+    def from_checkpoint(cls, saved: Checkpoint) -> "LanguageModel":
+        """Returns the checkpoint's language model, which is empty if it stores none."""
+        return cls.stored(
+            saved.tensors(LANGUAGE) if LANGUAGE in saved.checksums else {}, saved.vocab
+        )
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns the tensors that a checkpoint or an ONNX file stores."""

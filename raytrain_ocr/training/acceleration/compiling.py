@@ -28,7 +28,7 @@ SECONDS_PER_GRAPH = 10.0  # For the forward and backward code of one block at on
 
 
 def can_gain(model: Recognizer) -> bool:
-    return GAINS[model.device.type] > 0
+    return in_a_long_run("auto", model.device)
 
 
 def in_a_long_run(setting: bool | Literal["auto"], device: torch.device) -> bool:
