@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 ROOT = Path(__file__).resolve().parent.parent
 # A fresh process is forked from one that has imported these, and has not touched the GPU.
-multiprocessing.set_forkserver_preload(["torch._dynamo", "raytrain_ocr.training.loop"])
+multiprocessing.set_forkserver_preload(["torch._dynamo", "raytrain_ocr.training.trainer"])
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import zlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import safetensors.torch
 from torch import Tensor
@@ -44,6 +44,8 @@ class Progress:
     micro_batch_size: int | None = None
     best_step: int | None = None
     best_metrics: dict[str, float] = field(default_factory=dict)
+    # The scores of `train.init_from`, which is saved as the checkpoint of step 0.
+    base_metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,23 @@ class Checkpoint:
     vocab: Vocabulary
     progress: Progress
     checksums: dict[str, int]  # The CRC-32 of each tensor file, by name.
-    # Files that `latest_valid_checkpoint` has verified, kept so that resuming reads them only once.
+    # Files that are in memory: those that `latest_valid_checkpoint` has verified, so that resuming
+    # reads them only once, or those of a checkpoint that has not been written.
     contents: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)
+
+    @classmethod
+    def in_memory(
+        cls,
+        folder: Location,
+        config: Config,
+        vocab: Vocabulary,
+        progress: Progress,
+        tensors: dict[str, dict[str, Tensor]],
+    ) -> "Checkpoint":
+        """`tensors` maps a file name, such as WEIGHTS, to a state dict. Nothing is written."""
+        files = {name: safetensors.torch.save(content) for name, content in tensors.items()}
+        checksums = {name: zlib.crc32(data) for name, data in files.items()}
+        return cls(folder, config, vocab, progress, checksums, files)
 
     @classmethod
     def open(cls, folder: Location) -> "Checkpoint":
@@ -100,7 +117,8 @@ class Checkpoint:
             except DamagedCheckpoint as error:
                 log.warning(f"{error} Trying the previous checkpoint.")
                 continue
-            return cls.open(step_folder(folder, newest.progress.best_step or step))
+            best = newest.progress.best_step
+            return cls.open(step_folder(folder, step if best is None else best))
         raise InputError(
             f"There is no checkpoint at {folder}. Give a folder that holds {MANIFEST}, "
             "or the folder or MLflow run id of a run, a trial or a finished search."
@@ -120,6 +138,21 @@ class Checkpoint:
             raise DamagedCheckpoint(f"{file} is missing, cut short or altered.")
         return data
 
+    def write(self, folder: Location, progress: Progress) -> None:
+        """Writes a copy without the optimizer's state, which is enough to predict or start from."""
+        files = {name: self.read(name) for name in self.checksums if name != OPTIMIZER}
+        replace(self, folder=folder, progress=progress)._write(files)
+
+    def _write(self, files: dict[str, bytes]) -> None:
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "progress": asdict(self.progress),
+            "checksums": {name: self.checksums[name] for name in files},
+            "config": self.config.public(with_definition=True),
+            "tokens": self.vocab.tokens,
+        }
+        self.folder.write_folder(files | {MANIFEST: json.dumps(manifest, indent=1).encode()})
+
 
 def save(
     folder: Location,
@@ -129,15 +162,8 @@ def save(
     tensors: dict[str, dict[str, Tensor]],
 ) -> None:
     """Writes a checkpoint. `tensors` maps a file name, such as WEIGHTS, to a state dict."""
-    files = {name: safetensors.torch.save(content) for name, content in tensors.items()}
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "progress": asdict(progress),
-        "checksums": {name: zlib.crc32(data) for name, data in files.items()},
-        "config": config.public(),
-        "tokens": vocab.tokens,
-    }
-    folder.write_folder(files | {MANIFEST: json.dumps(manifest, indent=1).encode()})
+    made = Checkpoint.in_memory(folder, config, vocab, progress, tensors)
+    made._write(made.contents)
 
 
 def step_folder(run: Location, step: int) -> Location:
@@ -166,7 +192,8 @@ def latest_valid_checkpoint(
         InputError: If the run has checkpoints and all of them are damaged.
     """
     errors: list[str] = []
-    for step in reversed(saved_steps(run)):
+    # Step 0 is a copy of `train.init_from`. A run that has nothing else starts from the beginning.
+    for step in filter(None, reversed(saved_steps(run))):
         folder = step_folder(run, step)
         if folder.remote and not (folder / MANIFEST).exists():
             continue  # Its upload was interrupted.

@@ -20,6 +20,9 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.models import build_model
 from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.outputs import check_file
+from raytrain_ocr.pretrained import open_model
+from raytrain_ocr.training.base import inherit_model
+from raytrain_ocr.vocab import Vocabulary
 
 CASES_PRINTED = 20
 
@@ -31,8 +34,9 @@ class CheckReport(NamedTuple):
 
 def check_data(path: str, config: Config) -> CheckReport:
     """Finds the samples at `path` that the model cannot use, or that are also in `data.val`."""
+    config, base = _with_base(config)
     with open_dataset(path, config, keep_images=False) as dataset:
-        model, found = _build_model_and_audit(dataset, config)
+        model, found = _build_model_and_audit(dataset, config, base)
         alphabet = model.vocab.tokens_in(dataset.labels())
         usable = f"{len(found.usable):,} are usable with model.name={config.model.name}"
         lines = [f"{found.samples:,} samples; {usable}."]
@@ -73,8 +77,9 @@ def preview_data(path: str, config: Config, count: int, out: Location) -> None:
 
     check_file(out, SHEET)
     rng, tiles = np.random.default_rng(config.seed), []
+    config, base = _with_base(config)
     with open_dataset(path, config) as dataset:
-        model, found = _build_model_and_audit(dataset, config)
+        model, found = _build_model_and_audit(dataset, config, base)
         if not len(found.usable):
             raise InputError(f"No sample is usable.\n{found.describe(found.problems)}")
         store = ImageStore(dataset, model.image)
@@ -88,7 +93,17 @@ def preview_data(path: str, config: Config, count: int, out: Location) -> None:
     out.write(file.getvalue())
 
 
-def _build_model_and_audit(dataset: Dataset, config: Config) -> tuple[Recognizer, Audit]:
+def _with_base(config: Config) -> tuple[Config, Vocabulary | None]:
+    """Returns the config with the network of `train.init_from`, and that model's vocabulary."""
+    if not config.train.init_from:
+        return config, None
+    base = open_model(config.train.init_from)
+    return inherit_model(config, base.config.model.model_dump()), base.vocab
+
+
+def _build_model_and_audit(
+    dataset: Dataset, config: Config, base: Vocabulary | None
+) -> tuple[Recognizer, Audit]:
     config = with_layout(config, find_layout(dataset, [], config.model.tokenizer))
-    model = build_model(config.model, build_vocabulary(dataset, config))
+    model = build_model(config.model, build_vocabulary(dataset, config, base))
     return model, audit(dataset.whole(), model.vocab, model.image, model.too_long, name_all=True)

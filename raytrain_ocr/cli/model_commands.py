@@ -16,7 +16,8 @@ app = typer.Typer()
 Model = Annotated[
     str,
     typer.Argument(
-        help="A checkpoint, the folder of a run or search, an MLflow run id, or an ONNX file."
+        help="A checkpoint, the folder of a run or search, an MLflow run id, an ONNX file, or a "
+        "pretrained model such as ppocrv6-small or hf://ORG/NAME."
     ),
 ]
 
@@ -56,7 +57,7 @@ def predict(
     images: Annotated[list[str], typer.Argument(help="Images, folders of them, or .npy arrays.")],
     beam: Annotated[int | None, typer.Option(help="Beam width; 1 is the fastest.")] = None,
     lexicon: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Predict only these words (SVTR only).")
+        str | None, typer.Option(metavar="FILE", help="Predict only these words (CTC only).")
     ] = None,
     as_csv: Annotated[
         bool, typer.Option("--csv", help="Print CSV that is safe to open in a spreadsheet.")

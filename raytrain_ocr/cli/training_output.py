@@ -70,7 +70,8 @@ def _progress_line(report: Report, config: Config) -> str:
 
 def _score_formats(config: Config) -> dict[str, str]:
     formats = {"accuracy": "exact {:.1%}", "cer": "CER {:.1%}"}
-    return formats if config.model.tokenizer == "characters" else formats | {"bleu": "BLEU {:.3f}"}
+    is_text = config.model.tokenizer == "characters" and config.train.metric != "bleu"
+    return formats if is_text else formats | {"bleu": "BLEU {:.3f}"}
 
 
 def describe_run(result: RunResult, config: Config) -> list[str]:
@@ -106,9 +107,17 @@ def describe_starter(written: dict[Path, bool], folder: Path) -> list[str]:
 def _describe_best(result: RunResult, config: Config) -> list[str]:
     if not (best := result.best_checkpoint):
         return []
-    scores = (form.format(result.metrics[k]) for k, form in _score_formats(config).items())
+
+    def scores(metrics: dict[str, float]) -> str:
+        return ", ".join(form.format(metrics[k]) for k, form in _score_formats(config).items())
+
+    lines = [f"Best on the validation data: {scores(result.metrics)}."]
+    if result.base_metrics == result.metrics:
+        lines.append("That is the base, unchanged: no checkpoint of this run has beaten it.")
+    elif result.base_metrics:
+        lines.append(f"The base, before training:   {scores(result.base_metrics)}.")
     return [
-        f"Best on the validation data: {', '.join(scores)}.",
+        *lines,
         f"Predict with:  {_program()} predict {shlex.quote(_relative_to_cwd(best))} IMAGES",
     ]
 

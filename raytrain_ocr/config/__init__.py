@@ -10,17 +10,32 @@ from raytrain_ocr.config.loading import (
     with_overrides,
     with_values,
 )
-from raytrain_ocr.config.models import ImageConfig, ModelConfig, SvtrConfig, VitConfig
+from raytrain_ocr.config.models import (
+    CtcConfig,
+    ImageConfig,
+    InheritedConfig,
+    ModelConfig,
+    PpocrConfig,
+    PretrainedConfig,
+    SvtrConfig,
+    TrocrConfig,
+    VitConfig,
+)
 from raytrain_ocr.config.schema import Config, DataConfig, Dimension, OptimConfig
 
 __all__ = [
     "Config",
+    "CtcConfig",
     "DataConfig",
     "Dimension",
     "ImageConfig",
+    "InheritedConfig",
     "ModelConfig",
     "OptimConfig",
+    "PpocrConfig",
+    "PretrainedConfig",
     "SvtrConfig",
+    "TrocrConfig",
     "VitConfig",
     "build_config",
     "flatten",

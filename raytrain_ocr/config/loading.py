@@ -98,9 +98,10 @@ def with_values(config: Config, changes: Mapping[str, Any]) -> Config:
 
 def changes_from_preset(model: ModelConfig) -> dict[str, Any]:
     """Returns the shortest form of the `model` section: its name and the keys that were changed."""
-    preset, section = flatten(PRESETS[model.name].model_dump(mode="json")), dict[str, Any]()
+    preset = flatten(PRESETS[model.name].model_dump(mode="json")) if model.name in PRESETS else {}
+    section: dict[str, Any] = {}
     for key, value in flatten(model.model_dump(mode="json")).items():
-        if key not in preset or value != preset[key]:
+        if key != "definition" and (key not in preset or value != preset[key]):
             _assign(section, key, value)
     return section
 
@@ -136,7 +137,9 @@ def _switch_model(section: Any, name: Any, origins: dict[str, str]) -> Any:
     The task's keys are kept. The sizes that were set for the previous network are dropped.
     """
     previous = section.get("name", DEFAULT_MODEL) if isinstance(section, dict) else name
-    if previous == name or str(name) not in PRESETS:
+    if name == "auto" and previous != name:
+        return {}
+    if previous == name or not {str(previous), str(name)} <= PRESETS.keys():
         return section
     if "name" not in section and section.keys() - type(PRESETS[previous]).model_fields.keys():
         return section  # The section was written for the family that the override names.
@@ -235,8 +238,10 @@ def _suggest(key: str, values: dict[str, Any]) -> str:
     """Returns a hint for an unknown key, usually the most similar known key."""
     if key.startswith(f"{SPACE}."):
         return "A searched key is written like `optim.lr: {loguniform: [1e-4, 1e-2]}`."
-    model = values.get("model") if isinstance(values.get("model"), dict) else {}
-    name = {"name": model["name"]} if model and str(model.get("name")) in PRESETS else {}
+    model = values["model"] if isinstance(values.get("model"), dict) else {}
+    name = {"name": model["name"]} if str(model.get("name")) in PRESETS else {}
+    if "definition" in model:
+        name = {key: model[key] for key in ("name", "definition")} | {"image": {"sizes": [(8, 8)]}}
     known = [*flatten(Config.model_validate({"model": name}).model_dump()), *Config.model_fields]
     last = key.replace("learning_rate", "lr").split(".")[-1]
     same_ending = [other for other in known if other.split(".")[-1] == last]

@@ -4,10 +4,19 @@ docs/config.md and docs/models.md describe the keys.
 """
 
 from collections.abc import Iterable
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_serializer,
+    model_validator,
+)
 
+from raytrain_ocr.subwords import SubwordVocabulary
 from raytrain_ocr.unicode_text import Direction
 from raytrain_ocr.vocab import Tokenizer, Vocabulary
 
@@ -31,7 +40,7 @@ class ImageConfig(Section):
 
     sizes: list[tuple[Side, Side]] = Field(min_length=1)
     fit: Literal["stretch", "round", "pad", "keep"] = "stretch"
-    resample: Literal["auto", "linear", "bicubic"] = "auto"
+    resample: Literal["auto", "linear", "bilinear", "bicubic"] = "auto"
     rotate_tall: Annotated[float, Field(ge=1)] | Literal["auto"] | None = "auto"
     scale: Positive = 1.0
     widen: Positive = 1.0
@@ -56,6 +65,9 @@ class ImageConfig(Section):
 class RecognizerConfig(Section):
     """The keys that all model families share."""
 
+    # What `auto` stands for in the `optim` section.
+    OPTIM: ClassVar[dict[str, Any]] = {"name": "muon", "lr": 1e-3}
+
     name: str
     image: ImageConfig
     tokenizer: Tokenizer = "characters"
@@ -70,6 +82,27 @@ class RecognizerConfig(Section):
         return Vocabulary(tuple(tokens), self.tokenizer, direction, bidi, self.normalize_labels)
 
 
+class InheritedConfig(RecognizerConfig):
+    """A `model` section whose network comes from `train.init_from`, until that has been opened."""
+
+    OPTIM: ClassVar[dict[str, Any]] = {}
+
+    image: ImageConfig = ImageConfig(sizes=[(32, 32)])
+    changes: dict[str, Any]  # The keys that the section sets. They apply to the source's model.
+
+    @model_serializer
+    def _serialize_as_given(self) -> dict[str, Any]:
+        return {"name": self.name} | self.changes
+
+
+class CtcConfig(RecognizerConfig):
+    """The keys of decoding, for the families that are trained with CTC."""
+
+    beam: Beam | Literal["auto"] = "auto"
+    ngram: Annotated[int, Field(ge=0, le=10)] = 6
+    ngram_weight: Annotated[float, Field(ge=0, le=10)] = 0.35
+
+
 class RectifierConfig(Section):
     """`model.rectifier`: a thin-plate spline that straightens the text before the encoder.
 
@@ -82,7 +115,7 @@ class RectifierConfig(Section):
     align_corners: bool = True
 
 
-class SvtrConfig(RecognizerConfig):
+class SvtrConfig(CtcConfig):
     """An SVTR or SVTRv2 encoder with a CTC head.
 
     See https://arxiv.org/abs/2205.00159 and https://arxiv.org/abs/2411.15858
@@ -106,9 +139,6 @@ class SvtrConfig(RecognizerConfig):
     drop_path: Share = 0.1
     dropout: Share = 0.1
     guidance: Annotated[float, Field(ge=0)] = 0.0
-    beam: Beam | Literal["auto"] = "auto"
-    ngram: Annotated[int, Field(ge=0, le=10)] = 6
-    ngram_weight: Annotated[float, Field(ge=0, le=10)] = 0.35
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
@@ -166,4 +196,43 @@ class VitConfig(RecognizerConfig):
         return self
 
 
-ModelConfig = SvtrConfig | VitConfig
+class PretrainedConfig(RecognizerConfig):
+    """The keys of the families whose network was converted from a pretrained model."""
+
+    tokenizer: Literal["characters"] = "characters"
+    # JSON that describes the network. It is long, so only checkpoints and exports store it.
+    definition: str = Field(repr=False)
+    # The share of the encoder's weights, from the input on, that is not trained.
+    freeze_encoder: Annotated[float, Field(ge=0, le=1)] | bool = 0.0
+
+    @model_validator(mode="after")
+    def _check_image(self) -> Self:
+        if self.image.channels != 3 or self.image.normalize != "symmetric":
+            raise ValueError("a pretrained model needs image.channels=3 and normalize=symmetric")
+        return self
+
+
+class PpocrConfig(PretrainedConfig, CtcConfig):
+    """A text recogniser of PaddleOCR, from PP-OCRv3 (https://arxiv.org/abs/2206.03001) on."""
+
+    # Weight decay pulls weights towards 0, which is away from what they have learned.
+    OPTIM: ClassVar[dict[str, Any]] = {"name": "muon", "lr": 2e-3, "weight_decay": 0.0}
+
+    freeze_encoder: Annotated[float, Field(ge=0, le=1)] | bool = 0.23
+    rehearsal: Annotated[float, Field(ge=0)] = 1.0
+
+
+class TrocrConfig(PretrainedConfig):
+    """TrOCR: a ViT encoder and a decoder of subwords (https://arxiv.org/abs/2109.10282)."""
+
+    OPTIM: ClassVar[dict[str, Any]] = {"name": "adamw", "lr": 2e-5, "weight_decay": 0.0}
+
+    max_tokens: Annotated[int, Field(ge=2, le=510)] = 128
+    beam: Beam = 1
+
+    def vocabulary(self, tokens: Iterable[str] = ()) -> Vocabulary:
+        """Returns the pretrained tokenizer. It can spell any text, so it takes no `tokens`."""
+        return SubwordVocabulary((), normalize=self.normalize_labels, definition=self.definition)
+
+
+ModelConfig = SvtrConfig | VitConfig | PpocrConfig | TrocrConfig | InheritedConfig

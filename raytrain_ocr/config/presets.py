@@ -3,7 +3,7 @@
 from itertools import product
 from typing import Any
 
-from raytrain_ocr.config.models import ModelConfig, SvtrConfig, VitConfig
+from raytrain_ocr.config.models import ModelConfig, PpocrConfig, SvtrConfig, TrocrConfig, VitConfig
 
 
 def _svtr(
@@ -62,4 +62,10 @@ PRESETS: dict[str, ModelConfig] = {
     "svtrv2-base": _svtrv2([128, 256, 384], [6, 6, 6], convolutions=8),
     "vit": _vit(stem=[], backbone=[]),
     "vit-hybrid": _vit(stem=[32, 64], backbone=[2, 3, 7]),
+}
+
+# These have no preset. Their network is that of `train.init_from`.
+PRETRAINED: dict[str, type[PpocrConfig | TrocrConfig]] = {
+    "ppocr": PpocrConfig,
+    "trocr": TrocrConfig,
 }

@@ -12,13 +12,22 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_serializer,
     model_validator,
 )
 
-from raytrain_ocr.config.models import ModelConfig, Positive, Section, Share, SvtrConfig
-from raytrain_ocr.config.presets import PRESETS
+from raytrain_ocr.config.models import (
+    CtcConfig,
+    InheritedConfig,
+    ModelConfig,
+    Positive,
+    Section,
+    Share,
+    TrocrConfig,
+)
+from raytrain_ocr.config.presets import PRESETS, PRETRAINED
 from raytrain_ocr.uris import redact, reject_credentials
 
 Auto = Literal["auto"]
@@ -63,6 +72,7 @@ class DataConfig(Section):
     encoding: str = "utf-8"
     dictionary: Place | None = None
     dictionary_encoding: str = "utf-8"
+    keep_dictionary: bool = True
     space: bool | Auto = "auto"
     augment: Literal["light", "strong", "document", "scene", "formula", "none"] = "light"
     join: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -96,7 +106,7 @@ class DataConfig(Section):
 
 class TrainConfig(Section):
     epochs: PositiveInt = 30
-    steps: PositiveInt | None = None
+    steps: PositiveInt | Auto | None = None
     batch_size: PositiveInt = 256
     micro_batch_size: PositiveInt | Auto = "auto"
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
@@ -113,8 +123,8 @@ class TrainConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["adamw", "sgd", "muon"] = "muon"
-    lr: Positive = 1e-3
+    name: Literal["adamw", "sgd", "muon", "auto"] = "auto"
+    lr: Positive | Auto = "auto"
     momentum: Share = 0.9
     beta2: Share = 0.99
     weight_decay: Annotated[float, Field(ge=0)] | Auto = "auto"
@@ -201,7 +211,7 @@ class Config(Section):
     model: ModelConfig = Field(default={}, validate_default=True)
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
-    optim: OptimConfig = OptimConfig()
+    optim: OptimConfig = Field(OptimConfig(), validate_default=True)
     cluster: ClusterConfig = ClusterConfig()
     tracking: TrackingConfig = TrackingConfig()
     tune: TuneConfig = TuneConfig()
@@ -213,6 +223,14 @@ class Config(Section):
             raise ValueError("it names a folder: 1 to 80 characters, no slash and no leading dot")
         return name
 
+    @model_validator(mode="before")
+    @classmethod
+    def _inherit_unnamed_model(cls, given: Any) -> Any:
+        train, model = given.get("train"), given.get("model", {})
+        if isinstance(train, dict) and train.get("init_from") and isinstance(model, dict):
+            return given | {"model": {"name": "auto"} | model}
+        return given
+
     @field_validator("model", mode="before")
     @classmethod
     def _fill_from_preset(cls, given: Any) -> Any:
@@ -221,17 +239,40 @@ class Config(Section):
         if not isinstance(given, dict):
             raise ValueError("write the model as a section, such as `model: {name: svtrv2-tiny}`")
         name = given.get("name", DEFAULT_MODEL)
-        if not isinstance(name, str) or name not in PRESETS:
-            raise ValueError(f"model.name {name!r} is not one of {', '.join(PRESETS)}")
+        if name not in (names := [*PRESETS, *PRETRAINED, "auto"]):
+            raise ValueError(f"model.name {name!r} is not one of {', '.join(names)}")
+        if name in PRETRAINED and "definition" in given:
+            return PRETRAINED[name].model_validate(given)
+        if name not in PRESETS:
+            changes = {key: value for key, value in given.items() if key != "name"}
+            return InheritedConfig(name=name, changes=changes)
         keys: dict[str, Any] = PRESETS[name].model_dump() | {"name": name}
         image = given.get("image", {})
         image = keys["image"] | image if isinstance(image, dict) else image
         return type(PRESETS[name]).model_validate(keys | given | {"image": image})
 
+    @field_validator("optim")
+    @classmethod
+    def _fill_from_family(cls, optim: OptimConfig, info: ValidationInfo) -> OptimConfig:
+        defaults = info.data["model"].OPTIM if "model" in info.data else {}
+        left = {key: value for key, value in defaults.items() if getattr(optim, key) == "auto"}
+        return optim.model_copy(update=left)
+
     @model_validator(mode="after")
     def _check_sections(self) -> Self:
-        if not isinstance(self.model, SvtrConfig) and (self.train.refine or self.data.lexicon):
-            raise ValueError("train.refine and data.lexicon are for SVTR models, which use CTC")
+        if isinstance(self.model, InheritedConfig):
+            if not self.train.init_from:
+                raise ValueError(
+                    f"model.name={self.model.name} takes its network from train.init_from, which "
+                    "is not set. Set it to a model, such as ppocrv6-small"
+                )
+            return self
+        if not isinstance(self.model, CtcConfig) and (self.train.refine or self.data.lexicon):
+            raise ValueError("train.refine and data.lexicon are for the models that use CTC")
+        if isinstance(self.model, TrocrConfig) and (self.data.dictionary or self.data.join):
+            raise ValueError(
+                "TrOCR keeps its subwords, so it takes no data.dictionary or data.join"
+            )
         if self.model.tokenizer != "characters" and (
             self.data.synthetic_share or self.data.lexicon
         ):
@@ -240,8 +281,10 @@ class Config(Section):
             )
         return self
 
-    def public(self) -> dict[str, Any]:
+    def public(self, with_definition: bool = False) -> dict[str, Any]:
         """Returns the config as JSON values without credentials, so it can be stored or logged."""
         values = self.model_dump(mode="json")
+        if not with_definition:
+            values["model"].pop("definition", None)
         values["tracking"]["uri"] = self.tracking.uri and redact(self.tracking.uri)
         return values

@@ -12,6 +12,7 @@ EARLIER_DEFAULTS: dict[int, dict[str, Any]] = {
     1: {"model.ngram": 0, "data.synthetic_style": "plain"},
     2: {
         "optim.name": "adamw",
+        "data.keep_dictionary": False,
         "model.ctc_weight": 0.0,
         "model.direction": "ltr",
         "model.bidi": False,

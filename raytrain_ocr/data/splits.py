@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.config import Config, DataConfig
 from raytrain_ocr.config.schema import SYNTHETIC, SourceConfig
 from raytrain_ocr.data.hold_out import open_splits
@@ -60,12 +61,13 @@ class PackedData:
         }
 
 
-def pack_data(config: Config, cache: Location) -> PackedData:
+def pack_data(config: Config, cache: Location, resumed: Checkpoint | None = None) -> PackedData:
     """Packs every source of a config into shards, and builds the vocabulary.
 
     Args:
         config: `config.data` names the sources. `config.model` says how labels are tokenized.
         cache: The folder that holds the packs. A source that has not changed is not packed again.
+        resumed: The run's newest checkpoint. It takes the place of `train.init_from`.
 
     Returns:
         The packs and the vocabulary, in a form that can be sent to the workers.
@@ -98,7 +100,10 @@ def pack_data(config: Config, cache: Location) -> PackedData:
         weight = float(lines / data.synthetic_samples)
         train.append(replace(added, weight=weight, is_synthetic=True))
 
-    return PackedData(train, val, build_vocabulary(Dataset(train), config), corpus, lexicon, layout)
+    source = config.train.init_from
+    base = (resumed or Checkpoint.find(source)).vocab if source else None
+    vocab = build_vocabulary(Dataset(train), config, base)
+    return PackedData(train, val, vocab, corpus, lexicon, layout)
 
 
 @contextmanager

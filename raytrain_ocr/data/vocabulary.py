@@ -1,11 +1,11 @@
-"""Builds a model's vocabulary from the dictionary file, or from the labels if there is none."""
+"""Builds a model's vocabulary from the dictionary file, or else from the base and the labels."""
 
 import logging
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
-from raytrain_ocr.config import Config
+from raytrain_ocr.config import Config, TrocrConfig
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.text_files import read_dictionary
 from raytrain_ocr.errors import InputError
@@ -14,14 +14,24 @@ from raytrain_ocr.vocab import Vocabulary
 log = logging.getLogger(__name__)
 
 
-def build_vocabulary(dataset: Dataset, config: Config) -> Vocabulary:
-    """Returns the entries of `data.dictionary` in their order, or the labels' tokens sorted."""
+def build_vocabulary(
+    dataset: Dataset, config: Config, base: Vocabulary | None = None
+) -> Vocabulary:
+    """Returns the entries of `data.dictionary` in their order, or the labels' tokens sorted.
+
+    Without a dictionary file, the labels' tokens are added to those of `base`, the vocabulary of
+    `train.init_from`.
+    """
     data, vocab = config.data, config.model.vocabulary()
+    if isinstance(config.model, TrocrConfig):
+        return vocab
     label_tokens = vocab.tokens_in(dataset.labels())
     entries = Counter(read_dictionary(data) or label_tokens)
     if repeated := [token for token, count in entries.items() if count > 1]:
         log.warning(f"{data.dictionary} has duplicates, which count once: {repeated[:20]}")
     tokens = list(dict.fromkeys(map(vocab.clean, entries))) if data.dictionary else label_tokens
+    if base and base.tokenizer == vocab.tokenizer and data.keep_dictionary and not data.dictionary:
+        tokens = [*base.tokens, *(token for token in label_tokens if token not in base.ids)]
     if vocab.tokenizer == "characters":
         _check_single_characters(entries, data.dictionary)
         # Most dictionary files leave out the space, and expect the framework to add it.

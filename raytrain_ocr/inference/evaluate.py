@@ -15,6 +15,8 @@ from raytrain_ocr.metrics import SampleScore, Tally
 from raytrain_ocr.models.recognizer import Features, Outputs, Prediction, Recognizer, TextDecoder
 
 SMALLEST_BATCH, LARGEST_BATCH = 64, 1024
+# With many classes, 64 wide lines would need gigabytes for their logits, and would be slower.
+MANY_CLASSES, LARGE_MODEL_PIXELS = 1000, int(__import__("os").environ.get("PX", 8 * 48 * 320))
 # A GPU of 16 GiB holds the smallest batch of the widest lines, and more lines if they are narrower.
 PIXELS_PER_GIB = SMALLEST_BATCH * 32 * 1024 // 16
 PIXELS_PER_CACHED_TOKEN = 32  # A cached token takes about the memory of this many pixels.
@@ -30,7 +32,10 @@ def batch_pixels(device: torch.device) -> int:
 def batch_size(model: Recognizer | Exported, canvas: Size, pixels: int) -> int:
     """Returns how many images of this canvas go in a batch of at most `pixels` pixels."""
     per_image = math.prod(canvas) + PIXELS_PER_CACHED_TOKEN * model.cached_tokens
-    return min(max(pixels // per_image, SMALLEST_BATCH), LARGEST_BATCH)
+    smallest = SMALLEST_BATCH
+    if model.vocab.classes > MANY_CLASSES:
+        smallest = max(min(LARGE_MODEL_PIXELS // math.prod(canvas), smallest), 2)
+    return min(max(pixels // per_image, smallest), LARGEST_BATCH)
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
-from raytrain_ocr.config import Config, SvtrConfig, flatten, with_overrides, with_values
+from raytrain_ocr.config import Config, CtcConfig, flatten, with_overrides, with_values
 from raytrain_ocr.data.images import Pixels, UnreadableImage
 from raytrain_ocr.data.loading.batch import stack
 from raytrain_ocr.data.loading.canvas import Size, assign_buckets, place
@@ -23,7 +23,7 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.evaluate import batch_pixels, batch_size, evaluate
 from raytrain_ocr.inference.findings import Findings
 from raytrain_ocr.inference.inputs import ImageLike, printable, to_array
-from raytrain_ocr.inference.onnx.exported import Exported, is_exported
+from raytrain_ocr.inference.onnx.exported import Exported, read_export
 from raytrain_ocr.inference.report import REPORT, render_report
 from raytrain_ocr.inference.unlike_lines import describe_misfit
 from raytrain_ocr.location import Location
@@ -32,6 +32,7 @@ from raytrain_ocr.models import build_decoder, build_model
 from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.recognizer import Prediction, Recognizer
 from raytrain_ocr.outputs import check_file
+from raytrain_ocr.pretrained import open_model
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,8 @@ class Reader:
     `Reader("runs/receipts").read(["line.png"])` returns a text and a confidence for each image.
 
     Args:
-        checkpoint: A checkpoint's folder, a run's folder, or an ONNX file from `export`.
+        checkpoint: A checkpoint's folder, a run's folder, an ONNX file from `export`, or a
+            pretrained model: its name, `hf://ORG/NAME`, or its file or folder.
         overrides: `key=value` strings, such as `model.beam=4` or `cluster.device=cpu`. Only keys
             of decoding, of the device, of the image scale and of the data files can change.
 
@@ -88,13 +90,13 @@ class Reader:
 
     def __init__(self, checkpoint: str | os.PathLike[str], overrides: Iterable[str] = ()) -> None:
         self.model: Recognizer | Exported
-        file = Location.of(checkpoint)
-        if is_exported(checkpoint) and not file.is_folder():
+        if content := read_export(checkpoint):
+            file = Location.of(checkpoint)
             self.checkpoint = str(file)
-            self.config, self.model = _load_exported(file, overrides)
+            self.config, self.model = _load_exported(Exported(content, file), overrides)
             stored = self.model.language
         else:
-            saved = Checkpoint.find(checkpoint)
+            saved = open_model(checkpoint)
             self.checkpoint = str(saved.folder)
             self.config, self.model = _load_checkpoint(saved, overrides)
             stored = LanguageModel.from_checkpoint(saved)
@@ -267,10 +269,9 @@ def _load_checkpoint(saved: Checkpoint, overrides: Iterable[str]) -> tuple[Confi
     return config, model.to("cuda" if on_gpu else "cpu")
 
 
-def _load_exported(file: Location, overrides: Iterable[str]) -> tuple[Config, Exported]:
-    model = Exported.open(file)
+def _load_exported(model: Exported, overrides: Iterable[str]) -> tuple[Config, Exported]:
     stored = with_values(model.config, {"cluster.device": "cpu"})
-    fixed_in_graph = set() if isinstance(stored.model, SvtrConfig) else {"model.beam"}
+    fixed_in_graph = set() if isinstance(stored.model, CtcConfig) else {"model.beam"}
     allowed = _OVERRIDABLE_KEYS - fixed_in_graph - {"cluster.device"}
     model.config = _apply_overrides(stored, overrides, allowed, "export")
     return model.config, model

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from raytrain_ocr.config import ModelConfig, SvtrConfig, VitConfig
+from raytrain_ocr.config import ModelConfig, PpocrConfig, SvtrConfig, TrocrConfig, VitConfig
 from raytrain_ocr.models.ctc.decoding import CtcDecoder
 from raytrain_ocr.models.ctc.language_model import LanguageModel
+from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
+from raytrain_ocr.models.ppocr.model import Ppocr
 from raytrain_ocr.models.recognizer import Recognizer, TextDecoder
 from raytrain_ocr.models.svtr.model import Svtr
+from raytrain_ocr.models.trocr import Trocr
 from raytrain_ocr.models.vit.beam_search import BeamSearchDecoder
 from raytrain_ocr.models.vit.model import Vit
 from raytrain_ocr.vocab import Vocabulary
@@ -18,8 +21,14 @@ class _Family(NamedTuple):
     decoder: Callable[[Any, LanguageModel], TextDecoder]  # Takes the network and the language.
 
 
+def _ctc_decoder(model: CtcRecognizer, language: LanguageModel) -> TextDecoder:
+    return CtcDecoder(model.config, model.vocab, language)
+
+
 _FAMILIES: dict[type, _Family] = {
-    SvtrConfig: _Family(Svtr, lambda svtr, language: CtcDecoder(svtr.config, svtr.vocab, language)),
+    SvtrConfig: _Family(Svtr, _ctc_decoder),
+    PpocrConfig: _Family(Ppocr, _ctc_decoder),
+    TrocrConfig: _Family(Trocr, lambda trocr, _: trocr.generate),
     VitConfig: _Family(Vit, lambda vit, _: BeamSearchDecoder(vit.decoder, vit.config, vit.vocab)),
 }
 
@@ -34,7 +43,7 @@ def build_decoder(model: Recognizer, language: LanguageModel | None = None) -> T
 
     Args:
         model: The network. Its config gives the beam width and the weight of the n-grams.
-        language: The n-grams and the lexicon that guide CTC decoding. A ViT uses neither.
+        language: The n-grams and the lexicon that guide CTC decoding. Other decoders use neither.
 
     Returns:
         A callable, to be used as `decoder(model.infer(images))`.

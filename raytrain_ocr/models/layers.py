@@ -13,6 +13,15 @@ Activation = type[nn.Module]
 class Repeated(nn.Module):
     """Marks a block that a network repeats. Each is compiled alone, and they share the code."""
 
+    compile_cost = 1  # How long it takes to compile, relative to a transformer block.
+
+
+def freeze(module: nn.Module, share: float) -> None:
+    """Stops training the first `share` of the module's weight tensors."""
+    parameters = list(module.parameters())
+    for parameter in parameters[: round(share * len(parameters))]:
+        parameter.requires_grad_(False)
+
 
 class Conv(nn.Conv2d):
     """A convolution with "same" padding on (batch, height, width, channels).

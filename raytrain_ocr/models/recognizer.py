@@ -94,6 +94,10 @@ class Recognizer(nn.Module, ABC):
         return self.outputs(self.encode(images))
 
     @property
+    def trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 

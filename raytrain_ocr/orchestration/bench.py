@@ -14,8 +14,9 @@ from raytrain_ocr.orchestration.cluster.connection import connected
 from raytrain_ocr.orchestration.cluster.ray_internals import local_resources
 from raytrain_ocr.orchestration.cluster.resources import allocate
 from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
-from raytrain_ocr.orchestration.driver import packs_folder, with_absolute_init_from
+from raytrain_ocr.orchestration.driver import packs_folder
 from raytrain_ocr.outputs import FileKind, check_file
+from raytrain_ocr.training.base import with_base
 from raytrain_ocr.training.diagnostics.advice import advise
 from raytrain_ocr.training.diagnostics.bench import bench
 from raytrain_ocr.training.report import Report
@@ -45,10 +46,7 @@ def bench_here(config: Config, seconds: float, trace: Location | None) -> dict[s
     """Returns the measured figures and advice. Writes a profiler trace to `trace`, if given."""
     if trace:
         check_file(trace, TRACE)
-    allocation, config = (
-        allocate(config.cluster, [local_resources()]),
-        with_absolute_init_from(config),
-    )
+    allocation, config = allocate(config.cluster, [local_resources()]), with_base(config)
     packs, scratch = pack_data(config, packs_folder(config)), Location.of(config.storage) / ".bench"
     job = BenchJob(config, packs, scratch, allocation, seconds=seconds, trace=trace is not None)
     if allocation.workers == 1:

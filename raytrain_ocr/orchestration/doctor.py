@@ -19,6 +19,7 @@ from raytrain_ocr.orchestration.cluster.connection import connected, live_nodes,
 from raytrain_ocr.orchestration.cluster.resources import Allocation, allocate, uses_gpu
 from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
 from raytrain_ocr.orchestration.version import code_version
+from raytrain_ocr.training.base import with_base
 from raytrain_ocr.training.diagnostics.fast_path_checks import fast_path_checks
 from raytrain_ocr.training.diagnostics.machine_checks import Check, compiler_check, gpu_checks
 from raytrain_ocr.training.distributed import DistributedContext
@@ -37,7 +38,7 @@ _NETWORK = (
 
 def doctor(config: Config) -> dict[str, Any]:
     """Returns `ok`, whether it can train, and `nodes`, each with `name`, `address` and `checks`."""
-    storage = Location.of(config.storage)
+    config, storage = with_base(config), Location.of(config.storage)
     with connected():
         nodes = live_nodes()
         log.info(f"Checking {len(nodes)} node(s).")

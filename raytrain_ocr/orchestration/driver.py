@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, Progress, latest_valid_checkpoint
+from raytrain_ocr.checkpoint import MANIFEST, Progress, latest_valid_checkpoint
 from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.data.storage import shards
@@ -17,11 +17,12 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.cluster.connection import Connection, node_resources
 from raytrain_ocr.orchestration.cluster.preflight import check_nodes
 from raytrain_ocr.orchestration.cluster.resources import Allocation, allocate, can_share_gpu
-from raytrain_ocr.orchestration.identity import SEARCH, check_folder, with_defaults_of
+from raytrain_ocr.orchestration.identity import SEARCH, check_folder, stored_model, with_defaults_of
 from raytrain_ocr.orchestration.lock import is_in_use, locked
 from raytrain_ocr.orchestration.tracking.mlflow_client import ARTIFACTS, DATABASE
 from raytrain_ocr.orchestration.tracking.tracker import Tracker
 from raytrain_ocr.timing import CommandClock
+from raytrain_ocr.training.base import inherit_model, with_base
 from raytrain_ocr.training.plan import Plan, make_plan
 from raytrain_ocr.training.report import Report
 from raytrain_ocr.uris import check_tracking_uri, redact
@@ -44,15 +45,16 @@ def open_run(config: Config, folder: Location) -> Iterator[tuple[Plan, Progress]
     uri = config.tracking.uri
     config = with_values(config, {"tracking.uri": uri and redact(uri)})
     with locked(folder):
-        config = with_defaults_of(folder, config)
         newest, _ = latest_valid_checkpoint(folder, verify=False)  # The workers verify it.
         if newest and newest.config.train.init_from and config.train.init_from:
             log.info("This run has weights of its own by now, so train.init_from is not read.")
             config = with_values(config, {"train.init_from": newest.config.train.init_from})
+            config = inherit_model(config, newest.config.model.model_dump() | stored_model(folder))
         else:
-            config = with_absolute_init_from(config)
+            config = with_base(config)
+        config = with_defaults_of(folder, config)
 
-        packs = pack_data(config, packs_folder(config))
+        packs = pack_data(config, packs_folder(config), newest)
         plan = make_plan(config, packs, resuming=newest is not None)
         for note in plan.notes:
             log.info(note)
@@ -74,12 +76,6 @@ def _check_destination(config: Config, folder: Location) -> None:
         raise InputError(f"MLflow needs the name {config.name} in the storage. Give another name=.")
     for written_to in dict.fromkeys([Location.of(config.storage) / config.name, folder]):
         check_folder(written_to)
-
-
-def with_absolute_init_from(config: Config) -> Config:
-    """Makes `train.init_from` absolute, because workers have another working directory."""
-    source = config.train.init_from
-    return with_values(config, {"train.init_from": source and str(Checkpoint.find(source).folder)})
 
 
 def packs_folder(config: Config) -> Location:

@@ -10,6 +10,8 @@ import yaml
 
 from raytrain_ocr.config import Config, build_config, flatten, with_values
 from raytrain_ocr.config.loading import changes_from_preset
+from raytrain_ocr.config.presets import PRESETS
+from raytrain_ocr.config.schema import DEFAULT_MODEL
 from raytrain_ocr.config.stored import defaults_of, stored_config
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.format_version import check_format
@@ -105,13 +107,20 @@ def with_defaults_of(run: Location, config: Config) -> Config:
     if not stored or stored["began_in"] == FORMAT_VERSION:
         return config
     before, given = flatten(stored_config(stored["config"]).public()), flatten(config.public())
-    today = flatten(build_config({"model": {"name": config.model.name}}).public())
+    name = config.model.name if config.model.name in PRESETS else DEFAULT_MODEL
+    today = flatten(build_config({"model": {"name": name}}).public())
     changed = [key for key in defaults_of(stored["began_in"]) if key in before and key in given]
     left = [key for key in changed if given[key] == today[key]]
     if kept := {key: before[key] for key in left if before[key] != given[key]}:
         values = ", ".join(f"{key}={value}" for key, value in kept.items())
         log.info(f"An earlier release began this run, so it keeps {values}.")
     return with_values(config, kept)
+
+
+def stored_model(run: Location) -> dict[str, Any]:
+    """Returns the run's `model` section. Unlike a checkpoint's, it still has each `auto`."""
+    stored = _record(run)
+    return stored_config(stored["config"]).public()["model"] if stored else {}
 
 
 def _record(run: Location) -> dict[str, Any] | None:

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from raytrain_ocr.checkpoint import MANIFEST, OPTIMIZER, Checkpoint
+from raytrain_ocr.config import TrocrConfig
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.orchestration.version import PACKAGE
 
-_FOR_TRAINING_ONLY = ("nvidia-ml-py", "optuna", "ray")
+_NOT_FOR_CHECKPOINTS = ("huggingface-hub", "nvidia-ml-py", "onnx", "onnxruntime", "optuna", "ray")
 
 
 def save_model(checkpoint: Checkpoint, scratch: Path, **identity: Any) -> Path:
@@ -49,16 +50,17 @@ def save_model(checkpoint: Checkpoint, scratch: Path, **identity: Any) -> Path:
         data_path=str(data),
         code_paths=[str(PACKAGE)],
         mlflow_model=Model(signature=signature, **identity),
-        pip_requirements=_requirements(),  # To infer them, MLflow would run the model.
+        pip_requirements=_requirements(checkpoint),  # To infer them, MLflow would run the model.
     )
     return scratch / "model"
 
 
-def _requirements() -> list[str]:
+def _requirements(checkpoint: Checkpoint) -> list[str]:
     """Returns the dependencies that prediction needs, pinned to the installed versions."""
     lines = (line for line in requires("raytrain-ocr") or () if "extra ==" not in line)
-    names = (re.split(r"[^\w.-]", line)[0] for line in lines)
-    return [f"{n}=={version(n).split('+')[0]}" for n in names if n not in _FOR_TRAINING_ONLY]
+    names = [re.split(r"[^\w.-]", line)[0] for line in lines]
+    names += ["transformers"] if isinstance(checkpoint.config.model, TrocrConfig) else []
+    return [f"{n}=={version(n).split('+')[0]}" for n in names if n not in _NOT_FOR_CHECKPOINTS]
 
 
 class ServedReader:

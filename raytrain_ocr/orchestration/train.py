@@ -81,7 +81,7 @@ def run_training(
 
 def _resumption(saved: Progress, steps: int) -> Resumption:
     """Returns which keys may change, now that the run has come this far."""
-    if steps < saved.step or (steps == saved.step and not saved.best_step):
+    if steps < saved.step or (steps == saved.step and not saved.best_metrics):
         raise InputError(
             f"This run has trained {saved.step:,} steps already, and the config asks for "
             f"{steps:,}. Raise train.epochs or train.steps, or start a new run with another name=."

@@ -8,23 +8,22 @@ from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
 from raytrain_ocr.config import ModelConfig, flatten
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.models.recognizer import PER_CLASS, Recognizer
-from raytrain_ocr.vocab import BLANK
+from raytrain_ocr.vocab import BLANK, Vocabulary
 
-_OF_DECODING = ("model.beam", "model.ngram")
+# These keys do not change what the network computes.
+_NOT_SHAPING = ("model.beam", "model.ngram", "model.freeze_encoder", "model.rehearsal")
 
 
 def initialize_from(model: Recognizer, config: ModelConfig, source: Checkpoint) -> list[str]:
     """Copies every weight that fits, class rows by their token. Returns notes about the rest."""
     stored, own = source.tensors(WEIGHTS), model.state_dict()
-    shared = [token for token in model.vocab.tokens if token in source.vocab.ids]
-    rows, stored_rows = ([BLANK, *(v.ids[t] for t in shared)] for v in (model.vocab, source.vocab))
     missed = []
     for name, tensor in own.items():
         old = stored.get(name)
         if old is None:
             missed.append(name)
-        elif name.endswith(PER_CLASS) and old.shape[1:] == tensor.shape[1:]:
-            tensor[rows] = old[stored_rows].to(tensor)
+        elif name.endswith(PER_CLASS) and old.shape == (source.vocab.classes, *tensor.shape[1:]):
+            tensor.copy_(_rows_by_token(old, source.vocab, model.vocab))
         elif name.endswith("positions") and old.shape[-1] == tensor.shape[-1]:
             _adapt_positions(tensor, old.to(tensor), stretch=len(model.image.sizes) == 1)
         elif old.shape == tensor.shape:
@@ -34,26 +33,38 @@ def initialize_from(model: Recognizer, config: ModelConfig, source: Checkpoint) 
     if len(missed) > len(own) / 2:
         raise InputError(
             f"train.init_from: most weights of {source.folder} do not fit this model. It is a "
-            f"{source.config.model.name}; give `model` the values in its checkpoint.json."
+            f"{source.config.model.name}; to take its network, set model.name=auto."
         )
 
     notes = [f"Starting from the weights of {source.folder}."]
     before, after = (flatten(c.model_dump(), "model.") for c in (source.config.model, config))
-    shaping = {key: value for key, value in before.items() if not key.startswith(_OF_DECODING)}
-    if changed := [f"{key}={value}" for key, value in shaping.items() if after.get(key) != value]:
+    shaping = {key: value for key, value in before.items() if not key.startswith(_NOT_SHAPING)}
+    differing = {key: value for key, value in shaping.items() if after.get(key) != value}
+    if changed := [f"{key}={value}" for key, value in differing.items() if value != "auto"]:
         notes.append(f"Unlike this model, it was trained with {', '.join(changed)}.")
     if new := [token for token in model.vocab.tokens if token not in source.vocab.ids]:
         notes.append(f"{len(new):,} tokens are new to it: {' '.join(map(repr, new[:40]))}")
     if lost := [token for token in source.vocab.tokens if token not in model.vocab.ids]:
         notes.append(
-            f"{len(lost):,} of its tokens are left behind (list them in data.dictionary to keep "
-            f"them): {' '.join(map(repr, lost[:40]))}"
+            f"{len(lost):,} of its tokens are left behind: {' '.join(map(repr, lost[:40]))}"
         )
     if missed:
         notes.append(f"Not loaded, being absent or of another shape: {', '.join(missed)}")
     if unused := [name for name in stored if name not in own]:
         notes.append(f"Not used: {', '.join(unused)}")
     return notes
+
+
+def _rows_by_token(old: Tensor, source: Vocabulary, target: Vocabulary) -> Tensor:
+    """Returns a row of `old` for each class of `target`.
+
+    A new token gets the mean row, which never wins. A random row would, now and then.
+    """
+    mean = len(old)
+    rows = [BLANK, *(source.ids.get(token, mean) for token in target.tokens)]
+    if target.tokens[: len(source.tokens)] == source.tokens:  # A token may have several rows.
+        rows[:mean] = range(mean)
+    return torch.cat([old, old.mean(0, keepdim=True)])[rows]
 
 
 def _adapt_positions(table: Tensor, old: Tensor, stretch: bool) -> None:

@@ -22,8 +22,7 @@ def prepare_process(device: torch.device) -> None:
         torch.cuda.set_device(device)
         # A CUDA graph cannot capture the default stream, and autograd keeps its first stream.
         torch.cuda.set_stream(get_stream(device, "step"))
-        # There are only a few shapes, so tuning each of them is worth its cost.
-        torch.backends.cudnn.benchmark = True
+        # `cudnn.benchmark` stays off. On an H100 it took 2 s for each shape, and gained nothing.
         return
     torch.set_flush_denormal(True)  # A confident softmax has many denormals, which are slow.
     if platform.libc_ver()[0] == "glibc":

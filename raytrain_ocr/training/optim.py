@@ -19,6 +19,8 @@ def build_optimizer(model: nn.Module, optim: OptimConfig, lr: Tensor) -> torch.o
     decay = _WEIGHT_DECAY[optim.name] if optim.weight_decay == "auto" else optim.weight_decay
     hidden, per_class, plain = [], [], []
     for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
         if parameter.ndim < 2 or name.endswith("positions"):
             plain.append(parameter)
         elif name.endswith(PER_CLASS):
@@ -35,24 +37,24 @@ def build_optimizer(model: nn.Module, optim: OptimConfig, lr: Tensor) -> torch.o
         return kind(groups, lr, (optim.momentum, optim.beta2), fused=True, capturable=lr.is_cuda)
     optimizer = torch.optim.SGD(groups, lr, optim.momentum, fused=True)
     # Fused SGD leaves these uninitialised if its first step is skipped.
-    for parameter in model.parameters():
+    for parameter in (*hidden, *per_class, *plain):
         optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
 
 
 def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
     """Returns the learning rate of a step, counted from 0. Momentum has no schedule."""
-    warmup = int(optim.warmup * steps)
+    peak, warmup = float(optim.lr), int(optim.warmup * steps)
     if step < warmup:
         rise = (step + 1) / warmup
         if optim.schedule == "onecycle":
             rise = 1 - (1 - 1 / 25) * _falling_cosine(rise)
-        return optim.lr * rise
+        return peak * rise
     if optim.schedule == "constant":
-        return optim.lr
+        return peak
     if optim.schedule == "step":
-        return optim.lr * optim.decay_factor ** int(step / (optim.decay_every * steps) + 1e-9)
-    return optim.lr * _falling_cosine((step - warmup) / (steps - warmup))
+        return peak * optim.decay_factor ** int(step / (optim.decay_every * steps) + 1e-9)
+    return peak * _falling_cosine((step - warmup) / (steps - warmup))
 
 
 def _falling_cosine(progress: float) -> float:

@@ -4,13 +4,16 @@ The driver makes a plan to find mistakes before any worker starts. Each worker t
 and gives it to a `Trainer`.
 """
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 
 from raytrain_ocr.checkpoint import Checkpoint
-from raytrain_ocr.config import Config, ModelConfig
+from raytrain_ocr.config import Config, ModelConfig, PpocrConfig
+from raytrain_ocr.config.schema import TrainConfig
 from raytrain_ocr.data.layout import with_layout
 from raytrain_ocr.data.loading.joining import Joiner
 from raytrain_ocr.data.loading.loader import Loader
@@ -21,6 +24,13 @@ from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.finetune import initialize_from
 from raytrain_ocr.training.prepared_data import PreparedData, prepare_data
+
+if TYPE_CHECKING:
+    from raytrain_ocr.data.synth.rehearsal import RehearsalLines
+
+# With `train.steps: auto`, a run sees this many samples times the root of their number. A few
+# lines then get many epochs, and a large set gets AUTO_FEWEST_EPOCHS.
+AUTO_SAMPLES, AUTO_FEWEST_EPOCHS = 240, 3
 
 
 @dataclass
@@ -43,6 +53,8 @@ class Plan:
     steps: int
     parameters: int
     resuming: bool
+    base: Checkpoint | None  # That of `train.init_from`, unless the run resumes.
+    rehearses: bool
     notes: list[str]  # What the user should know before training starts.
 
     def loader(self, micro_batch_size: int, dist: DistributedContext) -> Loader:
@@ -58,7 +70,17 @@ class Plan:
             dist.device,
             dist.rank,
             dist.world_size,
+            self._rehearsal_lines() if self.rehearses else None,
         )
+
+    def _rehearsal_lines(self) -> "RehearsalLines":
+        from raytrain_ocr.data.synth.rehearsal import (
+            RehearsalLines,
+        )  # matplotlib is slow to import.
+
+        tokens = self.model.vocab.tokens
+        counts = {tokens[index - 1]: n for index, n in self.data.audit.labels.counts().items()}
+        return RehearsalLines(tokens, counts, height=self.model.image.sizes[0][0])
 
 
 def make_plan(
@@ -90,16 +112,18 @@ def make_plan(
     if config.data.join:
         space = [packs.vocab.ids[" "]] if " " in packs.vocab.ids else []
         joiner = Joiner(config.data.join, images, labels, usable, space, model.too_long)
-    steps = config.train.steps or config.train.epochs * sampler.steps_per_epoch
+    steps = _count_steps(config.train, sampler, data.real_usable)
 
     summary = (
-        f"{model_config.name}, {parameters / 1e6:.2f} M parameters, {packs.vocab.classes:,} "
+        f"{model_config.name}, {parameters / 1e6:.2f} M parameters, {model.vocab.classes:,} "
         f"classes; {len(usable):,} samples to train on and {len(data.val_rows):,} to "
         f"validate; {steps:,} steps ({sampler.steps_per_epoch:,} per epoch)."
     )
     notes = [summary, *data.notes, *_layout_notes(config.model, model_config)]
-    if config.train.init_from and not resuming:
-        notes += initialize_from(model, model_config, Checkpoint.find(config.train.init_from))
+    source = None if resuming else config.train.init_from
+    if base := Checkpoint.find(source) if source else None:
+        notes += initialize_from(model, model_config, base)
+    rehearses = isinstance(model_config, PpocrConfig) and model_config.rehearsal > 0
     return Plan(
         config=config,
         model_config=model_config,
@@ -111,8 +135,17 @@ def make_plan(
         steps=steps,
         parameters=parameters,
         resuming=resuming,
+        base=base,
+        rehearses=rehearses and config.data.keep_dictionary,
         notes=notes,
     )
+
+
+def _count_steps(train: TrainConfig, sampler: Sampler, real_samples: int) -> int:
+    if train.steps != "auto":
+        return train.steps or train.epochs * sampler.steps_per_epoch
+    epochs = max(AUTO_SAMPLES / math.sqrt(max(real_samples, 1)), AUTO_FEWEST_EPOCHS)
+    return math.ceil(epochs * sampler.steps_per_epoch)
 
 
 def _layout_notes(given: ModelConfig, resolved: ModelConfig) -> list[str]:

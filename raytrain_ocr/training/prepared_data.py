@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from raytrain_ocr.config import ImageConfig, ModelConfig, SvtrConfig
+from raytrain_ocr.config import CtcConfig, ImageConfig, ModelConfig
 from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.splits import PackedData
@@ -100,7 +100,7 @@ def prepare_data(
         notes.append(f"Trained on, but worth a look:\n{found.describe(found.doubts)}")
     notes += _check_validation(model, train, val)
 
-    uses_ngrams = isinstance(config, SvtrConfig) and config.ngram
+    uses_ngrams = isinstance(config, CtcConfig) and config.ngram
     texts = _lines_to_count(train, packs.corpus) if uses_ngrams else []
     language = LanguageModel().fit(config, texts, packs.lexicon, packs.vocab)
     cache_bytes = cache_gib * 2**30

@@ -45,6 +45,12 @@ class Saver:
         self._pending = self._thread.submit(self._write, progress, tensors, report)
         return earlier
 
+    def save_base(self, base: Checkpoint, progress: Progress) -> None:
+        """Copies the base to step 0. It keeps its own config, dictionary and n-grams."""
+        folder = checkpoint.step_folder(self._run, 0)
+        with _writing(folder, LANGUAGE in base.checksums):
+            base.write(folder, progress)
+
     def amend(self, step: int, language: LanguageModel) -> None:
         """Writes that step's checkpoint again, if it has another language model."""
         if self._pending:

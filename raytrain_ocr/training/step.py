@@ -19,6 +19,7 @@ from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.ema import Ema
 from raytrain_ocr.training.hardware import autocast, seed_device
 from raytrain_ocr.training.optim import build_optimizer, load_optimizer_tensors, optimizer_tensors
+from raytrain_ocr.training.rehearsal import Rehearsal
 from raytrain_ocr.training.torch_internals import disable_ddp_timing, foreach_copy_
 
 # Dynamic loss scaling for fp16 (Micikevicius et al., 2017; https://arxiv.org/abs/1710.03740).
@@ -48,16 +49,17 @@ class Step:
         precision: str,
         dist: DistributedContext,
         refine_after: float = math.inf,
+        rehearsal: Rehearsal | None = None,
     ) -> None:
         """`refine_after` is the number of steps before the stage that `train.refine` sets."""
         self.model, self.precision, self.dist = model, precision, dist
         self._train, self._clip = config.train, config.optim.clip
         self._seed, self._augmentation = config.seed, config.data.augment
-        self._refine_after = refine_after
+        self._refine_after, self._rehearsal = refine_after, rehearsal
         self.use_ctc_kernels = False  # AcceleratedStep turns them on after it has checked them.
         self.lap: Callable[[str], None] = lambda phase: None  # `bench` times each phase with it.
 
-        self.lr = torch.tensor(config.optim.lr, device=dist.device)
+        self.lr = torch.tensor(float(config.optim.lr), device=dist.device)
         self.optimizer = build_optimizer(model, config.optim, self.lr)
         self.ema = Ema(model, config.train.ema)
         self.ddp: DistributedDataParallel | None = None
@@ -100,6 +102,8 @@ class Step:
         # then, any constant that keeps fp16 in range will do.
         loss_multiplier = self.loss_scale / self._train.batch_size
         sums = self._forward_backward(parts, loss_multiplier, refine)
+        if self._rehearsal:
+            self._rehearsal.keep_other_classes()
         total_loss, num_targets, bn_check = self.dist.all_reduce(sums)
         loss = total_loss / num_targets
         # DDP has averaged the gradients, so they are divided by the world size already.
@@ -164,7 +168,8 @@ class Step:
 
     def _own_state(self) -> dict[str, Tensor]:
         scaling = {"loss_scale": self.loss_scale, "steps_at_this_scale": self.steps_at_this_scale}
-        return (scaling if self._scales_loss else {}) | self.ema.state()
+        base = self._rehearsal.state() if self._rehearsal else {}
+        return (scaling if self._scales_loss else {}) | self.ema.state() | base
 
     def _forward_backward(
         self, parts: list[MicroBatch], loss_multiplier: Tensor, refine: bool
@@ -180,6 +185,10 @@ class Step:
                     loss = (self.ddp or self.model)(
                         images, part.labels, refine=refine, use_kernels=self.use_ctc_kernels
                     )
+                    if self._rehearsal:
+                        loss = loss._replace(
+                            total=loss.total + self._rehearsal.loss(*part.rehearsal)
+                        )
                 self.lap("forward")
                 (loss.total * loss_multiplier).backward()
                 self.lap("backward")

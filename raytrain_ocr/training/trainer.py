@@ -20,6 +20,7 @@ from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.location import Location
 from raytrain_ocr.models.ctc.language_model import LanguageModel
+from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.timing import Stopwatch
 from raytrain_ocr.training.acceleration.accelerated_step import AcceleratedStep
 from raytrain_ocr.training.acceleration.memory import largest_micro_batch
@@ -33,11 +34,13 @@ from raytrain_ocr.training.hardware import (
 from raytrain_ocr.training.health import Health
 from raytrain_ocr.training.optim import learning_rate
 from raytrain_ocr.training.plan import Plan, WorkerCache, make_plan
+from raytrain_ocr.training.rehearsal import Rehearsal
 from raytrain_ocr.training.report import LoopStatus, Report
 from raytrain_ocr.training.saver import Saver
 from raytrain_ocr.training.step import Step
 from raytrain_ocr.training.validation import Validator, are_finite
 from raytrain_ocr.training.window import Window
+from raytrain_ocr.vocab import BLANK
 
 
 def fit(
@@ -48,6 +51,7 @@ def fit(
     should_stop: Callable[[], bool] = lambda: False,
     cache: WorkerCache | None = None,
     later_trials: float | None = None,
+    validate_base: bool = True,
 ) -> Generator[Report]:
     """Trains one rank of the run in `folder`, from its newest checkpoint if it has one.
 
@@ -56,6 +60,7 @@ def fit(
         cache: Work that the driver or an earlier trial has done already.
         later_trials: In a search, how many more trials this process can expect to run. It is None
             for a single run.
+        validate_base: Whether `train.init_from` is scored, and saved as the checkpoint to beat.
 
     Yields:
         A report before the first step and at each log. The first rank's last one has the outcome.
@@ -73,7 +78,10 @@ def fit(
     stopwatch.lap("start_up")
     yield Report(progress.step, plan.steps, {}, notes, trainer.settings, status, saved=progress)
 
-    with closing(trainer.train(folder, should_stop, later_trials)) as reports:
+    # With another tokenizer, the base's scores would count other things.
+    base = plan.base if validate_base else None
+    base = base if base and base.vocab.tokenizer == packs.vocab.tokenizer else None
+    with closing(trainer.train(folder, should_stop, later_trials, base)) as reports:
         for report in reports:
             stopwatch.lap("saving" if report.saved else "steps")
             yield replace(report, seconds=stopwatch.take())
@@ -115,8 +123,11 @@ class Trainer:
         self.loader = plan.loader(micro_batch_size, dist)
 
         refine_after = plan.steps * (1 - config.train.refine) if config.train.refine else math.inf
+        rehearsal = None
+        if plan.rehearses and isinstance(self.model, CtcRecognizer):
+            rehearsal = Rehearsal(self.model, [BLANK, *self.data.audit.labels.counts()])
         # `fast_step` is the one that the loop calls. It wraps `plain_step` in the fast paths.
-        self.plain_step = Step(self.model, config, self.precision, dist, refine_after)
+        self.plain_step = Step(self.model, config, self.precision, dist, refine_after, rehearsal)
         if resumed:
             self.plain_step.load_state(resumed.tensors(OPTIMIZER))
         self.fast_step = AcceleratedStep(
@@ -130,9 +141,13 @@ class Trainer:
         self.settings = self._resolved_settings() | self.fast_step.settings
 
     def train(
-        self, folder: Location, should_stop: Callable[[], bool], later_trials: float | None
+        self,
+        folder: Location,
+        should_stop: Callable[[], bool],
+        later_trials: float | None,
+        base: Checkpoint | None = None,
     ) -> Generator[Report]:
-        """Runs the remaining steps. `fit` describes the arguments."""
+        """Validates `base`, and runs the remaining steps. `fit` describes the other arguments."""
         config, dist, stopwatch, steps = self.config, self.dist, self.stopwatch, self.steps
         is_first_rank = dist.rank == 0  # Only it writes checkpoints.
         is_trial = later_trials is not None
@@ -147,6 +162,8 @@ class Trainer:
             had_ngrams=self._resumed_with_ngrams,
             amend=saver.amend if is_first_rank else lambda *_: None,
         )
+        if base:
+            yield self._start_from(base, validator, saver)
         health = Health(scales_loss=self.precision == "fp16")
         # On a GPU, the step needs one core and the others decode images. On a CPU it uses them all.
         spare_cores = torch.get_num_threads() - 1 if dist.on_gpu else 0
@@ -237,7 +254,6 @@ class Trainer:
             "micro_batch_size": self.progress.micro_batch_size,
             "direction": self.model.vocab.direction,
             "rotate_tall": self.model.image.rotation_ratio,
-            "cudnn_benchmark": torch.backends.cudnn.benchmark,
         }
         return {name: str(value) for name, value in settings.items()}
 
@@ -256,6 +272,16 @@ class Trainer:
         if self.precision == "fp16":
             measured["loss_scale"] = float(self.plain_step.loss_scale)
         return {f"train/{name}": value for name, value in measured.items()}
+
+    def _start_from(self, base: Checkpoint, validator: Validator, saver: Saver) -> Report:
+        """Makes the base the best checkpoint, so that the run cannot end with a worse one."""
+        self.progress = validator.validate_base(base, self.progress)
+        self.stopwatch.lap("validation")
+        if self.dist.rank == 0:
+            saver.save_base(base, self.progress)
+        scores = self.progress.base_metrics.items()
+        metrics = {f"{kind}/{name}": value for kind in ("val", "base") for name, value in scores}
+        return Report(0, self.steps, metrics, saved=self.progress)
 
     def _validate(
         self, validator: Validator, health: Health, report: Report

@@ -10,13 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrain_ocr.checkpoint import Progress
+from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint, Progress
 from raytrain_ocr.config.schema import TrainConfig
+from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.storage.dataset import Rows
 from raytrain_ocr.inference.evaluate import batch_pixels, evaluate
 from raytrain_ocr.metrics import Tally, error_of
-from raytrain_ocr.models import build_decoder
+from raytrain_ocr.models import build_decoder, build_model
 from raytrain_ocr.models.ctc.language_model import LanguageModel
+from raytrain_ocr.models.recognizer import Recognizer, TextDecoder
 from raytrain_ocr.training.hardware import autocast
 from raytrain_ocr.training.prepared_data import PreparedData
 from raytrain_ocr.training.step import Step
@@ -87,12 +89,16 @@ class Validator:
         self._steps, self._full_at = steps, [100, *(rungs or ())]  # In percent of the steps.
         self._sample: Rows | None = None
         if train.validate_every == "auto":
-            self._interval = max(math.ceil(steps / VALIDATIONS), train.log_every)
+            count = VALIDATIONS
+            if train.steps == "auto" and rungs is None:
+                # Such a run may be short beside its validation, which must not take over.
+                count = min(max(steps * train.batch_size // (4 * len(self._rows)), 1), count)
+            self._interval = max(math.ceil(steps / count), train.log_every)
             self._sample = self._quick_rows(self._interval * train.batch_size)
         else:
             self._interval = train.validate_every
-        # The first full validation sets `best_step`. In a single run, that means that the quick
-        # phase is over. In a trial it does not, because each rung forces a full validation.
+        # A `best_step` above 0 means that there was a full validation. In a single run, the quick
+        # phase is then over. In a trial it is not, because each rung forces a full validation.
         self._quick = self._sample is not None and (rungs is not None or not progress.best_step)
         self._candidate: Candidate | None = None
         # After a resume, the newest checkpoint may still lack its full validation.
@@ -127,6 +133,15 @@ class Validator:
             progress = self.validate_candidate(progress)
             scores = self._scores(quick=False)
         return scores, self._update_best(progress, done, scores)
+
+    def validate_base(self, base: Checkpoint, progress: Progress) -> Progress:
+        """Scores the base as `eval` would, and returns `progress` with it as the best."""
+        model = build_model(base.config.model, base.vocab)
+        model.load_state_dict(base.tensors(WEIGHTS))
+        decoder = build_decoder(model.to(self._dist.device), LanguageModel.from_checkpoint(base))
+        images = ImageStore(self._images.dataset, model.image)
+        (scores,) = self._evaluate(model, [decoder], images, self._rows, "fp32")
+        return replace(progress, best_step=0, best_metrics=scores, base_metrics=scores)
 
     def validate_candidate(self, progress: Progress) -> Progress:
         """Validates the candidate in full, if there is one. Returns the updated `progress`."""
@@ -167,8 +182,10 @@ class Validator:
             return error_of(self._scores(quick=True), self._metric)
 
     def _update_best(self, progress: Progress, step: int, scores: Scores) -> Progress:
-        best = error_of(progress.best_metrics, self._metric) if progress.best_step else math.inf
-        if not are_finite(scores) or best < error_of(scores, self._metric):
+        error = error_of(scores, self._metric)
+        best = error_of(progress.best_metrics, self._metric) if progress.best_metrics else math.inf
+        # Of two equal checkpoints the later one wins, but the base stays until it is beaten.
+        if not are_finite(scores) or best < error or (best == error and progress.best_step == 0):
             return progress
         # A note is made only when the choice changes, so the last one is about the best model.
         if self._comparison and self.language is not self._announced:
@@ -178,35 +195,35 @@ class Validator:
         return replace(progress, best_step=step, best_metrics=scores)
 
     def _scores(self, quick: bool) -> Scores:
-        """Returns the better of the scores with and without n-grams, and sets `language` to match.
-
-        The model runs uncompiled, so that a full validation gives exactly the scores of `eval`.
-        """
-        dist, metric = self._dist, self._metric
+        """Returns the better of the scores with and without n-grams, and sets `language`."""
+        metric, precision = self._metric, self._step.precision if quick else "fp32"
         rows = self._sample if quick and self._sample is not None else self._rows
-        with (
-            autocast(self._step.precision if quick else "fp32", dist.device),
-            torch.compiler.set_stance("force_eager"),
-            _without_cudnn_tuning(),
-        ):
-            tallies = evaluate(
-                self._model,
-                self._decoders,
-                self._images,
-                rows,
-                dist.rank,
-                dist.world_size,
-                pixels=self._batch_pixels,
-            )
-        if len(tallies) == 1:
-            return self._scores_of_all_ranks(tallies[0])
-        scores, plain = map(self._scores_of_all_ranks, tallies)
+        found = self._evaluate(self._model, self._decoders, self._images, rows, precision)
+        if len(found) == 1:
+            return found[0]
+        scores, plain = found
         helps = error_of(scores, metric) < error_of(plain, metric)
         self.language = self._with_ngrams if helps else self._with_ngrams.without_ngrams
         self._comparison = (
             f"{metric} is {scores[metric]:.4f} with n-grams and {plain[metric]:.4f} without"
         )
         return scores if helps else plain
+
+    def _evaluate(
+        self,
+        model: Recognizer,
+        decoders: list[TextDecoder],
+        images: ImageStore,
+        rows: Rows,
+        precision: str,
+    ) -> list[Scores]:
+        """The model runs uncompiled, so that a full validation gives the scores of `eval`."""
+        dist = self._dist
+        with autocast(precision, dist.device), torch.compiler.set_stance("force_eager"):
+            tallies = evaluate(
+                model, decoders, images, rows, dist.rank, dist.world_size, pixels=self._batch_pixels
+            )
+        return list(map(self._scores_of_all_ranks, tallies))
 
     def _scores_of_all_ranks(self, own: Tally) -> Scores:
         tally = Tally()
@@ -229,13 +246,3 @@ class Validator:
 
 def are_finite(scores: Scores) -> bool:
     return math.isfinite(scores.get("loss", 0))
-
-
-@contextmanager
-def _without_cudnn_tuning() -> Iterator[None]:
-    """The last batch of each bucket has a shape of its own, which is not worth tuning for."""
-    tuned, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = tuned

@@ -64,9 +64,9 @@ def place(pixels: Pixels, canvas: Size, image: ImageConfig) -> tuple[Pixels, Siz
 
 
 def _resize(pixels: Pixels, height: int, width: int, resample: str) -> Pixels:
-    if resample == "bicubic":  # OpenOCR's weights were trained with Pillow's bicubic filter.
+    if resample in ("bilinear", "bicubic"):  # TrOCR and OpenOCR were trained with Pillow's filters.
         plain = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-        return np.asarray(plain.resize((width, height), Image.Resampling.BICUBIC))
+        return np.asarray(plain.resize((width, height), Image.Resampling[resample.upper()]))
     # Linear sampling skips pixels when it shrinks by more than half, which loses thin strokes.
     skips_pixels = height * 2 <= pixels.shape[0] or width * 2 <= pixels.shape[1]
     method = cv2.INTER_AREA if skips_pixels and resample == "auto" else cv2.INTER_LINEAR

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -27,9 +27,13 @@ from raytrain_ocr.data.loading.sampler import Sampler
 from raytrain_ocr.data.loading.store import ImageStore, LabelStore
 from raytrain_ocr.data.storage.dataset import Rows
 
+if TYPE_CHECKING:  # It imports matplotlib, which is slow.
+    from raytrain_ocr.data.synth.rehearsal import RehearsalLines
+
 # On a GPU, labels are padded to a multiple of this, so that few shapes need to be compiled and
 # captured as CUDA graphs.
 GPU_LABEL_MULTIPLE = 32
+SAMPLES_PER_REHEARSAL_LINE = 4
 
 
 class MicroBatch(NamedTuple):
@@ -38,14 +42,16 @@ class MicroBatch(NamedTuple):
     images: Images  # pixels: (batch, height, width, channels); extents: (batch, 2)
     labels: Labels  # ids: (batch, length); lengths and weights: (batch,)
     draws: Tensor  # (batch, DRAWS): uniform random numbers that decide each sample's augmentation
+    # With `model.rehearsal`: pixels, (lines, height, width, 3), and each line's weight, (lines,).
+    rehearsal: tuple[Tensor, ...] = ()
 
     def tensors(self) -> list[Tensor]:
-        return [*self.images, *self.labels, self.draws]
+        return [*self.images, *self.labels, self.draws, *self.rehearsal]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "MicroBatch":
         """Returns a micro-batch with `function` applied to each tensor."""
         images, labels = Images(*map(function, self.images)), Labels(*map(function, self.labels))
-        return MicroBatch(images, labels, function(self.draws))
+        return MicroBatch(images, labels, function(self.draws), (*map(function, self.rehearsal),))
 
 
 class Batch(NamedTuple):
@@ -75,6 +81,7 @@ class Loader:
     device: torch.device
     rank: int = 0
     ranks: int = 1  # The world size.
+    rehearsal: "RehearsalLines | None" = None
 
     def batch(self, step: int, decoder: Decoder = decode_in_process) -> Batch:
         """Builds the batch of one step.
@@ -111,6 +118,8 @@ class Loader:
                     ids[index, : len(line.ids)], lengths[index] = line.ids, len(line.ids)
             labels = Labels(*map(torch.from_numpy, (ids, lengths, weights)))
             parts.append(MicroBatch(images, labels, torch.from_numpy(draws[positions])))
+        if self.rehearsal:
+            parts = self._with_rehearsal(parts, self.rehearsal, len(rows), rng)
 
         # 3. Move them to the device.
         if self.device.type == "cuda":
@@ -136,6 +145,26 @@ class Loader:
                 yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
+
+    def _with_rehearsal(
+        self,
+        parts: list[MicroBatch],
+        lines: "RehearsalLines",
+        samples: int,
+        rng: np.random.Generator,
+    ) -> list[MicroBatch]:
+        """Divides a step's rehearsal lines among the micro-batches of all ranks.
+
+        Their weights add up to the number of samples, by which the step divides its loss.
+        """
+        count = math.ceil(self.sampler.most_per_step / SAMPLES_PER_REHEARSAL_LINE)
+        numbers, size = rng.integers(2**31, size=count), math.ceil(count / self.ranks / len(parts))
+        slots = np.arange(self.ranks * len(parts) * size).reshape(self.ranks, -1, size)[self.rank]
+        weights = torch.from_numpy((slots < count) * samples / count).float()
+        pixels = (torch.from_numpy(lines.gather(numbers[own % count].tolist())) for own in slots)
+        return [
+            p._replace(rehearsal=(x, w)) for p, x, w in zip(parts, pixels, weights, strict=True)
+        ]
 
     def _padded_label_length(self, rows: Rows, joined: dict[int, JoinedLine]) -> int:
         """Returns the length to which all labels of a step are padded."""

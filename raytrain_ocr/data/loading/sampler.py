@@ -47,7 +47,7 @@ class Sampler:
         batch_size: int,
         seed: int,
     ) -> None:
-        self.seed = seed
+        self.seed, self.most_per_step = seed, batch_size
         # The next three dictionaries are keyed by bucket.
         self._groups: dict[int, list[_Group]] = defaultdict(list)
         for weight in np.unique(weights[rows]):

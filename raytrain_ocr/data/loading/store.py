@@ -81,6 +81,11 @@ class LabelStore:
         starts = np.asarray(self._starts)
         return starts[rows + 1] - starts[rows]
 
+    def counts(self) -> dict[int, int]:
+        """Returns how often each class id occurs in the labels."""
+        counts = np.bincount(np.asarray(self._ids)[1:])
+        return {index: int(counts[index]) for index in np.flatnonzero(counts).tolist()}
+
     def gather(self, rows: Rows, width: int) -> NDArray[np.int64]:
         """Returns the class ids as (len(rows), width), padded with BLANK."""
         positions = np.arange(width)

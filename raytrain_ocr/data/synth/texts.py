@@ -36,7 +36,7 @@ class TextGenerator:
         if self._texts:
             label = self._vary_text(rng)
             return label, self._random_case(label, rng)
-        label = self._random_words(rng) if self.alphabet else _english_line(rng)
+        label = self._random_words(rng) if self.alphabet else english_line(rng)
         return label, label
 
     def _vary_text(self, rng: random.Random) -> str:
@@ -76,7 +76,7 @@ def _keep_known_words(text: str, known: set[str], spaces: bool) -> str:
     return (" " * spaces).join(word for word in text.split() if known.issuperset(word))
 
 
-def _english_line(rng: random.Random) -> str:
+def english_line(rng: random.Random) -> str:
     def word() -> str:
         kind = rng.random()
         if kind < 0.15:

@@ -42,7 +42,7 @@ def typeset(text: str, font: Font, direction: Direction, rng: random.Random) -> 
 
 def is_shaped(text: str, direction: Direction) -> bool:
     """Returns whether the text needs shaping. Raises InputError if Pillow cannot provide it."""
-    shaped = direction == "rtl" or _needs_shaping(text)
+    shaped = direction == "rtl" or needs_shaping(text)
     if shaped and not features.check("raqm"):
         raise InputError(
             f"Text such as {text[:20]!r} must be shaped, and Pillow finds no FriBiDi to do "
@@ -51,7 +51,7 @@ def is_shaped(text: str, direction: Direction) -> bool:
     return shaped
 
 
-def _needs_shaping(text: str) -> bool:
+def needs_shaping(text: str) -> bool:
     """Returns True for marks, joined letters and right-to-left scripts.
 
     They cannot be drawn one glyph after another.

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,19 @@ import torch.nn.functional as F
 
 from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.loading.batch import Images
-from raytrain_ocr.errors import InputError, RunError
+from raytrain_ocr.errors import InputError, RunError, missing_package
 from raytrain_ocr.inference.onnx.exported import (
     FORMAT_VERSION,
-    METADATA,
     SUFFIX,
     Exported,
-    require,
 )
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.location import Location
 from raytrain_ocr.models.ctc.language_model import LanguageModel
-from raytrain_ocr.models.svtr.model import Svtr
+from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
+from raytrain_ocr.models.trocr import Trocr
 from raytrain_ocr.models.vit.model import Vit
+from raytrain_ocr.onnx_session import EXPORT_METADATA
 from raytrain_ocr.outputs import FileKind, check_file
 from raytrain_ocr.vocab import BLANK
 
@@ -36,7 +37,7 @@ log = logging.getLogger(__name__)
 # The largest allowed difference: in a frame's probabilities, or in a ViT's mean log-probability.
 TOLERANCE = 2e-3
 CHECKED_SIZES = 6
-EXPORT = FileKind("export", (SUFFIX,), lambda content: METADATA.encode() in content)
+EXPORT = FileKind("export", (SUFFIX,), lambda content: EXPORT_METADATA.encode() in content)
 
 
 def export(
@@ -65,10 +66,13 @@ def export(
     check_file(file, EXPORT)
     if file.exists() and not replace:
         raise InputError(f"{file} exists already. Give a new name, or --replace.")
-    require("onnx", "onnxscript", "onnxruntime")
+    if not find_spec("onnxscript"):
+        raise InputError(f"Exporting {missing_package('onnxscript')}")
     reader = Reader(checkpoint, [*overrides, "cluster.device=cpu"])
     model = reader.model
-    if not isinstance(model, Svtr | Vit):
+    if isinstance(model, Trocr):
+        raise InputError(f"{checkpoint} is a TrOCR, which cannot be exported. Use its checkpoint.")
+    if not isinstance(model, CtcRecognizer | Vit):
         raise InputError(
             f"{checkpoint} is exported already. Give the checkpoint that it came from."
         )
@@ -88,7 +92,7 @@ def export(
     if not largest <= TOLERANCE:
         raise RunError(
             f"The exported model differs from the checkpoint by {largest:.2g}, and {TOLERANCE} "
-            f"is allowed, so {file} was not in_text."
+            f"is allowed, so {file} was not written."
         )
     file.write(content)
     return {
@@ -100,32 +104,32 @@ def export(
     }
 
 
-def to_onnx(model: Svtr | Vit, language: LanguageModel) -> bytes:
+def to_onnx(model: CtcRecognizer | Vit, language: LanguageModel) -> bytes:
     """Traces the model, and returns the bytes of the ONNX file."""
     # These imports are here because they need the optional onnx extra.
-    from raytrain_ocr.inference.onnx.graph_svtr import svtr_graph
+    from raytrain_ocr.inference.onnx.graph_ctc import ctc_graph
     from raytrain_ocr.inference.onnx.graph_vit import vit_graph
 
-    graph = svtr_graph(model) if isinstance(model, Svtr) else vit_graph(model)
+    graph = vit_graph(model) if isinstance(model, Vit) else ctc_graph(model)
     metadata = {
         "format_version": FORMAT_VERSION,
         "tokens": model.vocab.tokens,
         "model": model.config.model_dump(mode="json"),
         "language": base64.b64encode(safetensors.torch.save(language.tensors())).decode(),
     }
-    graph.metadata_props.add(key=METADATA, value=json.dumps(metadata))
+    graph.metadata_props.add(key=EXPORT_METADATA, value=json.dumps(metadata))
     return bytes(graph.SerializeToString())
 
 
 @torch.no_grad()
-def difference(model: Svtr | Vit, exported: Exported, images: Images) -> float:
+def difference(model: CtcRecognizer | Vit, exported: Exported, images: Images) -> float:
     """Returns the largest difference between the model and its export on these images.
 
     It compares numbers and not texts, because rounding can change a text wherever two tokens tie.
     """
     features = model.encode(images)
     outputs = exported.infer(images)
-    if isinstance(model, Svtr):
+    if isinstance(model, CtcRecognizer):
         expected, (actual,) = model.classifier(features[0]), outputs
         if expected.shape != actual.shape:
             return math.inf

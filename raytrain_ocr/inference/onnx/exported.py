@@ -3,13 +3,12 @@
 import base64
 import json
 import os
-from importlib.util import find_spec
 
 import numpy as np
 import safetensors.torch
 import torch
 
-from raytrain_ocr.config import ImageConfig, SvtrConfig
+from raytrain_ocr.config import CtcConfig, ImageConfig
 from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.errors import InputError
@@ -19,9 +18,9 @@ from raytrain_ocr.models.ctc.decoding import CtcDecoder
 from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.recognizer import Outputs, Prediction, TextDecoder
 from raytrain_ocr.models.vit.beam_search import until_end
+from raytrain_ocr.onnx_session import EXPORT_METADATA, open_session
 
 FORMAT_VERSION = 2
-METADATA = "raytrain_ocr"
 SUFFIX = ".onnx"
 
 
@@ -37,18 +36,9 @@ class Exported:
     cached_tokens = 0
 
     def __init__(self, content: bytes, file: Location) -> None:
-        require("onnxruntime")
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()  # This follows OMP_NUM_THREADS.
-        options.log_severity_level = 4  # Errors are raised, so they need no logging.
+        self.session = open_session(content, file)
         try:
-            self.session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        except Exception as error:  # ONNX Runtime's exceptions have no other common base class.
-            raise InputError(f"ONNX Runtime cannot open {file}: {str(error).strip()}") from None
-        try:
-            metadata = json.loads(self.session.get_modelmeta().custom_metadata_map[METADATA])
+            metadata = json.loads(self.session.get_modelmeta().custom_metadata_map[EXPORT_METADATA])
             check_format(metadata, FORMAT_VERSION, file)
             self.config = stored_config({"model": metadata["model"]})
             self.vocab = self.config.model.vocabulary(metadata["tokens"])
@@ -63,17 +53,11 @@ class Exported:
     def image(self) -> ImageConfig:
         return self.config.model.image
 
-    @classmethod
-    def open(cls, file: Location) -> "Exported":
-        if not file.info().is_file:
-            raise InputError(f"There is no file {file}. `raytrain-ocr export` writes one.")
-        return cls(file.read(), file)
-
     def infer(self, images: Images) -> Outputs:
         """Runs the graph on images of (batch, height, width, channels).
 
         Returns:
-            For an SVTR, the logits, (batch, frames, classes). For a ViT, the tokens,
+            With CTC, the logits, (batch, frames, classes). For a ViT, the tokens,
             (batch, steps), and the log-probability of each text, (batch,).
         """
         inputs = {name: tensor.numpy() for name, tensor in images._asdict().items()}
@@ -81,7 +65,7 @@ class Exported:
 
     def build_decoder(self, language: LanguageModel) -> TextDecoder:
         """Builds the decoder that turns the outputs of `infer` into text."""
-        if isinstance(self.config.model, SvtrConfig):
+        if isinstance(self.config.model, CtcConfig):
             return CtcDecoder(self.config.model, self.vocab, language)
         return self._decode_tokens
 
@@ -95,15 +79,10 @@ class Exported:
         ]
 
 
-def is_exported(path: str | os.PathLike[str]) -> bool:
-    return os.fspath(path).lower().endswith(SUFFIX)
-
-
-def require(*modules: str) -> None:
-    """Raises InputError if a module of the onnx extra is missing. Call it before importing one."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Prediction must not use the network.
-    if missing := [name for name in modules if not find_spec(name)]:
-        raise InputError(
-            f"ONNX files need the onnx extra, and {missing[0]} is not installed. "
-            f"Run: pip install {' '.join(missing)}"
-        )
+def read_export(place: str | os.PathLike[str]) -> bytes | None:
+    """Returns the content of the file if `export` wrote it, and None for any other model."""
+    if not os.fspath(place).lower().endswith(SUFFIX) or "hf://" in os.fspath(place):
+        return None
+    file = Location.of(place)
+    content = file.read() if file.info().is_file else b""
+    return content if EXPORT_METADATA.encode() in content else None

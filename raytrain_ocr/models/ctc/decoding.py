@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from raytrain_ocr.config import SvtrConfig
+from raytrain_ocr.config import CtcConfig
 from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.models.ctc.language_model import Ids, LanguageModel
 from raytrain_ocr.models.ctc.loss import ctc_losses
@@ -55,7 +55,7 @@ class CtcDecoder:
         language: The n-grams and the lexicon that guide the search. It may have neither.
     """
 
-    config: SvtrConfig
+    config: CtcConfig
     vocab: Vocabulary
     language: LanguageModel
 

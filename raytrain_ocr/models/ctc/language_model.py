@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from raytrain_ocr.checkpoint import LANGUAGE, Checkpoint
-from raytrain_ocr.config import ModelConfig, SvtrConfig
+from raytrain_ocr.config import CtcConfig, ModelConfig
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.models.ctc.redaction import HIDDEN, Redactor
 from raytrain_ocr.vocab import BLANK, Vocabulary
@@ -205,7 +205,7 @@ class LanguageModel:
             words: The words of the lexicon. If there are none, the present lexicon is kept.
             vocab: Maps tokens to classes.
         """
-        order = config.ngram if isinstance(config, SvtrConfig) else 0
+        order = config.ngram if isinstance(config, CtcConfig) else 0
         ngrams = Ngrams.count(texts, order, vocab) if texts and order else self.ngrams
         return LanguageModel(
             ngrams if order else None, Lexicon.of(words, vocab) if words else self.lexicon

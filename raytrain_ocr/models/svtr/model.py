@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from raytrain_ocr.config import SvtrConfig
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
-from raytrain_ocr.models.ctc.loss import classified_losses, frames_needed
-from raytrain_ocr.models.ctc.risk import risk_losses
+from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.models.layers import (
     Attention,
     Block,
@@ -22,7 +21,7 @@ from raytrain_ocr.models.layers import (
     Repeated,
     conv_unit,
 )
-from raytrain_ocr.models.recognizer import Features, Loss, Outputs, Recognizer
+from raytrain_ocr.models.recognizer import Features
 from raytrain_ocr.models.svtr.guidance import Guidance
 from raytrain_ocr.models.svtr.heads import HEADS
 from raytrain_ocr.models.svtr.rectifier import Rectifier
@@ -31,7 +30,7 @@ from raytrain_ocr.vocab import Vocabulary
 STEM_STRIDE = 4
 
 
-class Svtr(Recognizer):
+class Svtr(CtcRecognizer):
     """An optional rectifier, an encoder, a head that makes frames, and a linear classifier."""
 
     def __init__(self, config: SvtrConfig, vocab: Vocabulary) -> None:
@@ -53,26 +52,15 @@ class Svtr(Recognizer):
         frames = self.head(grid, self.frames(images.pixels.shape[2]))
         return self.dropout(frames), grid
 
-    def loss(
-        self, features: Features, labels: Labels, refine: bool = False, use_kernels: bool = False
-    ) -> Loss:
-        """Returns the summed CTC loss, or with `refine` the summed expected edit distance."""
-        frames, grid = features
-        if refine:
-            losses = risk_losses(self.classifier(frames), labels, use_kernels)
-        else:
-            losses = classified_losses(frames, self.classifier, labels, use_kernels=use_kernels)
+    def sample_losses(
+        self, features: Features, labels: Labels, refine: bool, use_kernels: bool
+    ) -> Tensor:
+        losses = super().sample_losses(features, labels, refine, use_kernels)
         if self.guidance and self.training:
-            losses = losses + self.config.guidance * self.guidance(grid, labels)
-        return Loss((losses * labels.weights).sum(), labels.weights.sum())
-
-    def outputs(self, features: Features) -> Outputs:
-        """Returns the logits, (batch, frames, classes)."""
-        frames, _ = features
-        return (self.classifier(frames),)
+            return losses + self.config.guidance * self.guidance(features[1], labels)
+        return losses
 
     def frames(self, width: int) -> int:
-        """Returns the number of CTC frames for a canvas of this width."""
         config = self.config
         width = config.rectifier.size[1] if config.rectifier else width
         if config.frames:
@@ -80,22 +68,15 @@ class Svtr(Recognizer):
         stride = STEM_STRIDE * math.prod(horizontal for _, horizontal in config.strides)
         return math.ceil(width / stride / (2 if config.head == "context" else 1))
 
-    def too_long(self, ids: list[int], canvas: Size) -> str | None:
-        needed, frames = frames_needed(ids), self.frames(canvas[1])
-        if needed <= frames:
-            return None
+    def how_to_add_frames(self, canvas: Size) -> str:
         if self.config.frames:
-            fix = "raise model.frames"
-        elif self.config.rectifier:
-            fix = "widen model.rectifier.size"
-        elif canvas[1] < max(width for _, width in self.image.sizes):
-            fix = "raise model.image.widen"
-        else:
-            fix = "put a wider size in model.image.sizes"
-        return f"CTC needs {needed} frames for it and has {frames}; for more, {fix}"
+            return "raise model.frames"
+        if self.config.rectifier:
+            return "widen model.rectifier.size"
+        return super().how_to_add_frames(canvas)
 
     def uniform_loss(self, canvas: Size) -> float:
-        return self.frames(canvas[1]) * math.log(self.vocab.classes) * (1 + self.config.guidance)
+        return super().uniform_loss(canvas) * (1 + self.config.guidance)
 
 
 def _largest_input(config: SvtrConfig) -> Size:

@@ -12,20 +12,21 @@ from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.cluster.workers import Job
-from raytrain_ocr.orchestration.driver import Watcher, packs_folder, with_absolute_init_from
+from raytrain_ocr.orchestration.driver import Watcher, packs_folder
 from raytrain_ocr.orchestration.lease import lease_on
 from raytrain_ocr.orchestration.search.space import Space
 from raytrain_ocr.orchestration.search.trials import Trial
 from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunStatus
 from raytrain_ocr.timing import CommandClock
+from raytrain_ocr.training.base import with_base
 from raytrain_ocr.training.report import Report
 
 log = logging.getLogger(__name__)
 
 # A trial that differs only in other keys shares the search's packed data.
 _DATA_KEYS = (
-    *("data.", "model.name", "model.tokenizer"),
+    *("data.", "model.name", "model.tokenizer", "train.init_from"),
     *("model.direction", "model.bidi", "model.normalize_labels"),
 )
 _SHARE_NOT_PRUNED = 0.5  # With the default rungs, a trial runs half of its steps on average.
@@ -65,14 +66,14 @@ class Search:
         """Returns the number and the job of the next trial, or None if none is left."""
         while self.remaining:
             trial = self._unfinished.pop(0) if self._unfinished else self._new_trial()
-            if from_scratch := not saved_steps(self.folder / trial.name):
+            if from_scratch := not any(saved_steps(self.folder / trial.name)):
                 trial.outcome, trial.curve = Outcome(), []
             trial.outcome.status, trial.outcome.reason = "running", None
             trial.store(self.folder)
             self.running[trial.number] = trial
             recording, config, packs = self.recording(trial), self.config, self.packs
             try:
-                config = with_absolute_init_from(with_values(config, trial.params))
+                config = with_base(with_values(config, trial.params))
                 if any(key.startswith(_DATA_KEYS) for key in flatten(trial.params)):
                     packs = pack_data(config, packs_folder(config))
             except InputError as error:  # Values that are valid alone may conflict.
@@ -99,7 +100,7 @@ class Search:
             log.info(f"{trial.name}: {note}")
         if self.watch:
             self.watch(trial.name, report)
-        if report.saved and report.saved.best_step and "val/samples" in report.metrics:
+        if report.saved and report.saved.best_metrics and "val/samples" in report.metrics:
             trial.curve.append((100 * report.step / report.steps, trial.error(self.metric)))
             trial.store(self.folder)
         if trial.has_ended:

@@ -30,7 +30,7 @@ NO_SCORE = {"percent": 0.0, "error": 1e9}
 
 def score_of(report: Report, metric: str) -> dict[str, float] | None:
     """Returns what ASHA ranks the trial by, if the report has a validated checkpoint."""
-    if not (report.saved and report.saved.best_step) or report.status == "diverged":
+    if not (report.saved and report.saved.best_metrics) or report.status == "diverged":
         return None
     # Tune's own clock, `training_iteration`, would start again from 0 when a trial resumes.
     percent = 100 * report.saved.step / report.steps

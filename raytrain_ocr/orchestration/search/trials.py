@@ -47,7 +47,7 @@ class Trial:
     @property
     def scored(self) -> bool:
         broke = self.outcome.status in ("diverged", "failed")
-        return bool(self.outcome.saved.best_step) and not broke
+        return bool(self.outcome.saved.best_metrics) and not broke
 
     def score(self, metric: str) -> float:
         return self.outcome.saved.best_metrics[metric] if self.scored else math.nan

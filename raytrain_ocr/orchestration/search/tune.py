@@ -67,7 +67,8 @@ def run_search(
 ) -> SearchResult:
     """The body of `raytrain_ocr.tune`, which documents the arguments."""
     folder, metric = Location.of(config.storage) / config.name / SEARCH, config.train.metric
-    Space(config)  # This finds a mistake in the space before the data is read.
+    if not config.train.init_from:  # With a base, the keys of `model` are not known yet.
+        Space(config)  # This finds a mistake in the space before the data is read.
     with open_run(config, folder) as (plan, _):
         space, trials = Space(plan.config), stored_trials(folder)
         if len(trials) > space.trials:

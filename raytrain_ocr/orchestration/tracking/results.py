@@ -27,6 +27,7 @@ class RunResult:
         model_uri: The logged MLflow model of a finished run, or of the best trial of a search.
         seconds: The wall time of `train` by phase. It is empty for a trial, since the result of
             the search has the time.
+        base_metrics: The validation metrics of `train.init_from`, if it is set.
     """
 
     status: RunStatus
@@ -40,6 +41,7 @@ class RunResult:
     params: dict[str, Any] = field(default_factory=dict)
     model_uri: str | None = None
     seconds: dict[str, float] = field(default_factory=dict, compare=False)
+    base_metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -58,8 +60,11 @@ class Outcome:
 
     def checkpoints(self, run: Location) -> dict[str, Any]:
         """Returns the paths `best_checkpoint` and `last_checkpoint`. Each is None until saved."""
-        steps = {"best_checkpoint": self.saved.best_step, "last_checkpoint": self.saved.step}
-        return {name: str(step_folder(run, n)) if n else None for name, n in steps.items()}
+        steps = {
+            "best_checkpoint": self.saved.best_step,
+            "last_checkpoint": self.saved.step or None,
+        }
+        return {name: None if n is None else str(step_folder(run, n)) for name, n in steps.items()}
 
     def result(self, run: Location, mlflow_run_id: str | None, **more: Any) -> RunResult:
         """Returns the result of the run in the folder `run`. `more` sets its other fields."""
@@ -67,6 +72,7 @@ class Outcome:
             self.status,
             self.step,
             metrics=self.saved.best_metrics,
+            base_metrics=self.saved.base_metrics,
             mlflow_run_id=mlflow_run_id,
             reason=self.reason,
             **self.checkpoints(run),

@@ -28,7 +28,8 @@ SECONDS_PER_GRAPH = 10.0  # For the forward and backward code of one block at on
 
 
 def can_gain(model: Recognizer) -> bool:
-    return in_a_long_run("auto", model.device)
+    has_blocks = any(isinstance(module, Repeated) for module in model.modules())
+    return has_blocks and in_a_long_run("auto", model.device)
 
 
 def in_a_long_run(setting: bool | Literal["auto"], device: torch.device) -> bool:
@@ -38,9 +39,9 @@ def in_a_long_run(setting: bool | Literal["auto"], device: torch.device) -> bool
 
 def pays(model: Recognizer, seconds_left: float) -> bool:
     """Returns whether compiling with an empty cache saves time on steps that take this long."""
-    blocks = {repr(module) for module in model.modules() if isinstance(module, Repeated)}
+    costs = {repr(m): m.compile_cost for m in model.modules() if isinstance(m, Repeated)}
     # From the second shape on, a block is compiled for any size.
-    graphs = len(blocks) * min(len(model.image.sizes), 2)
+    graphs = sum(costs.values()) * min(len(model.image.sizes), 2)
     return GAINS[model.device.type] * seconds_left > graphs * SECONDS_PER_GRAPH
 
 
@@ -114,7 +115,5 @@ def _gradient(model: Recognizer, sample: MicroBatch, precision: str) -> Tensor:
     seed_device(0, model.device)
     with autocast(precision, model.device):
         loss = model(sample.images, sample.labels)
-    gradients = torch.autograd.grad(
-        loss.total / loss.num_targets.clamp(min=1), list(model.parameters())
-    )
+    gradients = torch.autograd.grad(loss.total / loss.num_targets.clamp(min=1), model.trainable)
     return torch.cat([gradient.flatten() for gradient in gradients])

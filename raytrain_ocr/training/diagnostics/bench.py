@@ -60,7 +60,9 @@ def _speed(
 
     with (
         tempfile.TemporaryDirectory() as scratch,
-        closing(fit(config, packs, Location.of(scratch), dist, cache=cache)) as reports,
+        closing(
+            fit(config, packs, Location.of(scratch), dist, cache=cache, validate_base=False)
+        ) as reports,
     ):
         settings, warm_up = next(reports).settings, seconds / 3
         while total("seconds") < seconds:
@@ -91,7 +93,7 @@ class PhasedStep:
     def __init__(
         self, config: Config, packs: PackedData, dist: DistributedContext, cache: WorkerCache
     ) -> None:
-        self._dist, self._lr = dist, config.optim.lr / NEVER
+        self._dist, self._lr = dist, float(config.optim.lr) / NEVER
         plan = make_plan(config, packs, cache=cache)
         # It has no DDP, which would overlap the all-reduce with the backward pass.
         alone = Trainer(plan, DistributedContext(dist.device), None, cache.compile_checks)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.images import decode, decode_checked
 from raytrain_ocr.data.loading.augment import DRAWS
@@ -25,9 +26,9 @@ from raytrain_ocr.training.acceleration.cuda_graph_step import EAGER_STEPS_PER_S
 from raytrain_ocr.training.acceleration.memory import largest_micro_batch
 from raytrain_ocr.training.diagnostics.machine_checks import Check
 from raytrain_ocr.training.distributed import DistributedContext
+from raytrain_ocr.training.finetune import initialize_from
 from raytrain_ocr.training.hardware import DTYPES, autocast, prepare_process, resolve_precision
 from raytrain_ocr.training.step import Step
-from raytrain_ocr.vocab import Vocabulary
 
 SECONDS = 0.5  # How long each of the two paths is timed.
 CLASSES, CTC_CLASSES = 100, 6625
@@ -71,7 +72,9 @@ class _Trial:
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config, self.device = config, device
         self.precision = resolve_precision(config.train.precision, device)
-        self.model = build_model(config.model, Vocabulary(tuple(map(str, range(CLASSES)))))
+        self.model = build_model(config.model, config.model.vocabulary(map(str, range(CLASSES))))
+        if source := config.train.init_from:  # A pretrained network may overflow without them.
+            initialize_from(self.model, config.model, Checkpoint.find(source))
         self.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         image, rng = self.model.image, torch.Generator().manual_seed(0)
         canvas = image.sizes[len(image.sizes) // 2]

@@ -1,4 +1,4 @@
-"""SVTR as an ONNX graph. Code that branches on a size is replaced by code for every size."""
+"""CTC models as ONNX graphs. Code that branches on a size is replaced by code for every size."""
 
 from copy import deepcopy
 
@@ -8,16 +8,28 @@ from torch import Tensor, nn
 
 from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.inference.onnx.tracing import image_inputs, trace
+from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.models.layers import Block, LocalAttention, attend, split_heads
 from raytrain_ocr.models.svtr.model import Svtr
 
 
-def svtr_graph(model: Svtr) -> onnx.ModelProto:
+def ctc_graph(model: CtcRecognizer) -> onnx.ModelProto:
     """Returns the graph from `pixels` and `extents` to `logits`, (batch, frames, classes)."""
-    return trace(_Logits(model), image_inputs(model.image), ["logits"])
+    logits = _SvtrLogits(model) if isinstance(model, Svtr) else _Logits(model)
+    return trace(logits, image_inputs(model.image), ["logits"])
 
 
 class _Logits(nn.Module):
+    def __init__(self, model: CtcRecognizer) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixels: Tensor, extents: Tensor) -> Tensor:
+        (logits,) = self.model.infer(Images(pixels, extents))
+        return logits
+
+
+class _SvtrLogits(nn.Module):
     """A copy of an SVTR that can be traced with dynamic sizes."""
 
     def __init__(self, model: Svtr) -> None:

@@ -1,0 +1,29 @@
+"""A PP-OCR recogniser: the network of its ONNX file, and a classifier for the dictionary."""
+
+from torch import nn
+
+from raytrain_ocr.config import PpocrConfig
+from raytrain_ocr.data.loading.batch import Images
+from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
+from raytrain_ocr.models.layers import freeze
+from raytrain_ocr.models.ppocr.network import Graph, Network
+from raytrain_ocr.models.recognizer import Features
+from raytrain_ocr.vocab import Vocabulary
+
+
+class Ppocr(CtcRecognizer):
+    def __init__(self, config: PpocrConfig, vocab: Vocabulary) -> None:
+        super().__init__(config.image, vocab)
+        graph = Graph.model_validate_json(config.definition)
+        self.config, self._stride = config, graph.stride
+        self.encoder = Network(graph)
+        self.classifier = nn.Linear(graph.dim, vocab.classes)
+        freeze(self.encoder, config.freeze_encoder)
+
+    def encode(self, images: Images) -> Features:
+        """Returns the frames, (batch, frames, dim)."""
+        bgr = self.normalize(images).flip(3)
+        return (self.encoder(bgr.permute(0, 3, 1, 2)),)
+
+    def frames(self, width: int) -> int:
+        return width // self._stride

@@ -1,0 +1,72 @@
+"""Finds the dictionary of a PP-OCR model: inside its ONNX file, or in a file beside it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+import yaml
+
+from raytrain_ocr.errors import InputError, first_line
+from raytrain_ocr.location import Location, read_text
+
+MAX_BYTES = 2**20  # A larger text file is not a dictionary.
+
+
+def find_tokens(model: Location, metadata: Mapping[str, str], classes: int) -> list[str]:
+    """Returns the token of each class after the blank.
+
+    PaddleOCR's dictionaries leave out the blank, and the space that most models have last.
+    """
+    misfits = []
+    for origin, entries in _dictionaries(model, metadata):
+        if classes - 2 <= len(entries) < classes:
+            return [*entries, " "][: classes - 1]
+        misfits.append(f" {origin} has {len(entries):,}.")
+    # A text file of another name counts only if no other one could be meant.
+    fitting = {tuple(e) for e in _text_files(model.parent) if classes - 2 <= len(e) < classes}
+    if len(fitting) == 1 and not misfits:
+        return [*fitting.pop(), " "][: classes - 1]
+    raise InputError(
+        f"{model} needs a dictionary of {classes - 2:,} characters.{''.join(misfits)} Put its "
+        f"inference.yml beside it, or its dictionary as {_beside(model, '.txt').name}."
+    )
+
+
+def _dictionaries(model: Location, metadata: Mapping[str, str]) -> Iterator[tuple[str, list[str]]]:
+    """Yields the dictionaries that are meant for this model, with their origins."""
+    if "character" in metadata:  # RapidOCR's files have it.
+        yield "Its metadata", _lines(metadata["character"])
+    if (file := _beside(model, ".txt")).exists():
+        yield str(file), _lines(read_text(file))
+    for file in dict.fromkeys([_beside(model, ".yml"), model.parent / "inference.yml"]):
+        if file.exists():
+            yield str(file), _character_dict(file)
+
+
+def _character_dict(file: Location) -> list[str]:
+    try:
+        # This loader leaves every value as text, so that an entry such as `1` or `~` stays one.
+        settings = yaml.load(read_text(file), yaml.CBaseLoader)
+        return [str.__str__(entry) for entry in settings["PostProcess"]["character_dict"]]
+    except yaml.YAMLError as error:
+        raise InputError(f"{file} is not valid YAML: {first_line(error)}.") from None
+    except (KeyError, TypeError):
+        return []
+
+
+def _text_files(folder: Location) -> Iterator[list[str]]:
+    for file in folder.children():
+        if file.name.endswith(".txt") and (file.info().size or 0) < MAX_BYTES:
+            with suppress(InputError):
+                entries = _lines(read_text(file))
+                if sum(len(entry) > 2 for entry in entries) < len(entries) / 2:
+                    yield entries
+
+
+def _lines(text: str) -> list[str]:
+    """Entries are never stripped, because a space is a character like any other."""
+    return [entry for entry in re.split(r"[\r\n]", text) if entry]
+
+
+def _beside(model: Location, suffix: str) -> Location:
+    return model.parent / (model.name.rpartition(".")[0] + suffix)
