@@ -29,10 +29,7 @@ def translate_recipe(peer: PeerFile) -> dict[str, Any]:
         "validate_every": validations[-1]
         if isinstance(validations, list) and validations
         else None,
-    }
-    if peer.take("Metric.main_indicator", "metric.main_indicator") == "acc":
-        train["metric"] = "accuracy"
-        peer.notes.append("Scoring is strict here: case and spaces count, so scores may be lower.")
+    } | translate_metric(peer)
     for key in ("Global.pretrained_model", "Global.checkpoints", "model.pretrained"):
         if isinstance(weights := peer.values.get(key), str) and "/" in weights:
             peer.notes.append(
@@ -41,7 +38,7 @@ def translate_recipe(peer: PeerFile) -> dict[str, Any]:
     seed = peer.take("Global.seed", "system.seed")
     return {
         "seed": seed,
-        "data": _translate_data(peer),
+        "data": translate_splits(peer) | translate_augmentation(peer),
         "train": train,
         "optim": _translate_optim(peer, int(epochs)),
     }
@@ -61,11 +58,20 @@ def find_dictionary(peer: PeerFile) -> tuple[str | None, bool]:
     return path, peer.flag(*keys_named("use_space_char"), default=False)
 
 
-def _translate_data(peer: PeerFile) -> dict[str, Any]:
+def translate_metric(peer: PeerFile) -> dict[str, Any]:
+    """Returns our `train.metric`, or nothing if the peer's main metric is not accuracy."""
+    if peer.take("Metric.main_indicator", "metric.main_indicator") != "acc":
+        return {}
+    peer.notes.append("Scoring is strict here: case and spaces count, so scores may be lower.")
+    return {"metric": "accuracy"}
+
+
+def translate_splits(peer: PeerFile) -> dict[str, Any]:
+    """Returns our `data.train` and `data.val`."""
     return {
         "train": _translate_sources(peer, "Train.dataset", "train.dataset"),
         "val": _translate_sources(peer, "Eval.dataset", "eval.dataset"),
-    } | translate_augmentation(peer)
+    }
 
 
 def _translate_sources(peer: PeerFile, *sections: str) -> list[dict[str, Any]] | None:
