@@ -152,7 +152,7 @@ def test_svtrv2_without_mixers_has_the_published_ones(tmp_path):
 @pytest.mark.parametrize(
     ("backbone", "head", "message"),
     [
-        ("Backbone: {name: PPLCNetV3}", multi_head("{name: svtr}"), "PPLCNetV3, is not SVTR"),
+        ("Backbone: {name: RepSVTR}", multi_head("{name: svtr}"), "RepSVTR, is not SVTR"),
         ("Encoder: {name: SVTRv2}", HEAD, "OpenOCR's SVTRv2 class has BatchNorm"),
         ("Models: {Student: {Backbone: {name: Net}}}", HEAD, "distillation config .Student: Net"),
         ("Backbone: {name: SVTRv2, depths: [1, 1, 1]}", HEAD, "need Architecture.Backbone.mixer"),

@@ -31,7 +31,7 @@ def weights(
     out: NewFolder,
     dictionary: Dictionary = None,
 ) -> None:
-    """Convert weights to a checkpoint that predicts the same. No code in the file is run."""
+    """Convert SVTR weights to a checkpoint that predicts the same. No code in the file is run."""
     with output.command(as_json=False) as printer:
         from raytrain_ocr.interop.weights import import_weights
 

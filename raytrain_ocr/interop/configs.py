@@ -14,10 +14,13 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.interop.networks import BACKBONES, translate_model
 from raytrain_ocr.interop.peer_file import PeerFile
 from raytrain_ocr.interop.pix2tex import translate_pix2tex
+from raytrain_ocr.interop.ppocr import find_ppocr, translate_ppocr
 from raytrain_ocr.interop.recipes import find_dictionary, translate_recipe
 
 # The peers use this alphabet if the config has no dictionary.
 _DEFAULT_ALPHABET = "0123456789abcdefghijklmnopqrstuvwxyz"
+# PP-OCR's detectors have the same backbones as its recognisers.
+_OTHER_TASKS = {"det": "detection", "cls": "classification"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class ImportedConfig:
         peer: The peer's file, with the notes about its translation.
         config: The complete config.
         values: Only the settings that came from the peer's file, nested as in YAML.
-        tokens: The peer's classes after the CTC blank, or None if its dictionary was not found.
+        tokens: The peer's classes after the CTC blank, or None if its dictionary was not read.
     """
 
     peer: PeerFile
@@ -66,11 +69,16 @@ def import_config(path: str, dictionary: str | None = None) -> ImportedConfig:
         InputError: The file is not such a config, or describes a network that we do not have.
     """
     peer, tokens = PeerFile(path), None
+    name = os.path.splitext(os.path.basename(path))[0].lstrip(".")[:80]
     try:
         if "max_seq_len" in peer.values:
             values = translate_pix2tex(peer)
+        elif task := _OTHER_TASKS.get(peer.values.get("Architecture.model_type", "rec")):
+            raise peer.error(f"it is a {task} config. Only text recognition can be imported.")
+        elif network := find_ppocr(peer):
+            values = {"name": name} | translate_ppocr(peer, network, dictionary)
+            values["model"] = {"direction": _translate_direction(peer, dictionary, tokens)}
         elif any(peer.keys(f"{at}.name") for at in BACKBONES):
-            name = os.path.splitext(os.path.basename(path))[0].lstrip(".")[:80]
             values = {"name": name, "model": translate_model(peer)} | translate_recipe(peer)
             tokens = _translate_dictionary(peer, values["data"], dictionary)
             values["model"]["direction"] = _translate_direction(peer, dictionary, tokens)
@@ -78,8 +86,8 @@ def import_config(path: str, dictionary: str | None = None) -> ImportedConfig:
             backbones = (peer.take(f"Architecture.Models.{m}.Backbone.name") for m in models)
             listed = ", ".join(map("{}: {}".format, models, backbones))
             raise peer.error(
-                f"it is a distillation config ({listed}). Only a config of one network, SVTR or "
-                "SVTRv2, can be imported."
+                f"it is a distillation config ({listed}). Its student must be PP-OCRv3 to v6. "
+                "SVTR and SVTRv2 can be imported only from a config of one network."
             )
         else:
             raise peer.error(

@@ -47,7 +47,10 @@ def translate_model(peer: PeerFile) -> dict[str, Any]:
                 "OpenOCR's SVTRv2 class has BatchNorm in its blocks, unlike the published SVTRv2, "
                 f"and cannot be imported. These can: {known}."
             )
-        raise peer.error(f"its network, {name}, is not SVTR or SVTRv2 ({section}.name: {known}).")
+        ppocr = ", or a recogniser of PP-OCRv3 to v6" if section == _PADDLEOCR else ""
+        raise peer.error(
+            f"its network, {name}, is not SVTR or SVTRv2 ({section}.name: {known}){ppocr}."
+        )
     for key, supported in {"qkv_bias": "true", "act": "nn.GELU", "sub_num": "2"}.items():
         peer.require(f"{section}.{key}", supported)
     is_svtr = name == "SVTRNet"

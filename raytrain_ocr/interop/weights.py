@@ -5,9 +5,10 @@ import re
 from torch import Tensor
 
 from raytrain_ocr import checkpoint
-from raytrain_ocr.config import Config, SvtrConfig, with_values
+from raytrain_ocr.config import Config, InheritedConfig, SvtrConfig, with_values
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.interop.configs import import_config
+from raytrain_ocr.interop.ppocr import HOW_TO_CONVERT
 from raytrain_ocr.interop.transforms import uses_bgr
 from raytrain_ocr.interop.unpickle import read_tensors
 from raytrain_ocr.location import Location
@@ -61,6 +62,11 @@ def import_weights(config_file: str, weights: str, out: str, dictionary: str | N
         The names of the peer's tensors that were not used.
     """
     imported, folder = import_config(config_file, dictionary), Location.of(out)
+    if isinstance(imported.config.model, InheritedConfig):
+        raise imported.peer.error(
+            f"PP-OCR's weights are loaded from ONNX, not imported. To use {weights}, "
+            f"{HOW_TO_CONVERT}."
+        )
     config, peer = _with_peer_text_rules(imported.config), imported.peer
     if not isinstance(config.model, SvtrConfig) or not peer.keys("Architecture."):
         raise peer.error("only the weights of OpenOCR and PaddleOCR can be imported.")
