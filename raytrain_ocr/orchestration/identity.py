@@ -33,7 +33,7 @@ OPERATIONAL = (
     *("data.train", "data.val", "data.root", "data.encoding", "data.dictionary", "data.space"),
     *("data.dictionary_encoding", "data.format", "data.columns", "data.max_unreadable"),
     *("data.cache_gib", "data.corpus", "data.lexicon", "data.synthetic_fonts", "train.graph"),
-    *("train.micro_batch_size", "train.compile", "train.log_every"),
+    *("data.keep_dictionary", "train.micro_batch_size", "train.compile", "train.log_every"),
     *("train.validate_every", "train.checkpoint_minutes"),
 )
 

@@ -52,5 +52,7 @@ def inherit_model(config: Config, section: dict[str, Any]) -> Config:
         "image": image,
         "direction": "rtl" if section["direction"] == "rtl" else "auto",
     }
+    if "rehearsal" in section and not config.data.keep_dictionary:
+        section["rehearsal"] = 0  # There are no other characters to remember.
     changes = {f"model.{key}": value for key, value in own.changes.items()}
     return build_config(config.model_dump() | {"model": section}, changes)

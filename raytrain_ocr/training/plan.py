@@ -28,9 +28,9 @@ from raytrain_ocr.training.prepared_data import PreparedData, prepare_data
 if TYPE_CHECKING:
     from raytrain_ocr.data.synth.rehearsal import RehearsalLines
 
-# With `train.steps: auto`, a run sees this many samples times the root of their number. A few
+# With `train.steps: auto`, a run sees this many samples times the cube root of their number. A few
 # lines then get many epochs, and a large set gets AUTO_FEWEST_EPOCHS.
-AUTO_SAMPLES, AUTO_FEWEST_EPOCHS = 240, 3
+AUTO_SAMPLES, AUTO_FEWEST_EPOCHS = 540, 2
 
 
 @dataclass
@@ -54,8 +54,11 @@ class Plan:
     parameters: int
     resuming: bool
     base: Checkpoint | None  # That of `train.init_from`, unless the run resumes.
-    rehearses: bool
     notes: list[str]  # What the user should know before training starts.
+
+    @property
+    def rehearses(self) -> bool:
+        return isinstance(self.model_config, PpocrConfig) and self.model_config.rehearsal > 0
 
     def loader(self, micro_batch_size: int, dist: DistributedContext) -> Loader:
         """Returns the loader of one rank's share of each batch."""
@@ -123,7 +126,6 @@ def make_plan(
     source = None if resuming else config.train.init_from
     if base := Checkpoint.find(source) if source else None:
         notes += initialize_from(model, model_config, base)
-    rehearses = isinstance(model_config, PpocrConfig) and model_config.rehearsal > 0
     return Plan(
         config=config,
         model_config=model_config,
@@ -136,7 +138,6 @@ def make_plan(
         parameters=parameters,
         resuming=resuming,
         base=base,
-        rehearses=rehearses and config.data.keep_dictionary,
         notes=notes,
     )
 
@@ -144,7 +145,7 @@ def make_plan(
 def _count_steps(train: TrainConfig, sampler: Sampler, real_samples: int) -> int:
     if train.steps != "auto":
         return train.steps or train.epochs * sampler.steps_per_epoch
-    epochs = max(AUTO_SAMPLES / math.sqrt(max(real_samples, 1)), AUTO_FEWEST_EPOCHS)
+    epochs = max(AUTO_SAMPLES / max(real_samples, 1) ** (2 / 3), AUTO_FEWEST_EPOCHS)
     return math.ceil(epochs * sampler.steps_per_epoch)
 
 

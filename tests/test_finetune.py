@@ -1,0 +1,252 @@
+"""Training from a base: its network, its dictionary, what it remembers, and its score to beat."""
+
+import shutil
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    CPU,
+    SMALL_SVTR,
+    SMALL_VIT,
+    fitting,
+    folder_of,
+    packed,
+    random_images,
+    set_up_here,
+    small_config,
+    weights_at,
+    write_lines,
+)
+from tiny_pretrained import CHARACTERS, write_ppocr, write_trocr
+
+from raytrain_ocr import InputError, Reader, load_config, train, tune
+from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint, saved_steps
+from raytrain_ocr.config import with_values
+from raytrain_ocr.data.synth.rehearsal import RehearsalLines
+from raytrain_ocr.inference.onnx.export import export
+from raytrain_ocr.training.base import with_base
+from raytrain_ocr.training.distributed import DistributedContext
+from raytrain_ocr.training.plan import make_plan
+
+NARROW = {"image": {"sizes": [[48, 128]]}}
+
+
+@pytest.fixture(scope="module")
+def ppocr(tmp_path_factory):
+    return write_ppocr(tmp_path_factory.mktemp("ppocr"))
+
+
+@pytest.fixture(scope="module")
+def trocr(tmp_path_factory):
+    return write_trocr(tmp_path_factory.mktemp("trocr"))
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, lines):
+    """A checkpoint of our own that has learned something."""
+    config = small_config(tmp_path_factory.mktemp("own"), lines, train__steps=200, optim__lr=0.02)
+    *_, last = fitting(config)
+    assert last.saved.best_metrics["cer"] < 0.5
+    return folder_of(config).uri
+
+
+def from_base(storage, lines, base, model=NARROW, **changes):
+    return with_base(small_config(storage, lines, model, train__init_from=base, **changes))
+
+
+def test_a_config_without_a_model_takes_that_of_its_base(tmp_path, lines, trained):
+    model = from_base(tmp_path, lines, trained, {"ngram": 3}).model
+    assert (model.name, model.dims, model.ngram) == ("svtrv2-nano", [8, 16], 3)
+    assert from_base(tmp_path, lines, trained, SMALL_SVTR | {"out_dim": 24}).model.out_dim == 24
+    with pytest.raises(InputError, match=r"unknown key `model\.patch`"):
+        from_base(tmp_path, lines, trained, {"patch": 4})
+
+
+def test_a_named_network_and_a_pretrained_base_conflict(tmp_path, lines, ppocr):
+    with pytest.raises(InputError, match=r"is a ppocr model.*set model\.name=auto"):
+        from_base(tmp_path, lines, ppocr, SMALL_VIT)
+    config = from_base(tmp_path, lines, ppocr, SMALL_VIT, model__name="auto")
+    assert config.model.name == "ppocr"
+    with pytest.raises(InputError, match=r"takes its network from train\.init_from"):
+        load_config(None, ["model.name=ppocr"])
+
+
+def test_the_optimizer_suits_the_family_unless_it_is_given(tmp_path, lines, ppocr, trocr, trained):
+    def optim(base, **changes):
+        found = from_base(tmp_path, lines, base, {}, **changes).optim
+        return found.name, found.lr, found.weight_decay
+
+    assert optim(trained) == ("muon", 1e-3, "auto")
+    assert optim(ppocr) == ("muon", 1e-3, 0)
+    assert optim(trocr) == ("adamw", 2e-5, 0)
+    assert optim(trocr, optim__lr=0.5, optim__name="sgd") == ("sgd", 0.5, 0)
+
+
+def test_new_characters_join_the_dictionary_and_change_no_prediction(tmp_path, lines, ppocr):
+    model, base = set_up_here(from_base(tmp_path, lines, ppocr)).model, Reader(ppocr).model.cpu()
+    assert model.vocab.tokens == (*CHARACTERS, " ", "2")
+    images = random_images(8, (48, 128), channels=3)
+    (logits,), (expected,) = model.infer(images), base.infer(images)
+    torch.testing.assert_close(logits[..., :-1], expected)
+    assert torch.equal(logits.argmax(2), expected.argmax(2))
+
+
+def test_ones_own_alphabet_gives_a_smaller_model_without_rehearsal(tmp_path, lines, ppocr):
+    trainer = set_up_here(from_base(tmp_path, lines, ppocr, data__keep_dictionary=False))
+    assert trainer.model.vocab.tokens == tuple("12abc")
+    assert trainer.loader.rehearsal is None
+    rows = Reader(ppocr).model.classifier.weight.cpu()
+    assert torch.equal(trainer.model.classifier.weight[3], rows[1 + CHARACTERS.index("a")])
+
+
+def test_rehearsal_keeps_other_features_and_other_characters(tmp_path, lines, ppocr):
+    base = Reader(ppocr, ["cluster.device=cpu"]).model
+    images = random_images(16, (48, 192), channels=3)
+    unseen = RehearsalLines(CHARACTERS, {}, 48).gather(range(16))
+    images = images._replace(pixels=torch.from_numpy(unseen))
+
+    def drift(weight):
+        changes = {"model__rehearsal": weight, "train__steps": 40, "optim__lr": 0.02}
+        config = from_base(tmp_path, lines, ppocr, name=f"run-{weight}", **changes)
+        list(fitting(config))
+        model = Reader(folder_of(config).uri + "/checkpoints/step-00000040").model.cpu()
+        row = model.vocab.ids["漢"]
+        moved = not torch.equal(model.classifier.weight[row], base.classifier.weight[row])
+        return (model.encode(images)[0] - base.encode(images)[0]).square().mean().item(), moved
+
+    (without, row_moved), (rehearsed, rehearsed_row_moved) = drift(0), drift(20)
+    assert rehearsed < without / 3
+    assert (row_moved, rehearsed_row_moved) == (True, False)
+
+
+def test_labels_in_capitals_rehearse_no_small_letters(monkeypatch):
+    from raytrain_ocr.data.synth import rehearsal
+
+    drawn, typeset = [], rehearsal.typeset
+    monkeypatch.setattr(rehearsal, "typeset", lambda t, *a: drawn.append(t) or typeset(t, *a))
+    tokens = [*map(chr, range(33, 127)), "漢"]
+    RehearsalLines(tokens, {"A": 500, "b": 1}, 48).gather(range(40))
+    assert drawn and not any(map(str.isalpha, "".join(drawn)))
+    pixels = RehearsalLines(tokens, {"A": 5, "b": 50}, 48).gather(range(40))
+    assert any(map(str.islower, "".join(drawn)))
+    assert pixels.shape == (40, 48, 192, 3) and len(np.unique(pixels, axis=0)) == 40
+
+
+def test_accumulation_and_workers_share_the_rehearsal_exactly(tmp_path, lines, ppocr):
+    def after_one_step(micro_batch_size):
+        changes = {"train__micro_batch_size": micro_batch_size, "optim__name": "sgd"}
+        trainer = set_up_here(from_base(tmp_path, lines, ppocr, **changes))
+        with torch.no_grad():  # At the base's own weights, rehearsal has no gradient.
+            trainer.model.trainable[0].add_(0.3)
+        trainer.plain_step(trainer.loader.batch(0), 0, 0.1)
+        return trainer.model.state_dict()
+
+    torch.testing.assert_close(after_one_step(3), after_one_step(10))
+
+    config = from_base(tmp_path, lines, ppocr)
+    plan = make_plan(config, packed(config))
+
+    def rehearsed(ranks):
+        dists = (DistributedContext(CPU, rank, ranks) for rank in range(ranks))
+        parts = [part for dist in dists for part in plan.loader(10, dist).batch(0).parts]
+        pixels, weights = map(torch.cat, zip(*(part.rehearsal for part in parts), strict=True))
+        return pixels[weights > 0], weights[weights > 0]
+
+    torch.testing.assert_close(rehearsed(2), rehearsed(1))
+
+
+@pytest.mark.parametrize("family", ["ppocr", "trocr"])
+def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, lines, family, request):
+    base, model = request.getfixturevalue(family), NARROW if family == "ppocr" else {}
+    changes = {"train__validate_every": 4, "train__ema": 0.9}
+    unbroken = from_base(tmp_path, lines, base, model, **changes)
+    broken = with_values(unbroken, {"name": "broken"})
+    list(fitting(unbroken))
+    list(fitting(broken, should_stop=lambda: True))
+    assert saved_steps(folder_of(broken)) == [0, 4]
+    *_, last = fitting(broken)
+    torch.testing.assert_close(weights_at(broken, 8), weights_at(unbroken, 8), rtol=0, atol=0)
+    assert last.saved.base_metrics["samples"] == 40
+
+
+@pytest.mark.parametrize("family", ["ppocr", "trocr"])
+def test_a_frozen_encoder_keeps_its_weights_while_the_rest_learns(tmp_path, lines, family, request):
+    changes = {"model__freeze_encoder": "true", "optim__lr": 0.01, "train__steps": 24}
+    config = from_base(tmp_path, lines, request.getfixturevalue(family), {}, **changes)
+    losses = [r.metrics["train/loss"] for r in fitting(config) if "train/loss" in r.metrics]
+    before, after = Checkpoint.find(config.train.init_from).tensors(WEIGHTS), weights_at(config, 24)
+    kept = {name for name in before if torch.equal(before[name], after[name])}
+    assert {name for name in before if "encoder." in name} <= kept < before.keys()
+    assert losses[-1] < 0.9 * losses[0]
+
+
+@pytest.mark.parametrize("lr", [1e-12, 0.5])
+def test_the_base_stays_the_best_until_it_is_beaten(tmp_path, lines, trained, lr):
+    changes = {"optim__lr": lr, "train__freeze_batch_norm": True, "model__ngram": 0}
+    config = from_base(tmp_path, lines, trained, {}, **changes)
+    *_, last = fitting(config)
+    expected = Reader(trained).evaluate(lines)
+    assert last.saved.best_step == 0
+    assert last.saved.base_metrics == last.saved.best_metrics
+    assert last.saved.base_metrics["cer"] == expected["cer"]
+    assert Reader(folder_of(config).uri).evaluate(lines) == expected
+
+
+def test_a_run_that_has_only_its_base_starts_again(tmp_path, lines, ppocr):
+    config = from_base(tmp_path, lines, ppocr)
+    with closing(fitting(config)) as reports:
+        next(report for report in reports if "base/cer" in report.metrics)
+    assert saved_steps(folder_of(config)) == [0]
+    reports = list(fitting(small_config(tmp_path, lines)))
+    assert reports[-1].saved.best_step and not reports[-1].saved.base_metrics
+
+
+@pytest.mark.parametrize(("samples", "seen"), [(8, 1080), (216, 3240)])
+def test_the_automatic_length_grows_with_the_cube_root_of_the_data(tmp_path, samples, seen):
+    lines = write_lines(tmp_path, ["abc"] * samples)
+    config = small_config(tmp_path, lines, train__steps="auto", train__batch_size=8)
+    assert make_plan(config, packed(config)).steps == pytest.approx(seen / 8, abs=1)
+
+
+def test_bf16_and_an_export_agree_with_the_checkpoint(tmp_path, lines, ppocr):
+    config = from_base(tmp_path, lines, ppocr, train__precision="bf16", train__refine=0.25)
+    assert list(fitting(config))[-1].status == "finished"
+    last = folder_of(config).uri + "/checkpoints/step-00000008"
+    export(last, tmp_path / "model.onnx")
+    images = sorted(lines.parent.glob("images/*.png"))
+    exported, checkpoint = (Reader(m).read(images) for m in (tmp_path / "model.onnx", last))
+    assert [found.text for found in exported] == [found.text for found in checkpoint]
+
+
+def test_two_workers_fine_tune_and_the_run_outlives_its_base(cluster, tmp_path, lines):
+    import mlflow
+
+    base = write_ppocr(tmp_path / "base").parent
+    changes = {"train__init_from": base, "cluster__workers": 2, "optim__lr": 0.02}
+    config = small_config(tmp_path / "runs", lines, NARROW, **changes)
+    result = train(config)
+    assert result.metrics["cer"] < result.base_metrics["cer"]
+
+    mlflow.set_tracking_uri(f"sqlite:///{tmp_path}/runs/mlflow.db")
+    logged = mlflow.get_run(result.mlflow_run_id).data
+    assert logged.metrics["base/cer"] == result.base_metrics["cer"]
+    assert logged.params["model.name"] == "ppocr" and "model.definition" not in logged.params
+    assert "definition" not in (tmp_path / "runs/run/run.json").read_text()
+
+    shutil.rmtree(base)
+    shutil.rmtree(tmp_path / "runs/.bases")
+    longer = train(with_values(config, {"train.steps": 12, "cluster.workers": 1}))
+    assert (longer.step, longer.base_metrics) == (12, result.base_metrics)
+    assert Reader(longer.best_checkpoint).evaluate(lines)["cer"] == longer.metrics["cer"]
+
+
+def test_a_search_fine_tunes_and_its_best_config_trains(cluster, tmp_path, lines, ppocr):
+    space = {"optim.lr": {"grid": [0.02]}, "model.rehearsal": {"grid": [0, 1]}}
+    config = small_config(tmp_path, lines, NARROW, train__init_from=ppocr, tune={"space": space})
+    result = tune(config)
+    assert result.best.metrics["cer"] < result.best.base_metrics["cer"]
+    best = with_base(load_config(tmp_path / "run/search/best.yaml"))
+    assert best.model.rehearsal == result.best.params["model.rehearsal"]
+    assert make_plan(best, packed(best)).model.vocab.tokens[-1] == "2"

@@ -1,0 +1,145 @@
+"""Small pretrained models with random weights, in the forms that the real ones are published in."""
+
+import hashlib
+import http.server
+import json
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+import torch
+import yaml
+from onnx import TensorProto, helper, numpy_helper
+
+CHARACTERS = [*"abc1'~", "　", "漢", "字", "Ω"]
+
+
+class _Builder:
+    """`op.Add(x, 1.0)` appends a node. Arrays and numbers become `Constant` nodes."""
+
+    def __init__(self):
+        self.nodes, self.rng = [], np.random.default_rng(0)
+
+    def __getattr__(self, operator):
+        def append(*inputs, **attributes):
+            names = [v if isinstance(v, str) else self.constant(v) for v in inputs]
+            output = f"v{len(self.nodes)}"
+            self.nodes.append(helper.make_node(operator, names, [output], **attributes))
+            return output
+
+        return append
+
+    def constant(self, value):
+        array = np.asarray(value)
+        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+        return self.Constant(value=numpy_helper.from_array(array))
+
+    def random(self, *shape, size=1.0):
+        return self.rng.normal(0, size, shape)
+
+    def linear(self, x, inputs, outputs):
+        product = self.MatMul(x, self.random(inputs, outputs, size=inputs**-0.5))
+        return self.Add(product, self.random(outputs, size=0.1))
+
+    def batch_norm(self, x, channels):
+        gain, variance = self.rng.uniform(0.5, 2, (2, channels))
+        shift, mean = self.random(2, channels, size=0.2)
+        return self.BatchNormalization(x, gain, shift, mean, variance, epsilon=1e-3)
+
+
+def write_ppocr(folder, name="inference.onnx", extra=None, dictionary="yml"):
+    """Writes a recogniser with each chain of operators that Paddle's converters produce."""
+    op = _Builder()
+    x = op.Conv("x", op.random(8, 3, 4, 4, size=0.2), strides=[4, 4], kernel_shape=[4, 4])
+    x = op.batch_norm(x, 8)
+    x = op.Div(op.Mul(x, op.Clip(op.Add(x, 3.0), 0.0, 6.0)), 6.0)
+    x = op.MaxPool(x, kernel_shape=[2, 2], auto_pad="SAME_UPPER")
+    x = op.Conv(op.Mul([0.5], x), op.random(16, 8, 2, 2, size=0.2), auto_pad="SAME_UPPER")
+    x = op.Add(x, op.Reshape(op.random(16, size=0.1), [1, 16, 1, 1]))
+    x = op.Mul(op.Mul(x, op.Add(op.Erf(op.Div(x, 2**0.5)), 1.0)), 0.5)
+    x = op.Mul(x, op.HardSigmoid(op.GlobalAveragePool(x), alpha=0.2, beta=0.5))
+    x = getattr(op, extra)(x) if extra else x
+    x = op.AveragePool(x, kernel_shape=[12, 2], strides=[12, 2])
+    shape = op.Concat(op.Slice(op.Shape(x), [0], [2], [0]), [-1], axis=0)
+    x = op.Transpose(op.batch_norm(op.Reshape(x, shape), 16), perm=[0, 2, 1])
+    centred = op.Sub(x, op.ReduceMean(x, axes=[-1]))
+    deviation = op.Sqrt(op.Add(op.ReduceMean(op.Pow(centred, 2.0), axes=[-1]), 1e-5))
+    normed = op.Add(op.Mul(op.Div(centred, deviation), 1 + op.random(16) / 9), op.random(16) / 9)
+    heads = op.Reshape(op.linear(normed, 16, 48), [0, -1, 3, 2, 8])
+    heads = op.Transpose(heads, perm=[2, 0, 3, 1, 4])
+    q, k, v = (op.Squeeze(op.Slice(heads, [n], [n + 1], [0]), axes=[0]) for n in range(3))
+    scores = op.MatMul(op.Mul(q, [8**-0.5]), op.Transpose(k, perm=[0, 1, 3, 2]))
+    mixed = op.Transpose(op.MatMul(op.Softmax(scores, axis=3), v), perm=[0, 2, 1, 3])
+    x = op.Add(x, op.linear(op.Reshape(mixed, [0, -1, 16]), 16, 16))
+    x = op.Identity(op.Mul(x, op.Sigmoid(x)))
+    result = op.Softmax(op.linear(x, 16, len(CHARACTERS) + 2), axis=2)
+
+    pixels = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["n", 3, "h", "w"])
+    output = helper.make_tensor_value_info(result, TensorProto.FLOAT, ["n", "t", "c"])
+    graph = helper.make_graph(op.nodes, "tiny", [pixels], [output])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 12)], ir_version=8)
+    folder.mkdir(parents=True, exist_ok=True)
+    if dictionary == "metadata":
+        model.metadata_props.add(key="character", value="\n".join(CHARACTERS))
+    elif dictionary == "yml":
+        text = yaml.dump({"PostProcess": {"character_dict": CHARACTERS}}, allow_unicode=True)
+        (folder / "inference.yml").write_text(text, encoding="utf-8")
+    onnx.save(model, folder / name)
+    return folder / name
+
+
+def write_trocr(folder):
+    import transformers
+    from tokenizers import pre_tokenizers
+
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
+    vocab = {token: index for index, token in enumerate([*tokens, "<mask>"])}
+    tokenizer = transformers.RobertaTokenizer(vocab=vocab, merges=[("a", "b")])
+    sizes = {"hidden_size": 24, "num_attention_heads": 2, "intermediate_size": 32}
+    encoder = transformers.ViTConfig(num_hidden_layers=1, image_size=32, patch_size=8, **sizes)
+    decoder = transformers.TrOCRConfig(
+        vocab_size=len(vocab), d_model=16, decoder_layers=1, decoder_attention_heads=2,
+        decoder_ffn_dim=32, max_position_embeddings=14, init_std=0.5, dropout=0.0,
+    )  # fmt: skip
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
+    torch.manual_seed(0)
+    transformers.VisionEncoderDecoderModel(config).save_pretrained(folder)
+    resizing = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
+    transformers.TrOCRProcessor(resizing, tokenizer).save_pretrained(folder)
+    return folder
+
+
+@contextmanager
+def stand_in_hub(repositories):
+    """Serves `{"ORG/NAME": folder}` as the hub does. Yields its address and the paths asked for."""
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            name, _, rest = self.path[1:].partition("/resolve/")
+            revision, _, file = rest.partition("/")
+            found = name in repositories and (repositories[name] / file).is_file()
+            content = (repositories[name] / file).read_bytes() if found else json.dumps([]).encode()
+            self.send_response(200 if found or "/tree/" in self.path else 404)
+            self.send_header("X-Repo-Commit", revision if len(revision) == 40 else "a" * 40)
+            self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
+            self.send_header("Content-Length", str(len(content)))
+            if not found:
+                self.send_header("X-Error-Code", "EntryNotFound")
+            self.end_headers()
+            return content
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", asked
+        finally:
+            server.shutdown()
