@@ -29,6 +29,7 @@ from raytrain_ocr.inference.onnx.export import export
 from raytrain_ocr.training.base import with_base
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.plan import make_plan
+from raytrain_ocr.training.trainer import fit
 
 NARROW = {"image": {"sizes": [[48, 128]]}}
 
@@ -250,3 +251,19 @@ def test_a_search_fine_tunes_and_its_best_config_trains(cluster, tmp_path, lines
     best = with_base(load_config(tmp_path / "run/search/best.yaml"))
     assert best.model.rehearsal == result.best.params["model.rehearsal"]
     assert make_plan(best, packed(best)).model.vocab.tokens[-1] == "2"
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("family", "precision"), [("ppocr", "bf16"), ("ppocr", "fp16"), ("trocr", "bf16")]
+)
+def test_a_gpu_fine_tunes_with_cuda_graphs(tmp_path, lines, family, precision, request):
+    changes = {"train__steps": 40, "train__precision": precision, "optim__lr": 0.01}
+    config = from_base(tmp_path, lines, request.getfixturevalue(family), {}, **changes)
+    dist = DistributedContext(torch.device("cuda", 0))
+    reports = list(fit(config, packed(config), folder_of(config), dist))
+    assert [note for report in reports for note in report.notes if "n-grams" not in note] == []
+    assert reports[0].settings["cuda_graphs"] == "True"
+    losses = [r.metrics["train/loss"] for r in reports if "train/loss" in r.metrics]
+    assert losses[-1] < 0.9 * losses[0]

@@ -16,7 +16,7 @@ from raytrain_ocr.models.recognizer import Features, Outputs, Prediction, Recogn
 
 SMALLEST_BATCH, LARGEST_BATCH = 64, 1024
 # With many classes, 64 wide lines would need gigabytes for their logits, and would be slower.
-MANY_CLASSES, LARGE_MODEL_PIXELS = 1000, int(__import__("os").environ.get("PX", 8 * 48 * 320))
+MANY_CLASSES, LARGE_MODEL_PIXELS = 1000, 8 * 48 * 320
 # A GPU of 16 GiB holds the smallest batch of the widest lines, and more lines if they are narrower.
 PIXELS_PER_GIB = SMALLEST_BATCH * 32 * 1024 // 16
 PIXELS_PER_CACHED_TOKEN = 32  # A cached token takes about the memory of this many pixels.
