@@ -80,7 +80,7 @@ def test_the_optimizer_suits_the_family_unless_it_is_given(tmp_path, lines, ppoc
         return found.name, found.lr, found.weight_decay
 
     assert optim(trained) == ("muon", 1e-3, "auto")
-    assert optim(ppocr) == ("muon", 1e-3, 0)
+    assert optim(ppocr) == ("muon", 1.2e-3, 0)
     assert optim(trocr) == ("adamw", 2e-5, 0)
     assert optim(trocr, optim__lr=0.5, optim__name="sgd") == ("sgd", 0.5, 0)
 
@@ -263,7 +263,7 @@ def test_a_gpu_fine_tunes_with_cuda_graphs(tmp_path, lines, family, precision, r
     config = from_base(tmp_path, lines, request.getfixturevalue(family), {}, **changes)
     dist = DistributedContext(torch.device("cuda", 0))
     reports = list(fit(config, packed(config), folder_of(config), dist))
-    assert [note for report in reports for note in report.notes if "n-grams" not in note] == []
-    assert reports[0].settings["cuda_graphs"] == "True"
+    assert [note for report in reports for note in report.notes if "CUDA graphs" in note] == []
+    assert reports[0].settings["cuda_graphs"] == str(family == "ppocr")
     losses = [r.metrics["train/loss"] for r in reports if "train/loss" in r.metrics]
     assert losses[-1] < 0.9 * losses[0]

@@ -216,7 +216,7 @@ class PpocrConfig(PretrainedConfig, CtcConfig):
     """A text recogniser of PaddleOCR, from PP-OCRv3 (https://arxiv.org/abs/2206.03001) on."""
 
     # Weight decay pulls weights towards 0, which is away from what they have learned.
-    OPTIM: ClassVar[dict[str, Any]] = {"name": "muon", "lr": 1e-3, "weight_decay": 0.0}
+    OPTIM: ClassVar[dict[str, Any]] = {"name": "muon", "lr": 1.2e-3, "weight_decay": 0.0}
 
     freeze_encoder: Annotated[float, Field(ge=0, le=1)] | bool = 0.44
     rehearsal: Annotated[float, Field(ge=0)] = 1.0

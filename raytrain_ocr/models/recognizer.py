@@ -49,6 +49,7 @@ class Recognizer(nn.Module, ABC):
 
     config: Any  # Each subclass keeps the config section that it was built from.
     cached_tokens = 0  # The most tokens in the key-value cache while one image is decoded.
+    is_capturable = True  # Whether a CUDA graph can capture `forward`.
 
     def __init__(self, image: ImageConfig, vocab: Vocabulary) -> None:
         super().__init__()

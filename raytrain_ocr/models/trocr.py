@@ -20,6 +20,8 @@ from raytrain_ocr.vocab import Vocabulary
 class Trocr(Recognizer):
     """`model.definition` holds the config of the `network`, and the `start` and `end` tokens."""
 
+    is_capturable = False  # While a graph is captured, `transformers` copies from the host.
+
     def __init__(self, config: TrocrConfig, vocab: Vocabulary) -> None:
         super().__init__(config.image, vocab)
         require_trocr()

@@ -117,7 +117,8 @@ class Trainer:
         # Ranks may have different GPUs, so each `auto` takes the value that suits them all.
         precision = resolve_precision(config.train.precision, dist.device)
         self.precision = common_precision(dist.all_gather(precision))
-        use_graphs = all(dist.all_gather(config.train.graph and dist.supports_cuda_graphs))
+        wants_graphs = config.train.graph and self.model.is_capturable
+        use_graphs = all(dist.all_gather(wants_graphs and dist.supports_cuda_graphs))
         micro_batch_size = self._choose_micro_batch_size(use_graphs)
         self.progress = replace(self.progress, micro_batch_size=micro_batch_size)
         self.loader = plan.loader(micro_batch_size, dist)

@@ -51,7 +51,12 @@ def fast_path_checks(config: Config, device: torch.device) -> Iterator[Check]:
         ("half precision", trial.precision != "fp32", trial.half, "Set train.precision=fp32."),
         ("CTC loss", True, trial.ctc, triton if on_gpu else "Reinstall PyTorch."),
         ("compiled blocks", compiles, trial.compiled, f"See the compiler's row. {_SLOWER}"),
-        ("CUDA graph", on_gpu and config.train.graph, trial.graph, _SLOWER),
+        (
+            "CUDA graph",
+            on_gpu and config.train.graph and trial.model.is_capturable,
+            trial.graph,
+            _SLOWER,
+        ),
         ("formula decoding", decodes, trial.decoding, _SLOWER),
     ]
     for name, used, speed_up, fix in paths:
@@ -90,7 +95,9 @@ class _Trial:
     def half(self) -> float:
         full = Step(self.model, self.config, "fp32", DistributedContext(self.device))
         losses = [float(step(self.batch, 0, 0.0).loss) for step in (self.step, full)]
-        if not np.isclose(losses[0], losses[1], rtol=0.05):
+        # A pretrained model's loss is small, and rounding does not shrink with it.
+        allowed = 0.01 * self.model.uniform_loss(self.batch.canvas)
+        if not np.isclose(losses[0], losses[1], rtol=0.05, atol=allowed):
             raise Mismatch(f"the loss is {losses[0]:.4g}, and {losses[1]:.4g} in fp32")
         return self._seconds(full) / self._seconds(self.step)
 
