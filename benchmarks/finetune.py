@@ -95,9 +95,8 @@ def main(model: str, data: str, *overrides: str) -> None:
                 speeds[name].append(samples * calls_per_second(train, 0, warm_up))
     print("| Side | Lines/s | Ratio |\n|---|---|---|")
     for name, found in speeds.items():
-        print(
-            f"| {name} | {median(found):,.1f} | {median(found) / median(speeds['transformers']):.2f} |"
-        )
+        speed, peer = median(found), median(speeds["transformers"])
+        print(f"| {name} | {speed:,.1f} | {speed / peer:.2f} |")
 
 
 if __name__ == "__main__":

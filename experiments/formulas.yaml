@@ -1,5 +1,4 @@
 # Trains a formula-to-LaTeX model on one GPU, with the transformer dimensions of pix2tex.
-# Before you rely on it, see docs/performance.md#paths-that-have-not-run-on-a-gpu.
 #   raytrain-ocr train experiments/formulas.yaml data.train=... data.val=...
 name: formulas
 model:

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from raytrain_ocr import load_config
-from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint, step_folder
+from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint, latest_valid_checkpoint, step_folder
 from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.location import Location
@@ -88,8 +88,8 @@ def small_config(storage, lines, model=SMALL_SVTR, **changes):
     return load_config(values, {key.replace("__", "."): value for key, value in changes.items()})
 
 
-def packed(config):
-    return pack_data(config, Location.of(config.storage) / ".packs")
+def packed(config, resumed=None):
+    return pack_data(config, Location.of(config.storage) / ".packs", resumed)
 
 
 def folder_of(config):
@@ -98,9 +98,9 @@ def folder_of(config):
 
 def fitting(config, **options):
     """The loop in this process, without Ray."""
-    return fit(
-        config, packed(config), folder_of(config), DistributedContext.current(CPU), **options
-    )
+    folder = folder_of(config)
+    resumed = config.train.init_from and latest_valid_checkpoint(folder)[0]
+    return fit(config, packed(config, resumed), folder, DistributedContext.current(CPU), **options)
 
 
 def set_up_here(config):

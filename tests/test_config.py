@@ -101,7 +101,7 @@ def test_experiments_survive_being_stored(file):
 def test_the_reference_lists_every_key():
     reference = (ROOT / "docs/config.md").read_text()
     configs = [load_config({"model": {"name": name}}) for name in PRESETS]
-    keys = {key for config in configs for key in flatten(config.model_dump())}
+    keys = {key for config in configs for key in flatten(config.public())}
     assert {key for key in keys if f"`{key}`" not in reference} == set()
 
 

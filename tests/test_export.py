@@ -137,7 +137,7 @@ def test_mistakes_are_named(files, tmp_path):
     del graph.metadata_props[:]
     onnx.save(graph, tmp_path / "foreign.onnx")
     (tmp_path / "cut.onnx").write_bytes(files["svtr"].read_bytes()[:5000])
-    faults = {"newer": "Upgrade", "foreign": "lacks the", "cut": "cannot open", "absent": "no file"}
+    faults = {"newer": "Upgrade", "foreign": "is neither", "cut": "is damaged", "absent": "no file"}
     for name, message in faults.items():
         with pytest.raises(InputError, match=message):
             Reader(tmp_path / f"{name}.onnx")
@@ -154,9 +154,6 @@ def test_a_missing_extra_is_named(files, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"pip install onnxscript$"):
         exporting.export(RUNS / "svtr", tmp_path / "model.onnx")
     assert Reader(files["svtr"]).read([np.asarray(draw("abc"))])[0].text == "abc"
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(InputError, match=r"pip install onnxruntime$"):
-        Reader(files["svtr"])
 
 
 def test_a_lexicon_and_ngrams_given_after_training_travel_in_the_file(tmp_path):

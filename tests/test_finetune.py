@@ -1,7 +1,9 @@
 """Training from a base: its network, its dictionary, what it remembers, and its score to beat."""
 
 import shutil
+import sys
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,6 +34,7 @@ from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.trainer import fit
 
 NARROW = {"image": {"sizes": [[48, 128]]}}
+LEARNING = {"freeze_encoder": 0, "rehearsal": 0.1}  # The random weights of a tiny base must change.
 
 
 @pytest.fixture(scope="module")
@@ -177,7 +180,7 @@ def test_a_frozen_encoder_keeps_its_weights_while_the_rest_learns(tmp_path, line
     changes = {"model__freeze_encoder": "true", "optim__lr": 0.01, "train__steps": 24}
     config = from_base(tmp_path, lines, request.getfixturevalue(family), {}, **changes)
     losses = [r.metrics["train/loss"] for r in fitting(config) if "train/loss" in r.metrics]
-    before, after = Checkpoint.find(config.train.init_from).tensors(WEIGHTS), weights_at(config, 24)
+    before, after = Checkpoint.find(config.train.base).tensors(WEIGHTS), weights_at(config, 24)
     kept = {name for name in before if torch.equal(before[name], after[name])}
     assert {name for name in before if "encoder." in name} <= kept < before.keys()
     assert losses[-1] < 0.9 * losses[0]
@@ -188,11 +191,45 @@ def test_the_base_stays_the_best_until_it_is_beaten(tmp_path, lines, trained, lr
     changes = {"optim__lr": lr, "train__freeze_batch_norm": True, "model__ngram": 0}
     config = from_base(tmp_path, lines, trained, {}, **changes)
     *_, last = fitting(config)
-    expected = Reader(trained).evaluate(lines)
+    expected = Reader(trained, ["model.ngram=0"]).evaluate(lines)
     assert last.saved.best_step == 0
     assert last.saved.base_metrics == last.saved.best_metrics
     assert last.saved.base_metrics["cer"] == expected["cer"]
     assert Reader(folder_of(config).uri).evaluate(lines) == expected
+
+
+def test_a_base_that_wins_follows_the_runs_lexicon_and_has_no_unwanted_ngrams(
+    tmp_path, lines, trained
+):
+    assert Reader(trained).language.ngrams
+    (words := tmp_path / "words.txt").write_text("cc")
+    config = from_base(tmp_path, lines, trained, {"ngram": 0}, data__lexicon=words)
+    list(fitting(config, should_stop=lambda: True))
+    reader = Reader(folder_of(config).uri + "/checkpoints/step-00000000")
+    assert reader.language.ngrams is None
+    assert {found.text for found in reader.read(lines.parent.glob("images/*"))} == {"cc"}
+
+
+def test_an_average_of_tied_weights_is_swapped_in_and_out(tmp_path, lines, trocr):
+    trainer = set_up_here(from_base(tmp_path, lines, trocr, {}, train__ema=0.9))
+    for step in range(3):
+        trainer.plain_step(trainer.loader.batch(step), step, 0.1)
+    tied = trainer.model.network.decoder.output_projection.weight
+    live = tied.clone()
+    with trainer.plain_step.ema.applied():
+        assert not torch.equal(tied, live)
+    assert torch.equal(tied, live)
+
+
+def test_sizes_that_a_pretrained_network_cannot_take_are_refused(tmp_path, lines, ppocr, trocr):
+    for base, model, message in [
+        (ppocr, {"image": {"sizes": [[32, 128]]}}, "needs a height of 48"),
+        (trocr, {"image": {"sizes": [[32, 64]]}}, r"sizes=\[\[32, 32\]\]"),
+        (trocr, {"max_tokens": 13}, "at most 12"),
+        (ppocr, {"definition": "x"}, "cannot be set"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            set_up_here(from_base(tmp_path, lines, base, model))
 
 
 def test_a_run_that_has_only_its_base_starts_again(tmp_path, lines, ppocr):
@@ -204,10 +241,13 @@ def test_a_run_that_has_only_its_base_starts_again(tmp_path, lines, ppocr):
     assert reports[-1].saved.best_step and not reports[-1].saved.base_metrics
 
 
-@pytest.mark.parametrize(("samples", "seen"), [(8, 1080), (216, 3240)])
-def test_the_automatic_length_grows_with_the_cube_root_of_the_data(tmp_path, samples, seen):
+@pytest.mark.parametrize(
+    ("samples", "width", "seen"), [(8, 192, 1080), (216, 192, 3240), (8, 128, 1620), (8, 32, 2160)]
+)
+def test_the_automatic_length_follows_the_lines_number_and_width(tmp_path, samples, width, seen):
     lines = write_lines(tmp_path, ["abc"] * samples)
-    config = small_config(tmp_path, lines, train__steps="auto", train__batch_size=8)
+    changes = {"train__steps": "auto", "train__batch_size": 8, "model__image__sizes": [[16, width]]}
+    config = small_config(tmp_path, lines, **changes)
     assert make_plan(config, packed(config)).steps == pytest.approx(seen / 8, abs=1)
 
 
@@ -222,35 +262,65 @@ def test_bf16_and_an_export_agree_with_the_checkpoint(tmp_path, lines, ppocr):
 
 
 def test_two_workers_fine_tune_and_the_run_outlives_its_base(cluster, tmp_path, lines):
-    import mlflow
+    from mlflow import MlflowClient
 
     base = write_ppocr(tmp_path / "base").parent
     changes = {"train__init_from": base, "cluster__workers": 2, "optim__lr": 0.02}
-    config = small_config(tmp_path / "runs", lines, NARROW, **changes)
+    config = small_config(tmp_path / "runs", lines, NARROW | LEARNING, train__steps=100, **changes)
     result = train(config)
     assert result.metrics["cer"] < result.base_metrics["cer"]
 
-    mlflow.set_tracking_uri(f"sqlite:///{tmp_path}/runs/mlflow.db")
-    logged = mlflow.get_run(result.mlflow_run_id).data
+    logged = MlflowClient(f"sqlite:///{tmp_path}/runs/mlflow.db").get_run(result.mlflow_run_id).data
     assert logged.metrics["base/cer"] == result.base_metrics["cer"]
     assert logged.params["model.name"] == "ppocr" and "model.definition" not in logged.params
     assert "definition" not in (tmp_path / "runs/run/run.json").read_text()
 
+    assert logged.params["train.init_from"] == str(base / "inference.onnx")
+    with pytest.raises(InputError, match="cannot carry on from ppocrv6-tiny"):
+        train(with_values(config, {"train.init_from": "ppocrv6-tiny"}))
+
     shutil.rmtree(base)
     shutil.rmtree(tmp_path / "runs/.bases")
-    longer = train(with_values(config, {"train.steps": 12, "cluster.workers": 1}))
-    assert (longer.step, longer.base_metrics) == (12, result.base_metrics)
+    longer = train(with_values(config, {"train.steps": 104, "cluster.workers": 1}))
+    assert (longer.step, longer.base_metrics) == (104, result.base_metrics)
     assert Reader(longer.best_checkpoint).evaluate(lines)["cer"] == longer.metrics["cer"]
 
 
 def test_a_search_fine_tunes_and_its_best_config_trains(cluster, tmp_path, lines, ppocr):
-    space = {"optim.lr": {"grid": [0.02]}, "model.rehearsal": {"grid": [0, 1]}}
-    config = small_config(tmp_path, lines, NARROW, train__init_from=ppocr, tune={"space": space})
+    space = {"optim.lr": {"grid": [0.02]}, "model.rehearsal": {"grid": [0, 0.1]}}
+    changes = {"train__init_from": ppocr, "train__steps": 100, "tune": {"space": space}}
+    config = small_config(tmp_path, lines, NARROW | LEARNING, **changes)
     result = tune(config)
     assert result.best.metrics["cer"] < result.best.base_metrics["cer"]
+    shutil.rmtree(tmp_path / ".bases")
     best = with_base(load_config(tmp_path / "run/search/best.yaml"))
     assert best.model.rehearsal == result.best.params["model.rehearsal"]
     assert make_plan(best, packed(best)).model.vocab.tokens[-1] == "2"
+    assert "The base" in Path(result.summary).read_text()
+
+
+def test_a_search_over_bases_gives_each_its_own_network(
+    cluster, tmp_path, lines, trocr, trained, monkeypatch
+):
+    import mlflow.pyfunc
+    import pandas
+
+    space = {"train.init_from": {"grid": [trained, str(trocr)]}}
+    config = small_config(tmp_path, lines, {}, train__init_from=trocr, tune={"space": space})
+    trials = tune(with_values(config, {"tune.prune_after": 1})).trials
+    configs = [Checkpoint.find(trial.last_checkpoint).config for trial in trials]
+    assert [(c.model.name, c.optim.name) for c in configs] == [
+        ("svtrv2-nano", "muon"),
+        ("trocr", "adamw"),
+    ]
+
+    result, image = train(config), (lines.parent / "images/0.png").read_bytes()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # MLflow adds the model's code to it.
+    served = mlflow.pyfunc.load_model(result.model_uri).predict(
+        pandas.DataFrame({"image": [image]})
+    )
+    assert served["text"][0] == Reader(result.best_checkpoint).read([image])[0].text
 
 
 @pytest.mark.gpu

@@ -99,7 +99,7 @@ def test_speed_and_the_wait_for_data_are_shares_of_the_wall_time(tmp_path, lines
 @every_family
 def test_a_spare_slot_adds_nothing_to_the_loss(tmp_path, lines, model):
     setup = set_up_here(small_config(tmp_path, lines, model))
-    network, (images, labels, _) = setup.plain_step.model.eval(), setup.loader.batch(0).parts[0]
+    network, (images, labels, *_) = setup.plain_step.model.eval(), setup.loader.batch(0).parts[0]
     labels.weights[3:] = 0
     without = (type(group)(*(tensor[:3] for tensor in group)) for group in (images, labels))
     torch.testing.assert_close(network(images, labels), network(*without))

@@ -64,6 +64,34 @@ def test_every_chain_is_fused_and_gives_the_runtimes_outputs(tmp_path):
     assert not operators & {"Erf", "Clip", "Pow", "MatMul", "Softmax", "Sigmoid"}
 
 
+@pytest.mark.parametrize("form", ["opset 13", "opset 18", "opset 20", "external", "unsorted"])
+def test_the_same_graph_opens_in_other_forms(tmp_path, form):
+    original = write_ppocr(tmp_path / "original")
+    model, file = onnx.load(original), write_ppocr(tmp_path / "other")
+    if form.startswith("opset"):
+        model = onnx.version_converter.convert_version(model, int(form.split()[1]))
+    elif form == "unsorted":
+        model.graph.node.reverse()
+    external = {"save_as_external_data": form == "external", "convert_attribute": True}
+    onnx.save(model, file, **external, location="weights.bin", size_threshold=256)
+    operators = assert_gives_the_runtimes_outputs(file, original)
+    assert {"Attention", "LayerNormalization"} <= operators
+
+
+def test_a_quantised_or_fixed_graph_is_refused_with_the_cause(tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    file = write_ppocr(tmp_path)
+    quantize_dynamic(file, tmp_path / "int8.onnx", extra_options={"MatMulConstBOnly": False})
+    with pytest.raises(InputError, match=r"not supported: .*DynamicQuantizeLinear"):
+        open_model(tmp_path / "int8.onnx")
+    model = onnx.load(file)
+    model.graph.input[0].type.tensor_type.shape.dim[3].dim_value = 320
+    onnx.save(model, file)
+    with pytest.raises(InputError, match="has a fixed batch size or width"):
+        open_model(file)
+
+
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_each_generation_gives_the_runtimes_outputs_and_reads(name):
     place = published(name)
@@ -96,7 +124,7 @@ def test_a_missing_or_doubtful_dictionary_is_refused(tmp_path):
 
 
 def test_an_unsupported_operator_is_named(tmp_path):
-    with pytest.raises(InputError, match="uses the operator Softsign, which is not supported"):
+    with pytest.raises(InputError, match="operators that are not supported: Softsign"):
         open_model(write_ppocr(tmp_path, extra="Softsign"))
 
 
@@ -117,9 +145,9 @@ def test_other_files_and_folders_get_a_message(tmp_path):
     (tmp_path / "cut.onnx").write_bytes(model.SerializeToString()[:999])
     for place, message in {
         tmp_path / "two": "holds several ONNX files",
-        tmp_path / "two/det.onnx": "is not a PP-OCR text recogniser",
+        tmp_path / "two/det.onnx": "nor a PP-OCR text recogniser",
         tmp_path / "paddle": "Convert it with paddle2onnx",
-        tmp_path / "cut.onnx": "ONNX Runtime cannot open",
+        tmp_path / "cut.onnx": "is damaged, or is not an ONNX file",
         tmp_path / "absent.onnx": "There is no file",
         Path(__file__).parent / "stored/v3/svtr.onnx": "is an export",
         "ppocrv6-huge": "not one of ppocrv6-tiny, ppocrv6-small, ppocrv6-medium",
@@ -209,6 +237,7 @@ def test_trocr_predicts_what_transformers_does(trocr, beam):
     expected = [text.strip(" \t") for text in processor.batch_decode(ids, skip_special_tokens=True)]
     assert [found.text for found in reader.read(images)] == expected
     assert all(expected)
+    assert not any(found.warning for found in reader.read_each(images))
 
 
 def test_trocr_stores_its_weights_under_their_published_names(trocr):

@@ -70,7 +70,7 @@ def test_a_run_with_every_technique_resumes_exactly_and_saves_what_it_scored(tmp
 
 def test_guidance_trains_the_encoder_and_takes_no_part_in_reading(tmp_path, lines):
     setup = set_up_here(small_config(tmp_path, lines, SMALL_SVTR | {"guidance": 1}))
-    model, (images, labels, _) = setup.plain_step.model, setup.loader.batch(0).parts[0]
+    model, (images, labels, *_) = setup.plain_step.model, setup.loader.batch(0).parts[0]
     _, grid = model.encode(images)
     losses = model.guidance(grid, labels)
     padded = labels._replace(ids=torch.nn.functional.pad(labels.ids, (0, 9)))
@@ -88,7 +88,7 @@ def test_a_joined_image_shows_its_joined_label(tmp_path):
     loader = set_up_here(small_config(tmp_path, lines, model, data__join=1)).loader
     sides = set()
     for step in range(12):
-        ((images, labels, _),) = loader.batch(step).parts
+        ((images, labels, *_),) = loader.batch(step).parts
         for pixels, ids, length in zip(images.pixels, labels.ids, labels.lengths, strict=True):
             if length == 8:
                 ink = 255 - pixels.float()

@@ -137,8 +137,8 @@ def _switch_model(section: Any, name: Any, origins: dict[str, str]) -> Any:
     The task's keys are kept. The sizes that were set for the previous network are dropped.
     """
     previous = section.get("name", DEFAULT_MODEL) if isinstance(section, dict) else name
-    if name == "auto" and previous != name:
-        return {}
+    if name == "auto" and isinstance(section, dict) and str(section.get("name")) in PRESETS:
+        return {}  # Its keys were chosen for that network, and the base may be of any family.
     if previous == name or not {str(previous), str(name)} <= PRESETS.keys():
         return section
     if "name" not in section and section.keys() - type(PRESETS[previous]).model_fields.keys():

@@ -227,7 +227,7 @@ class TrocrConfig(PretrainedConfig):
 
     OPTIM: ClassVar[dict[str, Any]] = {"name": "adamw", "lr": 2e-5, "weight_decay": 0.0}
 
-    max_tokens: Annotated[int, Field(ge=2, le=510)] = 128
+    max_tokens: Annotated[int, Field(ge=2)] = 128
     beam: Beam = 1
 
     def vocabulary(self, tokens: Iterable[str] = ()) -> Vocabulary:

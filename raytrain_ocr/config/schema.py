@@ -116,10 +116,18 @@ class TrainConfig(Section):
     refine: Annotated[float, Field(ge=0, le=1)] = 0.0
     freeze_batch_norm: bool = False
     init_from: Place | None = None
+    # The checkpoint that a pretrained `init_from` was converted into. The driver sets it for the
+    # workers, and it is never stored.
+    converted: str | None = None
     metric: Metric = "cer"
     log_every: PositiveInt = 20
     validate_every: PositiveInt | Auto = "auto"
     checkpoint_minutes: Positive = 10.0
+
+    @property
+    def base(self) -> str | None:
+        """The checkpoint that the run starts from."""
+        return self.init_from and (self.converted or self.init_from)
 
 
 class OptimConfig(Section):
@@ -284,6 +292,7 @@ class Config(Section):
     def public(self, with_definition: bool = False) -> dict[str, Any]:
         """Returns the config as JSON values without credentials, so it can be stored or logged."""
         values = self.model_dump(mode="json")
+        del values["train"]["converted"]
         if not with_definition:
             values["model"].pop("definition", None)
         values["tracking"]["uri"] = self.tracking.uri and redact(self.tracking.uri)

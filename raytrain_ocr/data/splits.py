@@ -100,7 +100,7 @@ def pack_data(config: Config, cache: Location, resumed: Checkpoint | None = None
         weight = float(lines / data.synthetic_samples)
         train.append(replace(added, weight=weight, is_synthetic=True))
 
-    source = config.train.init_from
+    source = config.train.base
     base = (resumed or Checkpoint.find(source)).vocab if source else None
     vocab = build_vocabulary(Dataset(train), config, base)
     return PackedData(train, val, vocab, corpus, lexicon, layout)

@@ -29,7 +29,8 @@ def describe_misfit(pixels: Pixels, image: ImageConfig, formulas: bool) -> str |
         shrinking = min(max(across / h, along * image.widen / w) for h, w in image.sizes)
         if shrinking * image.scale > MAX_SQUEEZE:
             return f"{size}, far larger than any that the model was trained on. Crop or shrink it"
-    elif along * image.widen / across > MAX_SQUEEZE * max(w / h for h, w in image.sizes):
+    # A model with only a square size, such as TrOCR, is trained on lines that are squeezed into it.
+    elif 1 < max(w / h for h, w in image.sizes) < along * image.widen / across / MAX_SQUEEZE:
         return f"{size}, far wider than any that the model was trained on. Cut it into pieces"
     if formulas:
         return None

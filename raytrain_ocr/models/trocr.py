@@ -11,7 +11,7 @@ from torch import Tensor
 from raytrain_ocr.config import TrocrConfig
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
-from raytrain_ocr.errors import require_trocr
+from raytrain_ocr.errors import InputError, require_trocr
 from raytrain_ocr.models.layers import freeze
 from raytrain_ocr.models.recognizer import Features, Loss, Outputs, Prediction, Recognizer
 from raytrain_ocr.vocab import Vocabulary
@@ -31,10 +31,16 @@ class Trocr(Recognizer):
         definition = json.loads(config.definition)
         self.config, self._start, self._end = config, definition["start"], definition["end"]
         self.cached_tokens = 4 * config.beam * config.max_tokens  # They are 4 times a ViT's size.
-        with no_init_weights():  # They are always loaded, and drawing them would take seconds.
-            self.network: Any = VisionEncoderDecoderModel(
-                VisionEncoderDecoderConfig.from_dict(definition["network"])
+        network: Any = VisionEncoderDecoderConfig.from_dict(definition["network"])
+        side, longest = network.encoder.image_size, network.decoder.max_position_embeddings - 2
+        size = (side, side) if isinstance(side, int) else tuple(side)
+        if config.image.sizes != [size] or config.max_tokens > longest:
+            raise InputError(
+                f"This TrOCR needs model.image.sizes=[{list(size)}], and a model.max_tokens of at "
+                f"most {longest}."
             )
+        with no_init_weights():  # They are always loaded, and drawing them would take seconds.
+            self.network: Any = VisionEncoderDecoderModel(network)
         self.network.tie_weights()
         self.network.encoder.pooler = None  # It has no pretrained weights, and is never used.
         freeze(self.network.encoder, config.freeze_encoder)

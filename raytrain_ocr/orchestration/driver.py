@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from raytrain_ocr.checkpoint import MANIFEST, Progress, latest_valid_checkpoint
+from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, Progress, latest_valid_checkpoint
 from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.data.storage import shards
@@ -21,6 +21,7 @@ from raytrain_ocr.orchestration.identity import SEARCH, check_folder, stored_mod
 from raytrain_ocr.orchestration.lock import is_in_use, locked
 from raytrain_ocr.orchestration.tracking.mlflow_client import ARTIFACTS, DATABASE
 from raytrain_ocr.orchestration.tracking.tracker import Tracker
+from raytrain_ocr.pretrained import locate_pretrained
 from raytrain_ocr.timing import CommandClock
 from raytrain_ocr.training.base import inherit_model, with_base
 from raytrain_ocr.training.plan import Plan, make_plan
@@ -45,14 +46,12 @@ def open_run(config: Config, folder: Location) -> Iterator[tuple[Plan, Progress]
     uri = config.tracking.uri
     config = with_values(config, {"tracking.uri": uri and redact(uri)})
     with locked(folder):
+        config = with_defaults_of(folder, config)
         newest, _ = latest_valid_checkpoint(folder, verify=False)  # The workers verify it.
         if newest and newest.config.train.init_from and config.train.init_from:
-            log.info("This run has weights of its own by now, so train.init_from is not read.")
-            config = with_values(config, {"train.init_from": newest.config.train.init_from})
-            config = inherit_model(config, newest.config.model.model_dump() | stored_model(folder))
+            config = _with_base_of(newest, folder, config)
         else:
             config = with_base(config)
-        config = with_defaults_of(folder, config)
 
         packs = pack_data(config, packs_folder(config), newest)
         plan = make_plan(config, packs, resuming=newest is not None)
@@ -63,6 +62,20 @@ def open_run(config: Config, folder: Location) -> Iterator[tuple[Plan, Progress]
         if newest and newest.progress.step >= plan.steps:
             newest, _ = latest_valid_checkpoint(folder)  # No worker will start to verify it.
         yield plan, newest.progress if newest else Progress()
+
+
+def _with_base_of(newest: Checkpoint, folder: Location, config: Config) -> Config:
+    """Completes the config of a run that resumes. Its base is not opened, and may be gone."""
+    began_from = newest.config.train.init_from
+    pretrained = locate_pretrained(config.train.init_from or "")
+    if pretrained and str(pretrained) != began_from:
+        raise InputError(
+            f"{folder} began from {began_from}, and cannot carry on from {pretrained}. Put that "
+            "back to resume, or start a new run with another name=."
+        )
+    log.info("This run has weights of its own by now, so train.init_from is not read.")
+    config = with_values(config, {"train.init_from": began_from})
+    return inherit_model(config, newest.config.model.model_dump() | stored_model(folder))
 
 
 def _check_destination(config: Config, folder: Location) -> None:
@@ -121,8 +134,8 @@ def use_cluster(
     """Waits for Ray and checks its nodes. Yields the resources of a run, or of each trial."""
     config, packs = plan.config, plan.packs
     needed = [pack.folder / shards.MANIFEST for pack in packs.train + packs.val]
-    if config.train.init_from and not plan.resuming:
-        needed.append(Location.of(config.train.init_from) / MANIFEST)
+    if plan.base:
+        needed.append(plan.base.folder / MANIFEST)
     connection.wait()
     small = can_share_gpu(config, plan.parameters)
     allocation = allocate(config.cluster, node_resources(), trials, config.tune.concurrency, small)

@@ -106,6 +106,8 @@ def with_defaults_of(run: Location, config: Config) -> Config:
     stored = _record(run)
     if not stored or stored["began_in"] == FORMAT_VERSION:
         return config
+    if config.model.name == "auto":  # Those releases did not take the network from the base.
+        config = with_values(config, {"model.name": DEFAULT_MODEL})
     before, given = flatten(stored_config(stored["config"]).public()), flatten(config.public())
     name = config.model.name if config.model.name in PRESETS else DEFAULT_MODEL
     today = flatten(build_config({"model": {"name": name}}).public())

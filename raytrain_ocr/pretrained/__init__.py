@@ -2,9 +2,12 @@
 
 import os
 
-from raytrain_ocr.checkpoint import MANIFEST, Checkpoint
+from raytrain_ocr.checkpoint import MANIFEST, WINNER, Checkpoint
 from raytrain_ocr.location import Location
-from raytrain_ocr.pretrained import hub, ppocr, trocr
+from raytrain_ocr.pretrained import ppocr, trocr
+from raytrain_ocr.pretrained.hub import Repository
+
+_IN_OUR_FOLDERS = (MANIFEST, WINNER, "checkpoints", "search")
 
 
 def open_model(place: str | os.PathLike[str]) -> Checkpoint:
@@ -18,20 +21,28 @@ def open_model(place: str | os.PathLike[str]) -> Checkpoint:
     Raises:
         InputError: The model cannot be fetched, or is of an unsupported kind.
     """
-    if repository := hub.Repository.named(os.fspath(place)):
-        return _open_repository(repository)
+    found = locate_pretrained(place)
+    if found is None:
+        return Checkpoint.find(place)
+    if isinstance(found, Repository):
+        return _open_repository(found)
+    return trocr.load(found.uri, found) if found.is_folder() else ppocr.load(found)
+
+
+def locate_pretrained(place: str | os.PathLike[str]) -> Repository | Location | None:
+    """Returns the repository, the ONNX file or the TrOCR folder that `place` means, if any."""
+    if repository := Repository.named(os.fspath(place)):
+        return repository
     found = Location.of(place)
     if not found.is_folder():
-        return ppocr.load(found) if found.name.lower().endswith(".onnx") else Checkpoint.find(place)
-    if not any((found / name).exists() for name in (MANIFEST, "checkpoints", "search")):
-        if file := ppocr.file_in(found):
-            return ppocr.load(file)
-        if trocr.is_config(found / trocr.CONFIG) and not found.remote:
-            return trocr.load(found.uri, found)
-    return Checkpoint.find(place)
+        return found if found.name.lower().endswith(".onnx") else None
+    if any((found / name).exists() for name in _IN_OUR_FOLDERS):
+        return None
+    is_trocr = not found.remote and trocr.is_config(found / trocr.CONFIG)
+    return found if is_trocr else ppocr.file_in(found)
 
 
-def _open_repository(repository: hub.Repository) -> Checkpoint:
+def _open_repository(repository: Repository) -> Checkpoint:
     # What is in the cache decides first, so that a model that has been fetched needs no network.
     for get in (repository.cached, repository.fetch):
         if (file := get(ppocr.GRAPH)) and repository.fetch(ppocr.SETTINGS):

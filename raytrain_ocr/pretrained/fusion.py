@@ -66,6 +66,11 @@ def _neutral(node: Node) -> Node:
             return x
         case Node("Reshape", (Node("Mul", (x, float())) as scaled, Node("Shape", (same,)))):
             return scaled if same is x else node
+        # This is how a softmax of opset 12 is written in a later opset.
+        case Node(
+            "Reshape", (Node("Softmax", (Node("Flatten", (x,), axis),)), Node("Shape", (same,)))
+        ):
+            return Node("Softmax", (x,), axis) if same is x else node
     return node
 
 

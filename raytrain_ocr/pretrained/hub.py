@@ -37,10 +37,15 @@ class Repository:
             "recogniser as hf://ORG/NAME, or as its ONNX file."
         )
 
+    def __str__(self) -> str:
+        """Returns one spelling for all those that `named` accepts."""
+        address = SCHEME + self.name + ("" if self.revision == "main" else f"@{self.revision}")
+        return next((name for name, known in NAMED.items() if known == self), address)
+
     @property
     def location(self) -> Location:
         """Names the repository in messages. It cannot be read."""
-        return Location(SCHEME + self.name)
+        return Location(str(self))
 
     def cached(self, file: str) -> Location | None:
         from huggingface_hub import try_to_load_from_cache
@@ -88,8 +93,8 @@ class Repository:
     def _cannot_fetch(self, reason: str) -> InputError:
         files = f"{self._url('inference.onnx')} and {self._url('inference.yml')}"
         where = "a folder, and give that folder as the model"
-        if short := next((name for name, known in NAMED.items() if known == self), None):
-            where = f"the folder {os.path.abspath(short)}, and run the command again"
+        if str(self) in NAMED:
+            where = f"the folder {os.path.abspath(str(self))}, and run the command again"
         elif "trocr" in self.name.lower():
             files = f"the files of {self._url('').partition('/resolve/')[0]}"
         return InputError(

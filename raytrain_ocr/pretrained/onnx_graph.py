@@ -3,12 +3,15 @@
 The graph itself is trained, because the generations, the sizes and the converters all differ.
 """
 
+from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import external_data_helper, helper, numpy_helper
 
+from raytrain_ocr.errors import InputError, first_line
+from raytrain_ocr.location import Location
 from raytrain_ocr.models.ppocr.network import INPUT, Operation
 from raytrain_ocr.models.ppocr.operators import OPERATORS
 from raytrain_ocr.pretrained.fusion import Node, Weight, fuse, in_order
@@ -16,6 +19,7 @@ from raytrain_ocr.pretrained.fusion import Node, Weight, fuse, in_order
 # These do not change a tensor. Nor do the others change a list of sizes.
 _COPIES = ("Identity", "Dropout", "Cast")
 _SHAPE_COPIES = ("Reshape", "Squeeze", "Unsqueeze")
+_MOST_ANGLES = 4  # A model with no more classes than this tells how a line is turned.
 
 
 class UnsupportedGraph(Exception):
@@ -28,22 +32,51 @@ class Converted(NamedTuple):
     classifier: tuple[np.ndarray, np.ndarray]  # (classes, dim) and (classes,)
 
 
+def read_graph(file: Location) -> onnx.ModelProto:
+    """Returns the model with its weights, which may be in other files of its folder."""
+    if not file.info().is_file:
+        raise InputError(f"There is no file {file}.")
+    try:
+        model = onnx.load_from_string(file.read())
+        external_data_helper.load_external_data_for_model(model, file.parent.uri)
+    except Exception as error:  # Protobuf's errors and onnx's have no other common base class.
+        raise InputError(
+            f"{file} is damaged, or is not an ONNX file: {first_line(error)}"
+        ) from None
+    return model
+
+
 def convert(model: onnx.ModelProto) -> Converted:
     """Cuts the graph before its last linear layer, so that the fused CTC loss can take over."""
     values: dict[str, Any] = {value.name: Node(INPUT) for value in model.graph.input}
     values |= {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     opsets = {opset.domain: opset.version for opset in model.opset_import}
-    for proto in model.graph.node:
+    for proto in _sorted(list(model.graph.node)):
         inputs = [values.get(name) for name in proto.input]
         values.update(zip(proto.output, _results(proto, inputs, opsets), strict=False))
 
-    match fuse(values[model.graph.output[0].name]):
-        case Node("Softmax", (Node("Linear", (frames, Weight(weight), Weight(bias))),)):
-            return Converted(*_operations(frames), (weight, bias))
+    result = values[model.graph.output[0].name]
+    if isinstance(result, Node) and result.operator in ("Softmax", "Reshape"):
+        used = {node.operator for node in in_order(result)}
+        if unknown := sorted(used - {*OPERATORS, INPUT, "BatchNormalization"}):
+            raise UnsupportedGraph(f"uses operators that are not supported: {', '.join(unknown)}")
+        match fuse(result):
+            case Node("Softmax", (Node("Linear", (frames, Weight(weight), Weight(bias))),)):
+                if len(bias) > _MOST_ANGLES:
+                    return Converted(*_operations(frames), (weight, bias))
     raise UnsupportedGraph(
-        "does not end in a linear layer and a softmax, so it is not a PP-OCR text recogniser. "
-        "The file of a recogniser has `rec` in its name, and not `det` or `cls`"
+        "is neither a file of `raytrain-ocr export` nor a PP-OCR text recogniser. The file of a "
+        "PP-OCR recogniser has `rec` in its name, and not `det` or `cls`"
     )
+
+
+def _sorted(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Puts each node after its inputs. ONNX requires that order, but some converters break it."""
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    needs = {
+        i: [makers[name] for name in node.input if name in makers] for i, node in enumerate(nodes)
+    }
+    return [nodes[index] for index in TopologicalSorter(needs).static_order()]
 
 
 def _results(proto: onnx.NodeProto, inputs: list[Any], opsets: dict[str, int]) -> list[Any]:
@@ -67,7 +100,7 @@ def _results(proto: onnx.NodeProto, inputs: list[Any], opsets: dict[str, int]) -
         if f"Shape{operator}" in OPERATORS:
             lists = (v if isinstance(v, Node) else np.ravel(v).tolist() for v in inputs)
             return [Node(f"Shape{operator}", tuple(lists), attributes)]
-    arguments = tuple(map(_plain, inputs))
+    arguments: tuple[Any, ...] = tuple(map(_plain, inputs))
     if operator == "Split":
         attributes.pop("num_outputs", None)
         parts = range(len(proto.output))
@@ -75,7 +108,9 @@ def _results(proto: onnx.NodeProto, inputs: list[Any], opsets: dict[str, int]) -
             Node(operator, arguments, attributes | {"parts": len(parts), "part": p}) for p in parts
         ]
     attributes = {k: v for k, v in attributes.items() if (operator, k) != ("Conv", "kernel_shape")}
-    return [Node(operator, arguments, attributes)]
+    if operator == "ReduceMean" and arguments[1:]:  # From opset 18, the axes are an input.
+        arguments, attributes = arguments[:1], attributes | {"axes": arguments[1]}
+    return [Node(operator, arguments, attributes)] * len(proto.output)
 
 
 def _is_shape(node: Node) -> bool:
@@ -102,8 +137,6 @@ def _operations(result: Node) -> tuple[list[Operation], list[np.ndarray]]:
         if node.operator == INPUT:
             names[node] = INPUT
             continue
-        if node.operator not in OPERATORS:
-            raise UnsupportedGraph(f"uses the operator {node.operator}, which is not supported")
         for value in node.inputs:
             if isinstance(value, Weight) and value not in names:
                 names[value] = f"w{len(weights)}"

@@ -45,24 +45,24 @@ def file_in(folder: Location) -> Location | None:
 
 def load(file: Location, shown_as: Location | None = None) -> Checkpoint:
     """Returns the model as a checkpoint in memory. `shown_as` is its name in messages."""
-    import onnx  # It is slow to import, and other models do not need it.
+    # This import is here because onnx is slow to import, and other models do not need it.
+    from raytrain_ocr.pretrained.onnx_graph import UnsupportedGraph, convert, read_graph
 
-    from raytrain_ocr.pretrained.onnx_graph import UnsupportedGraph, convert
-
-    if not file.info().is_file:
-        raise InputError(f"There is no file {file}.")
-    content = file.read()
-    session = open_session(content, file, optimize=False)
+    graph = read_graph(file)
+    session = open_session(graph.SerializeToString(), file, optimize=False)
     metadata = session.get_modelmeta().custom_metadata_map
     if EXPORT_METADATA in metadata:
         raise InputError(f"{file} is an export. Give the checkpoint that it came from.")
     try:
-        converted = convert(onnx.load_from_string(content))
+        converted = convert(graph)
     except UnsupportedGraph as error:
         raise InputError(f"{file} {error}.") from None
+    batch, _, side, width = session.get_inputs()[0].shape
+    if isinstance(batch, int) or isinstance(width, int):
+        raise InputError(f"{file} has a fixed batch size or width. Convert it with both left open.")
 
     tokens = find_tokens(file, metadata, classes=len(converted.classifier[1]))
-    height = side if isinstance(side := session.get_inputs()[0].shape[-2], int) else HEIGHT
+    height = side if isinstance(side, int) else HEIGHT
     # Two widths show that the graph takes any width.
     probes = [_probe(height, width) for width in (64, 96)]
     try:
@@ -71,7 +71,7 @@ def load(file: Location, shown_as: Location | None = None) -> Checkpoint:
         with torch.no_grad():
             actual = [model.infer(probe)[0].softmax(2).numpy() for probe in probes]
         difference = np.max([np.abs(a - e).max() for a, e in zip(actual, expected, strict=True)])
-    except Exception as error:  # An operator has an unknown attribute, or a size is fixed.
+    except Exception as error:  # Such as an unknown attribute of an operator.
         raise InputError(f"{file} cannot be run as a PP-OCR model: {first_line(error)}") from None
     if not difference <= TOLERANCE:
         raise InputError(
@@ -93,6 +93,7 @@ def _build(converted: "Converted", tokens: list[str], height: int, stride: int) 
         weights=[list(weight.shape) for weight in weights],
         scales=scales,
         operations=converted.operations,
+        height=height,
         dim=rows.shape[1],
         stride=stride,
     )

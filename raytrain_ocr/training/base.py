@@ -1,17 +1,27 @@
 """Opens the base of a run, `train.init_from`, and completes the config with its network."""
 
-import re
-import zlib
+import hashlib
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from raytrain_ocr.checkpoint import MANIFEST
-from raytrain_ocr.config import Config, InheritedConfig, PretrainedConfig, build_config, with_values
+from raytrain_ocr.checkpoint import LANGUAGE, MANIFEST, WEIGHTS, Checkpoint
+from raytrain_ocr.config import (
+    Config,
+    InheritedConfig,
+    ModelConfig,
+    PretrainedConfig,
+    build_config,
+    with_values,
+)
 from raytrain_ocr.config.presets import PRETRAINED
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
-from raytrain_ocr.pretrained import open_model
+from raytrain_ocr.models.ctc.language_model import LanguageModel
+from raytrain_ocr.pretrained import locate_pretrained, open_model
 
 BASES = ".bases"  # The folder in the storage that holds the converted pretrained models.
+_NOT_INHERITED = ("freeze_encoder", "rehearsal")  # They say only how the base itself was trained.
 
 
 def with_base(config: Config) -> Config:
@@ -19,19 +29,22 @@ def with_base(config: Config) -> Config:
 
     A pretrained model is converted into a checkpoint in the storage. So workers need no network.
     """
-    if not config.train.init_from:
+    if not (source := config.train.init_from):
         return config
-    base = open_model(config.train.init_from)
-    config, folder = inherit_model(config, base.config.model.model_dump()), base.folder
-    if base.contents:  # It exists only in memory.
-        name = re.sub(r"[^\w.-]", "_", folder.name)[:60]
-        digest = zlib.crc32(
-            repr((base.checksums, base.vocab.tokens, base.config.model_dump())).encode()
-        )
-        folder = Location.of(config.storage) / BASES / f"{name}-{digest:08x}"
-        if not (folder / MANIFEST).exists():
-            base.write(folder, base.progress)
-    return with_values(config, {"train.init_from": str(folder)})
+    base = open_model(source)
+    config = inherit_model(config, base.config.model.model_dump())
+    if not base.contents:  # It is stored already.
+        return with_values(config, {"train.init_from": str(base.folder), "train.converted": None})
+    content = (base.checksums, base.vocab.tokens, base.config.model.model_dump())
+    folder = (
+        Location.of(config.storage)
+        / BASES
+        / hashlib.sha256(repr(content).encode()).hexdigest()[:16]
+    )
+    if not (folder / MANIFEST).exists():
+        base.write(folder, base.progress)
+    places = {"train.init_from": str(locate_pretrained(source)), "train.converted": str(folder)}
+    return with_values(config, places)
 
 
 def inherit_model(config: Config, section: dict[str, Any]) -> Config:
@@ -46,13 +59,26 @@ def inherit_model(config: Config, section: dict[str, Any]) -> Config:
         return with_values(config, {"model.definition": section["definition"]})
     if not isinstance(own, InheritedConfig):
         return config
+    if "definition" in own.changes:
+        raise InputError("model.definition cannot be set. It comes from train.init_from.")
+
+    inherited = {key: value for key, value in section.items() if key not in _NOT_INHERITED}
     # The new data may need a direction or a rotation that the base's data did not.
-    image = section["image"] | {"rotate_tall": section["image"]["rotate_tall"] or "auto"}
-    section = section | {
-        "image": image,
-        "direction": "rtl" if section["direction"] == "rtl" else "auto",
+    inherited["direction"] = "rtl" if section["direction"] == "rtl" else "auto"
+    inherited["image"] = section["image"] | {
+        "rotate_tall": section["image"]["rotate_tall"] or "auto"
     }
     if "rehearsal" in section and not config.data.keep_dictionary:
-        section["rehearsal"] = 0  # There are no other characters to remember.
+        inherited["rehearsal"] = 0  # There are no other characters to remember.
     changes = {f"model.{key}": value for key, value in own.changes.items()}
-    return build_config(config.model_dump() | {"model": section}, changes)
+    return build_config(config.model_dump() | {"model": inherited}, changes)
+
+
+def with_decoding_of(base: Checkpoint, model: ModelConfig, lexicon: list[str]) -> Checkpoint:
+    """Returns the base with a run's lexicon, and without n-grams if that run is to have none."""
+    language = LanguageModel.from_checkpoint(base).fit(model, [], [], base.vocab)
+    with suppress(InputError):  # The words may be in a script that the base does not have.
+        language = language.fit(model, [], lexicon, base.vocab)
+    files = {LANGUAGE: tensors} if (tensors := language.tensors()) else {}
+    new = Checkpoint.in_memory(base.folder, base.config, base.vocab, base.progress, files)
+    return replace(new, checksums={WEIGHTS: base.checksums[WEIGHTS]} | new.checksums)

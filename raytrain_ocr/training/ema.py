@@ -16,7 +16,9 @@ class Ema:
         """With a decay of 0 there is no average, and the live weights are used instead."""
         weights = model.state_dict() if decay else {}
         self._decay = decay
-        self._live = {name: t for name, t in weights.items() if t.is_floating_point()}
+        # A tied weight has two names, and must be swapped only once.
+        distinct = {t.data_ptr(): (name, t) for name, t in weights.items() if t.is_floating_point()}
+        self._live = dict(distinct.values())
         self._mean = [tensor.clone() for tensor in self._live.values()]
         self._updates = next(model.parameters()).new_zeros(())
 

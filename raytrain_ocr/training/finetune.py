@@ -36,7 +36,7 @@ def initialize_from(model: Recognizer, config: ModelConfig, source: Checkpoint) 
             f"{source.config.model.name}; to take its network, set model.name=auto."
         )
 
-    notes = [f"Starting from the weights of {source.folder}."]
+    notes = []
     before, after = (flatten(c.model_dump(), "model.") for c in (source.config.model, config))
     shaping = {key: value for key, value in before.items() if not key.startswith(_NOT_SHAPING)}
     differing = {key: value for key, value in shaping.items() if after.get(key) != value}

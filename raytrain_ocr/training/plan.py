@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
 from raytrain_ocr.checkpoint import Checkpoint
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 # With `train.steps: auto`, a run sees this many samples times the cube root of their number. A few
 # lines then get many epochs, and a large set gets AUTO_FEWEST_EPOCHS.
 AUTO_SAMPLES, AUTO_FEWEST_EPOCHS = 540, 2
+# A line with a lower aspect ratio than this holds less text, so a run sees up to twice as many.
+AUTO_ASPECT_RATIO = 12
 
 
 @dataclass
@@ -115,7 +118,8 @@ def make_plan(
     if config.data.join:
         space = [packs.vocab.ids[" "]] if " " in packs.vocab.ids else []
         joiner = Joiner(config.data.join, images, labels, usable, space, model.too_long)
-    steps = _count_steps(config.train, sampler, data.real_usable)
+    aspect_ratio = np.array([w / h for h, w in model.image.sizes])[images.buckets[usable]].mean()
+    steps = _count_steps(config.train, sampler.steps_per_epoch, data.real_usable, aspect_ratio)
 
     summary = (
         f"{model_config.name}, {parameters / 1e6:.2f} M parameters, {model.vocab.classes:,} "
@@ -123,9 +127,12 @@ def make_plan(
         f"validate; {steps:,} steps ({sampler.steps_per_epoch:,} per epoch)."
     )
     notes = [summary, *data.notes, *_layout_notes(config.model, model_config)]
-    source = None if resuming else config.train.init_from
+    source = None if resuming else config.train.base
     if base := Checkpoint.find(source) if source else None:
-        notes += initialize_from(model, model_config, base)
+        notes += [
+            f"Starting from the weights of {config.train.init_from}.",
+            *initialize_from(model, model_config, base),
+        ]
     return Plan(
         config=config,
         model_config=model_config,
@@ -142,11 +149,12 @@ def make_plan(
     )
 
 
-def _count_steps(train: TrainConfig, sampler: Sampler, real_samples: int) -> int:
+def _count_steps(train: TrainConfig, per_epoch: int, samples: int, aspect_ratio: float) -> int:
     if train.steps != "auto":
-        return train.steps or train.epochs * sampler.steps_per_epoch
-    epochs = max(AUTO_SAMPLES / max(real_samples, 1) ** (2 / 3), AUTO_FEWEST_EPOCHS)
-    return math.ceil(epochs * sampler.steps_per_epoch)
+        return train.steps or train.epochs * per_epoch
+    epochs = AUTO_SAMPLES / max(samples, 1) ** (2 / 3)
+    epochs *= min(max(AUTO_ASPECT_RATIO / aspect_ratio, 1), 2)
+    return math.ceil(max(epochs, AUTO_FEWEST_EPOCHS) * per_epoch)
 
 
 def _layout_notes(given: ModelConfig, resolved: ModelConfig) -> list[str]:

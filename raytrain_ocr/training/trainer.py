@@ -24,6 +24,7 @@ from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.timing import Stopwatch
 from raytrain_ocr.training.acceleration.accelerated_step import AcceleratedStep
 from raytrain_ocr.training.acceleration.memory import largest_micro_batch
+from raytrain_ocr.training.base import with_decoding_of
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import (
     common_precision,
@@ -79,8 +80,9 @@ def fit(
     yield Report(progress.step, plan.steps, {}, notes, trainer.settings, status, saved=progress)
 
     # With another tokenizer, the base's scores would count other things.
-    base = plan.base if validate_base else None
-    base = base if base and base.vocab.tokenizer == packs.vocab.tokenizer else None
+    base = None
+    if validate_base and plan.base and plan.base.vocab.tokenizer == packs.vocab.tokenizer:
+        base = with_decoding_of(plan.base, plan.model_config, packs.lexicon)
     with closing(trainer.train(folder, should_stop, later_trials, base)) as reports:
         for report in reports:
             stopwatch.lap("saving" if report.saved else "steps")

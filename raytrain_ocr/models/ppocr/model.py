@@ -4,6 +4,7 @@ from torch import nn
 
 from raytrain_ocr.config import PpocrConfig
 from raytrain_ocr.data.loading.batch import Images
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.models.layers import freeze
 from raytrain_ocr.models.ppocr.network import Graph, Network
@@ -15,6 +16,13 @@ class Ppocr(CtcRecognizer):
     def __init__(self, config: PpocrConfig, vocab: Vocabulary) -> None:
         super().__init__(config.image, vocab)
         graph = Graph.model_validate_json(config.definition)
+        if any(
+            h != graph.height or w % graph.stride or w < graph.height for h, w in config.image.sizes
+        ):
+            raise InputError(
+                f"model.image.sizes: this model needs a height of {graph.height}, and a width that "
+                f"is no less and is a multiple of {graph.stride}."
+            )
         self.config, self._stride = config, graph.stride
         self.encoder = Network(graph)
         self.classifier = nn.Linear(graph.dim, vocab.classes)

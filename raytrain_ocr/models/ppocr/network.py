@@ -28,6 +28,7 @@ class Graph(BaseModel):
     # no learning rate suits them all, since folding a BatchNorm changes a size up to 100 times.
     scales: list[float]
     operations: list[Operation]
+    height: PositiveInt  # That of the input.
     dim: PositiveInt  # The features of each frame.
     stride: PositiveInt  # The pixels of width for each frame.
 

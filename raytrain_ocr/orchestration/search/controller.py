@@ -73,7 +73,8 @@ class Search:
             self.running[trial.number] = trial
             recording, config, packs = self.recording(trial), self.config, self.packs
             try:
-                config = with_base(with_values(config, trial.params))
+                config = with_values(config, trial.params)
+                config = with_base(config) if "train.init_from" in trial.params else config
                 if any(key.startswith(_DATA_KEYS) for key in flatten(trial.params)):
                     packs = pack_data(config, packs_folder(config))
             except InputError as error:  # Values that are valid alone may conflict.

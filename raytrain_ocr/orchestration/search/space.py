@@ -98,7 +98,7 @@ class Space:
         return study
 
     def _add(self, key: str, dimension: Dimension) -> None:
-        known = [name for name in flatten(self.config.model_dump()) if not under(name, _SHARED)]
+        known = [name for name in flatten(self.config.public()) if not under(name, _SHARED)]
         if under(key, _SHARED):
             raise InputError(f"tune.space: {key} cannot be searched, since all trials share it.")
         if key not in known:

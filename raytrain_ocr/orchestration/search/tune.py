@@ -70,7 +70,10 @@ def run_search(
     if not config.train.init_from:  # With a base, the keys of `model` are not known yet.
         Space(config)  # This finds a mistake in the space before the data is read.
     with open_run(config, folder) as (plan, _):
-        space, trials = Space(plan.config), stored_trials(folder)
+        # If the base is searched, each trial takes its network and its optimizer from its own.
+        own = ("model", "optim") if "train.init_from" in config.tune.space else ()
+        space = Space(plan.config.model_copy(update={key: getattr(config, key) for key in own}))
+        trials = stored_trials(folder)
         if len(trials) > space.trials:
             raise InputError(
                 f"{folder} holds {len(trials)} trials already, and the config asks for "

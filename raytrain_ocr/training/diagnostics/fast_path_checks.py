@@ -78,7 +78,7 @@ class _Trial:
         self.config, self.device = config, device
         self.precision = resolve_precision(config.train.precision, device)
         self.model = build_model(config.model, config.model.vocabulary(map(str, range(CLASSES))))
-        if source := config.train.init_from:  # A pretrained network may overflow without them.
+        if source := config.train.base:  # A pretrained network may overflow without them.
             initialize_from(self.model, config.model, Checkpoint.find(source))
         self.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         image, rng = self.model.image, torch.Generator().manual_seed(0)
