@@ -241,13 +241,10 @@ def test_a_run_that_has_only_its_base_starts_again(tmp_path, lines, ppocr):
     assert reports[-1].saved.best_step and not reports[-1].saved.base_metrics
 
 
-@pytest.mark.parametrize(
-    ("samples", "width", "seen"), [(8, 192, 1080), (216, 192, 3240), (8, 128, 1620), (8, 32, 2160)]
-)
-def test_the_automatic_length_follows_the_lines_number_and_width(tmp_path, samples, width, seen):
+@pytest.mark.parametrize(("samples", "seen"), [(8, 1080), (216, 3240)])
+def test_the_automatic_length_grows_with_the_cube_root_of_the_data(tmp_path, samples, seen):
     lines = write_lines(tmp_path, ["abc"] * samples)
-    changes = {"train__steps": "auto", "train__batch_size": 8, "model__image__sizes": [[16, width]]}
-    config = small_config(tmp_path, lines, **changes)
+    config = small_config(tmp_path, lines, train__steps="auto", train__batch_size=8)
     assert make_plan(config, packed(config)).steps == pytest.approx(seen / 8, abs=1)
 
 

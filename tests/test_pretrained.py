@@ -64,6 +64,46 @@ def test_every_chain_is_fused_and_gives_the_runtimes_outputs(tmp_path):
     assert not operators & {"Erf", "Clip", "Pow", "MatMul", "Softmax", "Sigmoid"}
 
 
+def swap_halves(op, x):
+    op.nodes.append(onnx.helper.make_node("Split", [x], ["low", "high"], axis=1, split=[6, 10]))
+    return op.Concat("high", "low", axis=1)
+
+
+def flatten_and_restore(op, x):
+    height, width = (op.Unsqueeze(op.Gather(op.Shape(x), n), axes=[0]) for n in (2, 3))
+    area = op.Mul(height, width)
+    flat = op.Tanh(op.Reshape(x, op.Concat([0, 16], op.Sub(op.Add(area, [1]), [1]), axis=0)))
+    return op.Reshape(flat, op.Concat([0, 16], height, op.Div(area, height), axis=0))
+
+
+def pad_and_pool(op, x):
+    padded = op.Pad(x, [0, 0, 1, 0, 0, 0, 0, 2], 0.5)
+    return op.MaxPool(padded, kernel_shape=[2, 3], ceil_mode=1)
+
+
+def strided_same(op, x):
+    weight = op.random(16, 16, 3, 3, size=0.1)
+    small = op.Conv(x, weight, strides=[2, 3], auto_pad="SAME_LOWER")
+    return op.Add(x, op.GlobalAveragePool(small))
+
+
+def add_first_channel(op, x):
+    return op.Add(x, op.Unsqueeze(op.Gather(x, 0, axis=1), axes=[1]))
+
+
+@pytest.mark.parametrize(
+    "extra", [swap_halves, flatten_and_restore, pad_and_pool, strided_same, add_first_channel]
+)
+def test_rarer_operators_give_the_runtimes_outputs(tmp_path, extra):
+    file = write_ppocr(tmp_path, extra=extra)
+    assert "Conv" in assert_gives_the_runtimes_outputs(file, file)
+
+
+def test_a_stored_checkpoint_gives_the_runtimes_outputs(tmp_path):
+    stored = Path(__file__).parent / "stored/v3/ppocr"
+    assert "Attention" in assert_gives_the_runtimes_outputs(stored, write_ppocr(tmp_path))
+
+
 @pytest.mark.parametrize("form", ["opset 13", "opset 18", "opset 20", "external", "unsorted"])
 def test_the_same_graph_opens_in_other_forms(tmp_path, form):
     original = write_ppocr(tmp_path / "original")
@@ -125,7 +165,7 @@ def test_a_missing_or_doubtful_dictionary_is_refused(tmp_path):
 
 def test_an_unsupported_operator_is_named(tmp_path):
     with pytest.raises(InputError, match="operators that are not supported: Softsign"):
-        open_model(write_ppocr(tmp_path, extra="Softsign"))
+        open_model(write_ppocr(tmp_path, extra=lambda op, x: op.Softsign(x)))
 
 
 def test_a_conversion_that_differs_from_the_runtime_is_refused(tmp_path, monkeypatch):

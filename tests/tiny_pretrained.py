@@ -49,7 +49,10 @@ class _Builder:
 
 
 def write_ppocr(folder, name="inference.onnx", extra=None, dictionary="yml"):
-    """Writes a recogniser with each chain of operators that Paddle's converters produce."""
+    """Writes a recogniser with each chain of operators that Paddle's converters produce.
+
+    `extra(op, x)` may add operators. It keeps the shape of x, (batch, 16, 12, width / 4).
+    """
     op = _Builder()
     x = op.Conv("x", op.random(8, 3, 4, 4, size=0.2), strides=[4, 4], kernel_shape=[4, 4])
     x = op.batch_norm(x, 8)
@@ -59,7 +62,7 @@ def write_ppocr(folder, name="inference.onnx", extra=None, dictionary="yml"):
     x = op.Add(x, op.Reshape(op.random(16, size=0.1), [1, 16, 1, 1]))
     x = op.Mul(op.Mul(x, op.Add(op.Erf(op.Div(x, 2**0.5)), 1.0)), 0.5)
     x = op.Mul(x, op.HardSigmoid(op.GlobalAveragePool(x), alpha=0.2, beta=0.5))
-    x = getattr(op, extra)(x) if extra else x
+    x = extra(op, x) if extra else x
     x = op.AveragePool(x, kernel_shape=[12, 2], strides=[12, 2])
     shape = op.Concat(op.Slice(op.Shape(x), [0], [2], [0]), [-1], axis=0)
     x = op.Transpose(op.batch_norm(op.Reshape(x, shape), 16), perm=[0, 2, 1])

@@ -9,7 +9,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
 from raytrain_ocr.checkpoint import Checkpoint
@@ -32,8 +31,6 @@ if TYPE_CHECKING:
 # With `train.steps: auto`, a run sees this many samples times the cube root of their number. A few
 # lines then get many epochs, and a large set gets AUTO_FEWEST_EPOCHS.
 AUTO_SAMPLES, AUTO_FEWEST_EPOCHS = 540, 2
-# A line with a lower aspect ratio than this holds less text, so a run sees up to twice as many.
-AUTO_ASPECT_RATIO = 12
 
 
 @dataclass
@@ -118,8 +115,7 @@ def make_plan(
     if config.data.join:
         space = [packs.vocab.ids[" "]] if " " in packs.vocab.ids else []
         joiner = Joiner(config.data.join, images, labels, usable, space, model.too_long)
-    aspect_ratio = np.array([w / h for h, w in model.image.sizes])[images.buckets[usable]].mean()
-    steps = _count_steps(config.train, sampler.steps_per_epoch, data.real_usable, aspect_ratio)
+    steps = _count_steps(config.train, sampler.steps_per_epoch, data.real_usable)
 
     summary = (
         f"{model_config.name}, {parameters / 1e6:.2f} M parameters, {model.vocab.classes:,} "
@@ -149,11 +145,10 @@ def make_plan(
     )
 
 
-def _count_steps(train: TrainConfig, per_epoch: int, samples: int, aspect_ratio: float) -> int:
+def _count_steps(train: TrainConfig, per_epoch: int, samples: int) -> int:
     if train.steps != "auto":
         return train.steps or train.epochs * per_epoch
     epochs = AUTO_SAMPLES / max(samples, 1) ** (2 / 3)
-    epochs *= min(max(AUTO_ASPECT_RATIO / aspect_ratio, 1), 2)
     return math.ceil(max(epochs, AUTO_FEWEST_EPOCHS) * per_epoch)
 
 
