@@ -13,10 +13,12 @@ from raytrain_ocr.data.storage.dataset import Rows
 from raytrain_ocr.inference.onnx.exported import Exported
 from raytrain_ocr.metrics import SampleScore, Tally
 from raytrain_ocr.models.recognizer import Features, Outputs, Prediction, Recognizer, TextDecoder
+from raytrain_ocr.models.trocr import Trocr
 
 SMALLEST_BATCH, LARGEST_BATCH = 64, 1024
 # With many classes, 64 wide lines would need gigabytes for their logits, and would be slower.
-MANY_CLASSES, LARGE_MODEL_PIXELS = 1000, 8 * 48 * 320
+MANY_CLASSES, MANY_CLASSES_PIXELS = 1000, 8 * 48 * 320
+TROCR_BATCH = 16  # Each image takes 60 MB of the decoder's cache.
 # A GPU of 16 GiB holds the smallest batch of the widest lines, and more lines if they are narrower.
 PIXELS_PER_GIB = SMALLEST_BATCH * 32 * 1024 // 16
 PIXELS_PER_CACHED_TOKEN = 32  # A cached token takes about the memory of this many pixels.
@@ -32,9 +34,9 @@ def batch_pixels(device: torch.device) -> int:
 def batch_size(model: Recognizer | Exported, canvas: Size, pixels: int) -> int:
     """Returns how many images of this canvas go in a batch of at most `pixels` pixels."""
     per_image = math.prod(canvas) + PIXELS_PER_CACHED_TOKEN * model.cached_tokens
-    smallest = SMALLEST_BATCH
-    if model.vocab.classes > MANY_CLASSES:
-        smallest = max(min(LARGE_MODEL_PIXELS // math.prod(canvas), smallest), 2)
+    smallest = TROCR_BATCH if isinstance(model, Trocr) else SMALLEST_BATCH
+    if model.vocab.classes > MANY_CLASSES and not model.cached_tokens:  # That is, it uses CTC.
+        smallest = max(min(MANY_CLASSES_PIXELS // math.prod(canvas), smallest), 2)
     return min(max(pixels // per_image, smallest), LARGEST_BATCH)
 
 
