@@ -145,7 +145,7 @@ def test_the_dictionary_is_found_inside_or_beside_the_file(tmp_path, where):
     file = write_ppocr(tmp_path, "rec.onnx", dictionary=where)
     (tmp_path / "notes.txt").write_text("a longer line\n" * len(CHARACTERS))
     if where == "windows":
-        (tmp_path / "rec.txt").write_text("\r\n".join(CHARACTERS) + "\r\n", encoding="utf-8-sig")
+        (tmp_path / "REC.TXT").write_text(" \r\n".join(CHARACTERS) + "\r\n", encoding="utf-8-sig")
     elif where.endswith("text"):
         name = "rec.txt" if where == "named text" else "keys.txt"
         (tmp_path / name).write_text("\n".join(CHARACTERS), encoding="utf-8")

@@ -28,7 +28,7 @@ def find_tokens(model: Location, metadata: Mapping[str, str], classes: int) -> l
         return [*fitting.pop(), " "][: classes - 1]
     raise InputError(
         f"{model} needs a dictionary of {classes - 2:,} characters.{''.join(misfits)} Put its "
-        f"inference.yml beside it, or its dictionary as {_beside(model, '.txt').name}."
+        f"inference.yml beside it, or its dictionary as {_stem(model)}.txt."
     )
 
 
@@ -36,10 +36,12 @@ def _dictionaries(model: Location, metadata: Mapping[str, str]) -> Iterator[tupl
     """Yields the dictionaries that are meant for this model, with their origins."""
     if "character" in metadata:  # RapidOCR's files have it.
         yield "Its metadata", _lines(metadata["character"])
-    if (file := _beside(model, ".txt")).exists():
+    stem = _stem(model).lower()
+    files = {file.name.lower(): file for file in model.parent.children()}
+    if file := files.get(f"{stem}.txt"):
         yield str(file), _lines(read_text(file))
-    for file in dict.fromkeys([_beside(model, ".yml"), model.parent / "inference.yml"]):
-        if file.exists():
+    for name in dict.fromkeys([f"{stem}.yml", "inference.yml"]):
+        if file := files.get(name):
             yield str(file), _character_dict(file)
 
 
@@ -47,7 +49,7 @@ def _character_dict(file: Location) -> list[str]:
     try:
         # This loader leaves every value as text, so that an entry such as `1` or `~` stays one.
         settings = yaml.load(read_text(file), yaml.CBaseLoader)
-        return [str.__str__(entry) for entry in settings["PostProcess"]["character_dict"]]
+        return [e for e in settings["PostProcess"]["character_dict"] if isinstance(e, str)]
     except yaml.YAMLError as error:
         raise InputError(f"{file} is not valid YAML: {first_line(error)}.") from None
     except (KeyError, TypeError):
@@ -56,7 +58,7 @@ def _character_dict(file: Location) -> list[str]:
 
 def _text_files(folder: Location) -> Iterator[list[str]]:
     for file in folder.children():
-        if file.name.endswith(".txt") and (file.info().size or 0) < MAX_BYTES:
+        if file.name.lower().endswith(".txt") and (file.info().size or 0) < MAX_BYTES:
             with suppress(InputError):
                 entries = _lines(read_text(file))
                 if sum(len(entry) > 2 for entry in entries) < len(entries) / 2:
@@ -64,9 +66,9 @@ def _text_files(folder: Location) -> Iterator[list[str]]:
 
 
 def _lines(text: str) -> list[str]:
-    """Entries are never stripped, because a space is a character like any other."""
-    return [entry for entry in re.split(r"[\r\n]", text) if entry]
+    """Spaces around an entry are an editor's. A line of only spaces is the entry for the space."""
+    return [entry.strip(" \t") or " " for entry in re.split(r"[\r\n]", text) if entry]
 
 
-def _beside(model: Location, suffix: str) -> Location:
-    return model.parent / (model.name.rpartition(".")[0] + suffix)
+def _stem(model: Location) -> str:
+    return model.name.rpartition(".")[0]

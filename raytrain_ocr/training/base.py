@@ -36,11 +36,8 @@ def with_base(config: Config) -> Config:
     if not base.contents:  # It is stored already.
         return with_values(config, {"train.init_from": str(base.folder), "train.converted": None})
     content = (base.checksums, base.vocab.tokens, base.config.model.model_dump())
-    folder = (
-        Location.of(config.storage)
-        / BASES
-        / hashlib.sha256(repr(content).encode()).hexdigest()[:16]
-    )
+    digest = hashlib.sha256(repr(content).encode()).hexdigest()[:16]
+    folder = Location.of(config.storage) / BASES / digest
     if not (folder / MANIFEST).exists():
         base.write(folder, base.progress)
     places = {"train.init_from": str(locate_pretrained(source)), "train.converted": str(folder)}
@@ -65,9 +62,8 @@ def inherit_model(config: Config, section: dict[str, Any]) -> Config:
     inherited = {key: value for key, value in section.items() if key not in _NOT_INHERITED}
     # The new data may need a direction or a rotation that the base's data did not.
     inherited["direction"] = "rtl" if section["direction"] == "rtl" else "auto"
-    inherited["image"] = section["image"] | {
-        "rotate_tall": section["image"]["rotate_tall"] or "auto"
-    }
+    rotation = section["image"]["rotate_tall"] or "auto"
+    inherited["image"] = section["image"] | {"rotate_tall": rotation}
     if "rehearsal" in section and not config.data.keep_dictionary:
         inherited["rehearsal"] = 0  # There are no other characters to remember.
     changes = {f"model.{key}": value for key, value in own.changes.items()}

@@ -77,9 +77,8 @@ class Plan:
         )
 
     def _rehearsal_lines(self) -> "RehearsalLines":
-        from raytrain_ocr.data.synth.rehearsal import (
-            RehearsalLines,
-        )  # matplotlib is slow to import.
+        # This import is here because matplotlib is slow to import.
+        from raytrain_ocr.data.synth.rehearsal import RehearsalLines
 
         tokens = self.model.vocab.tokens
         counts = {tokens[index - 1]: n for index, n in self.data.audit.labels.counts().items()}

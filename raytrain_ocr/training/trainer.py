@@ -79,8 +79,8 @@ def fit(
     stopwatch.lap("start_up")
     yield Report(progress.step, plan.steps, {}, notes, trainer.settings, status, saved=progress)
 
-    # With another tokenizer, the base's scores would count other things.
     base = None
+    # With another tokenizer, the base's scores would count other things.
     if validate_base and plan.base and plan.base.vocab.tokenizer == packs.vocab.tokenizer:
         base = with_decoding_of(plan.base, plan.model_config, packs.lexicon)
     with closing(trainer.train(folder, should_stop, later_trials, base)) as reports:
