@@ -34,7 +34,10 @@ from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.trainer import fit
 
 NARROW = {"image": {"sizes": [[48, 128]]}}
-LEARNING = {"freeze_encoder": 0, "rehearsal": 0.1}  # The random weights of a tiny base must change.
+LEARNING = {
+    "freeze_encoder": 0,
+    "rehearsal": 0.01,
+}  # The random weights of a tiny base must change.
 
 
 @pytest.fixture(scope="module")
@@ -262,8 +265,13 @@ def test_two_workers_fine_tune_and_the_run_outlives_its_base(cluster, tmp_path, 
     from mlflow import MlflowClient
 
     base = write_ppocr(tmp_path / "base").parent
-    changes = {"train__init_from": base, "cluster__workers": 2, "optim__lr": 0.02}
-    config = small_config(tmp_path / "runs", lines, NARROW | LEARNING, train__steps=100, **changes)
+    changes = {
+        "train__init_from": base,
+        "cluster__workers": 2,
+        "optim__lr": 0.05,
+        "data__augment": "none",
+    }
+    config = small_config(tmp_path / "runs", lines, NARROW | LEARNING, train__steps=400, **changes)
     result = train(config)
     assert result.metrics["cer"] < result.base_metrics["cer"]
 
@@ -278,14 +286,19 @@ def test_two_workers_fine_tune_and_the_run_outlives_its_base(cluster, tmp_path, 
 
     shutil.rmtree(base)
     shutil.rmtree(tmp_path / "runs/.bases")
-    longer = train(with_values(config, {"train.steps": 104, "cluster.workers": 1}))
-    assert (longer.step, longer.base_metrics) == (104, result.base_metrics)
+    longer = train(with_values(config, {"train.steps": 404, "cluster.workers": 1}))
+    assert (longer.step, longer.base_metrics) == (404, result.base_metrics)
     assert Reader(longer.best_checkpoint).evaluate(lines)["cer"] == longer.metrics["cer"]
 
 
 def test_a_search_fine_tunes_and_its_best_config_trains(cluster, tmp_path, lines, ppocr):
-    space = {"optim.lr": {"grid": [0.02]}, "model.rehearsal": {"grid": [0, 0.1]}}
-    changes = {"train__init_from": ppocr, "train__steps": 100, "tune": {"space": space}}
+    space = {"optim.lr": {"grid": [0.05]}, "model.rehearsal": {"grid": [0, 0.01]}}
+    changes = {
+        "train__init_from": ppocr,
+        "train__steps": 400,
+        "data__augment": "none",
+        "tune": {"space": space},
+    }
     config = small_config(tmp_path, lines, NARROW | LEARNING, **changes)
     result = tune(config)
     assert result.best.metrics["cer"] < result.best.base_metrics["cer"]
