@@ -8,9 +8,8 @@ import torch
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
-EXPORT_METADATA = (
-    "raytrain_ocr"  # Every file that `export` writes has a metadata entry of this name.
-)
+# Every file that `export` writes has a metadata entry of this name.
+EXPORT_METADATA = "raytrain_ocr"
 
 
 def open_session(content: bytes, file: Location, optimize: bool = True) -> Any:

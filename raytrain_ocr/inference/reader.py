@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
+from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.config import Config, CtcConfig, flatten, with_overrides, with_values
 from raytrain_ocr.data.images import Pixels, UnreadableImage
 from raytrain_ocr.data.loading.batch import stack
@@ -28,7 +28,7 @@ from raytrain_ocr.inference.report import REPORT, render_report
 from raytrain_ocr.inference.unlike_lines import describe_misfit
 from raytrain_ocr.location import Location
 from raytrain_ocr.metrics import PROTOCOLS, SampleScore
-from raytrain_ocr.models import build_decoder, build_model
+from raytrain_ocr.models import build_decoder, load_model
 from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.recognizer import Prediction, Recognizer
 from raytrain_ocr.outputs import check_file
@@ -264,9 +264,7 @@ def _load_checkpoint(saved: Checkpoint, overrides: Iterable[str]) -> tuple[Confi
     if config.cluster.device == "gpu" and not torch.cuda.is_available():
         raise InputError("cluster.device is gpu, but PyTorch finds no GPU on this machine.")
     on_gpu = config.cluster.device != "cpu" and torch.cuda.is_available()
-    model = build_model(config.model, saved.vocab).eval()
-    model.load_state_dict(saved.tensors(WEIGHTS))
-    return config, model.to("cuda" if on_gpu else "cpu")
+    return config, load_model(saved, config.model).to("cuda" if on_gpu else "cpu")
 
 
 def _load_exported(model: Exported, overrides: Iterable[str]) -> tuple[Config, Exported]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
 from raytrain_ocr.config import ModelConfig, PpocrConfig, SvtrConfig, TrocrConfig, VitConfig
 from raytrain_ocr.models.ctc.decoding import CtcDecoder
 from raytrain_ocr.models.ctc.language_model import LanguageModel
@@ -36,6 +37,13 @@ _FAMILIES: dict[type, _Family] = {
 def build_model(config: ModelConfig, vocab: Vocabulary) -> Recognizer:
     """Builds the network that `config` describes, with random weights."""
     return _FAMILIES[type(config)].network(config, vocab)
+
+
+def load_model(saved: Checkpoint, config: ModelConfig | None = None) -> Recognizer:
+    """Returns the checkpoint's network for prediction. `config` may replace its `model` section."""
+    model = build_model(config or saved.config.model, saved.vocab).eval()
+    model.load_state_dict(saved.tensors(WEIGHTS))
+    return model
 
 
 def build_decoder(model: Recognizer, language: LanguageModel | None = None) -> TextDecoder:

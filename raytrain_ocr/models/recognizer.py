@@ -41,6 +41,13 @@ class Prediction(NamedTuple):
 TextDecoder = Callable[[Outputs], list[Prediction]]
 
 
+def over_token_limit(ids: list[int], limit: int) -> str | None:
+    """Is `Recognizer.too_long` for a model that generates up to `model.max_tokens` tokens."""
+    if len(ids) <= limit:
+        return None
+    return f"it has {len(ids)} tokens; raise model.max_tokens from {limit}"
+
+
 class Recognizer(nn.Module, ABC):
     """The base class of the networks. It holds weights, and no state of training or decoding.
 

@@ -13,7 +13,14 @@ from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.errors import InputError, require_trocr
 from raytrain_ocr.models.layers import freeze
-from raytrain_ocr.models.recognizer import Features, Loss, Outputs, Prediction, Recognizer
+from raytrain_ocr.models.recognizer import (
+    Features,
+    Loss,
+    Outputs,
+    Prediction,
+    Recognizer,
+    over_token_limit,
+)
 from raytrain_ocr.vocab import Vocabulary
 
 
@@ -87,9 +94,7 @@ class Trocr(Recognizer):
         return list(map(Prediction, map(self.vocab.decode, texts), confidences))
 
     def too_long(self, ids: list[int], canvas: Size) -> str | None:
-        if len(ids) <= self.config.max_tokens:
-            return None
-        return f"it has {len(ids)} tokens; raise model.max_tokens from {self.config.max_tokens}"
+        return over_token_limit(ids, self.config.max_tokens)
 
     def uniform_loss(self, canvas: Size) -> float:
         return math.log(self.vocab.classes)

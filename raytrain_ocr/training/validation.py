@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint, Progress
+from raytrain_ocr.checkpoint import Checkpoint, Progress
 from raytrain_ocr.config.schema import TrainConfig
 from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.storage.dataset import Rows
 from raytrain_ocr.inference.evaluate import batch_pixels, evaluate
 from raytrain_ocr.metrics import Tally, error_of
-from raytrain_ocr.models import build_decoder, build_model
+from raytrain_ocr.models import build_decoder, load_model
 from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.recognizer import Recognizer, TextDecoder
 from raytrain_ocr.training.hardware import autocast
@@ -136,9 +136,8 @@ class Validator:
 
     def validate_base(self, base: Checkpoint, progress: Progress) -> Progress:
         """Scores the base as `eval` would, and returns `progress` with it as the best."""
-        model = build_model(base.config.model, base.vocab)
-        model.load_state_dict(base.tensors(WEIGHTS))
-        decoder = build_decoder(model.to(self._dist.device), LanguageModel.from_checkpoint(base))
+        model = load_model(base).to(self._dist.device)
+        decoder = build_decoder(model, LanguageModel.from_checkpoint(base))
         images = ImageStore(self._images.dataset, model.image)
         (scores,) = self._evaluate(model, [decoder], images, self._rows, "fp32")
         return replace(progress, best_step=0, best_metrics=scores, base_metrics=scores)

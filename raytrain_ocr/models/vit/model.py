@@ -16,7 +16,7 @@ from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.models.ctc.loss import classified_losses
 from raytrain_ocr.models.layers import Attention, Block, Conv, Repeated, conv_unit
-from raytrain_ocr.models.recognizer import Features, Loss, Outputs, Recognizer
+from raytrain_ocr.models.recognizer import Features, Loss, Outputs, Recognizer, over_token_limit
 from raytrain_ocr.models.vit.decoder import Decoder, sinusoids
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
@@ -74,9 +74,7 @@ class Vit(Recognizer):
         return features
 
     def too_long(self, ids: list[int], canvas: Size) -> str | None:
-        if len(ids) <= self.config.max_tokens:
-            return None
-        return f"it has {len(ids)} tokens; raise model.max_tokens from {self.config.max_tokens}"
+        return over_token_limit(ids, self.config.max_tokens)
 
     def uniform_loss(self, canvas: Size) -> float:
         # CTC's loss covers all patches, and is divided among a label's tokens: a few at least.
