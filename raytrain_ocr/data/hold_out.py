@@ -27,10 +27,14 @@ def hold_out(dataset: Dataset) -> NDArray[np.bool_]:
     """Returns (len(dataset),), True for the validation rows.
 
     The choice depends on a hash of each line's pixels. So copies and variants of a line stay in one
-    split, and the order of the rows does not matter.
+    split, and the order of the rows does not matter. Lines of pages are held out a page at a time,
+    unless there is only one page. A label that a model has made is never held out.
     """
-    eligible = dataset.readable & dataset.real()
-    fingerprints = _line_fingerprints(dataset, eligible)
+    eligible = dataset.readable & dataset.real() & ~dataset.by_model()
+    fingerprints, pages = _line_fingerprints(dataset, eligible), dataset.pages()
+    by_page = np.where(pages > 0, pages, fingerprints)
+    if len(np.unique(by_page[eligible])) > 1:
+        fingerprints = by_page
     distinct = np.unique(fingerprints[eligible])
     if len(distinct) < 2:
         return np.zeros(len(dataset), bool)

@@ -1,11 +1,22 @@
 """The record that every label format yields."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from raytrain_ocr.location import Location
 
 # This JPEG comment marks each synthetic image, so that it is recognised wherever it is copied.
 RENDERED = b"Rendered by raytrain-ocr"
+
+# Why a source itself says that a line is no sample. That is not a fault of the data.
+LeftOut = Literal["illegible", "untranscribed"]
+
+
+class Review(NamedTuple):
+    """What a file from the review page adds to a sample, so that it can correct another source."""
+
+    fingerprint: int  # See `shards.SCHEMA`.
+    checked: bool  # Whether a person has decided on this line.
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,3 +28,7 @@ class Sample:
     line: int | None = None  # The line of the label file, counted from 1.
     image: Location | bytes | None = None  # If None, `locate_images` finds the file by `name`.
     fault: str | None = None  # Why the image is unreadable, if its name alone shows that.
+    left_out: LeftOut | None = None
+    labelled_by: str | None = None  # The model that made the label, unless a person has checked it.
+    page: int | None = None  # See `shards.SCHEMA`.
+    review: Review | None = None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from raytrain_ocr.config import CtcConfig, ImageConfig, ModelConfig
-from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
+from raytrain_ocr.data.audit import Audit, audit, describe_marked, describe_overlap, overlap
 from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.dataset import Rows, Split
@@ -98,7 +98,7 @@ def prepare_data(
     notes = [f"Left out of training:\n{found.describe(found.problems)}"] if found.problems else []
     if found.doubts:
         notes.append(f"Trained on, but worth a look:\n{found.describe(found.doubts)}")
-    notes += _check_validation(model, train, val)
+    notes += [*describe_marked(train.dataset), *_check_validation(model, train, val)]
 
     uses_ngrams = isinstance(config, CtcConfig) and config.ngram
     texts = _lines_to_count(train, packs.corpus) if uses_ngrams else []
@@ -141,13 +141,16 @@ def _is_prose(labels: Iterator[str]) -> bool:
 def _check_validation(model: Recognizer, train: Split, val: Split) -> list[str]:
     """Returns notes about the validation data. Raises InputError if it cannot be used at all."""
     if not len(val.rows):
-        raise InputError("data.train has too few images to hold any out. Give data.val.")
+        checked = " with a person's label" if train.dataset.by_model().any() else ""
+        raise InputError(f"data.train has too few images{checked} to hold any out. Give data.val.")
     found = audit(val, model.vocab, model.image, model.too_long)
     if found.problems["unreadable_image"] == found.samples:
         raise InputError(f"No validation image is readable.\n{found.describe(found.problems)}")
     notes = []
     if val.dataset is train.dataset:
         notes.append(f"There is no data.val, so {len(val.rows):,} samples are held out for it.")
+    else:
+        notes += [f"In data.val, {note}" for note in describe_marked(val.dataset)]
     if hard := found.problems + found.doubts:
         notes.append(f"Hard or impossible to get right in validation:\n{found.describe(hard)}")
     return notes + describe_overlap(overlap(train, val), val)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from raytrain_ocr.data.formats.label_studio import reject_page_boxes
+from raytrain_ocr.data.formats.reviews import with_review
 from raytrain_ocr.data.formats.source import Source, is_image
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
@@ -52,7 +53,7 @@ def _record_to_sample(source: Source, record: Any, where: str, line: int | None 
         raise InputError(f"{error} (At {where}.)") from None
     reject_page_boxes(source, record, label)
     name, text = (_require_text(source, record[key], where) for key in (image, label))
-    return Sample(name, text, line)
+    return with_review(source, record, Sample(name, text, line), where)
 
 
 def _require_text(source: Source, value: Any, where: str) -> str:

@@ -78,12 +78,12 @@ def _with_valid_name(sample: Sample) -> Sample:
     if sample.name.isprintable() or (is_valid_text(sample.name) and "\0" not in sample.name):
         return sample
     image = sample.image
-    return Sample(
-        printable(sample.name),
-        sample.label if is_valid_text(sample.label) else "",  # The label may come from the name.
-        sample.line,
-        Location(printable(image.uri)) if isinstance(image, Location) else image,
-        BAD_NAME,
+    return replace(
+        sample,
+        name=printable(sample.name),
+        label=sample.label if is_valid_text(sample.label) else "",  # It may come from the name.
+        image=Location(printable(image.uri)) if isinstance(image, Location) else image,
+        fault=BAD_NAME,
     )
 
 

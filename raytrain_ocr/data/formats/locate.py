@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
 from typing import NamedTuple
@@ -40,7 +41,7 @@ def locate_images(samples: Iterator[Sample], source: Source) -> Iterator[Sample]
     rule = finder.choose_rule([_normalize_path(sample.name) for sample in first])
     for sample in chain(first, samples):
         image = finder.apply(rule, _normalize_path(sample.name))
-        yield Sample(sample.name, sample.label, sample.line, image, sample.fault)
+        yield replace(sample, image=image)
 
 
 def count_nearby(source: Source, names: list[str]) -> int:

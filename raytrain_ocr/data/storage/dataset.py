@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from raytrain_ocr.data.storage.packing import Pack
-from raytrain_ocr.data.storage.shards import map_shards
+from raytrain_ocr.data.storage.shards import LeftOutLines, map_shards, read_manifest
 
 Rows = NDArray[np.int64]  # Indices into a dataset.
 
@@ -46,6 +46,22 @@ class Dataset:
     def real(self) -> NDArray[np.bool_]:
         """Returns (len(self),), False for the synthetic lines that were added to real data."""
         return np.repeat([not pack.is_synthetic for pack in self.packs], self._sizes)
+
+    def by_model(self) -> NDArray[np.bool_]:
+        """Returns (len(self),), True for the labels that a model made and no person has checked."""
+        return np.asarray(self._columns["labelled_by"].is_valid())
+
+    def pages(self) -> NDArray[np.uint64]:
+        """Returns (len(self),): the hash of each line's page, or 0 if it is not from a page."""
+        return np.asarray(self._columns["page"].fill_null(0))
+
+    def left_out(self) -> LeftOutLines:
+        """Returns the lines that the sources mark as no samples. They have no rows."""
+        lines: LeftOutLines = {}
+        for pack in self.packs:
+            for why, names in read_manifest(pack.folder)["left_out"].items():
+                lines.setdefault(why, []).extend(f"{pack.source} ({name})" for name in names)
+        return lines
 
     def column(self, name: str) -> NDArray[Any]:
         """Returns a numeric column, as (len(self),)."""

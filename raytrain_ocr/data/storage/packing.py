@@ -95,7 +95,7 @@ def cached_pack(
     if not (folder / shards.MANIFEST).exists() or _had_open_errors(folder):
         if name != SYNTHETIC:
             log.info(f"Checking and packing {name}.")
-        shards.write_shards(scan(samples, keep_images=True), folder, name)
+        _write_pack(samples, folder, name)
     return Pack(name, folder, given.weight, origins=tuple(origins.items()))
 
 
@@ -151,8 +151,23 @@ def pack_into(
         return Pack(given.path, Location.of(given.path))
     name, samples, _ = _open(given, data, validation, spec)
     with new_folder(folder, shards.FILES):
-        shards.write_shards(scan(samples, keep_images), folder, name)
+        _write_pack(samples, folder, name, keep_images)
     return Pack(name, folder)
+
+
+def _write_pack(
+    samples: Iterator[Sample], folder: Location, source: str, keep_images: bool = True
+) -> None:
+    left_out: shards.LeftOutLines = {}
+
+    def kept() -> Iterator[Sample]:
+        for sample in samples:
+            if sample.left_out:
+                left_out.setdefault(sample.left_out, []).append(sample.name)
+            else:
+                yield sample
+
+    shards.write_shards(scan(kept(), keep_images), folder, source, left_out)
 
 
 def _hash(text: str) -> str:
@@ -214,4 +229,4 @@ def _file_state(sample: Sample) -> object:
         info = sample.image.info()
     except OSError:
         return sample  # The scan will report the error.
-    return sample.image.uri, sample.label, sample.line, info.size, info.mtime_ns
+    return sample, info.size, info.mtime_ns

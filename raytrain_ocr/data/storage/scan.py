@@ -75,7 +75,7 @@ def _scan_chunk(samples: list[Sample], keep_images: bool) -> tuple[pa.RecordBatc
 
 
 def _scan_sample(sample: Sample) -> dict[str, Any]:
-    row = {"name": sample.name, "line": sample.line, "label": sample.label}
+    row = {key: getattr(sample, key) for key in ("name", "line", "label", "labelled_by", "page")}
     try:
         if sample.fault:
             raise UnreadableImage(sample.fault)

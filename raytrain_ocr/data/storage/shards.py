@@ -11,7 +11,7 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.format_version import check_format
 from raytrain_ocr.location import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "shards.json"
 FILES = r"\d+-\w+\.arrow|shards\.json"
 SHARD_BYTES = 64 * 2**20
@@ -26,12 +26,23 @@ SCHEMA = pa.schema(
         "width": pa.int32(),
         "fingerprint": pa.uint64(),  # A hash of the pixels, which finds duplicate images.
         "fault": pa.string(),  # Why the image is unreadable, if it is.
+        "page": pa.uint64(),  # A hash of the page's file, for a line that was cut from a page.
+        "labelled_by": pa.string(),  # The model that made the label, if no person has checked it.
     }
 )
+_ADDED_IN_VERSION_2 = ("page", "labelled_by")
+
+# The names of the lines that a source marks as no samples, by `Sample.left_out`.
+LeftOutLines = dict[str, list[str]]
 
 
-def write_shards(batches: Iterable[pa.RecordBatch], folder: Location, source: str) -> None:
-    """Writes a pack. The manifest is written last, so a folder without one is unfinished."""
+def write_shards(
+    batches: Iterable[pa.RecordBatch], folder: Location, source: str, left_out: LeftOutLines
+) -> None:
+    """Writes a pack. The manifest is written last, so a folder without one is unfinished.
+
+    `left_out` is read after the last batch, so whatever makes the batches can fill it.
+    """
     names: list[str] = []
     labels, pixels = hashlib.sha256(), hashlib.sha256()
     for table in _group_into_shards(batches):
@@ -45,25 +56,30 @@ def write_shards(batches: Iterable[pa.RecordBatch], folder: Location, source: st
         names.append(f"{len(names):05d}-{hashlib.sha256(data).hexdigest()[:16]}.arrow")
         (folder / names[-1]).write(data)
     if not names:
-        raise InputError(f"{source} holds no samples.")
+        counts = "".join(f" Lines that are {why}: {len(v):,}." for why, v in left_out.items())
+        raise InputError(f"{source} holds no samples.{counts}")
     digest = hashlib.sha256(labels.digest() + pixels.digest()).hexdigest()
     manifest = {"format_version": FORMAT_VERSION, "digest": digest, "shards": names}
-    (folder / MANIFEST).write(json.dumps(manifest, indent=1).encode())
+    (folder / MANIFEST).write(json.dumps(manifest | {"left_out": left_out}, indent=1).encode())
 
 
 def read_manifest(folder: Location) -> dict[str, Any]:
     manifest: dict[str, Any] = json.loads((folder / MANIFEST).read())
     check_format(manifest, FORMAT_VERSION, folder)
-    return manifest
+    return {"left_out": {}} | manifest
 
 
 def map_shards(folder: Location) -> pa.Table:
     """Returns all shards of a pack as one memory-mapped table. Remote ones are downloaded first."""
     try:
         files = [(folder / name).fetch() for name in read_manifest(folder)["shards"]]
-        return pa.concat_tables(pa.ipc.open_file(pa.memory_map(str(f))).read_all() for f in files)
+        table = pa.concat_tables(pa.ipc.open_file(pa.memory_map(str(f))).read_all() for f in files)
     except (FileNotFoundError, ValueError, KeyError) as error:
         raise InputError(f"{folder} is damaged ({error}). Delete it, and pack it again.") from None
+    for field in map(SCHEMA.field, _ADDED_IN_VERSION_2):
+        if field.name not in table.column_names:
+            table = table.append_column(field, pa.nulls(len(table), field.type))
+    return table
 
 
 def _group_into_shards(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
