@@ -1,11 +1,13 @@
 import logging
 import os
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 from support import small_config, write_lines
 
 from raytrain_ocr import run_ids
@@ -51,6 +53,27 @@ def cluster():
 
     with connected():
         yield
+
+
+@pytest.fixture
+def chromium(tmp_path_factory):
+    """Returns a function that starts Chromium, on a new profile unless it is given a folder."""
+    if not (program := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    offline = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        yield lambda profile=None: playwright.chromium.launch_persistent_context(
+            profile or tmp_path_factory.mktemp("profile"),
+            executable_path=program,
+            args=[*offline, "--disable-quic", "--no-first-run"],
+        )
+
+
+@pytest.fixture
+def page(chromium):
+    """An empty tab in Chromium."""
+    with chromium() as browser:
+        yield browser.pages[0]
 
 
 def sane_and_wild(storage, lines, workers):

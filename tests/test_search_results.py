@@ -18,25 +18,19 @@ import pandas
 import pytest
 import yaml
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from raytrain_ocr import InputError, Reader, load_config, run_ids
 from raytrain_ocr.checkpoint import Checkpoint
 
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-OFFLINE += ["--disable-quic", "--no-first-run"]
-
 
 @pytest.fixture
-def page():
-    if not shutil.which("chromium"):
-        pytest.skip("chromium is not installed")
+def page(page):
+    """MLflow's pages are wide, and slow on a busy machine."""
     expect.set_options(timeout=180_000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
-        opened = browser.new_page(viewport={"width": 1900, "height": 1000})
-        opened.set_default_timeout(180_000)
-        yield opened
+    page.set_default_timeout(180_000)
+    page.set_viewport_size({"width": 1900, "height": 1000})
+    return page
 
 
 @contextmanager

@@ -3,14 +3,12 @@
 import csv
 import io
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 from support import draw, write_lines
 
 from raytrain_ocr import InputError, Reader
@@ -21,13 +19,6 @@ from raytrain_ocr.vocab import Vocabulary
 RUN = Path(__file__).parent / "stored/v1/runs/svtr"
 TEXTS = ["abc", "c1", "21a", "bb", "a2c1"]  # What it has learned.
 SCRIPT = "<script>document.title='run'</script><img src=x>"
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-    "--no-first-run",
-]
 
 
 def labelled(folder, labels):
@@ -62,36 +53,33 @@ def test_intervals_are_those_of_the_textbook():
     assert intervals_of(groups)["cer"] == pytest.approx((0.161, 0.239), abs=0.006)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
-def test_the_report_in_a_browser(tmp_path):
+def test_the_report_in_a_browser(tmp_path, page):
     labels = labelled(tmp_path, ["a1c", "c1", "21a", "bb", SCRIPT, "a1c"])
     (tmp_path / "images/3.png").write_bytes(b"")
     report = tmp_path / "report.html"
     scores = json.loads(program("eval", RUN, labels, "--report", report, "--json"))
     assert scores["intervals"]["accuracy"] == pytest.approx(share_interval(2, 6))
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-        page, requests = browser.new_page(), []
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(report.as_uri())
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(report.as_uri())
 
-        def texts(selector):
-            return page.locator(selector).all_inner_texts()
+    def texts(selector):
+        return page.locator(selector).all_inner_texts()
 
-        assert (requests, page.locator("script").count()) == ([report.as_uri()], 0)
-        assert texts(".card b")[0] == "33.3%"
-        assert "is an empty file" in texts(".note")[0]
-        assert texts("#worst .truth") == [SCRIPT, "a1c", "a1c"]
-        assert texts("#worst .read") == ["a2c1", "abc", "abc"]
-        assert (texts("#worst .truth mark")[-1], texts("#worst .read mark")[-1]) == ("1", "b")
-        assert "images/0.png, line 6" in " ".join(texts("#confident small"))
-        assert ["1", "→", "b", "2"] in [text.split() for text in texts(".confusions > div")]
-        assert [row.split() for row in texts("#width tr")[1:]] == [
-            ["22", "1", "100.0%"],
-            ["30–38", "4", "25.0%"],
-        ]
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 20)")
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert (requests, page.locator("script").count()) == ([report.as_uri()], 0)
+    assert texts(".card b")[0] == "33.3%"
+    assert "is an empty file" in texts(".note")[0]
+    assert texts("#worst .truth") == [SCRIPT, "a1c", "a1c"]
+    assert texts("#worst .read") == ["a2c1", "abc", "abc"]
+    assert (texts("#worst .truth mark")[-1], texts("#worst .read mark")[-1]) == ("1", "b")
+    assert "images/0.png, line 6" in " ".join(texts("#confident small"))
+    assert ["1", "→", "b", "2"] in [text.split() for text in texts(".confusions > div")]
+    assert [row.split() for row in texts("#width tr")[1:]] == [
+        ["22", "1", "100.0%"],
+        ["30–38", "4", "25.0%"],
+    ]
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 20)")
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 def test_the_report_does_not_grow_with_the_data_or_replace_another_file(tmp_path):

@@ -1,22 +1,19 @@
 """Renders an evaluation as one HTML file, whose size does not grow with the data."""
 
-import base64
 import heapq
-import io
 import unicodedata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 from rapidfuzz.distance import Levenshtein
 
 from raytrain_ocr.data.images import decode
 from raytrain_ocr.inference.findings import Findings, Mistake
 from raytrain_ocr.metrics import Interval, share_interval
 from raytrain_ocr.outputs import FileKind
-from raytrain_ocr.pages import render
+from raytrain_ocr.pages import render, thumbnail
 
 SAMPLES_SHOWN = 40
 CONFUSIONS_SHOWN = 24
@@ -150,19 +147,11 @@ def _describe_mistake(findings: Findings, sample: Mistake) -> dict[str, Any]:
 
     line = dataset.value("line", sample.row)
     return sample._asdict() | {
-        "image": _thumbnail(dataset.value("image", sample.row)),
+        "image": thumbnail(decode(dataset.value("image", sample.row), channels=3), THUMBNAIL),
         "place": dataset.value("name", sample.row)[-200:] + (f", line {line}" if line else ""),
         "truth": mark(expected, [(kind, i, j) for kind, i, j, _, _ in opcodes]),
         "read": mark(predicted, [(kind, i, j) for kind, _, _, i, j in opcodes]),
     }
-
-
-def _thumbnail(data: bytes) -> str:
-    """Returns a small copy of an image as a data URL."""
-    image, file = Image.fromarray(decode(data, channels=3)), io.BytesIO()
-    image.thumbnail(THUMBNAIL)
-    image.save(file, "JPEG", quality=85)
-    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 def _display_token(token: str) -> str:
