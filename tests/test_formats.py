@@ -165,7 +165,6 @@ def test_another_encoding_is_named_and_never_guessed(folder, encoding):
     ("name", "text", "message"),
     [
         ("a.txt", "0.png\tone\n\n1.png two\n", "line 3: expected an image path, a tab"),
-        ("a.txt", '0.png\t[{"transcription": "a", "points": []}]', "text detection"),
         ("a.txt", "0.png\tone\tchecked\n" * 3, "three columns"),
         ("a.txt", "Title\n0.png\tone\tchecked\n" + "1.png\ttwo\t\n" * 2, "three columns"),
         ("a.txt", "\n\n", "holds no samples"),

@@ -383,13 +383,13 @@ def test_a_tab_list_that_a_spreadsheet_has_quoted_gets_a_message(folder):
     assert usable(saved(folder, "b.txt", "image\ttext\tconfidence\n" + text)) == ['5" nail', "b"]
 
 
-def test_boxes_on_a_page_are_not_taken_for_a_label(folder):
+def test_a_label_with_a_box_is_not_taken_for_the_whole_image(folder):
     boxes = [{"x": 1, "y": 1, "width": 5, "height": 5}]
     record = {"annotation_id": 1, "image": "img/0.png", "bbox": boxes, "transcription": "a"}
     cells = [record, (record | {"bbox": json.dumps(boxes)}).values()]
     for name, text in [("a.json", json.dumps([record])), ("a.csv", table(cells))]:
-        with pytest.raises(InputError, match="boxes on pages"):
-            usable(saved(folder, name, text))
+        source = open_source(SourceConfig(path=str(saved(folder, name, text))), DataConfig())
+        assert [(s.name, s.label) for s in read_samples(source)] == [("img/0.png#1", "a")]
 
 
 def test_an_image_whose_name_is_not_utf_8_is_unreadable(tmp_path):

@@ -3,6 +3,8 @@
 import io
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import cv2
 import numpy as np
@@ -25,7 +27,7 @@ SUFFIXES = (
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 _JPEG, _METADATA_MARKERS = b"\xff\xd8\xff", (b"Exif", b"Orientation", b"Adobe")
 
-# This warning adds nothing, because MAX_PIXELS is far below Pillow's own limit.
+# This warning adds nothing, because `opened` applies a limit of its own.
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
@@ -44,7 +46,7 @@ def printable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def read_image_file(file: Location) -> bytes:
+def read_image_file(file: Location, max_bytes: int = MAX_FILE_BYTES) -> bytes:
     """Returns the bytes of an image file, or raises UnreadableImage."""
     if not is_valid_text(file.uri):
         raise UnreadableImage(BAD_NAME)
@@ -52,8 +54,8 @@ def read_image_file(file: Location) -> bytes:
         info = file.info()
         if not info.is_file:
             raise UnreadableImage(f"is missing (tried {file})")
-        if info.size > MAX_FILE_BYTES:
-            raise UnreadableImage(f"is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+        if info.size > max_bytes:
+            raise UnreadableImage(f"is over the limit of {max_bytes >> 20} MiB")
         return file.read()
     except (OSError, ValueError) as error:
         raise UnreadableImage(f"{CANNOT_OPEN} ({str(error)[-200:]})") from None
@@ -64,15 +66,22 @@ def decode(data: bytes, channels: int) -> Pixels:
 
     `channels` is 1 for grey or 3 for RGB.
     """
+    with opened(data, MAX_PIXELS) as image:
+        return to_pixels(image, channels)
+
+
+@contextmanager
+def opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
+    """Opens an image file. If that or decoding it in the block fails, raises UnreadableImage."""
     if not data:
         raise UnreadableImage("is an empty file")
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
+        if image.width * image.height > max_pixels:
             raise Image.DecompressionBombError
-        return to_pixels(image, channels)
+        yield image
     except Image.DecompressionBombError:
-        raise UnreadableImage(f"is over the limit of {MAX_PIXELS:,} pixels") from None
+        raise UnreadableImage(f"is over the limit of {max_pixels:,} pixels") from None
     except UnidentifiedImageError:
         raise UnreadableImage(f"is not one of {', '.join(_FORMATS)}") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
@@ -99,7 +108,11 @@ def decode_checked(data: bytes, channels: int) -> Pixels:
 
 def to_pixels(image: Image.Image, channels: int) -> Pixels:
     """Converts a Pillow image of any mode to (height, width, channels), after its EXIF rotation."""
-    image = ImageOps.exif_transpose(image)
+    return to_8_bits(ImageOps.exif_transpose(image), channels)
+
+
+def to_8_bits(image: Image.Image, channels: int) -> Pixels:
+    """Converts a Pillow image of any mode to (height, width, channels), as it is stored."""
     if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:

@@ -11,6 +11,24 @@ RENDERED = b"Rendered by raytrain-ocr"
 # Why a source itself says that a line is no sample. That is not a fault of the data.
 LeftOut = Literal["illegible", "untranscribed"]
 
+Outline = tuple[tuple[float, float], ...]  # Points, as x and y.
+
+
+def rectangle(left: float, top: float, right: float, bottom: float) -> Outline:
+    return (left, top), (right, top), (right, bottom), (left, bottom)
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """Where a line is on its page, as its annotation says. `regions.cut` checks the numbers."""
+
+    outline: Outline
+    baseline: Outline = ()
+    page_size: tuple[float, float] | None = None  # Width and height, in the unit of the points.
+    ordered: bool = False  # Whether four corners run clockwise from the text's own top left.
+    in_percent: bool = False  # Whether the points are percentages of the page's width and height.
+    rotation: float = 0.0  # Degrees clockwise around the first point, applied in pixels.
+
 
 class Review(NamedTuple):
     """What a file from the review page adds to a sample, so that it can correct another source."""
@@ -32,3 +50,4 @@ class Sample:
     labelled_by: str | None = None  # The model that made the label, unless a person has checked it.
     page: int | None = None  # See `shards.SCHEMA`.
     review: Review | None = None
+    region: Region | None = None  # If set, `image` is a page, and the line is this part of it.

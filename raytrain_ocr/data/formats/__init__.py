@@ -16,14 +16,15 @@ from raytrain_ocr.data.formats import (
     predictions,
     tables,
 )
-from raytrain_ocr.data.formats.detect import detect
+from raytrain_ocr.data.formats.detect import PAGE_FORMATS, detect, holds_pages
 from raytrain_ocr.data.formats.labels import clean_samples
 from raytrain_ocr.data.formats.locate import locate_images
+from raytrain_ocr.data.formats.pages import boxes, label_studio, ppocrlabel, xml_files
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 
-__all__ = ["Source", "open_source", "read_samples"]
+__all__ = ["PAGE_FORMATS", "Source", "holds_pages", "open_source", "read_samples"]
 
 # The reader for each value of `data.format`. docs/data.md describes the formats.
 _READERS: dict[str, Callable[[Source], Iterator[Sample]]] = {
@@ -42,6 +43,12 @@ _READERS: dict[str, Callable[[Source], Iterator[Sample]]] = {
     "names": names.read_names,
     "id_text": names.read_id_text,
     "numbered": folders.read_numbered,
+    "alto": xml_files.read_xml,
+    "page_xml": xml_files.read_xml,
+    "boxes": boxes.read_boxes,
+    "ppocrlabel": ppocrlabel.read_ppocrlabel,
+    "label_studio": label_studio.read_pages,
+    "label_studio_crops": label_studio.read_crops,
 }
 
 

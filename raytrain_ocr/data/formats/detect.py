@@ -13,6 +13,11 @@ from raytrain_ocr.data.formats.listing import files_below
 from raytrain_ocr.data.formats.lists import IMAGE_NAME, looks_like_pylaia
 from raytrain_ocr.data.formats.locate import count_nearby
 from raytrain_ocr.data.formats.names import detect_names_format, no_labels_error
+from raytrain_ocr.data.formats.pages.boxes import BOX_SUFFIXES, count_boxes
+from raytrain_ocr.data.formats.pages.label_studio import detect_studio_format
+from raytrain_ocr.data.formats.pages.ppocrlabel import looks_like_ppocrlabel
+from raytrain_ocr.data.formats.pages.studio_exports import looks_like_export
+from raytrain_ocr.data.formats.pages.xml_files import detect_xml_format
 from raytrain_ocr.data.formats.predictions import looks_like_predictions
 from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source, is_image
 from raytrain_ocr.data.formats.tables import (
@@ -22,12 +27,15 @@ from raytrain_ocr.data.formats.tables import (
 )
 from raytrain_ocr.data.formats.titles import TOP_ROWS
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location
 
+PAGE_FORMATS = ("alto", "page_xml", "boxes", "ppocrlabel", "label_studio")
 _FOLDER_ONLY_FORMATS = ("pairs", "names", "id_text")
-_FOLDER_FORMATS = ("lmdb", "parquet", *_FOLDER_ONLY_FORMATS)
+_FOLDER_FORMATS = ("lmdb", "parquet", "alto", "page_xml", "boxes", *_FOLDER_ONLY_FORMATS)
 _BY_SUFFIX = {".parquet": "parquet", ".mdb": "lmdb"}
 _LABEL_FILE = re.compile(r"[^/]+\.(txt|tsv|csv|json|jsonl|ndjson|lst)", re.IGNORECASE)
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"')
+_BESIDE_PPOCRLABEL = {"Label.txt", "fileState.txt", "rec_gt.txt"}
 _OTHER_TEXT = re.compile(r"readme|licen[cs]e|dataset_info|.*\.matching\.txt", re.IGNORECASE)
 
 
@@ -44,19 +52,37 @@ def detect(source: Source) -> Source:
     return replace(source, format=source.format or _detect_file(source))
 
 
+def holds_pages(place: Location) -> bool:
+    """Returns whether a folder or file is detected as annotated pages. It opens no image."""
+    try:
+        return detect(Source(place)).format in PAGE_FORMATS
+    except InputError:
+        return False
+
+
 def _detect_folder(source: Source) -> Source:
     folder, files = source.place, files_below(source.place)
     images = list(filter(is_image, files))
     lists = [name for name in files if _LABEL_FILE.fullmatch(name) and not _OTHER_TEXT.match(name)]
     texts = {name.removesuffix(".txt") for name in files if name.endswith(".txt")}
     paired = sum(posixpath.splitext(name)[0] in texts for name in images)
+    has_gt_files = any(name.endswith(".gt.txt") for name in files)
+    is_paired = paired > len(images) / 2
     matches = {
         "lmdb": any(name.endswith("data.mdb") for name in files),
         "parquet": any(name.endswith(".parquet") for name in files),
-        "pairs": paired > len(images) / 2 or any(name.endswith(".gt.txt") for name in files),
+        "pairs": has_gt_files,
     }
     if source.format is None and (found := next((k for k, v in matches.items() if v), None)):
         return replace(source, format=found)
+    if source.format is None and (found := _detect_page_files(source, files, lists, is_paired)):
+        return replace(source, format=found)
+    if source.format is None and is_paired:
+        return replace(source, format="pairs")
+    if "Label.txt" in lists and _BESIDE_PPOCRLABEL.issuperset(lists):
+        pages = replace(source, place=folder / "Label.txt")
+        if (source.format or _detect_file(pages)) == "ppocrlabel":
+            return replace(pages, format="ppocrlabel")
     if source.format is None and not lists and (found := detect_names_format(images)):
         return replace(source, format=found)
     if len(lists) == 1:
@@ -64,6 +90,29 @@ def _detect_folder(source: Source) -> Source:
     if lists:
         raise InputError(f"{folder} has several label files ({', '.join(lists[:6])}). Give one.")
     raise no_labels_error(source, images)
+
+
+def _detect_page_files(
+    source: Source, files: list[str], lists: list[str], is_paired: bool
+) -> str | None:
+    """Returns the format of a folder that has an annotation file for each page, or None."""
+
+    def with_suffix(*suffixes: str) -> list[Location]:
+        return [source.place / name for name in files if name.lower().endswith(suffixes)]
+
+    found = detect_xml_format(with_suffix(".xml"))
+    boxes = 0 if found else count_boxes(source, with_suffix(*BOX_SUFFIXES))
+    if boxes == 1 and is_paired:
+        raise InputError(
+            f"Each text file in {source.place} has one row, which looks like a box. If it is one, "
+            "set data.format=boxes. If it is the label of the whole image, set data.format=pairs."
+        )
+    if (found or boxes) and len(lists) == 1:
+        # A list of crops was made from the pages beside it, and may have been corrected since.
+        rows = islice(replace(source, place=source.place / lists[0]).lines(), TOP_ROWS)
+        if any(_separator(row[:5000]) for _, row in rows):
+            return None
+    return "boxes" if boxes else found
 
 
 def _detect_file(source: Source) -> str:
@@ -75,9 +124,19 @@ def _detect_file(source: Source) -> str:
         raise InputError(f"{source.place} is no label file. Unpack it, or save it as CSV.")
     if source.place.name.endswith(MATCHING):
         raise InputError(f"{source.place} holds line numbers. Give the formulas file beside it.")
+    if suffix == ".xml":
+        if found := detect_xml_format([source.place]):
+            return found
+        raise InputError(f"{source.place} is neither ALTO nor PAGE XML. Give the pages' folder.")
+    if looks_like_export(source):
+        return detect_studio_format(source)
+    if count_boxes(source, [source.place]):
+        return "boxes"
     lines = [line[:5000] for _, line in islice(source.lines(), TOP_ROWS)]
     if not lines:
         raise InputError(f"{source.place} holds no samples.")
+    if looks_like_ppocrlabel(lines):
+        return "ppocrlabel"
     if looks_like_predictions(lines):
         layout = find_table_layout(source, "\n".join(lines))
         if layout and layout.header:

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from raytrain_ocr.data.formats.label_studio import reject_page_boxes
 from raytrain_ocr.data.formats.reviews import with_review
 from raytrain_ocr.data.formats.source import Source, is_image
 from raytrain_ocr.data.sample import Sample
@@ -14,12 +13,12 @@ from raytrain_ocr.errors import InputError
 def read_json_lines(source: Source) -> Iterator[Sample]:
     """Reads one record per line."""
     for number, line in source.lines():
-        yield _record_to_sample(source, _parse(source, line, number), f"line {number}", number)
+        yield _record_to_sample(source, parse_json(source, line, number), f"line {number}", number)
 
 
 def read_json(source: Source) -> Iterator[Sample]:
     """Reads a list of records, an object that holds such a list, or labels keyed by image."""
-    document = _parse(source, source.text(), 1)
+    document = parse_json(source, source.text(), 1)
     if isinstance(document, dict):
         lists = [
             v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict)
@@ -51,7 +50,6 @@ def _record_to_sample(source: Source, record: Any, where: str, line: int | None 
         image, label = source.require_columns(list(record))
     except InputError as error:
         raise InputError(f"{error} (At {where}.)") from None
-    reject_page_boxes(source, record, label)
     name, text = (_require_text(source, record[key], where) for key in (image, label))
     return with_review(source, record, Sample(name, text, line), where)
 
@@ -62,7 +60,9 @@ def _require_text(source: Source, value: Any, where: str) -> str:
     return value or ""
 
 
-def _parse(source: Source, text: str, first_line: int) -> Any:
+def parse_json(source: Source, text: str, first_line: int) -> Any:
+    """Parses JSON that begins on this line of the source. Numbers stay text."""
+
     def reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key, value in pairs:

@@ -23,7 +23,7 @@ def read_tab(source: Source) -> Iterator[Sample]:
         if sample.label.startswith("[{") and '"points"' in sample.label:
             raise source.error(
                 sample.line or 1,
-                "these are boxes for text detection. Give the list of crops, such as rec_gt.txt.",
+                "these are boxes on a page. Set data.format=ppocrlabel.",
             )
         yield _first_image(source, sample) if sample.name.startswith("[") else sample
 
@@ -36,11 +36,11 @@ def read_first_space(source: Source) -> Iterator[Sample]:
 
 def read_icdar(source: Source) -> Iterator[Sample]:
     """Reads `image, "label"`, in which a backslash escapes a quote or a backslash."""
+    return _read_list(source, r'(.+?),\s*"(.*)"\s*', 'image.png, "label"', unescape_icdar)
 
-    def unescape(label: str) -> str:
-        return re.sub(r'\\(["\\])', r"\1", label)
 
-    return _read_list(source, r'(.+?),\s*"(.*)"\s*', 'image.png, "label"', unescape)
+def unescape_icdar(label: str) -> str:
+    return re.sub(r'\\(["\\])', r"\1", label)
 
 
 def read_pylaia(source: Source) -> Iterator[Sample]:

@@ -8,7 +8,6 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from raytrain_ocr.data.formats.label_studio import reject_page_boxes
 from raytrain_ocr.data.formats.locate import count_nearby
 from raytrain_ocr.data.formats.predictions import is_predict_header
 from raytrain_ocr.data.formats.source import Source, is_image
@@ -195,9 +194,6 @@ def _row_to_sample(source: Source, layout: TableLayout, cells: list[str], line: 
         )
     if not cells[layout.image].strip():
         raise source.error(line, "it names no image. Fill that in, or delete the row.")
-    if layout.header:
-        record = dict(zip(layout.header, cells, strict=False))
-        reject_page_boxes(source, record, layout.header[layout.label])
     return Sample(cells[layout.image].removeprefix("\ufeff"), label, line)
 
 

@@ -4,11 +4,12 @@ import hashlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import chain, islice, takewhile
+from itertools import chain, groupby, islice, takewhile
 from typing import Any
 
 import pyarrow as pa
 
+from raytrain_ocr.data.cutting import by_page, cut_lines
 from raytrain_ocr.data.images import UnreadableImage, decode, read_image_file
 from raytrain_ocr.data.parallel import in_parallel
 from raytrain_ocr.data.sample import Sample
@@ -22,7 +23,21 @@ S3_THREADS = 16
 
 
 def scan(samples: Iterator[Sample], keep_images: bool) -> Iterator[pa.RecordBatch]:
-    """Yields the samples as record batches with the columns of `shards.SCHEMA`, in order.
+    """Yields the samples as record batches with the columns of `shards.SCHEMA`, in order."""
+    for on_pages, group in groupby(samples, lambda sample: sample.region is not None):
+        if on_pages:  # A page is one chunk, however many lines it has, so it is decoded once.
+            yield from in_parallel(partial(_scan_page, keep_images=keep_images), by_page(group))
+        else:
+            yield from _scan_files(group, keep_images)
+
+
+def _scan_page(lines: list[Sample], keep_images: bool) -> pa.RecordBatch:
+    rows = [_scan_sample(line, keep_images) for line in cut_lines(lines)]
+    return pa.RecordBatch.from_pylist(rows, SCHEMA)
+
+
+def _scan_files(samples: Iterator[Sample], keep_images: bool) -> Iterator[pa.RecordBatch]:
+    """Scans samples that each have an image of their own.
 
     Asking for each file's size would cost a round trip on network storage. So a chunk's length is
     estimated from the files before it, and a worker returns the samples that did not fit.
@@ -36,7 +51,7 @@ def scan(samples: Iterator[Sample], keep_images: bool) -> Iterator[pa.RecordBatc
     chunks = iter(lambda: _take_chunk(samples, _chunk_size(batch)), [])
     for batch, rest in in_parallel(work, chunks):
         yield batch
-        yield from scan(iter(rest), keep_images)
+        yield from _scan_files(iter(rest), keep_images)
 
 
 def _chunk_size(batch: pa.RecordBatch) -> int:
@@ -62,7 +77,7 @@ def _scan_chunk(samples: list[Sample], keep_images: bool) -> tuple[pa.RecordBatc
         nonlocal num_bytes
         if num_bytes >= 2 * CHUNK_BYTES and sample is not samples[0]:
             return {}
-        row = _scan_sample(sample) if keep_images else _scan_sample(sample) | {"image": None}
+        row = _scan_sample(sample, keep_images)
         num_bytes += len(row.get("image") or b"")
         return row
 
@@ -74,7 +89,7 @@ def _scan_chunk(samples: list[Sample], keep_images: bool) -> tuple[pa.RecordBatc
     return pa.RecordBatch.from_pylist(rows, SCHEMA), samples[len(rows) :]
 
 
-def _scan_sample(sample: Sample) -> dict[str, Any]:
+def _scan_sample(sample: Sample, keep_images: bool) -> dict[str, Any]:
     row = {key: getattr(sample, key) for key in ("name", "line", "label", "labelled_by", "page")}
     try:
         if sample.fault:
@@ -85,4 +100,5 @@ def _scan_sample(sample: Sample) -> dict[str, Any]:
         return row | {"height": 0, "width": 0, "fingerprint": 0, "fault": str(error)}
     fingerprint = int.from_bytes(hashlib.blake2b(pixels.tobytes(), digest_size=8).digest())
     height, width, _ = pixels.shape
-    return row | {"image": data, "height": height, "width": width, "fingerprint": fingerprint}
+    image = data if keep_images else None
+    return row | {"image": image, "height": height, "width": width, "fingerprint": fingerprint}

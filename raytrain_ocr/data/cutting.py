@@ -1,0 +1,85 @@
+"""Turns the lines of one page into image files of their own, from one decode of the page."""
+
+import hashlib
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from PIL import ExifTags, Image, ImageOps
+
+from raytrain_ocr.data.images import Pixels, UnreadableImage, opened, read_image_file
+from raytrain_ocr.data.regions import cut, fits_page
+from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.location import Location
+
+MAX_PAGE_PIXELS = 150_000_000
+MAX_PAGE_BYTES = 512 * 2**20
+# Lines overlap a little. This limit keeps many copies of a huge box from filling the memory.
+MAX_COVERAGE = 4
+_SMALL_PAGE_PIXELS = 10_000_000
+
+
+def by_page(lines: Iterator[Sample]) -> Iterator[list[Sample]]:
+    """Yields the lines of each page. Readers yield them one after another."""
+    return (list(page) for _, page in groupby(lines, lambda line: line.image))
+
+
+def cut_lines(lines: Sequence[Sample]) -> list[Sample]:
+    """Returns the lines of one page, each with its `page` and an encoded `image` or a `fault`."""
+    file, region = lines[0].image, lines[0].region
+    assert isinstance(file, Location) and region
+    try:
+        data = read_image_file(file, MAX_PAGE_BYTES)
+        page = _decode_page(data, region.page_size)
+    except UnreadableImage as error:
+        return [replace(line, region=None, fault=line.fault or str(error)) for line in lines]
+    page_hash = int.from_bytes(hashlib.blake2b(data, digest_size=8).digest()) or 1
+    pixels_left = MAX_COVERAGE * max(page.width * page.height, _SMALL_PAGE_PIXELS)
+
+    def with_crop(line: Sample) -> Sample:
+        nonlocal pixels_left
+        assert line.region
+        if pixels_left < 0:
+            return replace(line, fault=f"follows lines that cover its page {MAX_COVERAGE} times")
+        try:
+            pixels = cut(page, line.region)
+        except UnreadableImage as error:
+            return replace(line, fault=str(error))
+        pixels_left -= pixels.shape[0] * pixels.shape[1]
+        return replace(line, image=_encode(pixels, lossy=page.format in ("JPEG", "MPO")))
+
+    return [
+        replace(line if line.fault else with_crop(line), region=None, page=page_hash)
+        for line in lines
+    ]
+
+
+def _decode_page(data: bytes, declared: tuple[float, float] | None) -> Image.Image:
+    """Decodes a page, in the orientation that its annotations refer to.
+
+    Editors show a page after its EXIF rotation, but kraken and OCR-D ignore that rotation. The size
+    that they declare gives them away.
+    """
+    with opened(data, MAX_PAGE_PIXELS) as page:
+        page.load()
+        if not declared or not fits_page(page.size, declared) or _keeps_proportions(page):
+            ImageOps.exif_transpose(page, in_place=True)
+        return page
+
+
+def _keeps_proportions(page: Image.Image) -> bool:
+    """Returns whether the page has the same proportions after its EXIF rotation."""
+    is_quarter_turn = page.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return not is_quarter_turn or page.width == page.height
+
+
+def _encode(pixels: Pixels, lossy: bool) -> bytes:
+    """Returns a PNG or, if the page is lossy already, a JPEG, which is several times smaller."""
+    is_grey = (pixels == pixels[..., :1]).all()
+    image, file = Image.fromarray(pixels[..., 0] if is_grey else pixels), io.BytesIO()
+    if lossy:
+        image.save(file, "JPEG", quality=95)
+    else:
+        image.save(file, "PNG", compress_level=3)
+    return file.getvalue()

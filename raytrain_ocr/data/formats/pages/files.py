@@ -1,0 +1,173 @@
+"""Handles the formats that have one annotation file for each page, and finds those pages."""
+
+import os
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+from raytrain_ocr.data.formats.listing import files_below, folders_in, names_in
+from raytrain_ocr.data.formats.pages.lines import Line, page_samples, warn_of_empty_pages
+from raytrain_ocr.data.formats.source import Source, is_image, stem_of
+from raytrain_ocr.data.images import SUFFIXES
+from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location
+
+
+class Page(NamedTuple):
+    file: Location  # The annotations.
+    lines: list[Line]
+    image_name: str = ""  # As the file declares it.
+    is_fallback: bool = False  # If True, it is skipped if an earlier file annotates its image.
+
+
+def annotation_files(source: Source, suffixes: tuple[str, ...]) -> list[Location]:
+    """Returns the source itself or, for a folder, the files below it with these suffixes."""
+    if not source.place.is_folder():
+        return [source.place]
+    names = files_below(source.place)
+    return [source.place / name for name in names if name.lower().endswith(suffixes)]
+
+
+def by_folder(files: Iterable[Location]) -> list[list[Location]]:
+    folders = defaultdict(list)
+    for file in files:
+        folders[file.parent].append(file)
+    return list(folders.values())
+
+
+def head_of(file: Location) -> bytes:
+    """Returns the first bytes of a file, or none if it cannot be read."""
+    filesystem, path = file.filesystem
+    with suppress(OSError, ValueError), filesystem.open_input_file(path) as stream:
+        return bytes(stream.read(8192))
+    return b""
+
+
+def samples_of(source: Source, pages: Iterable[Page]) -> Iterator[Sample]:
+    """Finds the image of each page, and yields the page's lines."""
+    finder, empty = ImageFinder(source), []
+    annotated_by: dict[Location, Location] = {}
+    names: set[str] = set()
+    for page in pages:
+        if not page.lines:
+            empty.append(page.file.name)
+            continue
+        found = finder.find(page.file, page.image_name)
+        image = found or finder.expected(page.file, page.image_name)
+        if image in annotated_by and page.is_fallback:
+            source.log_once(
+                f"Pages of {source.place} that are annotated in two formats are read as "
+                f"{source.format}. To choose, set data.format."
+            )
+            continue
+        if found and annotated_by.setdefault(image, page.file) != page.file:
+            raise InputError(
+                f"{annotated_by[image]} and {page.file} both annotate {image}. Give a folder "
+                "that holds only one of them."
+            )
+        name = finder.short_name(image)
+        name = f"{name} ({page.file})" if name in names else name
+        names.add(name)
+        yield from page_samples(name, image, page.lines)
+    warn_of_empty_pages(source, empty)
+
+
+class ImageFinder:
+    """Finds a page's image by the name that its annotations declare, or else by their own name."""
+
+    def __init__(self, source: Source) -> None:
+        self.root = source.root
+        self.base = source.place if source.place.is_folder() else source.place.parent
+        self._images_in = lru_cache(1024)(_images_by_name)
+        self._folders_near = lru_cache(16)(self._list_folders_near)
+
+    def find(self, file: Location, declared: str = "") -> Location | None:
+        declared = declared.strip().replace("\\", "/")
+        folder, name = posixpath.split(declared)
+        # An absolute path is from another computer, and a URL is never followed.
+        if folder and not re.match(r"/|\w+:", folder):
+            starts = (file.parent, file.parent.parent, file.parent.parent.parent)
+            for start in [self.root] if self.root else starts:
+                if found := self._images_in(start / folder).get(name):
+                    return _normalized(start / folder / found)
+        own = stem_of(file.name)
+        keys = [name, stem_of(name), own, own.removeprefix("gt_"), re.sub(r"\.\D+$", "", own)]
+        for folders in self._folders_near(file.parent):
+            for key in filter(None, keys):
+                images = [f / self._images_in(f)[key] for f in folders if key in self._images_in(f)]
+                if len(images) > 1:
+                    raise InputError(
+                        f"The page of {file} could be {images[0]} or {images[1]}. Set data.root "
+                        "to the folder of the images."
+                    )
+                if images:
+                    return images[0]
+        return None
+
+    def expected(self, file: Location, declared: str) -> Location:
+        """Returns the path to show for an image that was not found."""
+        name = re.split(r"[/\\]", declared.strip())[-1]
+        name = name if is_image(name) else f"{stem_of(file.name).removeprefix('gt_')}.jpg"
+        return (self.root or file.parent) / name
+
+    def short_name(self, image: Location) -> str:
+        prefix = f"{self.root or self.base}/"
+        return image.uri.removeprefix(prefix) if image.uri.startswith(prefix) else image.name
+
+    def _list_folders_near(self, here: Location) -> list[list[Location]]:
+        """Returns groups of folders in which to look, the likeliest first."""
+        if self.root:
+            mirrored = _normalized(self.root / os.path.relpath(here.uri, self.base.uri))
+            return [[mirrored], [mirrored.parent] * (mirrored != self.root), [self.root]]
+        # If pages lie beside their annotations, a missing one must not be replaced by a page of
+        # the same name from another document.
+        if any(stem_of(name) in self._images_in(here) for name in _annotations_in(here)):
+            return [[here]]
+        cousins = (folder / here.name for folder in _subfolders(here.parent.parent))
+        groups = (_subfolders(here), _subfolders(here.parent), cousins)
+        with_images = ([f for f in group if self._images_in(f)] for group in groups)
+        own = set(_annotations_in(here))
+        return [
+            [here],
+            [here.parent],
+            *([f for f in group if own.isdisjoint(_annotations_in(f))] for group in with_images),
+        ]
+
+
+def _images_by_name(folder: Location) -> dict[str, str]:
+    """Maps the name and the stem of each image to its name. SUFFIXES decides between stems."""
+    names = sorted(
+        filter(is_image, _names(folder)),
+        key=lambda name: [name.lower().endswith(suffix) for suffix in SUFFIXES],
+    )
+    return {stem_of(name): name for name in names} | {name: name for name in names}
+
+
+def _annotations_in(folder: Location) -> list[str]:
+    return [name for name in _names(folder) if name.lower().endswith((".xml", ".txt", ".csv"))]
+
+
+def _names(folder: Location) -> Sequence[str]:
+    with suppress(OSError, ValueError):
+        return names_in(folder) if _is_listable(folder) else ()
+    return ()
+
+
+def _subfolders(folder: Location) -> Sequence[Location]:
+    with suppress(OSError, ValueError):
+        return folders_in(folder) if _is_listable(folder) else ()
+    return ()
+
+
+def _is_listable(folder: Location) -> bool:
+    return folder.remote or os.path.isabs(folder.uri)  # The parent of a bucket is neither.
+
+
+def _normalized(place: Location) -> Location:
+    scheme, separator, path = place.uri.rpartition("://")
+    return Location(scheme + separator + posixpath.normpath(path))

@@ -1,0 +1,193 @@
+"""Reads Label Studio's annotations of pages, and of cropped lines."""
+
+import posixpath
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+from urllib.parse import unquote
+
+from raytrain_ocr.data.formats.locate import count_nearby
+from raytrain_ocr.data.formats.pages.lines import (
+    ILLEGIBLE_TAG,
+    Line,
+    from_pairs,
+    listed_samples,
+    to_points,
+)
+from raytrain_ocr.data.formats.pages.studio_exports import Task, load_tasks
+from raytrain_ocr.data.formats.source import Source, is_image, is_label_column
+from raytrain_ocr.data.sample import Region, Sample, rectangle
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import S3
+
+_BOX = ("x", "y", "width", "height")
+_TAG_KEYS = ("labels", "rectanglelabels", "polygonlabels", "choices")
+_UNPAIRED = (
+    "cannot be matched with its text, as the counts differ. Export as JSON, which links them"
+)
+
+
+def detect_studio_format(source: Source) -> str:
+    """Returns "label_studio" if any task has a box or a polygon, and else "label_studio_crops"."""
+    for task in load_tasks(source):
+        values = [result.get("value") for result in task.results or []]
+        if any(map(_is_shape, values)) or _shape_lists(task):
+            return "label_studio"
+    return "label_studio_crops"
+
+
+def read_pages(source: Source) -> Iterator[Sample]:
+    """Reads tasks whose images are pages, with a box or a polygon around each line."""
+    return listed_samples(source, ((name, lines) for name, _, lines in _read(source, _page_lines)))
+
+
+def read_crops(source: Source) -> Iterator[Sample]:
+    """Reads tasks whose images are single lines."""
+    for name, task, (line,) in _read(source, _crop_line):
+        sample = Sample(name, line.text, task.line, fault=line.fault)
+        if line.illegible or not line.text.strip():
+            sample = replace(sample, left_out="illegible" if line.illegible else "untranscribed")
+        yield sample
+
+
+def _read(
+    source: Source, lines_of: Callable[[Source, Task], list[Line]]
+) -> Iterator[tuple[str, Task, list[Line]]]:
+    tasks = load_tasks(source)
+    spellings = [_spellings(_image_url(source, task)) for task in tasks]
+    # One spelling holds for the whole file, as in `locate_images`.
+    counts = (count_nearby(source, list(names)) for names in zip(*spellings[:50], strict=True))
+    best = next((index for index, count in enumerate(counts) if count), 0)
+    for task, names in zip(tasks, spellings, strict=True):
+        try:
+            yield names[best], task, lines_of(source, task)
+        except ValueError as error:
+            raise InputError(f"{source.place}, {task.where}: {error}.") from None
+
+
+def _image_url(source: Source, task: Task) -> str:
+    texts = {key: value for key, value in task.fields.items() if isinstance(value, str)}
+    images = [key for key, url in texts.items() if is_image(_spellings(url)[0])]
+    named = [key for key in ("image", "ocr") if key in texts]
+    keys = source.columns[:1] if source.columns else named or images
+    if not keys or keys[0] not in texts:
+        raise InputError(
+            f"{source.place}, {task.where}: cannot tell the image among {list(task.fields)[:12]}. "
+            "Name it with 'data.columns=[IMAGE, LABEL]'."
+        )
+    return texts[keys[0]]
+
+
+def _spellings(url: str) -> list[str]:
+    """Returns the paths at which the image of this URL may be, the most exact first."""
+    path = re.sub(r"^https?://[^/]*", "", url.strip())  # Nothing is ever downloaded.
+    if served := re.match(r"/data/local-files/?\?d=([^&]*)|/data/(upload/[^?]*)", path):
+        path = unquote(served[1] or served[2] or "")
+    elif path != url.strip():
+        path = unquote(path.partition("?")[0]).lstrip("/")
+    if path.startswith(S3):
+        return [path] * 4
+    name = posixpath.basename(path)
+    # An upload's name gains a prefix, which the user's own copy lacks.
+    original = re.sub(r"^[0-9a-f]{8}-", "", name)
+    return [path, path.partition("/")[2] or path, name, original]
+
+
+def _page_lines(source: Source, task: Task) -> list[Line]:
+    if task.results is None:
+        return _flat_lines(source, task)
+    # The box, the tags and the text of a region are separate results with one id.
+    regions: dict[str, dict[str, Any]] = {}
+    for index, result in enumerate(task.results, start=1):
+        if isinstance(value := result.get("value"), dict):
+            region = regions.setdefault(str(result.get("id") or index), {})
+            texts = _texts(region.get("text")) + _texts(value.get("text"))
+            region |= value | {"text": texts}
+    return [_line(key, region, task) for key, region in regions.items() if _is_shape(region)]
+
+
+def _flat_lines(source: Source, task: Task) -> list[Line]:
+    """Pairs shapes with texts by their order, because a flat export has no ids for regions."""
+    listed = _flat_text(source, task)
+    texts = listed if isinstance(listed, list) else [listed] if listed else []
+    lists = _shape_lists(task)
+    distinct: dict[str, dict[str, Any]] = {}
+    # The longest list comes first, because it has the order of the texts if any list does.
+    for shape in (shape for shapes in sorted(lists, key=len, reverse=True) for shape in shapes):
+        place = str([shape.get(key) for key in (*_BOX, "points")])
+        distinct.setdefault(place, {}).update(shape)
+    shapes, fault = list(distinct.values()), None
+    if texts and not any(map(_is_shape, texts)):
+        if len(texts) == len(shapes) and any(len(own) == len(texts) for own in lists):
+            shapes = [shape | {"text": text} for shape, text in zip(shapes, texts, strict=True)]
+        else:
+            fault = _UNPAIRED
+    elif not all(map(_is_shape, texts)):
+        fault = _UNPAIRED
+    lines = [_line(str(index), shape, task) for index, shape in enumerate(shapes, start=1)]
+    return [line._replace(fault=fault or line.fault) for line in lines]
+
+
+def _crop_line(source: Source, task: Task) -> list[Line]:
+    if task.results is None:
+        return [_line("", {"text": _flat_text(source, task)}, task)]
+    values = [r["value"] for r in task.results if isinstance(r.get("value"), dict)]
+    tags = [value.get("choices") for value in values]
+    texts = [text for value in values for text in _texts(value.get("text"))]
+    return [_line("", {"text": texts, "choices": tags}, task)]
+
+
+def _flat_text(source: Source, task: Task) -> Any:
+    """Returns the field with the transcriptions, whose name the project's author has chosen."""
+    if source.columns:
+        return task.fields.get(source.columns[1])
+    url = _image_url(source, task)
+    fields = {
+        key: value
+        for key, value in task.fields.items()
+        if value and value != url and not (isinstance(value, list) and all(map(_is_shape, value)))
+    }
+    keys = [key for key in fields if key == "transcription"]
+    keys = keys or [key for key in fields if is_label_column(key)] or list(fields)
+    if len(keys) > 1:
+        raise ValueError(
+            f"cannot tell the text among {keys[:12]}. Name it with 'data.columns=[IMAGE, LABEL]'"
+        )
+    return fields[keys[0]] if keys else None
+
+
+def _line(name: str, value: dict[str, Any], task: Task) -> Line:
+    texts = list(dict.fromkeys(filter(str.strip, _texts(value.get("text")))))
+    fault = "has several transcriptions. Keep one" if len(texts) > 1 else None
+    illegible = bool(ILLEGIBLE_TAG.search(str([value.get(key) for key in _TAG_KEYS])))
+    return Line(name, texts[0] if texts else "", _region(value), task.line, illegible, fault)
+
+
+def _region(value: dict[str, Any]) -> Region:
+    if not _is_shape(value):
+        return Region(())
+    if "points" in value:
+        return Region(from_pairs(value["points"]), in_percent=True)
+    numbers = [*(value[key] for key in _BOX), value.get("rotation") or 0, 0]
+    (x, y), (width, height), (rotation, _) = to_points(numbers)
+    outline = rectangle(x, y, x + width, y + height)
+    return Region(outline, ordered=True, in_percent=True, rotation=rotation)
+
+
+def _texts(value: Any) -> list[str]:
+    value = value.get("text") if isinstance(value, dict) else value
+    texts = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError(f"expected text, but found {str(value)[:60]}")
+    return texts
+
+
+def _shape_lists(task: Task) -> list[list[dict[str, Any]]]:
+    fields = task.fields.values() if task.results is None else ()
+    lists = (value for value in fields if isinstance(value, list))
+    return [shapes for value in lists if (shapes := list(filter(_is_shape, value)))]
+
+
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, dict) and ("points" in value or value.keys() >= {*_BOX})

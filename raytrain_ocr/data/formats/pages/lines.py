@@ -1,0 +1,94 @@
+"""What the readers of pages share: they describe `Line`s, and this module makes the samples."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from raytrain_ocr.data.formats.locate import locate_images
+from raytrain_ocr.data.formats.source import Source
+from raytrain_ocr.data.sample import LeftOut, Outline, Region, Sample
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import Location
+from raytrain_ocr.uris import redact
+
+MAX_PAGE_FILE_BYTES = 32 * 2**20  # For a file that annotates one page.
+MAX_EXPORT_BYTES = 512 * 2**20  # For a file that annotates many.
+MAX_LINES = 20_000
+MAX_POINTS = 10_000
+
+# What projects call the type or tag of a region that nobody could read.
+ILLEGIBLE_TAG = re.compile(r"illegible|unreadable|unclear|illisible|unleserlich", re.IGNORECASE)
+_ILLEGIBLE_TEXT = re.compile(rf"###|\[({ILLEGIBLE_TAG.pattern})\]", re.IGNORECASE)
+
+
+class Line(NamedTuple):
+    id: str
+    text: str
+    region: Region
+    number: int | None = None  # The line of the annotation file.
+    illegible: bool = False
+    fault: str | None = None  # See `Sample.fault`.
+
+
+def page_samples(name: str, image: Location, lines: Iterable[Line]) -> Iterator[Sample]:
+    """Yields the lines of one page as samples, with names such as `scan.jpg#line_3`."""
+    seen: Counter[str] = Counter()
+    for count, line in enumerate(lines, start=1):
+        if count > MAX_LINES:
+            raise InputError(f"{image} is over the limit of {MAX_LINES:,} lines on a page.")
+        seen[line.id] += 1
+        unique = line.id if seen[line.id] == 1 else f"{line.id}~{count}"
+        text, fault = line.text.strip(), line.fault
+        if re.search(r"[\r\n]", text):
+            text, fault = " ".join(text.split()), "is a region with several lines of text"
+        left_out: LeftOut | None = None
+        if line.illegible or _ILLEGIBLE_TEXT.fullmatch(text):
+            left_out = "illegible"
+        elif not text and not fault:
+            left_out = "untranscribed"
+        yield Sample(
+            f"{name}#{unique}", text, line.number, image, fault, left_out, region=line.region
+        )
+
+
+def listed_samples(source: Source, pages: Iterable[tuple[str, list[Line]]]) -> Iterator[Sample]:
+    """Yields the samples of a file that lists the paths of many pages, with their lines."""
+    merged: dict[str, list[Line]] = defaultdict(list)
+    for name, lines in pages:
+        merged[name] += lines  # A page that is listed twice is still decoded once.
+    warn_of_empty_pages(source, [name for name, lines in merged.items() if not lines])
+    for page in locate_images((Sample(name, "") for name in merged), source):
+        assert isinstance(page.image, Location)
+        yield from page_samples(page.name, page.image, merged[page.name])
+
+
+def warn_of_empty_pages(source: Source, names: Sequence[str]) -> None:
+    if names:
+        source.warn_once(
+            f"Pages of {source.place} that have no lines: {len(names):,}, such as "
+            f"{', '.join(map(redact, names[:5]))}."
+        )
+
+
+def to_points(numbers: Sequence[Any]) -> Outline:
+    """Returns `x, y, x, y, ...` as points. A ValueError says why that is not possible."""
+    if len(numbers) > 2 * MAX_POINTS:
+        raise ValueError(f"an outline is over the limit of {MAX_POINTS:,} points")
+    try:
+        values = [float(str(number)) for number in numbers]
+        return tuple(zip(values[::2], values[1::2], strict=True))
+    except ValueError:
+        raise ValueError(f"expected pairs of numbers, but found {str(numbers)[:60]}") from None
+
+
+def from_pairs(pairs: Any) -> Outline:
+    """Returns JSON's `[[x, y], ...]` as points, or raises ValueError."""
+    if not isinstance(pairs, list) or any(not isinstance(p, list) or len(p) != 2 for p in pairs):
+        raise ValueError(f"expected a list of points, but found {str(pairs)[:60]}")
+    return to_points([number for pair in pairs for number in pair])
+
+
+def require_size(file: Location, limit: int) -> None:
+    if (file.info().size or 0) > limit:
+        raise InputError(f"{file} is over the limit of {limit >> 20} MiB for annotations.")

@@ -1,0 +1,61 @@
+"""Reads a page in PAGE XML, versions 2010 to 2019: https://github.com/PRImA-Research-Lab/PAGE-XML."""
+
+import re
+
+from lxml.etree import _Element as Element
+
+from raytrain_ocr.data.formats.pages.elements import only_page, points_of, size_of, split_numbers
+from raytrain_ocr.data.formats.pages.files import Page
+from raytrain_ocr.data.formats.pages.lines import ILLEGIBLE_TAG, Line
+from raytrain_ocr.data.sample import Outline, Region
+from raytrain_ocr.location import Location
+
+_WITH_TEXT = ("{*}TextLine", "{*}TextRegion", "{*}TableCell")
+_GAP_TAG = re.compile(r"\bgap\s*\{")  # Transkribus marks letters that could not be read with it.
+
+
+def parse_page(file: Location, root: Element) -> Page:
+    page = only_page(file, root)
+    size = size_of(file, page, "imageWidth", "imageHeight")
+    lines: list[Line] = []
+    for element in filter(_is_line, page.iter(*_WITH_TEXT)):
+        region = Region(_points(file, element, "Coords"), _points(file, element, "Baseline"), size)
+        name = element.get("id") or str(len(lines) + 1)
+        lines.append(Line(name, _text(element), region, element.sourceline, _is_illegible(element)))
+    return Page(file, lines, page.get("imageFilename", ""))
+
+
+def _is_line(element: Element) -> bool:
+    """A region repeats the text of its lines, so it counts only if it has text but no lines."""
+    if element.tag.endswith("TextLine"):
+        return True
+    return next(element.iterdescendants(*_WITH_TEXT), None) is None and bool(_text(element).strip())
+
+
+def _points(file: Location, parent: Element, tag: str) -> Outline:
+    if (element := parent.find(f"{{*}}{tag}")) is None:
+        return ()
+    as_children = [point.get(axis) for point in element.iterfind("{*}Point") for axis in "xy"]
+    return points_of(file, element, as_children or split_numbers(element.get("points")))
+
+
+def _text(element: Element) -> str:
+    """Returns the element's own text, or else that of its words or glyphs."""
+    if versions := element.findall("{*}TextEquiv"):
+        main = min(versions, key=_index)  # The schema gives the main text the lowest index.
+        text = main.findtext("{*}Unicode") or main.findtext("{*}PlainText") or ""
+        if text.strip():
+            return str(text)
+    words = " ".join(filter(None, map(_text, element.iterfind("{*}Word"))))
+    return words or "".join(map(_text, element.iterfind("{*}Glyph")))
+
+
+def _index(version: Element) -> float:
+    index = version.get("index", "").strip()
+    return float(index) if index.isdecimal() else float("inf")
+
+
+def _is_illegible(line: Element) -> bool:
+    elements = (*line.iterancestors(), line, *line.iterfind("{*}Word"))
+    marks = " ".join(element.get(key, "") for element in elements for key in ("custom", "type"))
+    return bool(ILLEGIBLE_TAG.search(marks) or _GAP_TAG.search(marks))

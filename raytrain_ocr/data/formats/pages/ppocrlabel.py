@@ -1,0 +1,55 @@
+"""Reads PPOCRLabel's `Label.txt`, which is also PaddleOCR's format for text detection."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from raytrain_ocr.data.formats.pages.lines import (
+    MAX_EXPORT_BYTES,
+    Line,
+    from_pairs,
+    listed_samples,
+    require_size,
+)
+from raytrain_ocr.data.formats.source import Source
+from raytrain_ocr.data.sample import Region, Sample
+
+_ROW = re.compile(r'[^\t]+\t\s*\[\s*(\]\s*$|\{.*"points")')
+_PLACEHOLDERS = ("TEMPORARY", "待识别")  # The text of a box that has only been drawn.
+
+
+def read_ppocrlabel(source: Source) -> Iterator[Sample]:
+    """Reads rows of `image<TAB>[{"transcription": ..., "points": ...}, ...]`."""
+    require_size(source.place, MAX_EXPORT_BYTES)
+    return listed_samples(source, (_page(source, *row) for row in source.lines()))
+
+
+def looks_like_ppocrlabel(lines: Sequence[str]) -> bool:
+    rows = [line for line in lines if _ROW.match(line)]
+    return len(rows) >= len(lines) / 2 and any('"points"' in row for row in rows)
+
+
+def _page(source: Source, number: int, row: str) -> tuple[str, list[Line]]:
+    name, _, listed = row.partition("\t")
+    try:
+        boxes = json.loads(listed, parse_int=str, parse_float=str)  # A text of 1.50 is not 1.5.
+        if not isinstance(boxes, list) or not all(isinstance(box, dict) for box in boxes):
+            raise ValueError("expected a list of boxes")
+        return name, [_line(box, index, number) for index, box in enumerate(boxes, start=1)]
+    except (json.JSONDecodeError, RecursionError):
+        problem = f"expected an image path, a tab and boxes in JSON, but found {row[:60]!r}"
+    except ValueError as error:
+        problem = str(error)
+    raise source.error(number, f"{problem}.")
+
+
+def _line(box: dict[str, Any], index: int, number: int) -> Line:
+    text, outline = box.get("transcription") or "", from_pairs(box.get("points"))
+    if not isinstance(text, str):
+        raise ValueError(f"expected text, but found {str(text)[:60]}")
+    # A rectangle begins at whichever corner it was dragged from, which says nothing of the text.
+    is_rectangle = all(len(set(axis)) == 2 for axis in zip(*outline, strict=True))
+    illegible = text == "*" or box.get("difficult") in (True, "1")
+    text = "" if text in _PLACEHOLDERS else text
+    return Line(str(index), text, Region(outline, ordered=not is_rectangle), number, illegible)

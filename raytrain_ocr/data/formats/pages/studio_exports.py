@@ -1,0 +1,130 @@
+"""Loads Label Studio's exports, in JSON, JSON-MIN, CSV or TSV, as one annotation for each task."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from raytrain_ocr.data.formats.json_records import parse_json
+from raytrain_ocr.data.formats.pages.files import head_of
+from raytrain_ocr.data.formats.pages.lines import MAX_EXPORT_BYTES, require_size
+from raytrain_ocr.data.formats.source import Source
+from raytrain_ocr.errors import InputError
+
+_KEY = r'"{}"\s*:\s*'
+_FLAT_SIGNS = (r"\bannotation_id\b", r"\b(annotator|lead_time|bbox)\b|/data/(upload|local-files)/")
+_FULL_SIGNS = (_KEY.format("(annotations|completions)") + r"\[", _KEY.format("(result|data)"))
+_BOOKKEEPING = {"id", "annotation_id", "annotator", "created_at", "updated_at", "lead_time"}
+
+
+class Task(NamedTuple):
+    where: str  # For messages, such as "line 3".
+    line: int | None
+    fields: dict[str, Any]  # The task's data and, except in full JSON, its results.
+    results: list[dict[str, Any]] | None = None  # Only full JSON has them.
+
+
+_Version = tuple[dict[str, Any], Task]  # An annotation, and its task with those results.
+
+
+def looks_like_export(source: Source) -> bool:
+    head = head_of(source.place).decode(source.encoding, "replace").lstrip("\ufeff \r\n")
+    is_json = head.startswith(("[", "{"))
+    if is_json and all(re.search(sign, head) for sign in _FULL_SIGNS):
+        return True
+    if is_json and not head.startswith("["):
+        return False
+    # In a table, only the header may name the annotations.
+    has_ids = re.search(_FLAT_SIGNS[0], head if is_json else head.partition("\n")[0])
+    # A page with many boxes pushes the bookkeeping out of the file's first bytes.
+    has_boxes = is_json and re.search(_KEY.format("original_width"), head)
+    return bool(has_boxes or (has_ids and re.search(_FLAT_SIGNS[1], head)))
+
+
+def load_tasks(source: Source) -> list[Task]:
+    """Returns the tasks. Of several annotations, it takes the ground truth or else the latest."""
+    require_size(source.place, MAX_EXPORT_BYTES)
+    text = source.text()
+    records = _json_records if text.lstrip().startswith(("[", "{")) else _table_records
+    tasks: dict[object, list[_Version]] = {}
+    for task in records(source, text):
+        record = task.fields
+        if isinstance(record.get("data"), dict):
+            tasks[task.where] = _annotations(source, task)
+        else:
+            fields = {key: value for key, value in record.items() if key not in _BOOKKEEPING}
+            # A flat export has a row for each annotation of a task.
+            versions = tasks.setdefault(str(record.get("id") or task.where), [])
+            versions.append((record, task._replace(fields=fields)))
+    if several := sum(len(versions) > 1 for versions in tasks.values()):
+        source.log_once(
+            f"Tasks of {source.place} that have several annotations: {several:,}. Taking the "
+            "ground truth, or else the latest."
+        )
+    return [max(reversed(versions), key=_rank)[1] for versions in tasks.values()]
+
+
+def _annotations(source: Source, task: Task) -> list[_Version]:
+    """Returns the annotations of a task in full JSON, or an empty one if all were cancelled."""
+    listed = task.fields.get("annotations") or task.fields.get("completions")
+    kept = [a for a in _objects(source, task, listed) if not a.get("was_cancelled")]
+    task = task._replace(fields=task.fields["data"])
+    return [
+        (annotation, task._replace(results=_objects(source, task, annotation.get("result"))))
+        for annotation in kept or [{}]
+    ]
+
+
+def _rank(version: _Version) -> tuple[bool, int, str]:
+    annotation, task = version
+    # In a flat export, a cancelled annotation is a row without results.
+    content = int(bool(task.results)) if task.results is not None else len(task.fields)
+    time = annotation.get("updated_at") or annotation.get("created_at") or ""
+    return annotation.get("ground_truth") is True, min(content, 2), str(time)
+
+
+def _objects(source: Source, task: Task, value: Any) -> list[dict[str, Any]]:
+    if not isinstance(value or [], list) or not all(isinstance(v, dict) for v in value or []):
+        raise InputError(
+            f"{source.place}, {task.where}: expected objects, but found {str(value)[:60]}."
+        )
+    return value or []
+
+
+def _json_records(source: Source, text: str) -> Iterator[Task]:
+    document = parse_json(source, text, 1)
+    for number, record in enumerate(document if isinstance(document, list) else [document], 1):
+        if not isinstance(record, dict):
+            raise InputError(f"{source.place}, record {number}: expected a task of Label Studio.")
+        yield Task(f"record {number}", None, record)
+
+
+def _table_records(source: Source, text: str) -> Iterator[Task]:
+    delimiter = max(",\t;|", key=text.partition("\n")[0].count)
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    limit, end = csv.field_size_limit(MAX_EXPORT_BYTES), 0  # One cell holds all boxes of a page.
+    try:
+        header = [name.strip() for name in next(rows, [])]
+        end = rows.line_num
+        for cells in rows:
+            line, end = end + 1, rows.line_num
+            if any(cells[len(header) :]):
+                raise source.error(line, "it has more cells than the header.")
+            record = {k: _cell(v) for k, v in zip(header, cells, strict=False) if v.strip()}
+            if record:
+                yield Task(f"line {line}", line, record)
+    except csv.Error as error:
+        raise source.error(end + 1, f"its quotes do not pair up ({error}).") from None
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _cell(text: str) -> Any:
+    """Returns the value of a cell. Lists are written in JSON, but a text such as `[1]` is text."""
+    if text.startswith(('["', "[{", '[["', '{"text"')):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text, parse_int=str, parse_float=str)
+    return text
