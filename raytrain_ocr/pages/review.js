@@ -17,7 +17,8 @@ let justArrived = true; // Whether the caret is still where `goTo` put it.
 
 // Text
 
-const RTL_BLOCKS = "[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]";
+const RTL_BLOCKS =
+  "[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]";
 const RTL = new RegExp(`(?=[\\p{L}\u0660-\u0669])${RTL_BLOCKS}`, "u");
 const LTR = new RegExp(`(?!${RTL_BLOCKS})\\p{L}`, "u");
 const graphemes = new Intl.Segmenter();
@@ -29,7 +30,8 @@ function directionOf(text) {
 }
 
 const isBlank = (text) => !/[^\p{Z}\p{Cc}\p{Cf}]/u.test(text);
-const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const thousands = new Intl.NumberFormat("en").format;
+const count = (number, noun) => `${thousands(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 /** Turns indices of code points into offsets. */
 function offsetsOf(text, indices) {
@@ -60,6 +62,7 @@ function afterEdit(offsets, before, after, caret) {
 // The state of a line
 
 const stateOf = (line) => work.get(line.index) ?? line.original;
+const decided = (text, review) => ({ text, review, doubts: [] });
 
 /** An empty text is never a label, so an emptied line counts as illegible. */
 function reviewOf(line) {
@@ -84,9 +87,10 @@ function recordOf(line) {
 // Storage. Chromium holds localStorage in memory for seconds, so a crash loses it, whereas an
 // IndexedDB transaction is written at once. Each line is its own entry, so tabs do not collide.
 
-const otherTabs = new BroadcastChannel(`raytrain-ocr-review-${key}`);
+const STORAGE_NAME = `raytrain-ocr-review-${key}`;
+const otherTabs = new BroadcastChannel(STORAGE_NAME);
+const pendingWrites = new Set();
 let database;
-let pendingWrites = 0;
 
 function resultOf(request) {
   return new Promise((resolve, reject) => {
@@ -96,7 +100,7 @@ function resultOf(request) {
 }
 
 async function readStorage() {
-  const opening = indexedDB.open(otherTabs.name);
+  const opening = indexedDB.open(STORAGE_NAME);
   opening.onupgradeneeded = () => opening.result.createObjectStore("work");
   database = await resultOf(opening);
   const store = database.transaction("work").objectStore("work");
@@ -109,7 +113,7 @@ function writeStorage(entries) {
     const transaction = database.transaction("work", "readwrite", { durability: "strict" });
     const store = transaction.objectStore("work");
     for (const [name, value] of entries) {
-      if (value === undefined) store.delete(name);
+      if (value === null) store.delete(name);
       else store.put(value, name);
     }
     transaction.oncomplete = resolve;
@@ -134,14 +138,25 @@ function apply(entries) {
 async function keep(entries) {
   apply(entries);
   otherTabs.postMessage(entries);
-  document.body.dataset.writing = ++pendingWrites;
+  pendingWrites.add(entries);
   await writeStorage(entries).catch(storageFailed);
-  document.body.dataset.writing = --pendingWrites;
+  pendingWrites.delete(entries);
 }
 
-/** Gives a line a new state, or its original one if `state` is undefined. */
+/** A reload cancels the writes that still wait for the disk, so the next page repeats them. */
+function setAsidePendingWrites() {
+  if (pendingWrites.size) sessionStorage[STORAGE_NAME] = JSON.stringify([...pendingWrites].flat());
+}
+
+async function repeatPendingWrites() {
+  const entries = JSON.parse(sessionStorage.getItem(STORAGE_NAME));
+  if (entries) keep(entries);
+  sessionStorage.removeItem(STORAGE_NAME);
+}
+
+/** Gives a line a new state, or its original one if `state` is null. */
 function change(line, state) {
-  if (JSON.stringify(state) === JSON.stringify(work.get(line.index))) return;
+  if (JSON.stringify(state) === JSON.stringify(work.get(line.index) ?? null)) return;
   keep([[line.index, state], ["unsaved", true]]);
 }
 
@@ -186,14 +201,14 @@ function drawLine(line) {
   const { text } = stateOf(line);
   if (line.editor.textContent !== text) line.editor.textContent = text;
   line.editor.dir = directionOf(text);
-  for (const name of ["checked", "illegible"]) line.row.classList.toggle(name, name === reviewOf(line));
+  line.row.dataset.review = reviewOf(line);
   $(".state", line.row).textContent = captionOf(line);
   drawMarks(line);
 }
 
 function drawProgress() {
   const done = lines.filter((line) => stateOf(line).review !== "unchecked").length;
-  $("#progress").textContent = `${done.toLocaleString("en")} of ${count(lines.length, "line")} done`;
+  $("#progress").textContent = `${thousands(done)} of ${count(lines.length, "line")} done`;
   $("progress").value = done / (lines.length || 1);
   const unsaved = work.get("unsaved");
   const captions = { true: "Changes not yet saved to a file", false: "Saved to a file" };
@@ -207,12 +222,21 @@ function notify(message) {
 }
 
 /** Enlarges a small crop, and lets a very long one scroll instead of shrinking to a thread. */
-function drawCrop(line, image) {
+function sizeCrop(line, image) {
   if (line.fault) return image.replaceWith(line.fault);
   const [width, height] = line.size;
-  const zoom = Math.max(1, CROP_HEIGHT.preferred / height);
-  Object.assign(image, { width: width * zoom, height: height * zoom, src: line.crop });
-  image.style.minWidth = `${(width / height) * CROP_HEIGHT.least}px`;
+  Object.assign(image.style, {
+    aspectRatio: `${width} / ${height}`,
+    width: `${width * Math.max(1, CROP_HEIGHT.preferred / height)}px`,
+    minWidth: `${(width / height) * CROP_HEIGHT.least}px`,
+  });
+}
+
+/** Loading every crop at the start would delay a long page. */
+function setNear(line, isNear) {
+  line.isNear = isNear;
+  if (isNear && line.crop) $("img", line.row).src ||= line.crop;
+  drawMarks(line);
 }
 
 function makeRow(line, index) {
@@ -223,12 +247,13 @@ function makeRow(line, index) {
   row.dataset.index = index;
   line.editor.ariaLabel = `Line ${index + 1}`;
   $(".facts", row).textContent =
-    `Line ${index + 1}` + (line.confidence ? ` · ${line.confidence} confident` : "");
+    `#${index + 1}` + (line.confidence ? ` · ${line.confidence} confident` : "");
   $(".origin", row).textContent = line.origin;
   const suggestion = $(".suggestion", row);
+  suggestion.textContent = line.suggestion;
   if (line.suggestion === null) suggestion.remove();
-  else Object.assign(suggestion, { textContent: line.suggestion, dir: directionOf(line.suggestion) });
-  drawCrop(line, $("img", row));
+  else suggestion.dir = directionOf(line.suggestion);
+  sizeCrop(line, $("img", row));
   drawLine(line);
   return row;
 }
@@ -241,7 +266,7 @@ function makeBlocks() {
     block.style.setProperty("--lines", members.length);
     block.append(...rows.slice(start, start + BLOCK_LINES));
     block.addEventListener("contentvisibilityautostatechange", ({ skipped }) => {
-      for (const line of members) drawMarks(Object.assign(line, { isNear: !skipped }));
+      for (const line of members) setNear(line, !skipped);
     });
     $("main").append(block);
   }
@@ -293,9 +318,9 @@ function replaceText(text) {
 function onInput({ target }) {
   const line = lineOf(target);
   const before = stateOf(line);
-  const text = target.textContent.replace(/\n/g, "");
+  const text = target.textContent.replace(/^\n$/, ""); // An emptied editor may hold a line break.
   const doubts = afterEdit(before.doubts, before.text, text, caretIn(line));
-  change(line, text === line.original.text ? undefined : { text, review: "checked", doubts });
+  change(line, text === line.original.text ? null : { text, review: "checked", doubts });
   drawMarks(line);
   justArrived = false;
 }
@@ -318,7 +343,7 @@ function decide(review) {
   if (review === "checked" && isBlank(text)) {
     return notify("A label cannot be empty. Type the text, or mark the line illegible.");
   }
-  change(current, { text, review, doubts: [] });
+  change(current, decided(text, review));
   if (current === lines.at(-1)) notifyEnd();
   goTo(current.index + 1);
 }
@@ -383,7 +408,7 @@ async function load(file) {
   const taken = conflicts && !confirm(question)
     ? news.filter(([line]) => reviewOf(line) === "unchecked")
     : news;
-  const entries = taken.map(([line, { text, review }]) => [line.index, { text, review, doubts: [] }]);
+  const entries = taken.map(([{ index }, { text, review }]) => [index, decided(text, review)]);
   if (entries.length) keep([...entries, ["unsaved", true]]);
   goTo((lines.find((line) => reviewOf(line) === "unchecked") ?? current).index);
   notify(`Took ${count(entries.length, "line")} from ${file.name}.`);
@@ -402,7 +427,7 @@ const ACTIONS = {
   },
   restore() {
     replaceText(current.original.text);
-    change(current, undefined);
+    change(current, null);
     goTo(current.index);
   },
   jump,
@@ -444,7 +469,8 @@ function onKey(event) {
   // Safari ends a composition before the keydown of its Enter, which then has the code 229.
   if (event.isComposing || event.keyCode === 229) return;
   const action = KEYS[shortcutOf(event)];
-  if (!action || (event.target.closest("button") && action !== "save")) return;
+  const isForButton = event.target.closest("button") && ["Enter", "Tab"].includes(event.key);
+  if (!action || isForButton) return;
   event.preventDefault();
   // A held key must not confirm lines that nobody has seen.
   if (event.repeat && ["confirm", "take", "illegible", "save"].includes(action)) return;
@@ -455,7 +481,7 @@ function onClick({ target }) {
   const line = lineOf(target);
   const action = target.closest("[data-action]")?.dataset.action;
   if (line && target === line.editor) justArrived = false;
-  else if (line && (action || !target.closest(".about"))) goTo(line.index);
+  else if (line && (action || getSelection().isCollapsed)) goTo(line.index);
   if (action) run(action);
 }
 
@@ -484,8 +510,10 @@ function listen() {
   });
   otherTabs.onmessage = ({ data }) => apply(data);
   addEventListener("beforeunload", (event) => {
-    if (work.get("unsaved") && (pendingWrites || !$("#storage").hidden)) event.preventDefault();
+    const isAtRisk = pendingWrites.size || !$("#storage").hidden;
+    if (isAtRisk && work.get("unsaved")) event.preventDefault();
   });
+  addEventListener("pagehide", setAsidePendingWrites);
 }
 
 async function start() {
@@ -497,6 +525,7 @@ async function start() {
   const stored = (await readStorage().catch(storageFailed)) ?? [];
   makeBlocks();
   apply(stored);
+  await repeatPendingWrites().catch(storageFailed);
   if (!lines.length) return;
   listen();
   history.scrollRestoration = "manual";
