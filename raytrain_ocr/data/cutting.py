@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from raytrain_ocr.data.images import Pixels, UnreadableImage, opened, read_image_file
@@ -76,7 +77,7 @@ def _keeps_proportions(page: Image.Image) -> bool:
 
 def _encode(pixels: Pixels, lossy: bool) -> bytes:
     """Returns a PNG or, if the page is lossy already, a JPEG, which is several times smaller."""
-    is_grey = (pixels == pixels[..., :1]).all()
+    is_grey = all(np.array_equal(pixels[..., 0], plane) for plane in np.moveaxis(pixels, 2, 0)[1:])
     image, file = Image.fromarray(pixels[..., 0] if is_grey else pixels), io.BytesIO()
     if lossy:
         image.save(file, "JPEG", quality=95)

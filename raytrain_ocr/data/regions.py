@@ -107,8 +107,9 @@ def _cut_polygon(page: Image.Image, outline: Points, along: Points) -> Pixels:
     cv2.fillPoly(mask, polygon, 1)
     cv2.polylines(mask, polygon, True, 1, thickness=max(1, margin))
     # Most of a line is paper. Filling with its colour leaves no edge that could pass for a stroke.
-    paper = np.median(pixels[mask > 0][::7], axis=0).astype(np.uint8)
-    return np.where(mask[..., None] > 0, pixels, paper)
+    paper = np.median(pixels.reshape(mask.size, -1)[np.flatnonzero(mask)[::11]], axis=0)
+    blank = np.tile(paper.astype(np.uint8), (*mask.shape, 1))
+    return np.asarray(cv2.copyTo(pixels, mask, blank), np.uint8).reshape(pixels.shape)
 
 
 def _warp(page: Image.Image, corners: Points) -> Pixels:

@@ -67,7 +67,7 @@ def _detect_folder(source: Source) -> Source:
     texts = {name.removesuffix(".txt") for name in files if name.endswith(".txt")}
     paired = sum(posixpath.splitext(name)[0] in texts for name in images)
     has_gt_files = any(name.endswith(".gt.txt") for name in files)
-    is_paired = paired > len(images) / 2
+    paired = paired if paired > len(images) / 2 else 0
     matches = {
         "lmdb": any(name.endswith("data.mdb") for name in files),
         "parquet": any(name.endswith(".parquet") for name in files),
@@ -75,13 +75,15 @@ def _detect_folder(source: Source) -> Source:
     }
     if source.format is None and (found := next((k for k, v in matches.items() if v), None)):
         return replace(source, format=found)
-    if source.format is None and (found := _detect_page_files(source, files, lists, is_paired)):
+    if source.format is None and (found := _detect_page_files(source, files, lists, paired)):
         return replace(source, format=found)
-    if source.format is None and is_paired:
+    if source.format is None and paired:
         return replace(source, format="pairs")
     if "Label.txt" in lists and _BESIDE_PPOCRLABEL.issuperset(lists):
         pages = replace(source, place=folder / "Label.txt")
         if (source.format or _detect_file(pages)) == "ppocrlabel":
+            if "rec_gt.txt" in lists:
+                source.log_once(f"Reading {pages.place}. For the saved crops, give rec_gt.txt.")
             return replace(pages, format="ppocrlabel")
     if source.format is None and not lists and (found := detect_names_format(images)):
         return replace(source, format=found)
@@ -93,16 +95,18 @@ def _detect_folder(source: Source) -> Source:
 
 
 def _detect_page_files(
-    source: Source, files: list[str], lists: list[str], is_paired: bool
+    source: Source, files: list[str], lists: list[str], paired: int
 ) -> str | None:
     """Returns the format of a folder that has an annotation file for each page, or None."""
 
     def with_suffix(*suffixes: str) -> list[Location]:
         return [source.place / name for name in files if name.lower().endswith(suffixes)]
 
-    found = detect_xml_format(with_suffix(".xml"))
+    xml_files = with_suffix(".xml")
+    # A page's text may lie beside it. More texts than pages belong to crops.
+    found = detect_xml_format(xml_files) if paired <= len(xml_files) else None
     boxes = 0 if found else count_boxes(source, with_suffix(*BOX_SUFFIXES))
-    if boxes == 1 and is_paired:
+    if boxes == 1 and paired:
         raise InputError(
             f"Each text file in {source.place} has one row, which looks like a box. If it is one, "
             "set data.format=boxes. If it is the label of the whole image, set data.format=pairs."

@@ -30,6 +30,11 @@ def clean_samples(samples: Iterator[Sample], source: Source) -> Iterator[Sample]
     multiline = None  # The first sample whose label has a line break.
     for sample in map(_with_valid_name, samples):
         rows, formulas = rows + 1, formulas + bool(_LATEX.search(sample.label))
+        if sample.label.startswith(("[{", '"[{')) and '"points"' in sample.label:
+            raise InputError(
+                f"{_origin(sample, source)} has boxes on a page as its label. Give the Label.txt "
+                "that PPOCRLabel wrote, with data.format=ppocrlabel."
+            )
         if len(sample.label) > MAX_LABEL_CHARACTERS or not sample.label.isprintable():
             sample = replace(sample, label=_trim(sample.label))
             if problem := _find_problem(sample.label):

@@ -20,11 +20,6 @@ _SPACE_TOKENS = ("<space>", "<SPACE>", "{space}")
 def read_tab(source: Source) -> Iterator[Sample]:
     """Reads `image<TAB>label`. There is no quoting: everything after the first tab is the label."""
     for sample in _read_list(source, r"([^\t]+)\t(.*)", "an image path, a tab and the label"):
-        if sample.label.startswith("[{") and '"points"' in sample.label:
-            raise source.error(
-                sample.line or 1,
-                "these are boxes on a page. Set data.format=ppocrlabel.",
-            )
         yield _first_image(source, sample) if sample.name.startswith("[") else sample
 
 

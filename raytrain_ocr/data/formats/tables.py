@@ -113,7 +113,7 @@ def find_table_layout(source: Source, text: str, quoted: bool = True) -> TableLa
                 return None if source.columns else _layout_without_header(source, tops)
             if found := source.find_columns(cells):
                 return TableLayout(
-                    delimiter, index + 1, *found, _count_filled(cells), len(cells), (*cells,)
+                    delimiter, index + 1, *found, count_filled(cells), len(cells), (*cells,)
                 )
     return None
 
@@ -131,7 +131,7 @@ def _layout_without_header(source: Source, tops: dict[str, list[list[str]]]) -> 
     }
     delimiter, image = max(with_image, key=lambda key: len(with_image[key]))
     rows = with_image[delimiter, image]
-    if len(rows) <= len(with_image[delimiter, 1 - image]) or _count_filled(rows[0]) > 2:
+    if len(rows) <= len(with_image[delimiter, 1 - image]) or count_filled(rows[0]) > 2:
         return None
     left, right = ([row[column] for row in rows] for column in (0, 1))
     if image == 1 and not count_nearby(source, right) and count_nearby(source, left):
@@ -154,7 +154,7 @@ def _read_rows(source: Source, quoted: bool) -> Iterator[Sample]:
     try:
         for index, cells in enumerate(rows):
             first, number = number + 1, rows.line_num  # type: ignore[attr-defined]
-            if not _count_filled(cells):
+            if not count_filled(cells):
                 continue
             if index < layout.skipped_rows:
                 log_title(source, first, cells)
@@ -201,7 +201,7 @@ def _is_image_cell(cell: str) -> bool:
     return is_image(cell) and "\n" not in cell  # An unclosed quote may take in the next row.
 
 
-def _count_filled(cells: list[str]) -> int:
+def count_filled(cells: list[str]) -> int:
     """Returns the number of cells up to the last one that is not empty."""
     return max((n + 1 for n, cell in enumerate(cells) if cell.strip()), default=0)
 

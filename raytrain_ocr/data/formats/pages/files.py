@@ -112,7 +112,11 @@ class ImageFinder:
     def expected(self, file: Location, declared: str) -> Location:
         """Returns the path to show for an image that was not found."""
         name = re.split(r"[/\\]", declared.strip())[-1]
-        name = name if is_image(name) else f"{stem_of(file.name).removeprefix('gt_')}.jpg"
+        name = (
+            name
+            if re.fullmatch(r"[^?]+\.[A-Za-z]\w*", name)
+            else f"{stem_of(file.name).removeprefix('gt_')}.jpg"
+        )
         return (self.root or file.parent) / name
 
     def short_name(self, image: Location) -> str:
@@ -124,19 +128,26 @@ class ImageFinder:
         if self.root:
             mirrored = _normalized(self.root / os.path.relpath(here.uri, self.base.uri))
             return [[mirrored], [mirrored.parent] * (mirrored != self.root), [self.root]]
-        # If pages lie beside their annotations, a missing one must not be replaced by a page of
-        # the same name from another document.
-        if any(stem_of(name) in self._images_in(here) for name in _annotations_in(here)):
+        if self._is_document(here):
             return [[here]]
+        own = set(_annotations_in(here))
+
+        def may_hold_pages(folder: Location) -> bool:
+            if not self._images_in(folder) or self._is_document(folder):
+                return False
+            return own.isdisjoint(_annotations_in(folder))
+
         cousins = (folder / here.name for folder in _subfolders(here.parent.parent))
         groups = (_subfolders(here), _subfolders(here.parent), cousins)
-        with_images = ([f for f in group if self._images_in(f)] for group in groups)
-        own = set(_annotations_in(here))
-        return [
-            [here],
-            [here.parent],
-            *([f for f in group if own.isdisjoint(_annotations_in(f))] for group in with_images),
-        ]
+        return [[here], [here.parent], *(list(filter(may_hold_pages, group)) for group in groups)]
+
+    def _is_document(self, folder: Location) -> bool:
+        """Returns whether pages lie beside their annotations here.
+
+        Page names such as `0001.jpg` recur, so one document never lends an image to another.
+        """
+        stems = (stem_of(name).removeprefix("gt_") for name in _annotations_in(folder))
+        return any(stem in self._images_in(folder) for stem in stems)
 
 
 def _images_by_name(folder: Location) -> dict[str, str]:

@@ -52,16 +52,17 @@ def read_crops(source: Source) -> Iterator[Sample]:
 
 
 def _read(
-    source: Source, lines_of: Callable[[Source, Task], list[Line]]
+    source: Source, lines_of: Callable[[Task, str], list[Line]]
 ) -> Iterator[tuple[str, Task, list[Line]]]:
     tasks = load_tasks(source)
-    spellings = [_spellings(_image_url(source, task)) for task in tasks]
+    urls = [_image_url(source, task) for task in tasks]
+    text_key, spellings = _text_key(source, tasks, urls), list(map(_spellings, urls))
     # One spelling holds for the whole file, as in `locate_images`.
     counts = (count_nearby(source, list(names)) for names in zip(*spellings[:50], strict=True))
     best = next((index for index, count in enumerate(counts) if count), 0)
     for task, names in zip(tasks, spellings, strict=True):
         try:
-            yield names[best], task, lines_of(source, task)
+            yield names[best], task, lines_of(task, text_key)
         except ValueError as error:
             raise InputError(f"{source.place}, {task.where}: {error}.") from None
 
@@ -94,9 +95,9 @@ def _spellings(url: str) -> list[str]:
     return [path, path.partition("/")[2] or path, name, original]
 
 
-def _page_lines(source: Source, task: Task) -> list[Line]:
+def _page_lines(task: Task, text_key: str) -> list[Line]:
     if task.results is None:
-        return _flat_lines(source, task)
+        return _flat_lines(task, text_key)
     # The box, the tags and the text of a region are separate results with one id.
     regions: dict[str, dict[str, Any]] = {}
     for index, result in enumerate(task.results, start=1):
@@ -107,9 +108,9 @@ def _page_lines(source: Source, task: Task) -> list[Line]:
     return [_line(key, region, task) for key, region in regions.items() if _is_shape(region)]
 
 
-def _flat_lines(source: Source, task: Task) -> list[Line]:
+def _flat_lines(task: Task, text_key: str) -> list[Line]:
     """Pairs shapes with texts by their order, because a flat export has no ids for regions."""
-    listed = _flat_text(source, task)
+    listed = task.fields.get(text_key)
     texts = listed if isinstance(listed, list) else [listed] if listed else []
     lists = _shape_lists(task)
     distinct: dict[str, dict[str, Any]] = {}
@@ -117,44 +118,41 @@ def _flat_lines(source: Source, task: Task) -> list[Line]:
     for shape in (shape for shapes in sorted(lists, key=len, reverse=True) for shape in shapes):
         place = str([shape.get(key) for key in (*_BOX, "points")])
         distinct.setdefault(place, {}).update(shape)
-    shapes, fault = list(distinct.values()), None
-    if texts and not any(map(_is_shape, texts)):
-        if len(texts) == len(shapes) and any(len(own) == len(texts) for own in lists):
-            shapes = [shape | {"text": text} for shape, text in zip(shapes, texts, strict=True)]
-        else:
-            fault = _UNPAIRED
-    elif not all(map(_is_shape, texts)):
-        fault = _UNPAIRED
+    shapes = list(distinct.values())
+    is_paired = len(texts) == len(shapes) and any(len(own) == len(texts) for own in lists)
+    if is_paired:
+        shapes = [shape | {"text": text} for shape, text in zip(shapes, texts, strict=True)]
     lines = [_line(str(index), shape, task) for index, shape in enumerate(shapes, start=1)]
-    return [line._replace(fault=fault or line.fault) for line in lines]
+    return lines if is_paired or not texts else [line._replace(fault=_UNPAIRED) for line in lines]
 
 
-def _crop_line(source: Source, task: Task) -> list[Line]:
+def _crop_line(task: Task, text_key: str) -> list[Line]:
     if task.results is None:
-        return [_line("", {"text": _flat_text(source, task)}, task)]
+        return [_line("", {"text": task.fields.get(text_key)}, task)]
     values = [r["value"] for r in task.results if isinstance(r.get("value"), dict)]
     tags = [value.get("choices") for value in values]
     texts = [text for value in values for text in _texts(value.get("text"))]
     return [_line("", {"text": texts, "choices": tags}, task)]
 
 
-def _flat_text(source: Source, task: Task) -> Any:
-    """Returns the field with the transcriptions, whose name the project's author has chosen."""
-    if source.columns:
-        return task.fields.get(source.columns[1])
-    url = _image_url(source, task)
-    fields = {
-        key: value
-        for key, value in task.fields.items()
-        if value and value != url and not (isinstance(value, list) and all(map(_is_shape, value)))
+def _text_key(source: Source, tasks: list[Task], urls: list[str]) -> str:
+    """Returns the field of a flat export that has the texts. Each project names it freely."""
+    candidates = {
+        key: None
+        for task, url in zip(tasks, urls, strict=True)
+        for key, value in (task.fields.items() if task.results is None else ())
+        if value != url and not (isinstance(value, list) and all(map(_is_shape, value)))
     }
-    keys = [key for key in fields if key == "transcription"]
-    keys = keys or [key for key in fields if is_label_column(key)] or list(fields)
-    if len(keys) > 1:
-        raise ValueError(
-            f"cannot tell the text among {keys[:12]}. Name it with 'data.columns=[IMAGE, LABEL]'"
+    wanted = source.columns[1] if source.columns else "transcription"
+    if wanted in candidates or not candidates:
+        return wanted
+    keys = list(filter(is_label_column, candidates)) or list(candidates)
+    if len(keys) > 1 or source.columns:
+        raise InputError(
+            f"{source.place}: cannot tell the text among {list(candidates)[:12]}. Name it with "
+            "'data.columns=[IMAGE, LABEL]'."
         )
-    return fields[keys[0]] if keys else None
+    return keys[0]
 
 
 def _line(name: str, value: dict[str, Any], task: Task) -> Line:

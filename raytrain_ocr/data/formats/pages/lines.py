@@ -3,8 +3,10 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from raytrain_ocr.data.formats.labels import clean_samples
 from raytrain_ocr.data.formats.locate import locate_images
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import LeftOut, Outline, Region, Sample
@@ -58,9 +60,10 @@ def listed_samples(source: Source, pages: Iterable[tuple[str, list[Line]]]) -> I
     for name, lines in pages:
         merged[name] += lines  # A page that is listed twice is still decoded once.
     warn_of_empty_pages(source, [name for name, lines in merged.items() if not lines])
-    for page in locate_images((Sample(name, "") for name in merged), source):
+    found = locate_images(clean_samples((Sample(name, "") for name in merged), source), source)
+    for page, lines in zip(found, merged.values(), strict=True):
         assert isinstance(page.image, Location)
-        yield from page_samples(page.name, page.image, merged[page.name])
+        yield from page_samples(page.name, page.image, lines)
 
 
 def warn_of_empty_pages(source: Source, names: Sequence[str]) -> None:
@@ -90,5 +93,6 @@ def from_pairs(pairs: Any) -> Outline:
 
 
 def require_size(file: Location, limit: int) -> None:
-    if (file.info().size or 0) > limit:
-        raise InputError(f"{file} is over the limit of {limit >> 20} MiB for annotations.")
+    with suppress(OSError, ValueError):  # Reading the file reports why it cannot be opened.
+        if (file.info().size or 0) > limit:
+            raise InputError(f"{file} is over the limit of {limit >> 20} MiB for annotations.")

@@ -6,17 +6,25 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 from raytrain_ocr.data.formats.json_records import parse_json
 from raytrain_ocr.data.formats.pages.files import head_of
 from raytrain_ocr.data.formats.pages.lines import MAX_EXPORT_BYTES, require_size
-from raytrain_ocr.data.formats.source import Source
+from raytrain_ocr.data.formats.source import Source, is_image
+from raytrain_ocr.data.formats.tables import DELIMITERS
+from raytrain_ocr.data.formats.titles import log_title
 from raytrain_ocr.errors import InputError
 
-_KEY = r'"{}"\s*:\s*'
-_FLAT_SIGNS = (r"\bannotation_id\b", r"\b(annotator|lead_time|bbox)\b|/data/(upload|local-files)/")
-_FULL_SIGNS = (_KEY.format("(annotations|completions)") + r"\[", _KEY.format("(result|data)"))
+# An export shows every sign of one of these groups in its first bytes.
+_FLAT_SIGNS = (
+    r"(?i)\bannotation[_ ]?id\b",
+    r"(?i)\b(annotator|lead_time|bbox)\b|/data/(upload|local-files)/",
+)
+_FULL_SIGNS = (r'"(annotations|completions)"\s*:\s*\[', r'"result"\s*:\s*\[|"data"\s*:\s*\{')
+_SHAPE_SIGNS = (r'"original_width"\s*:', r'"(rotation|points)"\s*:')
+_HEADER = re.compile(r'^(.*[,;\t|])?[ "]*(?i:annotation[_ ]?id)[ "]*([,;\t|].*|\r)?$', re.MULTILINE)
 _BOOKKEEPING = {"id", "annotation_id", "annotator", "created_at", "updated_at", "lead_time"}
 
 
@@ -32,16 +40,10 @@ _Version = tuple[dict[str, Any], Task]  # An annotation, and its task with those
 
 def looks_like_export(source: Source) -> bool:
     head = head_of(source.place).decode(source.encoding, "replace").lstrip("\ufeff \r\n")
-    is_json = head.startswith(("[", "{"))
-    if is_json and all(re.search(sign, head) for sign in _FULL_SIGNS):
-        return True
-    if is_json and not head.startswith("["):
-        return False
-    # In a table, only the header may name the annotations.
-    has_ids = re.search(_FLAT_SIGNS[0], head if is_json else head.partition("\n")[0])
-    # A page with many boxes pushes the bookkeeping out of the file's first bytes.
-    has_boxes = is_json and re.search(_KEY.format("original_width"), head)
-    return bool(has_boxes or (has_ids and re.search(_FLAT_SIGNS[1], head)))
+    signs = {"[": (_FULL_SIGNS, _FLAT_SIGNS, _SHAPE_SIGNS), "{": (_FULL_SIGNS,)}
+    return any(
+        all(re.search(sign, head) for sign in group) for group in signs.get(head[:1], [_FLAT_SIGNS])
+    ) and (head[0] in signs or bool(_HEADER.search(head)))
 
 
 def load_tasks(source: Source) -> list[Task]:
@@ -57,7 +59,8 @@ def load_tasks(source: Source) -> list[Task]:
         else:
             fields = {key: value for key, value in record.items() if key not in _BOOKKEEPING}
             # A flat export has a row for each annotation of a task.
-            versions = tasks.setdefault(str(record.get("id") or task.where), [])
+            image = next((v for v in fields.values() if isinstance(v, str) and is_image(v)), None)
+            versions = tasks.setdefault((str(record.get("id") or task.where), image), [])
             versions.append((record, task._replace(fields=fields)))
     if several := sum(len(versions) > 1 for versions in tasks.values()):
         source.log_once(
@@ -103,11 +106,15 @@ def _json_records(source: Source, text: str) -> Iterator[Task]:
 
 
 def _table_records(source: Source, text: str) -> Iterator[Task]:
-    delimiter = max(",\t;|", key=text.partition("\n")[0].count)
+    start = found.start() if (found := _HEADER.search(text[:8192])) else 0
+    delimiter = max(DELIMITERS, key=text[start : start + 8192].partition("\n")[0].count)
     rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
     limit, end = csv.field_size_limit(MAX_EXPORT_BYTES), 0  # One cell holds all boxes of a page.
     try:
-        header = [name.strip() for name in next(rows, [])]
+        for line, cells in enumerate(islice(rows, text.count("\n", 0, start)), start=1):
+            if any(cells):
+                log_title(source, line, cells)
+        header = list(map(_column_name, next(rows, [])))
         end = rows.line_num
         for cells in rows:
             line, end = end + 1, rows.line_num
@@ -122,9 +129,15 @@ def _table_records(source: Source, text: str) -> Iterator[Task]:
         csv.field_size_limit(limit)
 
 
+def _column_name(name: str) -> str:
+    """Returns Label Studio's own spelling of a column that was renamed in a spreadsheet."""
+    plain = re.sub(r"\s+", "_", name.strip().lower())
+    return plain if plain in {*_BOOKKEEPING, "image", "ocr", "transcription"} else name.strip()
+
+
 def _cell(text: str) -> Any:
     """Returns the value of a cell. Lists are written in JSON, but a text such as `[1]` is text."""
-    if text.startswith(('["', "[{", '[["', '{"text"')):
+    if text.lstrip().startswith(('["', "[{", '[["', '{"text"')):
         with suppress(ValueError, RecursionError):
             return json.loads(text, parse_int=str, parse_float=str)
     return text

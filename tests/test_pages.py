@@ -1,0 +1,557 @@
+"""Annotated pages give the lines that were drawn on them, or a message that names page and line."""
+
+import csv
+import io
+import json
+import socket
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from command_line import run
+from PIL import Image, ImageDraw, ImageFont
+from support import encoded
+from test_s3 import s3  # noqa: F401
+
+from raytrain_ocr import InputError
+from raytrain_ocr.config.schema import DataConfig, SourceConfig
+from raytrain_ocr.data import cutting
+from raytrain_ocr.data.formats import holds_pages, open_source, read_samples
+from raytrain_ocr.data.hold_out import hold_out
+from raytrain_ocr.data.storage import scan as scanning
+from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.data.storage.packing import pack_into
+from raytrain_ocr.location import Location
+
+SIZE = (600, 400)
+TEXTS = ["Total, 9.90", "Gate 42 left"]
+BOXES = [(30, 40, 270, 90), (300, 200, 540, 250)]
+
+
+def printed(text):
+    line = Image.new("L", (240, 50), 255)
+    ImageDraw.Draw(line).text((12, 4), text, 0, ImageFont.load_default(34))
+    return line
+
+
+def flat_page():
+    page = Image.new("L", SIZE, 255)
+    for text, box in zip(TEXTS, BOXES, strict=True):
+        page.paste(printed(text), box)
+    return page
+
+
+def turned_page(degrees):
+    """Returns a page with one line, turned clockwise, and where a point of that line has gone."""
+    page = Image.new("L", SIZE, 255)
+    page.paste(printed(TEXTS[0]), (180, 175))
+
+    def moved(*points):
+        turn = np.exp(1j * np.radians(degrees))
+        places = [complex(x - 120, y - 25) * turn + complex(300, 200) for x, y in points]
+        return [(float(place.real), float(place.imag)) for place in places]
+
+    return page.rotate(-degrees, Image.BICUBIC, fillcolor=255), moved
+
+
+def corners(left, top, right, bottom):
+    return [(left, top), (right, top), (right, bottom), (left, bottom)]
+
+
+def joined(points, between=" "):
+    return between.join(f"{x},{y}" for x, y in points)
+
+
+def text_line(name, text, outline, baseline=(), attributes=""):
+    return (
+        f'<TextLine id="{name}" {attributes}><Coords points="{joined(outline)}"/>'
+        f'<Baseline points="{joined(baseline)}"/>'
+        f"<TextEquiv><Unicode>{text}</Unicode></TextEquiv></TextLine>\n"
+    )
+
+
+LINES = "".join(text_line(f"l{n}", TEXTS[n], corners(*BOXES[n])) for n in range(2))
+
+
+def page_xml(lines=LINES, image="p.png", size=SIZE):
+    return (
+        '<PcGts xmlns="http://schema.primaresearch.org/PAGE/gts/pagecontent/2013-07-15">\n'
+        f'<Page imageFilename="{image}" imageWidth="{size[0]}" imageHeight="{size[1]}">\n'
+        f"<TextRegion>{lines}</TextRegion></Page></PcGts>"
+    )
+
+
+def alto(unit="pixel", scale=1, words=None):
+    lines = "".join(
+        f'<TextLine HPOS="{x * scale}" VPOS="{y * scale}" WIDTH="{240 * scale}" '
+        f'HEIGHT="{50 * scale}" BASELINE="{y + 38}">'
+        + (words or "".join(f'<String CONTENT="{word}"/>' for word in text.split()))
+        + "</TextLine>"
+        for text, (x, y, _, _) in zip(TEXTS, BOXES, strict=True)
+    )
+    return (
+        '<alto xmlns="http://www.loc.gov/standards/alto/ns-v2#"><Description>'
+        f"<MeasurementUnit>{unit}</MeasurementUnit></Description>"
+        '<Tags><OtherTag ID="T" LABEL="Illegible"/></Tags><Layout>'
+        f'<Page WIDTH="{600 * scale}" HEIGHT="{400 * scale}">{lines}</Page></Layout></alto>'
+    )
+
+
+def box_rows(layout="{corners},{text}\n"):
+    return "".join(
+        layout.format(corners=joined(corners(*box), ","), box=box, text=text)
+        for text, box in zip(TEXTS, BOXES, strict=True)
+    )
+
+
+def label_txt(name="doc/p.png", boxes=None):
+    boxes = boxes or [{"transcription": TEXTS[n], "points": corners(*BOXES[n])} for n in range(2)]
+    return f"{name}\t{json.dumps(boxes)}\n"
+
+
+SHAPES = [{"x": x / 6, "y": y / 4, "width": 40, "height": 12.5} for x, y, _, _ in BOXES]
+FLAT = {"annotation_id": 1, "id": 1, "ocr": "/data/upload/3/0a1b2c3d-p.png"}
+FLAT |= {"bbox": SHAPES, "label": SHAPES, "transcription": TEXTS}
+
+
+def annotation(shapes=SHAPES, texts=TEXTS, **marks):
+    results = [{"id": f"r{n}", "value": shape} for n, shape in enumerate(shapes)]
+    results += [{"id": f"r{n}", "value": {"text": [t]}} for n, t in enumerate(texts)][::-1]
+    return {"result": results, **marks}
+
+
+def full_json(*annotations, url="/data/local-files/?d=doc/p.png"):
+    return json.dumps([{"annotations": annotations, "data": {"ocr": url}}])
+
+
+def as_csv(*records):
+    file = io.StringIO()
+    rows = [[json.dumps(v) if isinstance(v, list) else v for v in r.values()] for r in records]
+    csv.writer(file).writerows([records[0], *rows])
+    return file.getvalue()
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(files):
+        folder = tmp_path / "all" / "my data" / "doc"
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, Image.Image):
+                content.save(folder / name)
+            else:
+                data = content if isinstance(content, bytes) else content.encode()
+                (folder / name).write_bytes(data)
+        return folder
+
+    return write
+
+
+def samples(path, **settings):
+    return list(read_samples(open_source(SourceConfig(path=str(path)), DataConfig(**settings))))
+
+
+def rows(path, **settings):
+    batches = scanning.scan(iter(samples(path, **settings)), keep_images=True)
+    return [row for batch in batches for row in batch.to_pylist()]
+
+
+def crop(row):
+    assert row["fault"] is None
+    return Image.open(io.BytesIO(row["image"])).convert("L")
+
+
+def likeness(image, text):
+    """The correlation of an image's ink with that of the printed text, whatever their margins."""
+    inks = [i.crop(i.point(lambda v: v < 128).getbbox()) for i in (image, printed(text))]
+    return np.corrcoef([np.ravel(ink.resize((100, 16), Image.BOX)) for ink in inks])[0, 1]
+
+
+def assert_both_lines(found):
+    assert [row["label"] for row in found] == TEXTS
+    assert [crop(row).tobytes() for row in found] == [printed(t).tobytes() for t in TEXTS]
+
+
+PAGE = flat_page()
+LAYOUTS = {
+    "eScriptorium": {"p.xml": page_xml(), "p.png": PAGE, "METS.xml": "<mets/>", "p.txt": "a\nb"},
+    "Transkribus": {
+        "page/p.xml": page_xml(),
+        "alto/p.xml": alto(words='<String CONTENT="no"/>'),
+        "p.png": PAGE,
+        "mets.xml": "<mets/>",
+        "metadata.xml": "<m/>",
+        "txt/p.txt": "a\nb",
+    },
+    "OCR-D": {"GT/GT_1.xml": page_xml(image="IMG/I_1.tif"), "IMG/I_1.tif": PAGE, "B/I_1.png": b""},
+    "another suffix": {"a.xml": page_xml(image="C:\\scans\\p.jp2"), "p.png": PAGE},
+    "another name": {"q.xml": page_xml(), "images/q.png": PAGE},
+    "UTF-16": {"p.xml": page_xml().encode("utf-16"), "p.png": PAGE},
+    "ALTO": {"p.alto.xml": alto(), "p.png": PAGE},
+    "ALTO in mm10": {"xml/a/p.xml": alto("mm10", 2.5), "img/a/p.png": PAGE},
+    "SROIE": {"p.txt": box_rows(), "p.png": PAGE, "readme.txt": "Hello"},
+    "SROIE's keys": {"box/p.csv": box_rows(), "img/p.png": PAGE, "key/p.txt": '{"total": 1}'},
+    "ICDAR 2013": {
+        "gt_p.txt": box_rows('{box[0]} {box[1]} {box[2]} {box[3]} "{text}"\n'),
+        "p.png": PAGE,
+    },
+    "ICDAR 2015": {"gt/gt_p.txt": "\ufeff" + box_rows("{corners},{text}\r\n"), "img/p.png": PAGE},
+    "a spreadsheet": {
+        "p.csv": box_rows().replace(TEXTS[0], f'"{TEXTS[0]}"'),
+        "p.png": PAGE,
+    },
+    "all in quotes": {
+        "p.csv": box_rows('"{box[0]}","{box[1]}","{box[2]}","{box[3]}","{text}"\n'),
+        "p.png": PAGE,
+    },
+    "MLT": {"gt/gt_p.txt": box_rows("{corners},Latin,{text}\n"), "img/p.png": PAGE},
+    "RCTW": {"p.txt": box_rows('{corners},0,"{text}"\n'), "p.png": PAGE},
+    "PPOCRLabel": {
+        "Label.txt": label_txt(),
+        "Cache.cach": label_txt(),
+        "fileState.txt": "p.png\t1",
+        "p.png": PAGE,
+        "rec_gt.txt": "crop_img/p_crop_0.jpg\tno",
+    },
+    "JSON": {"e.json": full_json(annotation()), "p.png": PAGE},
+    "JSON-MIN": {"e.json": json.dumps([FLAT]), "images/p.png": PAGE},
+    "CSV": {"e.csv": "Our export\n" + as_csv(FLAT), "media/upload/3/0a1b2c3d-p.png": PAGE},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_pixels_that_were_drawn(write, layout):
+    folder = write(LAYOUTS[layout])
+    assert holds_pages(Location.of(folder))
+    assert_both_lines(rows(folder))
+    assert_both_lines(rows(folder / next(iter(LAYOUTS[layout]))))
+
+
+@pytest.mark.parametrize("layout", ["Transkribus", "OCR-D", "ICDAR 2015", "PPOCRLabel", "JSON"])
+def test_pages_are_read_from_s3(write, s3, layout):  # noqa: F811
+    folder = write(LAYOUTS[layout])
+    for name in LAYOUTS[layout]:
+        s3.objects[f"doc/{name}"] = (folder / name).read_bytes()
+    assert_both_lines(rows("s3://bucket/doc"))
+
+
+def test_the_root_settles_which_folder_has_the_pages(write):
+    folder = write({"gt/gt_p.txt": box_rows(), "train/p.png": PAGE, "test/p.png": PAGE.rotate(9)})
+    with pytest.raises(InputError, match=r"test/p.png or .*train/p.png. Set data.root"):
+        rows(folder / "gt")
+    assert_both_lines(rows(folder / "gt", root=str(folder / "train")))
+
+
+def test_a_missing_page_is_not_taken_from_another_document(write):
+    folder = write({"a/p.xml": page_xml(), "b/p.xml": page_xml(), "b/p.png": PAGE})
+    assert [(row["name"], row["line"], "missing" in str(row["fault"])) for row in rows(folder)] == [
+        ("a/p.png#l0", 3, True), ("a/p.png#l1", 4, True),
+        ("b/p.png#l0", 3, False), ("b/p.png#l1", 4, False),
+    ]  # fmt: skip
+
+
+def test_two_versions_of_a_page_are_refused(write):
+    with pytest.raises(InputError, match="both annotate"):
+        samples(write({"v1/p.xml": page_xml(), "v2/p.xml": page_xml(), "p.png": PAGE}))
+
+
+@pytest.mark.parametrize("degrees", [-30, 7, 90, 180, 270])
+def test_a_turned_line_comes_out_level(write, degrees):
+    page, moved = turned_page(degrees)
+    quad = moved(*corners(0, 0, 240, 50))
+    polygon = moved((0, 50), (0, 0), (100, 2), (240, 0), (240, 50))
+    shape = {"x": quad[0][0] / 6, "y": quad[0][1] / 4, "rotation": degrees}
+    files = {
+        "p.xml": page_xml(text_line("l", "a", polygon, moved((0, 38), (120, 38), (240, 38)))),
+        "p.txt": f"{joined(quad, ',')},a",
+        "e.json": full_json(annotation([SHAPES[0] | shape], ["a"])),
+    }
+    folder = write(files | {"p.png": page})
+    for name in files:
+        (row,) = rows(folder / name)
+        assert likeness(crop(row), TEXTS[0]) > 0.9, name
+        assert row["height"] < 65
+
+
+def test_the_order_of_points_does_not_turn_an_upright_line(write):
+    page, moved = turned_page(12)
+    quad = moved(*corners(0, 0, 240, 50))
+    outlines = [quad[2:] + quad[:2], quad[::-1], [quad[n] for n in (0, 1, 3, 2)], quad + quad[:1]]
+    outlines.append(quad + moved((2, 25)))
+    lines = "".join(text_line("l", "a", outline) for outline in outlines)
+    lines += text_line("l", "a", quad, moved((240, 38), (0, 38)))
+    found = rows(write({"p.xml": page_xml(lines), "p.png": page}))
+    assert len({row["name"] for row in found}) == 6
+    assert min(likeness(crop(row), TEXTS[0]) for row in found) > 0.9
+
+
+def test_perspective_is_undone_and_a_vertical_line_stays_tall(write):
+    # Pillow maps the page's (x, y) to the line's (x - 100, y - 100) / (1 - x / 1000).
+    page = printed(TEXTS[0]).transform(
+        SIZE, Image.PERSPECTIVE, (1, 0, -100, 0, 1, -100, -0.001, 0), Image.BICUBIC, fillcolor=255
+    )
+    xs = [(u + 100) / (1 + u / 1000) for u in (0, 240, 240, 0)]
+    quad = [(x, v * (1 - x / 1000) + 100) for x, v in zip(xs, (0, 0, 50, 50), strict=True)]
+    text = f"{joined(quad, ',')},a\n{joined(corners(500, 20, 530, 320), ',')},b"
+    warped, tall = rows(write({"p.txt": text, "p.png": page}))
+    restored = crop(warped).resize((240, 50))
+    assert np.corrcoef(np.ravel(restored), np.ravel(printed(TEXTS[0])))[0, 1] > 0.95
+    assert crop(tall).size == (30, 300)
+
+
+def test_a_neighbour_outside_the_polygon_becomes_paper(write):
+    page = Image.new("L", SIZE, 200)
+    ImageDraw.Draw(page).rectangle((200, 100, 290, 112), 0)
+    ImageDraw.Draw(page).rectangle((110, 130, 119, 139), 50)
+    outline = [(100, 100), (180, 100), (180, 125), (300, 125), (300, 160), (100, 160)]
+    lines = text_line("l", "a", outline, [(100, 150), (300, 150)])
+    (row,) = rows(write({"p.xml": page_xml(lines), "p.png": page}))
+    colours = {colour: count for count, colour in crop(row).getcolors()}
+    assert colours.keys() == {50, 200} and colours[50] == 100
+
+
+def test_a_scaled_page_is_fitted_and_another_shape_is_named(write):
+    found = rows(write({"p.xml": page_xml(), "p.png": PAGE.resize((1200, 800))}))
+    assert crop(found[1]).size == (480, 100) and likeness(crop(found[1]), TEXTS[1]) > 0.9
+    assert "600 x 400" in rows(write({"p.png": PAGE.resize((600, 600))}))[0]["fault"]
+
+
+def test_exif_rotation_applies_unless_the_declared_size_ignores_it(write):
+    exif = Image.Exif()
+    exif[274] = 6
+    sideways = encoded(PAGE.transpose(Image.ROTATE_90), exif=exif)
+    folder = write({"p.png": sideways, "p.xml": page_xml(), "p.txt": box_rows()})
+    assert_both_lines(rows(folder / "p.xml"))
+    assert_both_lines(rows(folder / "p.txt"))
+    assert_both_lines(rows(write({"p.png": encoded(PAGE, exif=exif)}) / "p.xml"))
+
+
+@pytest.mark.parametrize("mode", ["1", "P", "RGBA", "CMYK", "I;16"])
+def test_a_page_of_any_mode_gives_the_same_lines(write, mode):
+    page = Image.fromarray(np.uint16(PAGE) * 257) if mode == "I;16" else PAGE.convert(mode)
+    assert likeness(crop(rows(write({"p.xml": page_xml(), "p.tif": page}))[0]), TEXTS[0]) > 0.9
+
+
+def test_page_xml_text_comes_from_the_main_version_or_from_words(write):
+    def equiv(text, index=0):
+        return f'<TextEquiv index="{index}"><Unicode>{text}</Unicode></TextEquiv>'
+
+    points = "".join(f'<Point x="{x}" y="{y}"/>' for x, y in corners(*BOXES[0]))
+    coords = f"<Coords>{points}</Coords>"
+    lines = f"""<TextLine>{coords}{equiv("second", 10)}{equiv("é<!-- -->a", 2)}</TextLine>
+        <TableRegion><TableCell><TextLine>{coords}<Word>{equiv("b")}</Word><Word>{equiv("c")}</Word>
+        </TextLine>{equiv("no")}</TableCell></TableRegion>
+        <TextRegion>{coords}{equiv("d")}</TextRegion>{equiv("no")}"""
+    document = '<?xml version="1.0" encoding="ISO-8859-1"?>' + page_xml(lines)
+    found = rows(write({"p.xml": document.encode("latin-1"), "p.png": PAGE}))
+    assert [(row["label"], row["width"]) for row in found] == [
+        ("éa", 240),
+        ("b c", 240),
+        ("d", 240),
+    ]
+
+
+def test_a_last_comma_is_text_unless_a_spreadsheet_has_padded_the_rows(write):
+    box = joined(corners(*BOXES[0]), ",")
+    for written, expected in [
+        (["a,", "b,", "c,", "d", '"e"'], ["a,", "b,", "c,", "d", '"e"']),
+        (["a,", "b,", "c,", "d,e"], ["a", "b", "c", "d,e"]),
+    ]:
+        folder = write({"p.csv": "".join(f"{box},{text}\n" for text in written)})
+        assert [sample.label for sample in samples(folder)] == expected
+
+
+def test_alto_spaces_and_hyphens_are_kept(write):
+    words = '<String CONTENT="a"/><String CONTENT=","/><SP/><String CONTENT="b"/><HYP CONTENT="-"/>'
+    assert samples(write({"p.xml": alto(words=words)}))[0].label == "a, b-"
+
+
+def test_illegible_and_untranscribed_lines_are_marked_and_keep_their_place(write):
+    box = corners(*BOXES[0])
+    marked = [("a", 'custom="unclear {offset:0;}"'), ("", ""), ("a", 'custom="readingOrder {}"')]
+    boxes = [{"transcription": "a", "difficult": True}, {"transcription": "TEMPORARY"}]
+    boxes += [{"transcription": text} for text in ("a", "*", "###")]
+    expected = ["illegible", "untranscribed", None]
+    shapes = [SHAPES[0] | {"labels": ["Illegible"]}, *SHAPES]
+    for name, content, marks in [
+        ("p.xml", page_xml("".join(text_line("l", t, box, (), a) for t, a in marked)), expected),
+        ("q.xml", alto().replace("<TextLine", '<TextLine TAGREFS="T"', 1), ["illegible", None]),
+        ("p.txt", "".join(f"{joined(box, ',')},{t}\n" for t in ("###", "", "*")), expected),
+        (
+            "L.txt",
+            label_txt(boxes=[b | {"points": box} for b in boxes]),
+            expected + expected[:1] * 2,
+        ),
+        ("e.json", full_json(annotation(shapes, ["a", "", "b"])), expected),
+    ]:
+        found = samples(write({name: content}) / name)
+        assert [sample.left_out for sample in found] == marks, name
+        assert all(len(sample.region.outline) == 4 for sample in found)
+
+
+def test_label_studio_takes_the_latest_annotation_that_was_not_cancelled(write):
+    old, new = (annotation(texts=[t, t], updated_at=t) for t in ("2024", "2025"))
+    cancelled = annotation(updated_at="2026", was_cancelled=True)
+    flat = [FLAT | {"transcription": [t, t], "updated_at": t} for t in ("2025", "2024")]
+    for name, content, label in [
+        ("a.json", full_json(new, old, cancelled), "2025"),
+        ("b.json", full_json(new, old | {"ground_truth": True}), "2024"),
+        ("c.csv", as_csv(*flat), "2025"),
+    ]:
+        assert [s.label for s in samples(write({name: content}) / name)] == [label, label]
+
+
+def test_texts_are_not_shifted_onto_other_boxes(write):
+    found = rows(write({"e.json": json.dumps([FLAT | {"transcription": ["b"]}]), "p.png": PAGE}))
+    assert ["Export as JSON" in row["fault"] for row in found] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("outline", "fault"),
+    [
+        (corners(700, 10, 800, 40), "outside its page"),
+        (corners(-9e6, -9e6, 9e6, 9e6), "outside its page"),
+        (corners(10, 10, 200, 10), "without an area"),
+        ([], "without an area"),
+        (corners(10, 10, "nan", 40), "no number"),
+        (corners(10, 10, 1e300, 40), "no number"),
+    ],
+)
+def test_an_impossible_outline_costs_only_its_line(write, outline, fault):
+    lines = text_line("bad", "a", outline) + LINES
+    bad, *good = rows(write({"p.xml": page_xml(lines), "p.png": PAGE}))
+    assert bad["name"] == "p.png#bad" and fault in bad["fault"]
+    assert_both_lines(good)
+
+
+def test_a_damaged_or_excessive_page_makes_its_lines_unreadable(write, monkeypatch):
+    folder = write({"p.xml": page_xml(), "p.png": encoded(PAGE)[:500]})
+    assert ["damaged" in row["fault"] for row in rows(folder)] == [True, True]
+    monkeypatch.setattr(cutting, "_SMALL_PAGE_PIXELS", 0)
+    write({"p.xml": page_xml(text_line("l", "a", corners(0, 0, *SIZE)) * 9), "p.png": PAGE})
+    assert sum("cover its page" in str(row["fault"]) for row in rows(folder)) == 4
+    monkeypatch.setattr(cutting, "MAX_PAGE_PIXELS", 1000)
+    assert "limit of 1,000 pixels" in rows(folder)[0]["fault"]
+
+
+def test_a_scan_of_70_megapixels_is_read(write):
+    page = Image.new("1", (7016, 9921), 1)
+    assert crop(rows(write({"p.txt": box_rows(), "p.png": page}))[0]).size == (240, 50)
+
+
+MALFORMED = {
+    "a.xml": (page_xml().replace("</TextLine>", "", 1), r"line 5: not valid XML"),
+    "b.xml": (page_xml().replace("300,200", "300,x"), r"line 4: expected pairs of numbers"),
+    "c.xml": (page_xml("<a>" * 5000 + "</a>" * 5000), r"line 3: not valid XML"),
+    "d.xml": (page_xml(text_line("l", "a", [(1, 2)] * 10_001)), r"line 3: .* 10,000 points"),
+    "a.txt": (box_rows() + "1,2,3,4,5,6,7,a\n", r"line 3: expected eight"),
+    "b.txt": (box_rows("{corners},1,2,3,4,5,6,{text}\n"), r"line 1: .* more than four corners"),
+    "c.txt": (label_txt() + label_txt()[:-9], r"line 2: expected an image path"),
+    "d.txt": (label_txt() + 'q.png\t[{"points": [1]}]', r"line 2: expected a list of points"),
+    "a.csv": (as_csv({"image": "p.png", "text": [{"points": []}]}), r"line 2: .* boxes on a page"),
+    "a.json": (full_json(annotation([SHAPES[0] | {"x": None}])), r"record 1: expected pairs"),
+}
+
+
+@pytest.mark.parametrize("name", MALFORMED)
+def test_malformed_annotations_are_refused_by_file_and_line(write, name):
+    content, message = MALFORMED[name]
+    with pytest.raises(InputError, match=rf"{name}, {message}"):
+        samples(write({name: content}) / name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-7"])
+def test_xml_expands_no_entity_and_opens_no_connection(write, encoding):
+    secret = write({"secret": "hidden"}) / "secret"
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/p.png"
+        for doctype in (
+            '[<!ENTITY e "hidden">]',
+            f'[<!ENTITY e SYSTEM "{secret.as_uri()}">]',
+            f'[<!ENTITY % d SYSTEM "{url}"> %d;]',
+            f'SYSTEM "{url}"',
+        ):
+            document = f'<?xml version="1.0" encoding="{encoding}"?><!DOCTYPE PcGts {doctype}>'
+            data = (document + page_xml().replace("Gate", "&e;")).encode(encoding)
+            if encoding == "utf-7":
+                data = data.replace(b"<!", b"<+ACE-")
+            with pytest.raises(InputError, match=r"p.xml, line \d") as refusal:
+                samples(write({"p.xml": data}))
+            assert "hidden" not in str(refusal.value)
+        assert "missing" in rows(write({"p.xml": page_xml(image=url)}))[0]["fault"]
+        assert (
+            "missing"
+            in rows(write({"e.json": full_json(annotation(), url=url)}) / "e.json")[0]["fault"]
+        )
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.png": PAGE, "a.txt": "12,345,678,901,234"},
+        {"a.png": PAGE, "a.txt": "3,17,22,9,41,8,5,33,12"},
+        {"a.png": PAGE, "a.gt.txt": box_rows().splitlines()[0]},
+        {"a.png": PAGE, "list.csv": "x1,y1,x2,y2,image,text\n1,2,90,40,a.png,b"},
+        {"a.png": PAGE, "list.json": '[{"image": "a.png", "text": "b", "original_width": 1}]'},
+        {"crop_img/a.png": PAGE, "rec_gt.txt": "crop_img/a.png\tb", "Cache.cach": label_txt()},
+        {"a.png": PAGE, "list.txt": "a.png\tb", "pages/p.xml": page_xml(), "pages/p.png": PAGE},
+    ],
+)
+def test_crops_are_not_taken_for_pages(write, files):
+    folder = write(files)
+    assert not holds_pages(Location.of(folder))
+    assert [(Path(s.name).name, s.region) for s in samples(folder)] == [("a.png", None)]
+
+
+def test_a_single_box_beside_its_image_is_ambiguous(write):
+    folder = write({"p.png": PAGE})
+    assert not holds_pages(Location.of(folder))
+    write({"p.txt": box_rows().splitlines()[0]})
+    with pytest.raises(InputError, match=r"data.format=boxes.*data.format=pairs"):
+        samples(folder)
+    assert [row["label"] for row in rows(folder, format="boxes")] == TEXTS[:1]
+
+
+def test_a_page_is_decoded_once_however_many_lines_it_has(write, monkeypatch):
+    many = [{"transcription": "a", "points": corners(0, 0, 9, 9)}] * (2 * scanning.CHUNK)
+    listed = label_txt("p.png", many) + label_txt("q.png") + label_txt("p.png")
+    folder = write({"Label.txt": listed, "p.png": PAGE, "q.png": PAGE})
+    sizes, real_open = [], Image.open
+
+    def counting_open(*arguments, **options):
+        sizes.append((image := real_open(*arguments, **options)).size)
+        return image
+
+    monkeypatch.setattr(Image, "open", counting_open)
+    assert len({row["name"] for row in rows(folder)}) == len(many) + 4
+    assert sizes.count(SIZE) == 2
+
+
+def test_whole_pages_are_held_out(write, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (40, 260, 550), np.uint8)
+    folder = write({f"{n}.bmp": Image.fromarray(pixels) for n, pixels in enumerate(noise)})
+    write({f"{n}.txt": box_rows() for n in range(40)})
+    dataset = Dataset([pack_into(str(folder), DataConfig(), Location.of(tmp_path / "pack"))])
+    pages = np.array([name.split("#")[0] for name in dataset.texts("name").to_pylist()])
+    held_out = hold_out(dataset)
+    assert held_out.any() and not set(pages[held_out]) & set(pages[~held_out])
+
+
+def test_real_pages_and_exports_give_all_their_lines(real_data, tmp_path):
+    for name in ("pages", "cases"):
+        with tarfile.open(real_data / f"{name}.tar.gz") as archive:
+            wanted = [m for m in archive if name == "pages" or "label-studio" in m.name]
+            archive.extractall(tmp_path, wanted, filter="data")
+    counts = {"pages/alto": 58, "pages/page-xml": 66, "pages/sroie": 143}
+    counts |= {f"cases/label-studio-boxes/pages.{suffix}": 6 for suffix in ("csv", "json")}
+    for name in ("crops.csv", "crops.json", "full.json", "local.csv"):
+        counts[f"cases/label-studio-paths/{name}"] = 3
+    for name, count in counts.items():
+        assert [row["fault"] for row in rows(tmp_path / name)] == [None] * count
+    assert (
+        json.loads(run("data", "check", tmp_path / "pages/alto", "--json").stdout)["samples"] == 58
+    )
