@@ -29,6 +29,7 @@ MANIFEST = "checkpoint.json"
 WEIGHTS = "model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 LANGUAGE = "language.safetensors"  # It exists if the model has n-grams or a lexicon.
+TRAINED_ON = "trained_on.safetensors"  # See `data/trained_on.py`.
 WINNER = "best-trial.txt"  # It names the best trial, in the folder of a search.
 
 

@@ -13,7 +13,7 @@ import yaml
 from support import fitting, small_config, write_lines
 from typer.testing import CliRunner
 
-from raytrain_ocr import InputError
+from raytrain_ocr import InputError, train
 from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.cli.commands import app
 from raytrain_ocr.location import Location
@@ -73,7 +73,7 @@ def test_a_run_takes_no_folder_that_holds_anything_else(tmp_path, lines, file, s
     config, before = small_config(tmp_path, lines, name="invoices"), contents(tmp_path)
     with (
         pytest.raises(InputError, match="another name="),
-        open_run(config, mine / "search" if searching else mine),
+        open_run(config, mine / "search" if searching else mine, train),
     ):
         pass
     assert contents(tmp_path) == before
@@ -122,7 +122,7 @@ def test_the_packs_of_earlier_labels_go_unless_a_run_may_be_using_them(
     synthetic = {"synthetic_share": 0.2, "synthetic_samples": 4, "synthetic_fonts": "bundled"}
 
     def prepare(name, **changes):
-        with open_run(small_config(storage, own, name=name, **changes), storage / name):
+        with open_run(small_config(storage, own, name=name, **changes), storage / name, train):
             pass
 
     prepare("other", data={"train": str(lines), "val": str(lines)})

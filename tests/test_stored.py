@@ -8,6 +8,8 @@ import pytest
 from support import fitting, packed
 
 from raytrain_ocr import Reader, load_config
+from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.identity import Resumption, claim, with_defaults_of
 from raytrain_ocr.orchestration.search.trials import stored_trials
@@ -38,6 +40,15 @@ def test_a_stored_export_reads_with_its_ngrams_and_lexicon(version, more):
     reader = Reader(STORED / version / "svtr.onnx")
     assert reader.evaluate(STORED / version / "shards")["accuracy"] == 1
     assert reader.language.tensors().keys() == {"grams", "shares", "lexicon", *more}
+
+
+def test_stored_shards_keep_their_marks_and_mix_with_older_ones():
+    folders = [Location.of(STORED / name) for name in ("v3/shards-2", "v1/shards")]
+    dataset = Dataset([Pack("stored", folder) for folder in folders])
+    assert list(dataset.labels())[:3] == ["abc", "c1", "abc"]
+    assert (dataset.pages()[0], dataset.pages()[1:].any()) == (255, False)
+    assert (dataset.by_model()[1], dataset.by_model().sum()) == (True, 1)
+    assert dataset.left_out() == {"illegible": ["stored (images/2.png)"]}
 
 
 def test_a_stored_trial_opens():

@@ -1,14 +1,16 @@
-"""The commands `raytrain-ocr data check`, `preview`, `pack` and `synth`."""
+"""The commands `raytrain-ocr data check`, `preview`, `suspects`, `pack` and `synth`."""
 
 from typing import Annotated
 
 import typer
 
-from raytrain_ocr.cli import output
+from raytrain_ocr.cli import output, prediction_output, training_output
 from raytrain_ocr.cli.arguments import Data, Json, NewFolder, Overrides
 from raytrain_ocr.errors import InputError
 
-app = typer.Typer(help="Check, preview, pack or generate data.", no_args_is_help=True)
+app = typer.Typer(
+    help="Check, preview, pack or generate data, or find wrong labels.", no_args_is_help=True
+)
 
 ConfigOption = Annotated[
     str | None, typer.Option(help="A YAML config with model and data settings.")
@@ -49,22 +51,45 @@ def preview(
 
 
 @app.command()
+def suspects(
+    data: Data,
+    overrides: Overrides = None,
+    config: ConfigOption = None,
+    out: Annotated[str, typer.Option(help="The review page to write.")] = "suspects.html",
+    folds: Annotated[int, typer.Option(min=2, max=20, help="How many models to train.")] = 2,
+    as_json: Json = False,
+) -> None:
+    """Rank the labels that are probably wrong, and write a page on which to correct them."""
+    with output.command(as_json) as printer:
+        from raytrain_ocr import load_config
+        from raytrain_ocr.config.presets import FINE_TUNING
+        from raytrain_ocr.location import Location
+
+        # A judge reads only this data, so it need not remember the base's other characters.
+        recipe = FINE_TUNING | {"data.keep_dictionary": False}
+        if any(override.startswith("model.name=") for override in overrides or ()):
+            recipe = {}
+        loaded = load_config(config or recipe, overrides or ())
+        from raytrain_ocr.labelling.suspects import find_suspects
+
+        with (
+            training_output.live_progress(loaded) as training,
+            prediction_output.progress() as reading,
+        ):
+            found, judged = find_suspects(data, loaded, folds, Location.of(out), training, reading)
+        fields = {"suspects": [s._asdict() for s in found], "samples": judged, "page": out}
+        printer.result(fields, prediction_output.describe_suspects(found, judged, out))
+
+
+@app.command()
 def pack(data: Data, out: NewFolder, overrides: Overrides = None, as_json: Json = False) -> None:
     """Pack data into shards, on a disk or in S3, that any run can use directly."""
     with output.command(as_json) as printer:
         from raytrain_ocr import load_config
-        from raytrain_ocr.data.storage.dataset import Dataset
-        from raytrain_ocr.data.storage.packing import pack_into
-        from raytrain_ocr.data.synthetic_spec import synthetic_spec_for
+        from raytrain_ocr.data.splits import save_dataset
         from raytrain_ocr.location import Location
 
-        config = load_config(None, overrides or ())
-        packed = pack_into(
-            data, config.data, Location.of(out), spec=synthetic_spec_for(data, config)
-        )
-        if packed.folder != Location.of(out):
-            raise InputError(f"{data} is packed already. To move it, copy its folder.")
-        readable = Dataset([packed]).readable
+        readable = save_dataset(data, load_config(None, overrides or ()), Location.of(out)).readable
         counts = {"samples": len(readable), "unreadable": int((~readable).sum())}
         printer.result(counts, [output.format_fields(counts)])
 

@@ -1,4 +1,4 @@
-"""The commands that use a trained model: `eval`, `predict` and `export`."""
+"""The commands that use a trained model: `eval`, `predict`, `label` and `export`."""
 
 import logging
 from typing import Annotated
@@ -30,6 +30,10 @@ def evaluate(
     report: Annotated[
         str | None, typer.Option(metavar="FILE.html", help="Write an HTML report of the errors.")
     ] = None,
+    results: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.csv", help="Write every sample's result, as .csv or .jsonl."),
+    ] = None,
     protocol: Annotated[
         str,
         typer.Option(
@@ -45,16 +49,21 @@ def evaluate(
 
         reader = Reader(checkpoint, overrides or ())
         with prediction_output.progress() as watch:
-            scores = reader.evaluate(data, protocol, intervals=True, report=report, watch=watch)
+            scores = reader.evaluate(data, protocol, True, report, watch, results)
         scores |= {"protocol": protocol, "checkpoint": reader.checkpoint}
-        scores |= {"report": report} if report else {}
+        scores |= {key: file for key, file in [("report", report), ("results", results)] if file}
         out.result(scores, prediction_output.score_lines(scores))
 
 
 @app.command()
 def predict(
     checkpoint: Model,
-    images: Annotated[list[str], typer.Argument(help="Images, folders of them, or .npy arrays.")],
+    images: Annotated[
+        list[str],
+        typer.Argument(
+            help="Images, folders of them, .npy arrays, a list of images, or annotated pages."
+        ),
+    ],
     beam: Annotated[int | None, typer.Option(help="Beam width; 1 is the fastest.")] = None,
     lexicon: Annotated[
         str | None, typer.Option(metavar="FILE", help="Predict only these words (CTC only).")
@@ -68,14 +77,17 @@ def predict(
     with output.command(as_json) as out:
         if as_csv and as_json:
             raise InputError("Give --csv or --json, not both.")
-        from raytrain_ocr.inference.inputs import image_files
+        from raytrain_ocr.inference.inputs import open_images
         from raytrain_ocr.inference.reader import Reader, first_few
 
-        files = image_files(images)
         settings = {"model.beam": beam, "data.lexicon": lexicon}
         reader = Reader(checkpoint, [f"{key}={value}" for key, value in settings.items() if value])
-        with prediction_output.progress() as watch:
-            rows = prediction_output.prediction_rows(files, reader.read_each(files, watch))
+        with (
+            open_images(images, reader.config.data) as (names, inputs),
+            prediction_output.progress() as watch,
+        ):
+            found = reader.read_each(inputs, lambda done, _: watch(done, len(names)))
+        rows = prediction_output.prediction_rows(names, found)
         if predicted := [row for row in rows if "error" not in row]:
             log.info(f"Read {len(predicted):,} of {len(rows):,} images with {reader.checkpoint}.")
         lines = ["{image}\t{text}\t{confidence:.3f}".format(**row) for row in predicted]
@@ -85,6 +97,38 @@ def predict(
         )
         if errors := [row["error"] for row in rows if "error" in row]:
             raise InputError(first_few(errors))
+
+
+@app.command()
+def label(
+    checkpoint: Model,
+    images: Annotated[
+        str, typer.Argument(help="A folder of images, a list of them, or annotated pages.")
+    ],
+    folder: Annotated[str, typer.Argument(metavar="OUT", help="The folder to create.")],
+    overrides: Overrides = None,
+    pick: Annotated[
+        int | None,
+        typer.Option(min=1, max=5000, metavar="N", help="Label only the N most useful lines."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Label images with a model, and write a page on which to check and correct the labels."""
+    with output.command(as_json) as out:
+        from raytrain_ocr import Reader
+        from raytrain_ocr.labelling.prelabel import prelabel
+        from raytrain_ocr.location import Location
+
+        reader = Reader(checkpoint, overrides or ())
+        with prediction_output.progress() as watch:
+            done = prelabel(reader, images, Location.of(folder), pick, watch)
+        summary = [
+            f"Labelled {done.labelled:,} of {done.images:,} images with {reader.checkpoint}.",
+            f"The model's labels:  {done.labels}",
+            f"Check {done.to_review:,} of them in a browser:  {done.page}",
+            "Then add the file that the page saves to data.train.",
+        ]
+        out.result(done._asdict() | {"checkpoint": reader.checkpoint}, summary)
 
 
 @app.command()

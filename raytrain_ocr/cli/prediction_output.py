@@ -1,17 +1,19 @@
-"""What `eval` and `predict` print."""
+"""What `eval`, `predict` and `data suspects` print."""
 
-import csv
-import io
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.table import Table
 
+from raytrain_ocr import spreadsheets
 from raytrain_ocr.cli.output import LINE_EVERY_SECONDS, format_fields
-from raytrain_ocr.spreadsheets import escape_cell
+
+SUSPECTS_PRINTED = 20
 
 
 @contextmanager
@@ -61,14 +63,21 @@ def prediction_rows(files: list[str], predictions: list[Any]) -> list[dict[str, 
     ]
 
 
+def describe_suspects(suspects: Sequence[Any], judged: int, page: str) -> list[str | Table]:
+    table = Table("score", "image", "label", "the model reads", box=SIMPLE_HEAD)
+    for suspect in suspects[:SUSPECTS_PRINTED]:
+        table.add_row(f"{suspect.score:.1f}", suspect.image, suspect.label, suspect.prediction)
+    summary = f"A model reads {len(suspects):,} of {judged:,} lines differently from their labels."
+    if not suspects:
+        return [summary]
+    return [
+        table,
+        summary,
+        f"Check them in a browser:  {page}",
+        "Then give the file that the page saves as data.corrections.",
+    ]
+
+
 def as_csv(rows: list[dict[str, Any]]) -> str:
-    """Returns the rows as CSV, escaped so that a spreadsheet runs no cell as a formula."""
-    file = io.StringIO()
-    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow(["image", "text", "confidence"])
-    for row in rows:
-        writer.writerow(
-            [escape_cell(row["image"]), escape_cell(row["text"]), round(row["confidence"], 4)]
-        )
-    text = file.getvalue().removesuffix("\n")
-    return text if text.isascii() else "\ufeff" + text  # Excel needs the BOM to detect UTF-8.
+    cells = ((row["image"], row["text"], round(row["confidence"], 4)) for row in rows)
+    return spreadsheets.as_csv(["image", "text", "confidence"], cells)

@@ -175,7 +175,9 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     """
     if key.count(".") > MAX_DEPTH:
         raise InputError(f"A key is nested deeper than the limit of {MAX_DEPTH} levels.")
-    whole = key in ("data.train", "data.val") or f"{key}.".startswith(f"{SPACE}.")
+    whole = key in ("data.train", "data.val", "data.unlabelled") or f"{key}.".startswith(
+        f"{SPACE}."
+    )
     if isinstance(value, Mapping) and not whole and (value or "." not in key):
         for inner, item in value.items():
             _assign(values, f"{key}.{inner}", item)

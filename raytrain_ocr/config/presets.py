@@ -69,3 +69,10 @@ PRETRAINED: dict[str, type[PpocrConfig | TrocrConfig]] = {
     "ppocr": PpocrConfig,
     "trocr": TrocrConfig,
 }
+
+# How the teacher and the judges of `data suspects` are fine-tuned, as in experiments/finetune.yaml.
+FINE_TUNING: dict[str, Any] = {
+    "train.init_from": "ppocrv6-small",
+    "train.steps": "auto",
+    "train.batch_size": 8,
+}

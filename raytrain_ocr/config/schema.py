@@ -66,6 +66,8 @@ Sources = Annotated[list[SourceConfig], Field(min_length=1), _ONE_OR_MORE]
 class DataConfig(Section):
     train: Sources = Field(default_factory=lambda: [SourceConfig(path=SYNTHETIC)])
     val: Sources | None = None
+    unlabelled: Sources | None = None
+    corrections: Annotated[list[Place], _ONE_OR_MORE] | None = None
     root: Place | None = None
     format: str | None = None
     columns: tuple[str, str] | None = None
@@ -94,6 +96,13 @@ class DataConfig(Section):
             raise ValueError("validation counts each sample once, so a source cannot have a weight")
         return sources
 
+    @field_validator("unlabelled")
+    @classmethod
+    def _check_unlabelled(cls, sources: list[SourceConfig] | None) -> list[SourceConfig] | None:
+        if any(source.weight != 1 or source.path == SYNTHETIC for source in sources or ()):
+            raise ValueError("it takes real images and no weight. Give data.train a weight instead")
+        return sources
+
     @field_validator("encoding", "dictionary_encoding")
     @classmethod
     def _check_encoding(cls, name: str) -> str:
@@ -119,6 +128,9 @@ class TrainConfig(Section):
     # The checkpoint that a pretrained `init_from` was converted into. The driver sets it for the
     # workers, and it is never stored.
     converted: str | None = None
+    teacher: Place | None = None
+    adapt_teacher: bool | Auto = "auto"
+    teacher_confidence: Annotated[float, Field(ge=0, le=1)] = 0.95
     metric: Metric = "cer"
     log_every: PositiveInt = 20
     validate_every: PositiveInt | Auto = "auto"
@@ -268,6 +280,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_sections(self) -> Self:
+        if self.train.teacher and not self.data.unlabelled:
+            raise ValueError("train.teacher labels the images in data.unlabelled, which is not set")
         if isinstance(self.model, InheritedConfig):
             if not self.train.init_from:
                 raise ValueError(

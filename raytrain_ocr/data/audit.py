@@ -142,8 +142,8 @@ def _conflicts(split: Split, vocab: Vocabulary) -> Iterator[tuple[int, str]]:
 def describe_marked(dataset: Dataset) -> list[str]:
     """Returns notes on the lines that the sources leave out, and on labels that a model made."""
     notes = [
-        f"{len(lines):,} lines are {why}, and are left out: {', '.join(lines[:CASES_NAMED])}"
-        + ("." if len(lines) <= CASES_NAMED else "; `data check --json` names them all.")
+        f"Left out as {why}: {len(lines):,}, such as {', '.join(lines[:CASES_NAMED])}"
+        + ("." if len(lines) <= CASES_NAMED else ". `data check --json` names them all.")
         for why, lines in dataset.left_out().items()
     ]
     for model, count in Counter(dataset.texts("labelled_by").drop_null().to_pylist()).items():

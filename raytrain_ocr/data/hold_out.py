@@ -31,7 +31,7 @@ def hold_out(dataset: Dataset) -> NDArray[np.bool_]:
     unless there is only one page. A label that a model has made is never held out.
     """
     eligible = dataset.readable & dataset.real() & ~dataset.by_model()
-    fingerprints, pages = _line_fingerprints(dataset, eligible), dataset.pages()
+    fingerprints, pages = line_fingerprints(dataset, eligible), dataset.pages()
     by_page = np.where(pages > 0, pages, fingerprints)
     if len(np.unique(by_page[eligible])) > 1:
         fingerprints = by_page
@@ -42,7 +42,7 @@ def hold_out(dataset: Dataset) -> NDArray[np.bool_]:
     return eligible & (fingerprints <= np.clip(limit, distinct[0], distinct[-2]))
 
 
-def _line_fingerprints(dataset: Dataset, eligible: NDArray[np.bool_]) -> NDArray[np.uint64]:
+def line_fingerprints(dataset: Dataset, eligible: NDArray[np.bool_]) -> NDArray[np.uint64]:
     """Returns (len(dataset),) hashes that are equal for all copies and variants of a line."""
     fingerprints = dataset.column("fingerprint")
     stems = pc.replace_substring_regex(dataset.texts("name"), _SUFFIXES, "")

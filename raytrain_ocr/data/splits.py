@@ -12,9 +12,17 @@ from raytrain_ocr.config import Config, DataConfig
 from raytrain_ocr.config.schema import SYNTHETIC, SourceConfig
 from raytrain_ocr.data.hold_out import open_splits
 from raytrain_ocr.data.layout import find_layout, with_layout
+from raytrain_ocr.data.storage import shards
+from raytrain_ocr.data.storage.corrections import Corrections, read_corrections
 from raytrain_ocr.data.storage.dataset import Dataset, Split
-from raytrain_ocr.data.storage.packing import Pack, cached_pack, is_synthetic_pack, pack_into
-from raytrain_ocr.data.storage.shards import read_manifest
+from raytrain_ocr.data.storage.packing import (
+    Pack,
+    cached_pack,
+    is_synthetic_pack,
+    pack_into,
+    warn_of_unused,
+    with_corrections,
+)
 from raytrain_ocr.data.synthetic_spec import (
     add_training_labels,
     build_synthetic_spec,
@@ -22,7 +30,9 @@ from raytrain_ocr.data.synthetic_spec import (
 )
 from raytrain_ocr.data.text_files import read_corpus, read_dictionary, read_lexicon
 from raytrain_ocr.data.vocabulary import build_vocabulary
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
+from raytrain_ocr.outputs import new_folder
 from raytrain_ocr.vocab import Vocabulary
 
 
@@ -41,6 +51,14 @@ class PackedData:
         """Returns the training split and the validation split."""
         return open_splits(self.train, self.val)
 
+    @property
+    def taught(self) -> Pack | None:
+        return next((pack for pack in self.train if pack.is_taught), None)
+
+    @property
+    def has_real_labels(self) -> bool:
+        return any(pack.source != SYNTHETIC for pack in self.train)
+
     def digests(self) -> dict[str, str]:
         """Returns a hash of the content behind each config key. File paths do not affect it.
 
@@ -51,23 +69,24 @@ class PackedData:
             return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
         return {
-            "data.train": digest(
-                [(read_manifest(p.folder)["digest"], p.weight) for p in self.train]
-            ),
-            "data.val": digest([read_manifest(pack.folder)["digest"] for pack in self.val]),
+            "data.train": digest([(pack.digest(), pack.weight) for pack in self.train]),
+            "data.val": digest([pack.digest() for pack in self.val]),
             "data.dictionary": digest([token.encode() for token in self.vocab.tokens]),
             "data.corpus": digest(self.corpus),
             "data.lexicon": digest(self.lexicon),
         }
 
 
-def pack_data(config: Config, cache: Location, resumed: Checkpoint | None = None) -> PackedData:
+def pack_data(
+    config: Config, cache: Location, resumed: Checkpoint | None = None, taught: Pack | None = None
+) -> PackedData:
     """Packs every source of a config into shards, and builds the vocabulary.
 
     Args:
         config: `config.data` names the sources. `config.model` says how labels are tokenized.
         cache: The folder that holds the packs. A source that has not changed is not packed again.
         resumed: The run's newest checkpoint. It takes the place of `train.init_from`.
+        taught: The teacher's labels for `data.unlabelled`, which join the training data.
 
     Returns:
         The packs and the vocabulary, in a form that can be sent to the workers.
@@ -75,8 +94,10 @@ def pack_data(config: Config, cache: Location, resumed: Checkpoint | None = None
     data = config.data
     # The text files come first, so that an error in one is reported before the slow image scan.
     dictionary, corpus, lexicon = read_dictionary(data), read_corpus(data), read_lexicon(data)
+    corrections = read_corrections(data)
 
-    pack_by_source = _pack_training_files(data, cache)
+    pack_by_source = _pack_training_files(data, cache, corrections)
+    extra = [with_corrections(taught, corrections)] if taught else []
     real = list(pack_by_source.values())
     layout = find_layout(
         Dataset(real) if real else None, corpus or dictionary or [], config.model.tokenizer
@@ -85,15 +106,18 @@ def pack_data(config: Config, cache: Location, resumed: Checkpoint | None = None
 
     spec = build_synthetic_spec(config.model, dictionary, corpus)
     val = [cached_pack(s, data, cache, validation=True, spec=spec) for s in data.val or ()]
+    val = [with_corrections(pack, corrections) for pack in val]
+    if taught or not data.unlabelled:  # Otherwise they may be for lines that are yet to come.
+        warn_of_unused(corrections, real + extra + val)
 
     lists_synthetic = any(source.path == SYNTHETIC for source in data.train)
     if lists_synthetic or data.synthetic_share:
-        spec = add_training_labels(spec, real, val, config)
+        spec = add_training_labels(spec, real + extra, val, config)
     train = [
         pack_by_source.get(source)
         or replace(cached_pack(source, data, cache, spec=spec), is_synthetic=bool(real))
         for source in data.train
-    ]
+    ] + extra
     if data.synthetic_share and not lists_synthetic:
         added = cached_pack(SourceConfig(path=SYNTHETIC), data, cache, spec=spec)
         lines = Dataset(train).weights().sum() * data.synthetic_share / (1 - data.synthetic_share)
@@ -119,17 +143,45 @@ def open_dataset(
         validation: If True, `synthetic` renders its validation lines.
     """
     spec = synthetic_spec_for(SourceConfig.model_validate(source).path, config)
+    corrections = read_corrections(config.data)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Location.of(scratch)
-        yield Dataset([pack_into(source, config.data, folder, keep_images, validation, spec)])
+        pack = pack_into(source, config.data, Location.of(scratch), keep_images, validation, spec)
+        pack = with_corrections(pack, corrections)
+        warn_of_unused(corrections, [pack])
+        yield Dataset([pack])
 
 
-def _pack_training_files(data: DataConfig, cache: Location) -> dict[SourceConfig, Pack]:
+def save_dataset(source: str, config: Config, folder: Location) -> Dataset:
+    """Packs one source, with its corrections applied, into a new folder, and opens that."""
+    if config.data.corrections:
+        with new_folder(folder, shards.FILES), open_dataset(source, config) as corrected:
+            corrected.whole().save(folder)
+        return Dataset([Pack(source, folder)])
+    pack = pack_into(source, config.data, folder, spec=synthetic_spec_for(source, config))
+    if pack.folder != folder:
+        raise InputError(f"{source} is packed already. To move it, copy its folder.")
+    return Dataset([pack])
+
+
+@contextmanager
+def open_unlabelled_dataset(source: SourceConfig, data: DataConfig) -> Iterator[Dataset]:
+    """Works like `open_dataset`, for images that need no labels."""
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Dataset([pack_into(source, data, Location.of(scratch), unlabelled=True)])
+
+
+def _pack_training_files(
+    data: DataConfig, cache: Location, corrections: Corrections
+) -> dict[SourceConfig, Pack]:
     """Packs every training source except `synthetic`.
 
     If the output of `data synth` is listed beside real data, its pack is marked as synthetic.
     """
-    packs = {s: cached_pack(s, data, cache) for s in data.train if s.path != SYNTHETIC}
+    packs = {
+        s: with_corrections(cached_pack(s, data, cache), corrections)
+        for s in data.train
+        if s.path != SYNTHETIC
+    }
     if len(packs) < 2:
         return packs
     marked = {s: replace(pack, is_synthetic=is_synthetic_pack(pack)) for s, pack in packs.items()}

@@ -36,6 +36,7 @@ class Findings:
         self.correct = np.zeros(len(dataset), bool)
         self.lengths = np.zeros(len(dataset), np.int32)
         self.confidences = np.zeros(len(dataset), np.float32)
+        self.texts = [""] * len(dataset)  # The predictions, before they are normalised.
         self.mistakes: list[Mistake] = []
         # Counts pairs of a true and a predicted token. A deletion or an insertion has "" for one.
         self.confusions: Counter[tuple[str, str]] = Counter()
@@ -53,6 +54,7 @@ class Findings:
         if prediction is None:
             return
         self.correct[row], self.confidences[row] = score.correct, prediction.confidence
+        self.texts[row] = prediction.text
         if edits := Levenshtein.editops(score.expected, score.predicted):
             text = self.normalize(prediction.text)
             self.mistakes.append(Mistake(row, text, prediction.confidence, len(edits)))

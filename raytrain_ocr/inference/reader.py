@@ -13,24 +13,28 @@ import torch
 
 from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.config import Config, CtcConfig, flatten, with_overrides, with_values
+from raytrain_ocr.data.audit import describe_marked
 from raytrain_ocr.data.images import Pixels, UnreadableImage
 from raytrain_ocr.data.loading.batch import stack
 from raytrain_ocr.data.loading.canvas import Size, assign_buckets, place
 from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.splits import open_dataset
+from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.text_files import read_corpus, read_lexicon
+from raytrain_ocr.data.trained_on import count_trained_on, is_full, recorded_in
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.evaluate import batch_pixels, batch_size, evaluate
 from raytrain_ocr.inference.findings import Findings
-from raytrain_ocr.inference.inputs import ImageLike, printable, to_array
+from raytrain_ocr.inference.inputs import ImageLike, name_of, to_array
 from raytrain_ocr.inference.onnx.exported import Exported, read_export
 from raytrain_ocr.inference.report import REPORT, render_report
+from raytrain_ocr.inference.sample_results import RESULTS, write_results
 from raytrain_ocr.inference.unlike_lines import describe_misfit
 from raytrain_ocr.location import Location
 from raytrain_ocr.metrics import PROTOCOLS, SampleScore
 from raytrain_ocr.models import build_decoder, load_model
 from raytrain_ocr.models.ctc.language_model import LanguageModel
-from raytrain_ocr.models.recognizer import Prediction, Recognizer
+from raytrain_ocr.models.recognizer import Outputs, Prediction, Recognizer
 from raytrain_ocr.outputs import check_file
 from raytrain_ocr.pretrained import open_model
 
@@ -43,6 +47,7 @@ MESSAGES_SHOWN = 20
 # These keys describe the training files. They are reset, because the Reader is given other files.
 _TRAINING_FILE_KEYS = {
     "data.root": None,
+    "data.corrections": None,
     "data.format": None,
     "data.columns": None,
     "data.encoding": "utf-8",
@@ -83,6 +88,7 @@ class Reader:
         model: The network, or the exported model.
         language: The n-grams and the lexicon.
         decoder: Turns the model's outputs into text.
+        trained_on: The fingerprints of the images that it has trained on, as far as they are known.
 
     Raises:
         InputError: If the model cannot be opened, or an override is not allowed.
@@ -94,12 +100,12 @@ class Reader:
             file = Location.of(checkpoint)
             self.checkpoint = str(file)
             self.config, self.model = _load_exported(Exported(content, file), overrides)
-            stored = self.model.language
+            stored, self.trained_on = self.model.language, recorded_in(None)
         else:
             saved = open_model(checkpoint)
             self.checkpoint = str(saved.folder)
             self.config, self.model = _load_checkpoint(saved, overrides)
-            stored = LanguageModel.from_checkpoint(saved)
+            stored, self.trained_on = LanguageModel.from_checkpoint(saved), recorded_in(saved)
         texts, words = read_corpus(self.config.data), read_lexicon(self.config.data)
         self.language = stored.fit(self.config.model, texts, words, self.model.vocab)
         if isinstance(self.model, Exported):
@@ -131,6 +137,7 @@ class Reader:
         images: Iterable[ImageLike],
         watch: ProgressCallback | None = None,
         raises: bool = False,
+        on_batch: Callable[[list[int], Outputs, list[str]], None] = lambda *_: None,
     ) -> list[ImageResult]:
         """Works like `read`, but continues after an unreadable image.
 
@@ -138,6 +145,7 @@ class Reader:
             images: As for `read`.
             watch: As for `read`.
             raises: Raises InputError at the first unreadable image, as `read` does.
+            on_batch: Is called with the indices, the model's outputs and the texts of each batch.
 
         Returns:
             The `text`, `confidence`, `error` and `warning` of each image, in the order of `images`.
@@ -148,8 +156,9 @@ class Reader:
         total, results, done = length_hint(images), list[ImageResult](), 0
         for batch in self._batches(self._decode_images(images, results, raises)):
             with torch.no_grad():
-                stacked_images = stack(list(batch.values())).to(self.model.device)
-                predictions = self.decoder(self.model.infer(stacked_images))
+                outputs = self.model.infer(stack(list(batch.values())).to(self.model.device))
+                predictions = self.decoder(outputs)
+                on_batch(list(batch), outputs, [prediction.text for prediction in predictions])
             for index, prediction in zip(batch, predictions, strict=True):
                 results[index] = ImageResult(*prediction, warning=results[index].warning)
             done += len(batch)
@@ -166,6 +175,7 @@ class Reader:
         intervals: bool = False,
         report: str | os.PathLike[str] | None = None,
         watch: ProgressCallback | None = None,
+        results: str | os.PathLike[str] | None = None,
     ) -> dict[str, Any]:
         """Scores the model on labelled data. An unreadable image counts as wrong.
 
@@ -176,16 +186,19 @@ class Reader:
             intervals: Whether to return 95% confidence intervals too.
             report: An HTML file to write, with charts and the worst mistakes.
             watch: Is called after each image with the number of images done and the total.
+            results: A CSV or JSON Lines file to write, with the result of every sample.
 
         Returns:
             The metrics by name, the number of `unreadable` images, and `intervals` if requested.
+            If the model has trained on some of the images, `trained_on` counts them.
 
         Raises:
-            InputError: If no image is readable, or `protocol` or `report` cannot be used.
+            InputError: If no image is readable, or an argument cannot be used.
         """
         normalize = self._normalizer(protocol)
-        if report is not None:
-            check_file(Location.of(report), REPORT)
+        for file, kind in ((report, REPORT), (results, RESULTS)):
+            if file is not None:
+                check_file(Location.of(file), kind)
         with open_dataset(os.fspath(data), self.config, validation=True) as dataset:
             if len(unreadable := np.flatnonzero(~dataset.readable)):
                 first = f"{dataset.origin(unreadable[0])}: the image "
@@ -193,6 +206,7 @@ class Reader:
                 if len(unreadable) == len(dataset):
                     raise InputError(f"No image is readable. {first}. Is data.root needed?")
                 log.warning(f"{len(unreadable):,} unreadable images count as wrong. {first}.")
+            seen = self._check_independence(dataset)
             findings, done = Findings(dataset, self.model.vocab, normalize), count(1)
 
             def on_sample(row: int, prediction: Prediction | None, score: SampleScore) -> None:
@@ -208,8 +222,24 @@ class Reader:
             if report is not None:
                 page = render_report(findings, rates, self.checkpoint, os.fspath(data), protocol)
                 Location.of(report).write(page.encode(errors="replace"))
+            if results is not None:
+                write_results(findings, Location.of(results))
         scores: dict[str, Any] = rates | {"unreadable": len(unreadable)}
+        scores |= {"trained_on": seen} if seen else {}
         return scores | {"intervals": findings.intervals} if intervals else scores
+
+    def _check_independence(self, dataset: Dataset) -> int:
+        """Warns of what inflates the scores. Returns how many of the images were trained on."""
+        for note in describe_marked(dataset):
+            log.warning(note)
+        seen = count_trained_on(self.trained_on, dataset.column("fingerprint")[dataset.readable])
+        if seen:
+            log.warning(
+                f"This model has trained on {'about ' * is_full(self.trained_on)}{seen:,} of these "
+                f"{len(dataset):,} images. The scores are too high for new images, and wrong "
+                "labels stay hidden; `data suspects` finds those."
+            )
+        return seen
 
     def _normalizer(self, protocol: str) -> Callable[[str], str]:
         """Returns the function that normalises a text for this protocol."""
@@ -225,11 +255,11 @@ class Reader:
         """Yields the index and pixels of readable images. Adds to `results` for every image."""
         config, formulas = self.model.image, self.model.vocab.tokenizer == "latex"
         for index, image in enumerate(images):
-            name = os.fspath(image) if isinstance(image, str | os.PathLike) else f"at index {index}"
+            name = name_of(image, index)
             try:
                 pixels = to_array(image, config.channels)
             except UnreadableImage as error:
-                results.append(ImageResult(error=f"The image {printable(name)} {error}."))
+                results.append(ImageResult(error=f"The image {name} {error}."))
                 if raises:
                     raise InputError(results[-1].error) from None
                 continue
@@ -258,13 +288,18 @@ def first_few(messages: list[str]) -> str:
     return "\n".join(messages[:MESSAGES_SHOWN] + rest)
 
 
+def choose_device(setting: str) -> torch.device:
+    """Returns the device of this machine that `cluster.device` stands for."""
+    if setting == "gpu" and not torch.cuda.is_available():
+        raise InputError("cluster.device is gpu, but PyTorch finds no GPU on this machine.")
+    on_gpu = setting != "cpu" and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
 def _load_checkpoint(saved: Checkpoint, overrides: Iterable[str]) -> tuple[Config, Recognizer]:
     stored = with_values(saved.config, _TRAINING_FILE_KEYS | {"cluster.device": "auto"})
     config = _apply_overrides(stored, overrides, _OVERRIDABLE_KEYS, "training")
-    if config.cluster.device == "gpu" and not torch.cuda.is_available():
-        raise InputError("cluster.device is gpu, but PyTorch finds no GPU on this machine.")
-    on_gpu = config.cluster.device != "cpu" and torch.cuda.is_available()
-    return config, load_model(saved, config.model).to("cuda" if on_gpu else "cpu")
+    return config, load_model(saved, config.model).to(choose_device(config.cluster.device))
 
 
 def _load_exported(model: Exported, overrides: Iterable[str]) -> tuple[Config, Exported]:

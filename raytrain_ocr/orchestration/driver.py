@@ -9,17 +9,25 @@ from types import FrameType
 
 from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, Progress, latest_valid_checkpoint
 from raytrain_ocr.config import Config, with_values
-from raytrain_ocr.data.splits import PackedData, pack_data
+from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.data.storage import shards
-from raytrain_ocr.data.storage.packing import delete_pack, outdated_packs
+from raytrain_ocr.data.storage.packing import Pack, cached_pack, delete_pack, outdated_packs
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.cluster.connection import Connection, node_resources
 from raytrain_ocr.orchestration.cluster.preflight import check_nodes
 from raytrain_ocr.orchestration.cluster.resources import Allocation, allocate, can_share_gpu
-from raytrain_ocr.orchestration.identity import SEARCH, check_folder, stored_model, with_defaults_of
+from raytrain_ocr.orchestration.identity import (
+    FILE,
+    SEARCH,
+    check_folder,
+    stored_model,
+    with_defaults_of,
+)
 from raytrain_ocr.orchestration.lock import is_in_use, locked
+from raytrain_ocr.orchestration.teacher import taught_pack
 from raytrain_ocr.orchestration.tracking.mlflow_client import ARTIFACTS, DATABASE
+from raytrain_ocr.orchestration.tracking.results import RunResult
 from raytrain_ocr.orchestration.tracking.tracker import Tracker
 from raytrain_ocr.pretrained import locate_pretrained
 from raytrain_ocr.timing import CommandClock
@@ -35,8 +43,13 @@ Watcher = Callable[[str, Report], None]
 
 
 @contextmanager
-def open_run(config: Config, folder: Location) -> Iterator[tuple[Plan, Progress]]:
+def open_run(
+    config: Config, folder: Location, train: Callable[[Config], RunResult]
+) -> Iterator[tuple[Plan, Progress]]:
     """Locks the folder, and packs and checks the data, so that mistakes show before training.
+
+    Args:
+        train: Trains another run on the same cluster. The teacher of `data.unlabelled` needs it.
 
     Yields:
         The plan, and the progress of the folder's newest checkpoint.
@@ -45,6 +58,7 @@ def open_run(config: Config, folder: Location) -> Iterator[tuple[Plan, Progress]
     # Ray stores the config that it sends to trials, and they do not need the password.
     uri = config.tracking.uri
     config = with_values(config, {"tracking.uri": uri and redact(uri)})
+    cache = packs_folder(config)
     with locked(folder):
         config = with_defaults_of(folder, config)
         newest, _ = latest_valid_checkpoint(folder, verify=False)  # The workers verify it.
@@ -53,12 +67,22 @@ def open_run(config: Config, folder: Location) -> Iterator[tuple[Plan, Progress]
         else:
             config = with_base(config)
 
-        packs = pack_data(config, packs_folder(config), newest)
+        unlabelled, taught = [], None
+        if config.data.unlabelled:
+            # The user's own data is checked first, because a teacher takes minutes.
+            own = with_values(config, {"data.synthetic_share": 0})
+            labelled = make_plan(own, pack_data(own, cache, newest), newest is not None).packs
+            unlabelled = [
+                cached_pack(s, config.data, cache, unlabelled=True) for s in config.data.unlabelled
+            ]
+            begun = newest is not None or (folder.name == SEARCH and (folder / FILE).exists())
+            taught = taught_pack(config, labelled, unlabelled, folder, begun, train)
+        packs = pack_data(config, cache, newest, taught)
         plan = make_plan(config, packs, resuming=newest is not None)
         for note in plan.notes:
             log.info(note)
         # The old packs go only now that the new ones are known to be usable.
-        _remove_outdated_packs(config, packs, folder)
+        _remove_outdated_packs(config, packs.train + packs.val + unlabelled, folder)
         if newest and newest.progress.step >= plan.steps:
             newest, _ = latest_valid_checkpoint(folder)  # No worker will start to verify it.
         yield plan, newest.progress if newest else Progress()
@@ -95,9 +119,9 @@ def packs_folder(config: Config) -> Location:
     return Location.of(config.storage) / ".packs"
 
 
-def _remove_outdated_packs(config: Config, packs: PackedData, folder: Location) -> None:
+def _remove_outdated_packs(config: Config, packs: list[Pack], folder: Location) -> None:
     """Removes nothing while another run in the storage is active, since it may be using them."""
-    if not (outdated := outdated_packs(packs_folder(config), packs.train + packs.val)):
+    if not (outdated := outdated_packs(packs_folder(config), packs)):
         return
     runs = (f for top in Location.of(config.storage).folders() for f in (top, top / SEARCH))
     if not any(is_in_use(other) for other in runs if other != folder):

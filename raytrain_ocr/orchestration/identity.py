@@ -23,8 +23,9 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 3
 FILE = "run.json"
 SEARCH = "search"
+TEACHER_LABELS = "teacher-labels"
 # A run's folder may hold these files before it holds `run.json`.
-_BEFORE_THE_RECORD = (".lock", ".holder", "lease.json")
+_BEFORE_THE_RECORD = (".lock", ".holder", "lease.json", TEACHER_LABELS)
 
 # These keys say where and how a run is carried out, so they may change when it resumes. The paths
 # of the data are among them, because the data is compared by its content.
@@ -34,7 +35,7 @@ OPERATIONAL = (
     *("data.dictionary_encoding", "data.format", "data.columns", "data.max_unreadable"),
     *("data.cache_gib", "data.corpus", "data.lexicon", "data.synthetic_fonts", "train.graph"),
     *("data.keep_dictionary", "train.micro_batch_size", "train.compile", "train.log_every"),
-    *("train.validate_every", "train.checkpoint_minutes"),
+    *("train.validate_every", "train.checkpoint_minutes", "data.unlabelled", "data.corrections"),
 )
 
 

@@ -45,7 +45,7 @@ def run_training(
 ) -> RunResult:
     """The body of `raytrain_ocr.train`, which documents the arguments."""
     folder = Location.of(config.storage) / config.name
-    with open_run(config, folder) as (plan, saved):
+    with open_run(config, folder, side_runs(config, connection, clock, watch)) as (plan, saved):
         key = claim(folder, plan.config, plan.packs.digests(), _resumption(saved, plan.steps))
         outcome = Outcome(step=saved.step, saved=saved)
         with open_tracker(config, folder) as tracker:
@@ -77,6 +77,21 @@ def run_training(
     return outcome.result(
         folder, run_id, name=config.name, model_uri=model_uri, seconds=clock.breakdown()
     )
+
+
+def side_runs(
+    main: Config, connection: Connection, clock: CommandClock, watch: Watcher | None
+) -> Callable[[Config], RunResult]:
+    """Returns a function that trains another run, and leaves Ray running for the main one."""
+
+    def train(config: Config) -> RunResult:
+        connection.wait()
+        # Only the config that the user gave still has the password of the tracking server.
+        config = config.model_copy(update={"tracking": main.tracking})
+        with Connection() as borrowed:
+            return run_training(config, borrowed, clock, watch, None)
+
+    return train
 
 
 def _resumption(saved: Progress, steps: int) -> Resumption:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from raytrain_ocr.checkpoint import LANGUAGE, MANIFEST, WEIGHTS, Checkpoint
+from raytrain_ocr.checkpoint import LANGUAGE, MANIFEST, Checkpoint
 from raytrain_ocr.config import (
     Config,
     InheritedConfig,
@@ -77,4 +77,5 @@ def with_decoding_of(base: Checkpoint, model: ModelConfig, lexicon: list[str]) -
         language = language.fit(model, [], lexicon, base.vocab)
     files = {LANGUAGE: tensors} if (tensors := language.tensors()) else {}
     new = Checkpoint.in_memory(base.folder, base.config, base.vocab, base.progress, files)
-    return replace(new, checksums={WEIGHTS: base.checksums[WEIGHTS]} | new.checksums)
+    kept = {name: checksum for name, checksum in base.checksums.items() if name != LANGUAGE}
+    return replace(new, checksums=kept | new.checksums)

@@ -8,14 +8,13 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from raytrain_ocr.config import CtcConfig, ImageConfig, ModelConfig
 from raytrain_ocr.data.audit import Audit, audit, describe_marked, describe_overlap, overlap
 from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.dataset import Rows, Split
 from raytrain_ocr.data.synthetic_spec import MAX_LABEL_TEXTS
+from raytrain_ocr.data.trained_on import Fingerprints
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.recognizer import Recognizer
@@ -36,8 +35,8 @@ class PreparedData:
     audit: Audit  # The usable training samples, with their token ids.
     language: LanguageModel
     notes: list[str]
-    real_samples: int  # The training samples that are not synthetic.
-    real_usable: int
+    own_samples: int  # The training samples that are not synthetic, and not from the teacher.
+    own_usable: int
     opened: tuple[Split, Split] | None  # The splits, if this process has opened them for the audit.
 
     @cached_property
@@ -52,9 +51,15 @@ class PreparedData:
     def val_rows(self) -> Rows:
         return self._splits[1].rows
 
+    @property
+    def real_fingerprints(self) -> Fingerprints:
+        """Those of the images that are trained on and are not synthetic."""
+        dataset, rows = self.train_images.dataset, self.audit.usable
+        return dataset.column("fingerprint")[rows[dataset.real()[rows]]]
+
     def check_left_out(self, limit: float) -> None:
         """Raises InputError if more than this share of the samples is unusable, for any reason."""
-        _check_left_out(self.audit, self.real_samples, self.real_usable, limit)
+        _check_left_out(self.audit, self.own_samples, self.own_usable, limit)
 
     @cached_property
     def _splits(self) -> tuple[Split, Split]:
@@ -91,8 +96,8 @@ def prepare_data(
             "The labels have spaces but no LaTeX, and the latex tokenizer would drop the spaces. "
             "For text lines, set model.tokenizer=characters."
         )
-    real = train.dataset.real()  # Synthetic lines must not hide that the user's own are unusable.
-    samples, usable = int(real[train.rows].sum()), int(real[found.usable].sum())
+    own = train.dataset.own()  # Added lines must not hide that the user's own are unusable.
+    samples, usable = int(own[train.rows].sum()), int(own[found.usable].sum())
     _check_left_out(found, samples, usable, limit=1)
 
     notes = [f"Left out of training:\n{found.describe(found.problems)}"] if found.problems else []
@@ -112,8 +117,7 @@ def prepare_data(
 def _lines_to_count(train: Split, corpus: list[str]) -> list[str]:
     """Returns the lines for the n-grams. Copies count once, so that no name looks common."""
     dataset, rows = train
-    _, firsts = np.unique(dataset.column("fingerprint")[rows], return_index=True)
-    labels = Split(dataset, rows[np.sort(firsts)]).real_labels(MAX_LABEL_TEXTS)
+    labels = Split(dataset, dataset.without_copies(rows)).real_labels(MAX_LABEL_TEXTS)
     known = {" ".join(label.split()) for label in labels}
     return [*labels, *(line for line in corpus if line not in known)]
 

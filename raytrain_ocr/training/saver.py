@@ -9,7 +9,7 @@ import safetensors.torch
 from torch import Tensor
 
 from raytrain_ocr import checkpoint
-from raytrain_ocr.checkpoint import LANGUAGE, OPTIMIZER, WEIGHTS, Checkpoint, Progress
+from raytrain_ocr.checkpoint import LANGUAGE, OPTIMIZER, TRAINED_ON, WEIGHTS, Checkpoint, Progress
 from raytrain_ocr.config import Config
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.location import Location
@@ -24,8 +24,15 @@ class Saver:
     So a search never ranks a trial by a checkpoint that does not exist.
     """
 
-    def __init__(self, run: Location, step: Step, config: Config, previous: Progress) -> None:
-        self._run, self._step, self._config = run, step, config
+    def __init__(
+        self,
+        run: Location,
+        step: Step,
+        config: Config,
+        previous: Progress,
+        trained_on: dict[str, Tensor],
+    ) -> None:
+        self._run, self._step, self._config, self._trained_on = run, step, config, trained_on
         self._previous = self._newest = previous
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[Report] | None = None
@@ -40,7 +47,7 @@ class Saver:
         earlier = self.collect(wait=True)
         with step.ema.applied():
             tensors = {WEIGHTS: _snapshot(step.model.state_dict())}
-        tensors[OPTIMIZER] = _snapshot(step.state())
+        tensors |= {OPTIMIZER: _snapshot(step.state()), TRAINED_ON: self._trained_on}
         tensors |= _language_file(language)
         self._pending = self._thread.submit(self._write, progress, tensors, report)
         return earlier

@@ -29,5 +29,6 @@ def looks_like_predictions(lines: Sequence[str]) -> bool:
 
 
 def is_predict_header(header: Sequence[str]) -> bool:
-    """Returns whether this is the header of the CSV that `predict` writes, with escaped cells."""
-    return {"image", "text", "confidence"} <= {name.strip().lower() for name in header}
+    """Returns whether this is the header of a CSV from `predict` or `eval`, with escaped cells."""
+    names = {name.strip().lower() for name in header}
+    return {"image", "confidence"} <= names and ("text" in names or {"label", "edits"} <= names)

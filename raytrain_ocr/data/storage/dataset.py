@@ -1,6 +1,6 @@
 """Opens one or more packs as a single table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,10 +8,20 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from raytrain_ocr.data.storage.corrections import corrected
 from raytrain_ocr.data.storage.packing import Pack
-from raytrain_ocr.data.storage.shards import LeftOutLines, map_shards, read_manifest
+from raytrain_ocr.data.storage.shards import (
+    SCHEMA,
+    LeftOutLines,
+    map_shards,
+    read_manifest,
+    write_shards,
+)
+from raytrain_ocr.location import Location
 
 Rows = NDArray[np.int64]  # Indices into a dataset.
+
+_SAVED_AT_ONCE = 64  # Arrow's own `take` would first copy every image into memory.
 
 
 class Dataset:
@@ -22,7 +32,7 @@ class Dataset:
 
     def __init__(self, packs: Sequence[Pack]) -> None:
         self.packs = packs
-        tables = [map_shards(pack.folder) for pack in packs]
+        tables = [corrected(map_shards(pack.folder), pack.corrections) for pack in packs]
         self._sizes = [len(table) for table in tables]
         table = pa.concat_tables(tables)
         self._columns = dict(zip(table.column_names, table.columns, strict=True))
@@ -47,6 +57,10 @@ class Dataset:
         """Returns (len(self),), False for the synthetic lines that were added to real data."""
         return np.repeat([not pack.is_synthetic for pack in self.packs], self._sizes)
 
+    def own(self) -> NDArray[np.bool_]:
+        """Returns (len(self),), True for the lines that are neither synthetic nor taught."""
+        return self.real() & np.repeat([not pack.is_taught for pack in self.packs], self._sizes)
+
     def by_model(self) -> NDArray[np.bool_]:
         """Returns (len(self),), True for the labels that a model made and no person has checked."""
         return np.asarray(self._columns["labelled_by"].is_valid())
@@ -54,6 +68,10 @@ class Dataset:
     def pages(self) -> NDArray[np.uint64]:
         """Returns (len(self),): the hash of each line's page, or 0 if it is not from a page."""
         return np.asarray(self._columns["page"].fill_null(0))
+
+    def without_copies(self, rows: Rows) -> Rows:
+        """Returns the first of `rows` for each distinct image."""
+        return rows[np.sort(np.unique(self.column("fingerprint")[rows], return_index=True)[1])]
 
     def left_out(self) -> LeftOutLines:
         """Returns the lines that the sources mark as no samples. They have no rows."""
@@ -95,6 +113,21 @@ class Split(NamedTuple):
         """Returns up to `limit` labels of real samples, at even intervals through the data."""
         rows = self.rows[self.dataset.real()[self.rows]]
         return [self.dataset.value("label", row) for row in rows[:: len(rows) // limit + 1]]
+
+    def save(self, folder: Location, columns: Mapping[str, Sequence[str]] | None = None) -> None:
+        """Writes these rows as a pack. `columns` may give new values, one for each row."""
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            for start in range(0, len(self.rows), _SAVED_AT_ONCE):
+                part = slice(start, start + _SAVED_AT_ONCE)
+                values = {
+                    name: [self.dataset.value(name, row) for row in self.rows[part]]
+                    for name in SCHEMA.names
+                }
+                new = {name: column[part] for name, column in (columns or {}).items()}
+                yield pa.RecordBatch.from_pydict(values | new, SCHEMA)
+
+        write_shards(batches(), folder, self.dataset.packs[0].source, left_out={})
 
     def distinct_labels(self, limit: int) -> list[str]:
         """Returns `real_labels` without repeats."""

@@ -9,7 +9,8 @@ import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -18,9 +19,11 @@ import pyarrow.compute as pc
 from raytrain_ocr.config.schema import SYNTHETIC, DataConfig, SourceConfig
 from raytrain_ocr.data.formats import Source, open_source, read_samples
 from raytrain_ocr.data.formats.containers import container_files
+from raytrain_ocr.data.formats.unlabelled import open_unlabelled, read_unlabelled
 from raytrain_ocr.data.images import CANNOT_OPEN
 from raytrain_ocr.data.sample import RENDERED, Sample
 from raytrain_ocr.data.storage import shards
+from raytrain_ocr.data.storage.corrections import Corrections, corrections_for
 from raytrain_ocr.data.storage.scan import scan
 from raytrain_ocr.location import Location
 from raytrain_ocr.outputs import new_folder
@@ -43,6 +46,13 @@ class Pack:
     weight: float = 1.0  # How many times an epoch shows each sample.
     is_synthetic: bool = False  # True for lines added to real data. They are never held out.
     origins: tuple[tuple[str, str], ...] = ()  # The entries of its ORIGINS file.
+    is_taught: bool = False  # True for the lines of `data.unlabelled`, with a teacher's labels.
+    corrections: Corrections = field(default_factory=dict, hash=False)  # Applied when it is opened.
+
+    def digest(self) -> str:
+        """Returns a string that identifies the images and their corrected labels."""
+        stored: str = shards.read_manifest(self.folder)["digest"]
+        return stored + (_hash(repr(sorted(self.corrections.items()))) if self.corrections else "")
 
 
 class SyntheticTextSpec(NamedTuple):
@@ -69,6 +79,7 @@ def cached_pack(
     cache: Location,
     validation: bool = False,
     spec: SyntheticTextSpec = EMPTY_SPEC,
+    unlabelled: bool = False,
 ) -> Pack:
     """Packs a source into `cache`, unless it is there already and none of its files has changed.
 
@@ -78,15 +89,17 @@ def cached_pack(
         cache: The folder that holds the cached packs.
         validation: If True, `synthetic` renders fewer lines, from another seed.
         spec: The text for `synthetic`. Other sources ignore it.
+        unlabelled: If True, the source needs no labels, and any that it has are ignored.
 
     Returns:
         The pack, with the source's weight.
     """
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path), given.weight)
-    name, samples, get_state = _open(given, data, validation, spec)
-    folder = cache / _hash(f"{shards.FORMAT_VERSION} {get_state()}")
-    origins = {_hash(repr(Source.of(given, data))): folder.name}
+    name, samples, get_state = _open(given, data, validation, spec, unlabelled)
+    role = " without labels" if unlabelled else ""
+    folder = cache / _hash(f"{shards.FORMAT_VERSION} {get_state()}{role}")
+    origins = {_hash(repr(Source.of(given, data)) + role): folder.name}
     if name == SYNTHETIC:
         origins = {source: state for pack in spec.packs for source, state in pack.origins}
     # This file is written first, so that an interrupted pack can also be found and deleted.
@@ -97,6 +110,22 @@ def cached_pack(
             log.info(f"Checking and packing {name}.")
         _write_pack(samples, folder, name)
     return Pack(name, folder, given.weight, origins=tuple(origins.items()))
+
+
+def with_corrections(pack: Pack, corrections: Corrections) -> Pack:
+    """Returns the pack with those corrections that are for its images."""
+    if not corrections:
+        return pack
+    table = shards.map_shards(pack.folder)
+    return replace(pack, corrections=corrections_for(table, corrections, pack.source))
+
+
+def warn_of_unused(corrections: Corrections, packs: Sequence[Pack]) -> None:
+    if unused := set(corrections).difference(*(pack.corrections for pack in packs)):
+        log.warning(
+            f"{len(unused):,} of the {len(corrections):,} checked lines in data.corrections match "
+            "no image of this data. To train on new lines, list the file in data.train."
+        )
 
 
 def is_synthetic_pack(pack: Pack) -> bool:
@@ -140,6 +169,7 @@ def pack_into(
     keep_images: bool = True,
     validation: bool = False,
     spec: SyntheticTextSpec = EMPTY_SPEC,
+    unlabelled: bool = False,
 ) -> Pack:
     """Packs a source into a new folder, and leaves nothing behind if that fails.
 
@@ -149,10 +179,19 @@ def pack_into(
     given = SourceConfig.model_validate(source)
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path))
-    name, samples, _ = _open(given, data, validation, spec)
+    name, samples, _ = _open(given, data, validation, spec, unlabelled)
     with new_folder(folder, shards.FILES):
         _write_pack(samples, folder, name, keep_images)
     return Pack(name, folder)
+
+
+def source_samples(
+    given: SourceConfig, data: DataConfig, unlabelled: bool = False
+) -> Iterator[Sample]:
+    """Reads a source again, for what a pack does not store. A pack itself yields nothing."""
+    if given.path == SYNTHETIC or _is_packed(given):
+        return iter(())
+    return _open(given, data, False, EMPTY_SPEC, unlabelled).samples
 
 
 def _write_pack(
@@ -179,12 +218,17 @@ def _is_packed(given: SourceConfig) -> bool:
 
 
 def _open(
-    given: SourceConfig, data: DataConfig, validation: bool, spec: SyntheticTextSpec
+    given: SourceConfig,
+    data: DataConfig,
+    validation: bool,
+    spec: SyntheticTextSpec,
+    unlabelled: bool,
 ) -> _OpenSource:
     """Opens a source lazily: no image is read or rendered until its samples are iterated."""
     if given.path != SYNTHETIC:
-        source = open_source(given, data)
-        return _OpenSource(str(source.place), read_samples(source), lambda: _source_state(source))
+        source = (open_unlabelled if unlabelled else open_source)(given, data)
+        read = read_unlabelled if unlabelled else read_samples
+        return _OpenSource(str(source.place), read(source), lambda: _source_state(source, read))
     from raytrain_ocr.data.synth import fonts, render_lines  # matplotlib is slow to import.
 
     count = data.synthetic_samples
@@ -210,23 +254,28 @@ def _had_open_errors(folder: Location) -> bool:
     return bool(pc.any(pc.starts_with(shards.map_shards(folder)["fault"], CANNOT_OPEN)).as_py())
 
 
-def _source_state(source: Source) -> str:
+def _source_state(source: Source, read: Callable[[Source], Iterator[Sample]]) -> str:
     """Returns a hash of the labels and of each file's size and time. It reads no image."""
     digest = hashlib.sha256(repr(source).encode())
     files = container_files(source)
-    samples = (Sample("", "", image=file) for file in files) if files else read_samples(source)
+    samples = (Sample("", "", image=file) for file in files) if files else read(source)
+    # The lines of a page share one file.
+    file_state = lru_cache(maxsize=256)(_file_state)
+
+    def states_of(group: list[Sample]) -> list[object]:
+        return [(sample, file_state(sample.image)) for sample in group]
+
     with ThreadPoolExecutor(32) as threads:  # On network storage, each call is a round trip.
         while chunk := list(islice(samples, 2048)):
             groups = [chunk[start : start + 64] for start in range(0, len(chunk), 64)]
-            for states in threads.map(lambda group: list(map(_file_state, group)), groups):
+            for states in threads.map(states_of, groups):
                 digest.update(ascii(states).encode())
     return digest.hexdigest()
 
 
-def _file_state(sample: Sample) -> object:
-    assert isinstance(sample.image, Location)
+def _file_state(file: Location) -> object:
     try:
-        info = sample.image.info()
+        info = file.info()
     except OSError:
-        return sample  # The scan will report the error.
-    return sample, info.size, info.mtime_ns
+        return None  # The scan will report the error.
+    return info.size, info.mtime_ns

@@ -69,8 +69,7 @@ class CtcDecoder:
         """Decodes logits of (batch, frames, classes)."""
         (logits,) = outputs
         # Only indices and a few numbers per frame leave the device, whatever the number of classes.
-        paths = [[i for i, _ in groupby(path) if i != BLANK] for path in logits.argmax(2).tolist()]
-        best = dict(enumerate(_score(logits, paths)))
+        best = dict(enumerate(_score(logits, collapse(logits.argmax(2)))))
         if self.language.lexicon:
             best = self._with_lexicon(logits, best)
         elif self.beam_width > 1:
@@ -118,6 +117,11 @@ class CtcDecoder:
         }
         rescored = _score(logits[list(changed)], list(changed.values())) if changed else []
         return dict(zip(changed, rescored, strict=True))
+
+
+def collapse(paths: Tensor) -> list[list[int]]:
+    """Merges the repeated classes of each path, (batch, frames), and removes the blanks."""
+    return [[i for i, _ in groupby(path) if i != BLANK] for path in paths.tolist()]
 
 
 def n_best(

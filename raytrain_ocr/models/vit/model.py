@@ -48,8 +48,7 @@ class Vit(Recognizer):
 
         Label smoothing and the auxiliary CTC loss apply only in training.
         """
-        patches, attention_mask = features
-        logits = self.decoder(F.pad(labels.ids, (1, 0), value=BLANK), patches, attention_mask)
+        patches, logits = features[0], self.logits(features, labels)
         targets = F.pad(labels.ids, (0, 1), value=BLANK)
         smoothing = self.config.label_smoothing if self.training else 0.0
         losses = F.cross_entropy(
@@ -68,6 +67,10 @@ class Vit(Recognizer):
             )
             total = total + self.config.ctc_weight * (auxiliary * labels.weights).sum()
         return Loss(total, counted.sum())
+
+    def logits(self, features: Features, labels: Labels) -> Tensor:
+        """Returns each token's logits, given those before it: (batch, length + 1, classes)."""
+        return self.decoder(F.pad(labels.ids, (1, 0), value=BLANK), *features)
 
     def outputs(self, features: Features) -> Outputs:
         """Returns the features unchanged, because the beam search runs the decoder itself."""

@@ -76,7 +76,7 @@ class Search:
                 config = with_values(config, trial.params)
                 config = with_base(config) if "train.init_from" in trial.params else config
                 if any(key.startswith(_DATA_KEYS) for key in flatten(trial.params)):
-                    packs = pack_data(config, packs_folder(config))
+                    packs = pack_data(config, packs_folder(config), taught=packs.taught)
             except InputError as error:  # Values that are valid alone may conflict.
                 recording.start(trial.title, config, self.parent.key, from_scratch)
                 self.end(trial.number, "failed", str(error))

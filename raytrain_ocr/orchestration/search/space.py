@@ -20,8 +20,11 @@ from raytrain_ocr.orchestration.identity import under
 
 Params = dict[str, Any]
 
-# All trials must use the same cluster, storage and metric.
-_SHARED = ("name", "storage", "cluster", "tracking", "tune", "train.metric")
+# All trials must use the same cluster, storage, metric and teacher.
+_SHARED = (
+    *("name", "storage", "cluster", "tracking", "tune", "train.metric", "data.unlabelled"),
+    *("train.teacher", "train.adapt_teacher", "train.teacher_confidence"),
+)
 RANDOM_TRIALS = 5
 BEST_SHARE = 0.25
 

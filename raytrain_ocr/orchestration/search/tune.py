@@ -35,6 +35,7 @@ from raytrain_ocr.orchestration.search.trial_function import TrialFunction
 from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, SUMMARY, Trial, stored_trials
 from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunResult
+from raytrain_ocr.orchestration.train import side_runs
 from raytrain_ocr.timing import CommandClock
 from raytrain_ocr.training.plan import Plan
 from raytrain_ocr.training.prepared_data import PreparedData
@@ -69,7 +70,7 @@ def run_search(
     folder, metric = Location.of(config.storage) / config.name / SEARCH, config.train.metric
     if not config.train.init_from:  # With a base, the keys of `model` are not known yet.
         Space(config)  # This finds a mistake in the space before the data is read.
-    with open_run(config, folder) as (plan, _):
+    with open_run(config, folder, side_runs(config, connection, clock, watch)) as (plan, _):
         # If the base is searched, each trial takes its network and its optimizer from its own.
         own = ("model", "optim") if "train.init_from" in config.tune.space else ()
         space = Space(plan.config.model_copy(update={key: getattr(config, key) for key in own}))

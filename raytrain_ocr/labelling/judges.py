@@ -1,0 +1,96 @@
+"""Trains the models that judge labels. By cross-validation, none has seen what it judges."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from raytrain_ocr.checkpoint import Checkpoint, step_folder
+from raytrain_ocr.config import Config, CtcConfig, with_values
+from raytrain_ocr.data.hold_out import line_fingerprints
+from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.data.storage.dataset import Rows, Split
+from raytrain_ocr.data.trained_on import count_trained_on, recorded_in
+from raytrain_ocr.errors import InputError, RunError
+from raytrain_ocr.inference.reader import Reader, choose_device
+from raytrain_ocr.location import Location
+from raytrain_ocr.training.base import with_base
+from raytrain_ocr.training.distributed import DistributedContext
+from raytrain_ocr.training.report import Report
+from raytrain_ocr.training.trainer import fit
+
+# A judge takes the last step's weights. The loop needs validation data all the same.
+_VALIDATION_LINES = 8
+
+
+def train_judges(
+    lines: Split,
+    config: Config,
+    folds: int,
+    scratch: Location,
+    watch: Callable[[str, Report], None],
+) -> Iterator[tuple[Reader, Rows]]:
+    """Yields a judge for each fold, with the rows that it has not trained on.
+
+    Args:
+        lines: The readable lines.
+        config: Says how a judge is trained. Its sources are replaced.
+        scratch: A folder for the packs and the checkpoints.
+        watch: Is called with a judge's name and each report of its training.
+    """
+    dataset, parts = lines.dataset, _divide(lines, folds)
+    config = _judges_config(config, scratch, folds)
+    if config.train.base:
+        record = recorded_in(Checkpoint.find(config.train.base))
+        if seen := count_trained_on(record, dataset.column("fingerprint")[lines.rows]):
+            raise InputError(
+                f"train.init_from has trained on {seen:,} of these lines, so it would agree with "
+                "their wrong labels. Give a pretrained model, or one that has not seen them."
+            )
+    for source, rows in zip(config.data.train, parts, strict=True):
+        Split(dataset, rows).save(Location.of(source.path))
+    Split(dataset, lines.rows[:_VALIDATION_LINES]).save(scratch / "val")
+    # The vocabulary comes from all folds, so that every judge can spell every label.
+    packs = pack_data(config, scratch / "packs")
+    dist = DistributedContext(choose_device(config.cluster.device))
+    for fold, rows in enumerate(parts):
+        name = f"judge {fold + 1} of {folds}"
+        others = replace(packs, train=packs.train[:fold] + packs.train[fold + 1 :])
+        for report in fit(config, others, scratch / name, dist, validate_base=False):
+            training = {k: v for k, v in report.metrics.items() if not k.startswith("val/")}
+            watch(name, replace(report, metrics=training))
+        if report.status == "diverged":
+            raise RunError(f"The {name} diverged: {report.reason}. Try a lower optim.lr.")
+        device = f"cluster.device={config.cluster.device}"
+        yield Reader(str(step_folder(scratch / name, report.step)), [device]), rows
+
+
+def _divide(lines: Split, folds: int) -> list[Rows]:
+    """Returns the rows of each fold. Copies and variants of a line are in the same fold."""
+    dataset, rows = lines
+    distinct, index = np.unique(
+        line_fingerprints(dataset, dataset.readable)[rows], return_inverse=True
+    )
+    if len(distinct) < folds:
+        raise InputError(
+            f"{folds} folds need as many different lines, and there are {len(distinct)}."
+        )
+    return [rows[index % folds == fold] for fold in range(folds)]
+
+
+def _judges_config(config: Config, scratch: Location, folds: int) -> Config:
+    config = with_base(
+        with_values(
+            config,
+            {
+                "storage": str(scratch),
+                "data.train": [str(scratch / f"fold-{fold}") for fold in range(folds)],
+                "data.val": str(scratch / "val"),
+                "data.corrections": None,  # The folds have been corrected already.
+                "data.max_unreadable": 1,  # Dirty labels are what the command is for.
+                "train.validate_every": 10**9,
+            },
+        )
+    )
+    # A label is compared with what the image shows, and not with what other labels make likely.
+    return with_values(config, {"model.ngram": 0} if isinstance(config.model, CtcConfig) else {})

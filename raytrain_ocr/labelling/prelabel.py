@@ -1,0 +1,98 @@
+"""The `label` command: labels images with a model, and writes the page for reviewing them."""
+
+import json
+import logging
+from typing import NamedTuple
+
+import numpy as np
+
+from raytrain_ocr.config.schema import SourceConfig
+from raytrain_ocr.data.splits import open_unlabelled_dataset
+from raytrain_ocr.data.storage.dataset import Dataset, Rows, Split
+from raytrain_ocr.data.storage.packing import source_samples
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.inference.reader import ProgressCallback, Reader
+from raytrain_ocr.labelling.doubts import find_doubts
+from raytrain_ocr.labelling.picking import pick
+from raytrain_ocr.labelling.readings import read_split, readable_rows
+from raytrain_ocr.labelling.review import render_review
+from raytrain_ocr.labelling.review_files import CROP_FILE, MAX_REVIEWED, LineFiles
+from raytrain_ocr.location import Location
+from raytrain_ocr.models.recognizer import Outputs
+from raytrain_ocr.outputs import new_folder
+
+log = logging.getLogger(__name__)
+
+LABELS, PAGE, CROPS = "labels.jsonl", "review.html", "images"
+
+
+class Prelabelled(NamedTuple):
+    images: int  # All lines of the source.
+    unreadable: int
+    labelled: int  # The lines in `labels`.
+    to_review: int  # The lines on `page`.
+    labels: str
+    page: str
+
+
+def prelabel(
+    reader: Reader, images: str, out: Location, count: int | None, watch: ProgressCallback
+) -> Prelabelled:
+    """Writes LABELS and PAGE into the new folder `out`.
+
+    Args:
+        reader: The model. Its `data` section says how to read the source.
+        images: Anything that `data.unlabelled` takes.
+        count: How many lines to pick. With None, every line is labelled.
+    """
+    data, doubts = reader.config.data, dict[int, list[int]]()
+    source = SourceConfig(path=images, format=data.format)
+
+    def note_doubts(rows: Rows, outputs: Outputs, texts: list[str]) -> None:
+        doubts.update(zip(rows.tolist(), find_doubts(reader, outputs, texts), strict=True))
+
+    with (
+        new_folder(out, f"{LABELS}|{PAGE}|{CROPS}/{CROP_FILE}"),
+        open_unlabelled_dataset(source, data) as dataset,
+    ):
+        readable = readable_rows(dataset)
+        rows = _not_trained_on(reader, dataset, readable) if count else readable
+        readings = read_split(reader, Split(dataset, rows), watch, note_doubts)
+        readings = pick(readings, count) if count else readings
+
+        files = LineFiles(dataset, source_samples(source, data, unlabelled=True), out / CROPS)
+        lines = {
+            row: files.line(
+                row, text, labelled_by=reader.checkpoint, doubts=doubts[row], confidence=confidence
+            )
+            for row, text, confidence in readings
+        }
+        records = (json.dumps(line.record(), ensure_ascii=False) for line in lines.values())
+        (out / LABELS).write("".join(f"{record}\n" for record in records).encode())
+
+        shown, which = readings, "The most useful lines come first." if count else ""
+        if len(readings) > MAX_REVIEWED:
+            shown = sorted(readings, key=lambda reading: reading.confidence)[:MAX_REVIEWED]
+            which = f"These are the {MAX_REVIEWED:,} least sure of {len(readings):,} lines."
+        page = render_review(
+            "Check the model's labels",
+            f"{dataset.packs[0].source}. {which}",
+            ((lines[row], dataset.value("image", row)) for row, *_ in shown),
+            reader.model.vocab.direction,
+        )
+        (out / PAGE).write(page.encode())
+        counts = len(dataset), len(dataset) - len(readable), len(lines), len(shown)
+    return Prelabelled(*counts, str(out / LABELS), str(out / PAGE))
+
+
+def _not_trained_on(reader: Reader, dataset: Dataset, rows: Rows) -> Rows:
+    """Leaves out the lines that somebody has labelled for this model already, and copies."""
+    fingerprints = dataset.column("fingerprint")
+    new = dataset.without_copies(rows[~np.isin(fingerprints[rows], reader.trained_on, kind="sort")])
+    if not len(new):
+        raise InputError("The model has trained on every one of these images, so none is picked.")
+    if len(new) < len(rows):
+        log.info(
+            f"{len(rows) - len(new):,} images are copies or were trained on, and are not picked."
+        )
+    return new

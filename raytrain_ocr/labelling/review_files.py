@@ -1,0 +1,50 @@
+"""Gives each line that is to be reviewed an image file, so that the saved review is a source."""
+
+import io
+from collections.abc import Iterable
+from typing import Any
+
+from PIL import Image
+
+from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.labelling.review import ReviewLine
+from raytrain_ocr.location import Location
+
+MAX_REVIEWED = 5000  # The most lines on one page.
+CROP_FILE = r"[0-9a-f]{16}\.\w+"
+
+
+class LineFiles:
+    """Makes the `ReviewLine` of a row.
+
+    Args:
+        dataset: The lines of one source.
+        samples: That source's samples. A line that has a file of its own is named by that file.
+        crops: The folder that receives the other lines, such as those of a page or an LMDB.
+    """
+
+    def __init__(self, dataset: Dataset, samples: Iterable[Sample], crops: Location) -> None:
+        self._dataset, self._crops = dataset, crops
+        self._files = {
+            sample.name: sample.image
+            for sample in samples
+            if isinstance(sample.image, Location) and not sample.region
+        }
+
+    def line(self, row: int, text: str, **fields: Any) -> ReviewLine:
+        """`fields` are the other fields of `ReviewLine` that do not follow from the row."""
+        name, line, fingerprint, page = (
+            self._dataset.value(key, row) for key in ("name", "line", "fingerprint", "page")
+        )
+        file = self._files.get(name) or self._write_crop(row, fingerprint)
+        origin = f"{name}, line {line}" if line else name
+        return ReviewLine(str(file), text, fingerprint, page, origin=origin, **fields)
+
+    def _write_crop(self, row: int, fingerprint: int) -> Location:
+        """The name follows from the pixels, so no file is ever replaced by another image."""
+        content = self._dataset.value("image", row)
+        suffix = str(Image.open(io.BytesIO(content)).format).lower()
+        file = self._crops / f"{fingerprint:016x}.{suffix}"
+        file.write(content)
+        return file

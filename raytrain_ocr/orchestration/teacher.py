@@ -1,0 +1,130 @@
+"""Gives a run the labels of its `data.unlabelled`: it trains the teacher, and has it label them."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+
+import torch
+
+from raytrain_ocr.config import Config, build_config
+from raytrain_ocr.config.presets import FINE_TUNING
+from raytrain_ocr.config.schema import SYNTHETIC
+from raytrain_ocr.data.splits import PackedData
+from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.data.storage.packing import Pack
+from raytrain_ocr.errors import InputError, RunError
+from raytrain_ocr.inference.onnx.exported import read_export
+from raytrain_ocr.inference.reader import ProgressCallback, Reader
+from raytrain_ocr.labelling.pseudo_labels import new_lines, write_pseudo_labels
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.identity import TEACHER_LABELS
+from raytrain_ocr.orchestration.tracking.results import RunResult
+from raytrain_ocr.pretrained import locate_pretrained
+
+log = logging.getLogger(__name__)
+
+MADE_FROM = "made-from.txt"  # It is written last, and holds a hash of what decided the labels.
+# The teacher learns from the same files as its student.
+_SHARED_DATA_KEYS = (
+    "val",
+    "root",
+    "format",
+    "columns",
+    "encoding",
+    "corrections",
+    "max_unreadable",
+)
+
+
+def taught_pack(
+    config: Config,
+    labelled: PackedData,
+    unlabelled: list[Pack],
+    run: Location,
+    begun: bool,
+    train: Callable[[Config], RunResult],
+) -> Pack:
+    """Returns the teacher's labels. They are made once, and are kept in the run's folder.
+
+    Args:
+        config: The student's.
+        labelled: The student's other data.
+        unlabelled: The packs of `data.unlabelled`.
+        run: The folder of the run or the search.
+        begun: Whether it has trained already, so that its data can no longer change.
+        train: Trains another run on the same cluster.
+    """
+    folder, settings = run / TEACHER_LABELS, config.train
+    source = settings.teacher or settings.init_from or FINE_TUNING["train.init_from"]
+    decided_by = (
+        [pack.digest() for pack in (*labelled.train, *labelled.val, *unlabelled)],
+        (settings.teacher, settings.adapt_teacher, settings.teacher_confidence),
+    )
+    key = hashlib.sha256(repr(decided_by).encode()).hexdigest().encode()
+    if not (folder / MADE_FROM).exists() or (folder / MADE_FROM).read() != key:
+        if begun:
+            raise InputError(
+                f"{run} holds work that this config cannot carry on: its data or its teacher has "
+                f"changed, or {folder} is gone. Put that back to resume, or start a new run with "
+                "another name=."
+            )
+        lines = new_lines(Dataset(unlabelled), labelled, config.data.max_unreadable)
+        teacher, name = _open_teacher(source, config, labelled, train)
+        folder.delete()
+        log.info(f"Labelling {len(lines.rows):,} lines with {teacher.checkpoint}.")
+        write_pseudo_labels(
+            teacher, name, lines, labelled, settings.teacher_confidence, folder, _log_progress()
+        )
+        (folder / MADE_FROM).write(key)
+        del teacher
+        torch.cuda.empty_cache()  # The workers may need this GPU.
+    return Pack(str(folder), folder, is_taught=True)
+
+
+def _open_teacher(
+    source: str, config: Config, labelled: PackedData, train: Callable[[Config], RunResult]
+) -> tuple[Reader, str]:
+    """Returns the teacher, fine-tuned if it is to be, and the name that marks its labels."""
+    is_export = bool(read_export(source))
+    device = ["cluster.device=cpu"] if config.cluster.device == "cpu" else []
+    teacher = Reader(source, device)
+    if (teacher.config.model.tokenizer == "latex") != (config.model.tokenizer == "latex"):
+        raise InputError(
+            f"Only one of the teacher, {source}, and the model writes formulas. Set train.teacher "
+            "to a model of the same kind."
+        )
+    adapts = config.train.adapt_teacher
+    if adapts == "auto":
+        adapts = bool(labelled.has_real_labels and not is_export and locate_pretrained(source))
+    if not adapts:
+        return teacher, source
+    name = f"{config.name[:72]}-teacher"
+    log.info(f"First, the run {name} adapts the teacher to your labels.")
+    result = train(_teachers_config(config, name, source))
+    if result.status != "finished" or not result.best_checkpoint:
+        raise RunError(f"The run {name} has {result.status}: {result.reason}.")
+    scores = f"{result.metrics['accuracy']:.1%} exact, CER {result.metrics['cer']:.1%}"
+    log.info(f"On the validation data, the teacher scores {scores}.")
+    return Reader(result.best_checkpoint, device), name
+
+
+def _teachers_config(student: Config, name: str, source: str) -> Config:
+    values = student.model_dump(include={"storage", "seed", "cluster", "tracking", "data"})
+    values["data"] = {key: values["data"][key] for key in _SHARED_DATA_KEYS}
+    sources = [given.model_dump() for given in student.data.train if given.path != SYNTHETIC]
+    # Its batches are too small to divide among workers.
+    own = {"name": name, "train.init_from": source, "data.train": sources, "cluster.workers": 1}
+    return build_config(values, FINE_TUNING | own)
+
+
+def _log_progress() -> ProgressCallback:
+    """Returns a callback that logs each tenth of the lines."""
+    logged = 0
+
+    def watch(done: int, total: int) -> None:
+        nonlocal logged
+        if (tenths := 10 * done // total) > logged:
+            logged = tenths
+            log.info(f"Labelled {done:,} of {total:,} lines.")
+
+    return watch

@@ -1,0 +1,340 @@
+"""`label`, `data suspects` and `data.corrections`, from the command line to a trained model."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from command_line import run
+from support import (
+    FAMILIES,
+    SMALL_SVTR,
+    draw,
+    fitting,
+    folder_of,
+    packed,
+    small_config,
+    write_lines,
+)
+from test_pages import TEXTS, flat_page, page_xml
+from test_review_page import press, retype, save, texts, visit
+
+from raytrain_ocr import InputError, Reader
+from raytrain_ocr.data import trained_on
+from raytrain_ocr.data.splits import open_dataset
+from raytrain_ocr.labelling.doubts import find_doubts
+from raytrain_ocr.labelling.judges import train_judges
+from raytrain_ocr.labelling.picking import pick
+from raytrain_ocr.labelling.readings import Reading
+from raytrain_ocr.labelling.suspects import _judge
+from raytrain_ocr.location import Location
+
+STORED = Path(__file__).parent / "stored/v3"
+RUN = STORED / "runs/svtr"
+KNOWN = ["abc", "c1", "21a", "bb", "a2c1"]  # What RUN has learned.
+LEARNS = {"train__steps": 200, "train__batch_size": 16, "train__log_every": 100, "optim__lr": 0.02}
+
+
+def records_in(file):
+    return [json.loads(row) for row in Path(file).read_text(encoding="utf-8").splitlines()]
+
+
+def write_records(file, records):
+    file.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return file
+
+
+def labels_of(split):
+    return {split.dataset.value("name", r): split.dataset.value("label", r) for r in split.rows}
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.fixture
+def prelabelled(tmp_path):
+    """A label list, and the records that `label` writes for its images."""
+    lines = write_lines(tmp_path / "mine", KNOWN)
+    run("label", RUN, lines.parent / "images", tmp_path / "out")
+    return lines, records_in(tmp_path / "out/labels.jsonl")
+
+
+@pytest.fixture
+def pages(tmp_path):
+    (tmp_path / "pages").mkdir()
+    flat_page().save(tmp_path / "pages/p.png")
+    (tmp_path / "pages/p.xml").write_text(page_xml().replace(TEXTS[1], ""))
+    return tmp_path / "pages"
+
+
+def test_label_writes_a_source_whose_labels_are_marked(tmp_path, prelabelled):
+    lines, records = prelabelled
+    assert [record["text"] for record in records] == KNOWN
+    assert records[0]["image"] == str(lines.parent / "images/0.png")
+    assert all(record["labelled_by"].startswith(str(RUN)) for record in records)
+    run("data", "pack", tmp_path / "out", tmp_path / "shards")
+    checked = run("data", "check", tmp_path / "shards", "--json")
+    assert json.loads(checked.stdout)["model_labelled"] == 5
+    assert "no person has checked them" in run("eval", RUN, tmp_path / "out").stderr
+    assert "exists already" in run("label", RUN, lines, tmp_path / "out", status=2).stderr
+
+
+def test_labels_of_a_model_are_never_held_out(tmp_path, lines):
+    run("label", RUN, write_lines(tmp_path / "more", 200), tmp_path / "out")
+    both = [str(tmp_path / "out"), str(lines)]
+    train, val = packed(small_config(tmp_path, lines, data__train=both, data__val=None)).open()
+    assert len(val.rows) and not val.dataset.by_model()[val.rows].any()
+    assert train.dataset.by_model()[train.rows].sum() == 200
+    with pytest.raises(InputError, match="too few images with a person's label"):
+        list(fitting(small_config(tmp_path, tmp_path / "out", data__val=None)))
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        "images/0.png\nimages/1.png\n",
+        '\ufeff"images\\0.png"\r\n\r\n"images\\1.png"',
+        "image,\nimages/0.png,\nimages/1.png,\n",
+        "images/0.png\tignored\nimages/1.png\t\n",
+    ],
+)
+def test_a_list_of_images_can_be_labelled_and_predicted(tmp_path, listed):
+    write_lines(tmp_path, KNOWN)
+    (tmp_path / "list.txt").write_bytes(listed.encode())
+    run("label", RUN, tmp_path / "list.txt", tmp_path / "out")
+    assert [record["text"] for record in records_in(tmp_path / "out/labels.jsonl")] == KNOWN[:2]
+    printed = json.loads(run("predict", RUN, tmp_path / "list.txt", "--json").stdout)
+    assert [row["text"] for row in printed["predictions"]] == KNOWN[:2]
+
+
+def test_label_names_a_bad_image_and_leaves_nothing_if_all_are_bad(tmp_path):
+    images = write_lines(tmp_path, KNOWN).parent / "images"
+    (images / "2.png").write_bytes(b"")
+    done = run("label", RUN, images, tmp_path / "out", "--json")
+    assert "(2.png): the image is an empty file" in done.stderr
+    assert [json.loads(done.stdout)[key] for key in ("labelled", "unreadable")] == [4, 1]
+    run("label", RUN, images / "2.png", tmp_path / "none", status=2)
+    assert not (tmp_path / "none").exists()
+
+
+def test_lines_of_pages_get_files_and_keep_their_page(tmp_path, pages):
+    printed = json.loads(run("predict", RUN, pages, "--json").stdout)
+    assert [row["image"] for row in printed["predictions"]] == ["p.png#l0", "p.png#l1"]
+    run("label", RUN, pages, tmp_path / "out")
+    config = small_config(tmp_path, pages)
+    with (
+        open_dataset(str(pages), config) as cut,
+        open_dataset(str(tmp_path / "out"), config) as new,
+    ):
+        assert (len(cut), len(new)) == (1, 2)
+        assert new.value("image", 0) == cut.value("image", 0)
+        assert set(new.pages()) == set(cut.pages()) != {0}
+
+
+def test_picking_takes_uncertain_lines_for_their_length_and_no_twins():
+    texts = {
+        "TOTAL 12.50": 0.30,
+        "TOTAL 47.10": 0.31,
+        "CASHIER": 0.6,
+        "THANK YOU AND PLEASE COME AGAIN SOON, GOODS SOLD ARE NOT RETURNABLE": 0.29,
+        "SURE": 0.999,
+    }
+    readings = [Reading(row, *item) for row, item in enumerate(texts.items())]
+    assert [reading.row for reading in pick(readings, 3)] == [0, 2, 3]
+    assert sorted(pick(readings, 9)) == readings
+
+
+def test_pick_skips_what_the_model_has_trained_on(tmp_path):
+    images = write_lines(tmp_path, 12).parent / "images"
+    config = small_config(tmp_path, tmp_path / "labels.txt")
+    list(fitting(config))
+    for number, text in enumerate(KNOWN[:3]):
+        draw(text, 150).save(images / f"new-{number}.png")
+    shutil.copy(images / "new-0.png", images / "new-copy.png")
+    run("label", folder_of(config), images, tmp_path / "out", "--pick", 10)
+    picked = sorted(Path(r["image"]).name for r in records_in(tmp_path / "out/labels.jsonl"))
+    assert picked == ["new-0.png", "new-1.png", "new-2.png"]
+
+
+@pytest.mark.parametrize(
+    ("direction", "text", "doubts"), [("ltr", "abc", [2]), ("rtl", "גבא", [0])]
+)
+def test_doubts_are_positions_in_reading_order(direction, text, doubts):
+    reader = Reader(RUN)
+    tokens = tuple(text if direction == "ltr" else text[::-1])
+    reader.model.vocab = reader.config.model.model_copy(update={"direction": direction}).vocabulary(
+        tokens
+    )
+    # The first character may start at either frame, which is no doubt. The rightmost is one.
+    frames = [[0.4, 0.6, 0, 0], [0.6, 0.4, 0, 0], [0, 0, 1, 0], [1, 0, 0, 0], [0, 0.3, 0, 0.7]]
+    assert find_doubts(reader, (torch.tensor([frames]).log(),), [text]) == [doubts]
+
+
+def test_a_vit_doubts_what_it_has_not_learned():
+    reader, found = Reader(STORED.parent / "v1/runs/vit"), []
+    images = [draw("abc"), draw("xQ%z")]
+    reader.read_each(images, on_batch=lambda _, *b: found.extend(find_doubts(reader, *b)))
+    assert [bool(doubts) for doubts in found] == [False, True]
+
+
+def test_corrections_find_their_lines_by_pixels_and_only_if_checked(tmp_path, prelabelled):
+    lines, records = prelabelled
+    records[0] |= {"review": "checked", "text": "007"}
+    records[1] |= {"review": "illegible"}
+    records[2] |= {"text": "unchecked"}
+    records[3] |= {"review": "checked", "text": "first"}
+    first = write_records(tmp_path / "first.jsonl", records)
+    second = write_records(tmp_path / "second.jsonl", [records[3] | {"text": "second"}])
+    run("data", "pack", lines, tmp_path / "shards")
+    shutil.move(lines.parent, tmp_path / "moved")
+
+    expected = {"images/0.png": "007", "images/2.png": "21a", "images/3.png": "second"}
+    expected["images/4.png"] = "a2c1"
+    both = f"data.corrections=[{first}, {second}]"
+    run("data", "pack", tmp_path / "shards", tmp_path / "corrected", both)
+    digests = set()
+    for source in (tmp_path / "moved", tmp_path / "shards"):
+        packs = packed(small_config(tmp_path, source, data__corrections=[str(first), str(second)]))
+        assert list(map(labels_of, packs.open())) == [expected, expected]
+        assert "7" in packs.vocab.ids
+        digests |= {
+            packs.digests()["data.train"],
+            packed(small_config(tmp_path, source)).digests()["data.train"],
+        }
+    assert len(digests) == 2
+    assert labels_of(packed(small_config(tmp_path, tmp_path / "corrected")).open()[0]) == expected
+
+    scored = run("eval", RUN, tmp_path / "moved", both, "--json")
+    assert json.loads(scored.stdout)["accuracy"] == 0.5
+    assert "changes 2 labels, confirms 0, and leaves out 1 illegible" in scored.stderr
+
+
+def test_corrections_that_cannot_apply_are_reported(tmp_path, prelabelled, lines):
+    mine, records = prelabelled
+    checked = records[4] | {"review": "checked"}
+
+    def check(file, status):
+        return run("data", "check", lines, f"data.corrections={file}", status=status).stderr
+
+    assert "1 of the 1 checked lines" in check(write_records(tmp_path / "a.jsonl", [checked]), 0)
+    assert "corrects nothing" in check(tmp_path / "out/labels.jsonl", 0)
+    assert "that the review page has saved" in check(mine, 2)
+    twice = write_records(tmp_path / "b.jsonl", [checked, checked | {"text": "other"}])
+    assert "line 2: an earlier line has the same image" in check(twice, 2)
+
+
+@pytest.fixture(scope="module")
+def suspected(tmp_path_factory):
+    """A label list with two wrong labels, and what `data suspects` says of it."""
+    folder = tmp_path_factory.mktemp("suspected")
+    lines = write_lines(folder / "mine", [*KNOWN, "1bb2", "ca"] * 14)
+    rows = dict(row.split("\t") for row in lines.read_text().splitlines())
+    wrong = [image for image, label in rows.items() if len(label) == 4 and label[1] != "c"][:2]
+    truth = {image: rows[image] for image in wrong}
+    rows |= {image: rows[image][0] + "c" + rows[image][2:] for image in wrong}
+    lines.write_text("".join(f"{image}\t{label}\n" for image, label in rows.items()))
+    (folder / "judge.yaml").write_text(json.dumps(small_config(folder, lines, **LEARNS).public()))
+    before = contents(lines.parent)
+    options = ["--config", folder / "judge.yaml", "--out", folder / "page.html", "--json"]
+    found = json.loads(run("data", "suspects", lines, *options).stdout)["suspects"]
+    assert contents(lines.parent) == before
+    return lines, truth, found
+
+
+def test_wrong_labels_rank_first(suspected):
+    _, truth, found = suspected
+    assert {suspect["image"]: suspect["prediction"] for suspect in found[:2]} == truth
+    assert [s["score"] for s in found] == sorted((s["score"] for s in found), reverse=True)
+
+
+def test_suspects_are_corrected_by_keyboard_and_trained_on(tmp_path, suspected, page):
+    lines, truth, found = suspected
+    visit(page, lines.parent.parent / "page.html")
+    assert texts(page)[:2] == [suspect["label"] for suspect in found[:2]]
+    press(page, "Control+Enter")
+    retype(page, truth[found[1]["image"]])
+    press(page, "Enter")
+    page.reload()
+    visit(page, lines.parent.parent / "page.html")
+    save(page, tmp_path / "reviewed.jsonl")
+
+    config = small_config(tmp_path, lines, data__corrections=tmp_path / "reviewed.jsonl", **LEARNS)
+    assert truth.items() <= labels_of(packed(config).open()[0]).items()
+    list(fitting(config))
+    read = Reader(folder_of(config).uri).read([lines.parent / image for image in truth])
+    assert [prediction.text for prediction in read] == list(truth.values())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_judge_has_seen_its_lines(tmp_path, lines, family):
+    listed = tmp_path / "twice.txt"
+    listed.write_text(lines.read_text() * 2)
+    config, judged = small_config(tmp_path, lines, FAMILIES[family], data__root=lines.parent), []
+    with open_dataset(str(listed), config) as dataset:
+        fingerprints = dataset.column("fingerprint")
+        for judge, rows in train_judges(
+            dataset.whole(), config, 3, Location.of(tmp_path), lambda *_: 0
+        ):
+            assert set(judge.trained_on) == set(fingerprints) - set(fingerprints[rows])
+            suspects = _judge(judge, dataset.whole()._replace(rows=rows), lambda *_: 0)
+            assert suspects and all(np.isfinite(s.score) for s in suspects.values())
+            judged += rows.tolist()
+    assert sorted(judged) == list(range(80))
+
+
+def test_a_base_that_knows_the_lines_cannot_judge_them(tmp_path, lines):
+    config = small_config(tmp_path, lines)
+    list(fitting(config))
+    options = [f"train.init_from={folder_of(config)}", "--out", tmp_path / "page.html"]
+    assert "has trained on 40 of" in run("data", "suspects", lines, *options, status=2).stderr
+    options[-1] = shutil.copy(lines, tmp_path / "mine.html")
+    assert "exists already" in run("data", "suspects", lines, *options, status=2).stderr
+
+
+def test_eval_says_when_it_scores_training_data(tmp_path, lines):
+    first = small_config(tmp_path, lines, name="first")
+    other = write_lines(tmp_path / "other", ["cab12c", "2b1cab", "ccc111"])
+    second = small_config(tmp_path, other, SMALL_SVTR, train__init_from=folder_of(first).uri)
+    list(fitting(first))
+    list(fitting(second, validate_base=False))
+    scored = run("eval", folder_of(first), lines, "--json")
+    assert json.loads(scored.stdout)["trained_on"] == 40
+    assert "has trained on 40 of these 40 images" in scored.stderr
+    assert "trained_on" not in Reader(folder_of(first).uri).evaluate(other)
+    reader = Reader(folder_of(second).uri)
+    assert [reader.evaluate(data)["trained_on"] for data in (lines, other)] == [40, 3]
+
+
+def test_a_large_training_set_is_recognised_from_a_sample(monkeypatch):
+    monkeypatch.setattr(trained_on, "MOST_RECORDED", 5000)
+    seen, new = np.random.default_rng(0).integers(0, 2**64, (2, 50_000), np.uint64)
+    record = trained_on.record_of(seen, None)["fingerprints"].numpy().view(np.uint64)
+    assert len(record) == 5000 and trained_on.count_trained_on(record, new) == 0
+    mixed = np.concatenate([seen[:3000], new[:9000]])
+    assert trained_on.count_trained_on(record, mixed) == pytest.approx(3000, rel=0.15)
+
+
+def test_eval_writes_every_result_and_keeps_labels_as_text(tmp_path):
+    lines = write_lines(tmp_path, KNOWN[:3])
+    lines.write_text("images/0.png\tabc\nimages/1.png\t=1+1\nmissing.png\t007\n")
+    for name in ("all.csv", "all.csv", "all.jsonl"):
+        run("eval", RUN, lines, "--results", tmp_path / name)
+    rows = records_in(tmp_path / "all.jsonl")
+    assert [
+        [r[key] for key in ("line", "label", "prediction", "correct", "edits")] for r in rows
+    ] == [
+        [1, "abc", "abc", True, 0],
+        [2, "=1+1", "c1", False, 3],
+        [3, "007", None, False, None],
+    ]
+    assert "is missing" in rows[2]["error"]
+    with (tmp_path / "all.csv").open() as file:
+        assert [row["label"] for row in csv.DictReader(file)] == ["abc", "'=1+1", "'007"]
+    with open_dataset(str(tmp_path / "all.csv"), small_config(tmp_path, lines)) as again:
+        assert list(again.labels()) == ["abc", "=1+1", "007"]
+    (tmp_path / "mine.csv").write_text("image,label\n")
+    run("eval", RUN, lines, "--results", tmp_path / "mine.csv", status=2)
