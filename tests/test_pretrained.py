@@ -310,3 +310,11 @@ def test_a_trocr_with_missing_weights_is_refused(trocr, tmp_path):
     save_file({k: v for k, v in weights.items() if ".fc1." not in k}, folder / "model.safetensors")
     with pytest.raises(InputError, match="lacks 2 weights"):
         open_model(folder)
+
+
+@pytest.mark.parametrize(("size", "limit"), [(200_000, "20 levels"), (2_000_000, "1 MiB")])
+def test_a_dictionary_past_a_limit_is_refused(tmp_path, size, limit):
+    model = write_ppocr(tmp_path)
+    (tmp_path / "inference.yml").write_text("[" * size)
+    with pytest.raises(InputError, match=f"limit of {limit}"):
+        Reader(model)

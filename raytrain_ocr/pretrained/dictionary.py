@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import accumulate
 
 import yaml
 
+from raytrain_ocr.config.yaml_text import MAX_DEPTH
 from raytrain_ocr.errors import InputError, first_line
 from raytrain_ocr.location import Location, read_text
 
@@ -46,9 +48,17 @@ def _dictionaries(model: Location, metadata: Mapping[str, str]) -> Iterator[tupl
 
 
 def _character_dict(file: Location) -> list[str]:
+    if file.info().size > MAX_BYTES:
+        raise InputError(f"{file} is over the limit of {MAX_BYTES >> 20} MiB.")
     try:
+        # Loading recurses in C, where deep nesting would crash the process. Parsing does not.
+        text, opens, closes = read_text(file), yaml.CollectionStartEvent, yaml.CollectionEndEvent
+        events = yaml.parse(text, yaml.CBaseLoader)
+        depths = accumulate(isinstance(e, opens) - isinstance(e, closes) for e in events)
+        if any(depth > MAX_DEPTH for depth in depths):
+            raise InputError(f"{file} is nested deeper than the limit of {MAX_DEPTH} levels.")
         # This loader leaves every value as text, so that an entry such as `1` or `~` stays one.
-        settings = yaml.load(read_text(file), yaml.CBaseLoader)
+        settings = yaml.load(text, yaml.CBaseLoader)
         return [e for e in settings["PostProcess"]["character_dict"] if isinstance(e, str)]
     except yaml.YAMLError as error:
         raise InputError(f"{file} is not valid YAML: {first_line(error)}.") from None
