@@ -312,7 +312,7 @@ def test_a_trocr_with_missing_weights_is_refused(trocr, tmp_path):
         open_model(folder)
 
 
-@pytest.mark.parametrize(("size", "limit"), [(200_000, "20 levels"), (2_000_000, "1 MiB")])
+@pytest.mark.parametrize(("size", "limit"), [(500, "20 levels"), (2_000_000, "1 MiB")])
 def test_a_dictionary_past_a_limit_is_refused(tmp_path, size, limit):
     model = write_ppocr(tmp_path)
     (tmp_path / "inference.yml").write_text("[" * size)

@@ -104,10 +104,10 @@ def _cut_polygon(page: Image.Image, outline: Points, along: Points) -> Pixels:
     pixels = _warp(page, _rectangle(*start, *end) @ axes)
     mask = np.zeros(pixels.shape[:2], np.uint8)
     polygon = [np.round(levelled - start).astype(np.int32)]
-    cv2.fillPoly(mask, polygon, 1)
     cv2.polylines(mask, polygon, True, 1, thickness=max(1, margin))
-    # Most of a line is paper. Filling with its colour leaves no edge that could pass for a stroke.
-    paper = np.median(pixels.reshape(mask.size, -1)[np.flatnonzero(mask)[::11]], axis=0)
+    # An outline runs over paper. Filling with its colour leaves no edge to pass for a stroke.
+    paper = np.median(pixels.reshape(mask.size, -1)[np.flatnonzero(mask)[::3]], axis=0)
+    cv2.fillPoly(mask, polygon, 1)
     blank = np.tile(paper.astype(np.uint8), (*mask.shape, 1))
     return np.asarray(cv2.copyTo(pixels, mask, blank), np.uint8).reshape(pixels.shape)
 
