@@ -1,5 +1,6 @@
 """Trains the models that judge labels. By cross-validation, none has seen what it judges."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import numpy as np
 from raytrain_ocr.checkpoint import Checkpoint, step_folder
 from raytrain_ocr.config import Config, CtcConfig, with_values
 from raytrain_ocr.data.hold_out import line_fingerprints
-from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.data.storage.dataset import Rows, Split
 from raytrain_ocr.data.trained_on import count_trained_on, recorded_in
 from raytrain_ocr.errors import InputError, RunError
@@ -16,11 +17,14 @@ from raytrain_ocr.inference.reader import Reader, choose_device
 from raytrain_ocr.location import Location
 from raytrain_ocr.training.base import with_base
 from raytrain_ocr.training.distributed import DistributedContext
+from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.report import Report
 from raytrain_ocr.training.trainer import fit
 
 # A judge takes the last step's weights. The loop needs validation data all the same.
 _VALIDATION_LINES = 8
+# With more of `train.steps: auto`, a judge finds no more mistakes, and learns the wrong labels.
+AUTO_STEPS_SHARE = 1 / 3
 
 
 def train_judges(
@@ -56,13 +60,22 @@ def train_judges(
     for fold, rows in enumerate(parts):
         name = f"judge {fold + 1} of {folds}"
         others = replace(packs, train=packs.train[:fold] + packs.train[fold + 1 :])
-        for report in fit(config, others, scratch / name, dist, validate_base=False):
+        for report in fit(
+            _shortened(config, others), others, scratch / name, dist, validate_base=False
+        ):
             training = {k: v for k, v in report.metrics.items() if not k.startswith("val/")}
             watch(name, replace(report, metrics=training))
         if report.status == "diverged":
             raise RunError(f"The {name} diverged: {report.reason}. Try a lower optim.lr.")
         device = f"cluster.device={config.cluster.device}"
         yield Reader(str(step_folder(scratch / name, report.step)), [device]), rows
+
+
+def _shortened(config: Config, packs: PackedData) -> Config:
+    if config.train.steps != "auto":
+        return config
+    steps = math.ceil(AUTO_STEPS_SHARE * make_plan(config, packs).steps)
+    return with_values(config, {"train.steps": steps})
 
 
 def _divide(lines: Split, folds: int) -> list[Rows]:
