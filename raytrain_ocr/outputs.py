@@ -30,9 +30,8 @@ def check_file(file: Location, kind: FileKind) -> None:
     This keeps a mistyped argument from overwriting a file such as the labels.
     """
     if not file.name.lower().endswith(kind.suffixes) or file.is_folder():
-        raise InputError(
-            f"The {kind.name} {file} must be a file whose name ends in {kind.suffixes[0]}."
-        )
+        endings = " or ".join(kind.suffixes)
+        raise InputError(f"The {kind.name} {file} must be a file whose name ends in {endings}.")
     if file.exists() and (content := file.read()) and not kind.is_ours(content):
         raise InputError(
             f"{file} exists already, and is not an earlier {kind.name}. Give another name."

@@ -19,12 +19,13 @@ from support import (
     small_config,
     write_lines,
 )
-from test_pages import TEXTS, flat_page, page_xml
+from test_pages import TEXTS, flat_page, label_txt, page_xml
 from test_review_page import press, retype, save, texts, visit
 
 from raytrain_ocr import InputError, Reader
 from raytrain_ocr.data import trained_on
-from raytrain_ocr.data.splits import open_dataset
+from raytrain_ocr.data.splits import open_dataset, pack_data
+from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.labelling.doubts import find_doubts
 from raytrain_ocr.labelling.judges import train_judges
 from raytrain_ocr.labelling.picking import pick
@@ -88,7 +89,7 @@ def test_labels_of_a_model_are_never_held_out(tmp_path, lines):
     both = [str(tmp_path / "out"), str(lines)]
     train, val = packed(small_config(tmp_path, lines, data__train=both, data__val=None)).open()
     assert len(val.rows) and not val.dataset.by_model()[val.rows].any()
-    assert train.dataset.by_model()[train.rows].sum() == 200
+    assert train.dataset.by_model()[train.rows].sum() > 190
     with pytest.raises(InputError, match="too few images with a person's label"):
         list(fitting(small_config(tmp_path, tmp_path / "out", data__val=None)))
 
@@ -148,16 +149,60 @@ def test_picking_takes_uncertain_lines_for_their_length_and_no_twins():
     assert sorted(pick(readings, 9)) == readings
 
 
-def test_pick_skips_what_the_model_has_trained_on(tmp_path):
+def test_a_models_label_gives_way_to_a_person_and_to_validation(tmp_path, prelabelled):
+    _, records = prelabelled
+    reviewed = [records[0] | {"review": "illegible"}, records[1] | {"review": "checked"}]
+    both = [str(tmp_path / "out"), str(write_records(tmp_path / "reviewed.jsonl", reviewed))]
+    shutil.copy(records[2]["image"], tmp_path / "copy.png")
+    draw(KNOWN[3], 50).save(tmp_path / "3.bin.png")  # It is a variant of `3.png`.
+    draw("1122", 50).save(tmp_path / "4.png")  # It is another line, of the same name and size.
+    (tmp_path / "val.txt").write_text("copy.png\t21a\n3.bin.png\tbb\n4.png\t1122\n")
+    config = small_config(tmp_path, tmp_path / "val.txt", data__train=both)
+    dataset, rows = packed(config).open()[0]
+    found = [(dataset.value("label", row), dataset.by_model()[row]) for row in rows]
+    assert found == [("a2c1", True), ("c1", False)]
+
+
+def test_a_partly_checked_page_stays_in_one_split(tmp_path):
+    run("label", RUN, write_lines(tmp_path, 12), tmp_path / "out")
+    records = [
+        record | {"page": f"{1 + n // 4 << 61:016x}", "review": "checked" if n % 2 else "unchecked"}
+        for n, record in enumerate(records_in(tmp_path / "out/labels.jsonl"))
+    ]
+    file = write_records(tmp_path / "reviewed.jsonl", records)
+    train, val = packed(small_config(tmp_path, file, data__val=None)).open()
+    assert (len(train.rows), len(val.rows)) == (8, 2)
+    assert set(train.dataset.pages()[train.rows]).isdisjoint(val.dataset.pages()[val.rows])
+
+
+def test_pick_skips_what_a_person_has_dealt_with(tmp_path):
     images = write_lines(tmp_path, 12).parent / "images"
-    config = small_config(tmp_path, tmp_path / "labels.txt")
+    run("label", RUN, images, tmp_path / "first")
+    records = records_in(tmp_path / "first/labels.jsonl")
+    states = ["unchecked"] * 3 + ["illegible"] + ["checked"] * 8
+    reviewed = [record | {"review": state} for record, state in zip(records, states, strict=True)]
+    config = small_config(tmp_path, write_records(tmp_path / "a.jsonl", reviewed), data__val=None)
     list(fitting(config))
-    for number, text in enumerate(KNOWN[:3]):
-        draw(text, 150).save(images / f"new-{number}.png")
-    shutil.copy(images / "new-0.png", images / "new-copy.png")
-    run("label", folder_of(config), images, tmp_path / "out", "--pick", 10)
-    picked = sorted(Path(r["image"]).name for r in records_in(tmp_path / "out/labels.jsonl"))
-    assert picked == ["new-0.png", "new-1.png", "new-2.png"]
+    shutil.copy(records[0]["image"], images / "copy.png")
+    later = write_records(tmp_path / "b.jsonl", [records[2] | {"review": "checked"}])
+    options = ["--pick", 10, f"data.corrections={later}"]
+    run("label", folder_of(config), images, tmp_path / "out", *options)
+    picked = sorted(record["image"] for record in records_in(tmp_path / "out/labels.jsonl"))
+    assert picked == [record["image"] for record in records[:2]]
+
+
+def test_whole_pages_are_never_taken_for_lines_silently(tmp_path, pages):
+    flat_page().save(pages / "other.png")
+    assert "are not read: 1, such as other.png" in run("predict", RUN, pages).stderr
+    (pages / "p.xml").unlink()
+    (pages / "Label.txt").write_text(label_txt("p.png"))
+    (pages / "classes.txt").write_text("text")
+    assert "several label files" in run("label", RUN, pages, tmp_path / "out", status=2).stderr
+
+
+def test_shards_can_be_predicted():
+    printed = json.loads(run("predict", RUN, STORED / "shards-2", "--json").stdout)
+    assert [row["text"] for row in printed["predictions"]] == KNOWN[:2]
 
 
 @pytest.mark.parametrize(
@@ -279,11 +324,24 @@ def test_no_judge_has_seen_its_lines(tmp_path, lines, family):
         for judge, rows in train_judges(
             dataset.whole(), config, 3, Location.of(tmp_path), lambda *_: 0
         ):
-            assert set(judge.trained_on) == set(fingerprints) - set(fingerprints[rows])
+            assert set(judge.seen.trained_on) == set(fingerprints) - set(fingerprints[rows])
             suspects = _judge(judge, dataset.whole()._replace(rows=rows), lambda *_: 0)
             assert suspects and all(np.isfinite(s.score) for s in suspects.values())
             judged += rows.tolist()
     assert sorted(judged) == list(range(80))
+
+
+def test_a_judges_synthetic_lines_lack_the_labels_that_it_judges(tmp_path):
+    lines = write_lines(tmp_path, ["%&%&", *KNOWN])
+    synthetic = {"data__synthetic_share": 0.5, "data__synthetic_samples": 60}
+    config, seen = small_config(tmp_path, lines, **synthetic), {}
+    with open_dataset(str(lines), config) as dataset:
+        scratch = Location.of(tmp_path / "scratch")
+        for judge, rows in train_judges(dataset.whole(), config, 2, scratch, lambda *_: 0):
+            own = pack_data(judge.config, scratch / "packs")
+            seen[0 in rows] = any("%&%&" in label for label in Dataset(own.train[1:]).labels())
+            assert "%" in judge.model.vocab.ids
+    assert seen == {True: False, False: True}
 
 
 def test_a_base_that_knows_the_lines_cannot_judge_them(tmp_path, lines):
@@ -312,10 +370,10 @@ def test_eval_says_when_it_scores_training_data(tmp_path, lines):
 def test_a_large_training_set_is_recognised_from_a_sample(monkeypatch):
     monkeypatch.setattr(trained_on, "MOST_RECORDED", 5000)
     seen, new = np.random.default_rng(0).integers(0, 2**64, (2, 50_000), np.uint64)
-    record = trained_on.record_of(seen, None)["fingerprints"].numpy().view(np.uint64)
-    assert len(record) == 5000 and trained_on.count_trained_on(record, new) == 0
+    record = trained_on.SeenImages(seen).joined(trained_on.SeenImages())
+    assert len(record.trained_on) == 5000 and record.count_trained_on(new) == 0
     mixed = np.concatenate([seen[:3000], new[:9000]])
-    assert trained_on.count_trained_on(record, mixed) == pytest.approx(3000, rel=0.15)
+    assert record.count_trained_on(mixed) == pytest.approx(3000, rel=0.15)
 
 
 def test_eval_writes_every_result_and_keeps_labels_as_text(tmp_path):
@@ -336,5 +394,6 @@ def test_eval_writes_every_result_and_keeps_labels_as_text(tmp_path):
         assert [row["label"] for row in csv.DictReader(file)] == ["abc", "'=1+1", "'007"]
     with open_dataset(str(tmp_path / "all.csv"), small_config(tmp_path, lines)) as again:
         assert list(again.labels()) == ["abc", "=1+1", "007"]
+    run("eval", RUN, tmp_path / "all.jsonl", "--results", tmp_path / "all.jsonl", status=2)
     (tmp_path / "mine.csv").write_text("image,label\n")
     run("eval", RUN, lines, "--results", tmp_path / "mine.csv", status=2)

@@ -369,7 +369,11 @@ def test_alto_spaces_and_hyphens_are_kept(write):
 
 def test_illegible_and_untranscribed_lines_are_marked_and_keep_their_place(write):
     box = corners(*BOXES[0])
-    marked = [("a", 'custom="unclear {offset:0;}"'), ("", ""), ("a", 'custom="readingOrder {}"')]
+    marked = [
+        ("a", 'custom="unclear {offset:0;}"'),
+        ("", ""),
+        ("a", 'custom="comment {comment:unclear;}"'),
+    ]
     boxes = [{"transcription": "a", "difficult": True}, {"transcription": "TEMPORARY"}]
     boxes += [{"transcription": text} for text in ("a", "*", "###")]
     expected = ["illegible", "untranscribed", None]

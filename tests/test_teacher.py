@@ -14,7 +14,7 @@ from raytrain_ocr.config import flatten, with_values
 from raytrain_ocr.config.presets import FINE_TUNING
 from raytrain_ocr.config.schema import SourceConfig
 from raytrain_ocr.data.splits import open_dataset, open_unlabelled_dataset, pack_data
-from raytrain_ocr.data.trained_on import recorded_in
+from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.labelling.conventions import conventions_of, follow
 from raytrain_ocr.labelling.pseudo_labels import new_lines
 from raytrain_ocr.location import Location
@@ -53,7 +53,7 @@ def test_sure_lines_are_trained_on_marked_and_never_validated(cluster, tmp_path,
     assert taught(config) == sorted((f"new-{text}.png", text, str(teacher)) for text in KNOWN)
     held_out = len(packed(config).open()[1].rows)
     assert result.metrics["samples"] == held_out
-    assert len(Reader(result.best_checkpoint).trained_on) == 40 - held_out + 5
+    assert len(Reader(result.best_checkpoint).seen.trained_on) == 40 - held_out + 5
 
     shutil.rmtree(teacher)  # A run resumes without it, and with its images in another place.
     moved = shutil.move(unlabelled, tmp_path / "moved")
@@ -78,12 +78,12 @@ def test_a_pretrained_teacher_is_adapted_in_a_run_of_its_own(cluster, tmp_path, 
     best = tune(config).best
     teacher = Reader(tmp_path / "runs/run-teacher")
     last, _ = latest_valid_checkpoint(Location.of(tmp_path / "runs/run-teacher"))
-    assert last.config.model.name == "ppocr" and len(recorded_in(last)) == 4
+    assert last.config.model.name == "ppocr" and len(SeenImages.of(last).trained_on) == 4
     labels = taught(config, "search/teacher-labels")
     assert {model for *_, model in labels} == {"run-teacher"}
     read = teacher.read([unlabelled / name for name, *_ in labels])
     assert [label for _, label, _ in labels] == [prediction.text for prediction in read]
-    assert len(Reader(best.best_checkpoint).trained_on) > 4
+    assert len(Reader(best.best_checkpoint).seen.trained_on) > 4
 
 
 @pytest.mark.parametrize(

@@ -1,39 +1,43 @@
-"""Records in a checkpoint which images it has trained on, so that `eval` can recognise them.
+"""Records in a checkpoint which images its run has used, so that `eval` and `label` know them.
 
-The record holds the smallest fingerprints. They are a uniform sample of the images, and show
-exactly whether any image with a fingerprint in their range was trained on (a bottom-k sketch).
+A record holds the smallest fingerprints. They are a uniform sample of the images, and show exactly
+whether any image with a fingerprint in their range was among them (a bottom-k sketch).
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from raytrain_ocr.checkpoint import TRAINED_ON, Checkpoint
-
-Fingerprints = NDArray[np.uint64]
+from raytrain_ocr.data.storage.dataset import Fingerprints
 
 MOST_RECORDED = 100_000
 
 
-def recorded_in(saved: Checkpoint | None) -> Fingerprints:
-    """Returns the sorted record. It is empty for a pretrained model and for an old checkpoint."""
-    if saved is None or TRAINED_ON not in saved.checksums:
-        return np.zeros(0, np.uint64)
-    return saved.tensors(TRAINED_ON)["fingerprints"].numpy().view(np.uint64)
+class SeenImages(NamedTuple):
+    trained_on: Fingerprints = np.zeros(0, np.uint64)
+    checked: Fingerprints = np.zeros(0, np.uint64)  # A person has labelled them, in any split.
 
+    @classmethod
+    def of(cls, saved: Checkpoint | None) -> "SeenImages":
+        """They are empty for a pretrained model and for an old checkpoint."""
+        stored = saved.tensors(TRAINED_ON) if saved and TRAINED_ON in saved.checksums else {}
+        return cls(**{name: tensor.numpy().view(np.uint64) for name, tensor in stored.items()})
 
-def record_of(fingerprints: Fingerprints, earlier: Checkpoint | None) -> dict[str, torch.Tensor]:
-    """Returns the TRAINED_ON file of a run that trains on these images, starting from `earlier`."""
-    smallest = np.union1d(fingerprints, recorded_in(earlier))[:MOST_RECORDED]
-    return {"fingerprints": torch.from_numpy(smallest.view(np.int64))}
+    def joined(self, other: "SeenImages") -> "SeenImages":
+        pairs = zip(self, other, strict=True)
+        return SeenImages(*(np.union1d(*pair)[:MOST_RECORDED] for pair in pairs))
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: torch.from_numpy(v.view(np.int64)) for name, v in self._asdict().items()}
 
-def count_trained_on(record: Fingerprints, fingerprints: Fingerprints) -> int:
-    """Returns how many of the images were trained on. With a full record, it is an estimate."""
-    in_range = fingerprints[fingerprints <= record[-1]] if is_full(record) else fingerprints
-    found = np.isin(in_range, record, kind="sort").sum()
-    return round(int(found) * len(fingerprints) / max(len(in_range), 1))
+    @property
+    def is_sample(self) -> bool:
+        return len(self.trained_on) == MOST_RECORDED
 
-
-def is_full(record: Fingerprints) -> bool:
-    return len(record) == MOST_RECORDED
+    def count_trained_on(self, images: Fingerprints) -> int:
+        """Returns how many of the images were trained on. From a sample, it is an estimate."""
+        in_range = images[images <= self.trained_on[-1]] if self.is_sample else images
+        found = np.isin(in_range, self.trained_on, kind="sort").sum()
+        return round(int(found) * len(images) / max(len(in_range), 1))

@@ -13,8 +13,7 @@ from PIL import Image
 
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.audit import describe_marked
-from raytrain_ocr.data.formats import holds_pages
-from raytrain_ocr.data.formats.unlabelled import TEXT_SUFFIXES
+from raytrain_ocr.data.formats.unlabelled import TEXT_SUFFIXES, is_image_folder
 from raytrain_ocr.data.images import (
     SUFFIXES,
     Pixels,
@@ -40,7 +39,7 @@ class NamedImage(NamedTuple):
 
 
 ImageLike = str | os.PathLike | bytes | Image.Image | np.ndarray | NamedImage
-_LISTING_SUFFIXES = (*TEXT_SUFFIXES, ".xml", ".json", ".jsonl")
+_LISTING_SUFFIXES = (*TEXT_SUFFIXES, ".xml", ".json", ".jsonl", ".parquet", ".mdb")
 _CHANNELS = ((), (1,), (3,), (4,))
 
 
@@ -51,14 +50,14 @@ def open_images(
     """Yields the names and the images of what `predict` is given.
 
     Args:
-        paths: Image files, folders of them, annotated pages, or files that list images.
+        paths: Image files, folders of them, lists of images, or any other source.
         data: Says how to read the last two.
     """
     names, parts = list[str](), list[Iterable[ImageLike]]()
     with ExitStack() as opened:
         for path in paths:
-            is_pages = os.path.isdir(path) and holds_pages(Location.of(path))
-            if is_pages or path.lower().endswith(_LISTING_SUFFIXES):
+            is_source = os.path.isdir(path) and not is_image_folder(Location.of(path))
+            if is_source or path.lower().endswith(_LISTING_SUFFIXES):
                 lines = opened.enter_context(open_unlabelled_dataset(SourceConfig(path=path), data))
                 for note in describe_marked(lines):
                     log.info(note)

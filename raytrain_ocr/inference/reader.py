@@ -21,7 +21,7 @@ from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.text_files import read_corpus, read_lexicon
-from raytrain_ocr.data.trained_on import count_trained_on, is_full, recorded_in
+from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.evaluate import batch_pixels, batch_size, evaluate
 from raytrain_ocr.inference.findings import Findings
@@ -88,7 +88,7 @@ class Reader:
         model: The network, or the exported model.
         language: The n-grams and the lexicon.
         decoder: Turns the model's outputs into text.
-        trained_on: The fingerprints of the images that it has trained on, as far as they are known.
+        seen: The images that its run has used, as far as they are known.
 
     Raises:
         InputError: If the model cannot be opened, or an override is not allowed.
@@ -100,12 +100,12 @@ class Reader:
             file = Location.of(checkpoint)
             self.checkpoint = str(file)
             self.config, self.model = _load_exported(Exported(content, file), overrides)
-            stored, self.trained_on = self.model.language, recorded_in(None)
+            stored, self.seen = self.model.language, SeenImages()
         else:
             saved = open_model(checkpoint)
             self.checkpoint = str(saved.folder)
             self.config, self.model = _load_checkpoint(saved, overrides)
-            stored, self.trained_on = LanguageModel.from_checkpoint(saved), recorded_in(saved)
+            stored, self.seen = LanguageModel.from_checkpoint(saved), SeenImages.of(saved)
         texts, words = read_corpus(self.config.data), read_lexicon(self.config.data)
         self.language = stored.fit(self.config.model, texts, words, self.model.vocab)
         if isinstance(self.model, Exported):
@@ -200,6 +200,8 @@ class Reader:
             if file is not None:
                 check_file(Location.of(file), kind)
         with open_dataset(os.fspath(data), self.config, validation=True) as dataset:
+            if results is not None and str(Location.of(results)) == dataset.packs[0].source:
+                raise InputError(f"{results} holds the labels. Give another name for the results.")
             if len(unreadable := np.flatnonzero(~dataset.readable)):
                 first = f"{dataset.origin(unreadable[0])}: the image "
                 first += dataset.value("fault", unreadable[0])
@@ -232,10 +234,10 @@ class Reader:
         """Warns of what inflates the scores. Returns how many of the images were trained on."""
         for note in describe_marked(dataset):
             log.warning(note)
-        seen = count_trained_on(self.trained_on, dataset.column("fingerprint")[dataset.readable])
+        seen = self.seen.count_trained_on(dataset.column("fingerprint")[dataset.readable])
         if seen:
             log.warning(
-                f"This model has trained on {'about ' * is_full(self.trained_on)}{seen:,} of these "
+                f"This model has trained on {'about ' * self.seen.is_sample}{seen:,} of these "
                 f"{len(dataset):,} images. The scores are too high for new images, and wrong "
                 "labels stay hidden; `data suspects` finds those."
             )

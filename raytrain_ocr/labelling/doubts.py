@@ -13,10 +13,12 @@ from torch import Tensor
 from raytrain_ocr.config import CtcConfig
 from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.inference.reader import Reader
-from raytrain_ocr.models.ctc.decoding import CONFIDENT, collapse
+from raytrain_ocr.models.ctc.decoding import collapse
 from raytrain_ocr.models.recognizer import Outputs
 from raytrain_ocr.models.vit.model import Vit
 from raytrain_ocr.vocab import BLANK
+
+DOUBTFUL_BELOW = 0.9
 
 
 def find_doubts(reader: Reader, outputs: Outputs, texts: list[str]) -> list[list[int]]:
@@ -49,4 +51,4 @@ def _two_choices(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the best classes, (batch, steps), and a copy with the second where unsure."""
     probabilities, classes = logits.float().softmax(2).topk(2)
     best, second = classes.unbind(2)
-    return best, torch.where(probabilities[..., 0] < CONFIDENT, second, best)
+    return best, torch.where(probabilities[..., 0] < DOUBTFUL_BELOW, second, best)

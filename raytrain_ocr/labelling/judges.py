@@ -11,7 +11,8 @@ from raytrain_ocr.config import Config, CtcConfig, with_values
 from raytrain_ocr.data.hold_out import line_fingerprints
 from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.data.storage.dataset import Rows, Split
-from raytrain_ocr.data.trained_on import count_trained_on, recorded_in
+from raytrain_ocr.data.trained_on import SeenImages
+from raytrain_ocr.data.vocabulary import build_vocabulary
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.inference.reader import Reader, choose_device
 from raytrain_ocr.location import Location
@@ -45,8 +46,8 @@ def train_judges(
     dataset, parts = lines.dataset, _divide(lines, folds)
     config = _judges_config(config, scratch, folds)
     if config.train.base:
-        record = recorded_in(Checkpoint.find(config.train.base))
-        if seen := count_trained_on(record, dataset.column("fingerprint")[lines.rows]):
+        record = SeenImages.of(Checkpoint.find(config.train.base))
+        if seen := record.count_trained_on(dataset.column("fingerprint")[lines.rows]):
             raise InputError(
                 f"train.init_from has trained on {seen:,} of these lines, so it would agree with "
                 "their wrong labels. Give a pretrained model, or one that has not seen them."
@@ -54,21 +55,27 @@ def train_judges(
     for source, rows in zip(config.data.train, parts, strict=True):
         Split(dataset, rows).save(Location.of(source.path))
     Split(dataset, lines.rows[:_VALIDATION_LINES]).save(scratch / "val")
-    # The vocabulary comes from all folds, so that every judge can spell every label.
-    packs = pack_data(config, scratch / "packs")
+    needed = build_vocabulary(dataset, config).tokens
     dist = DistributedContext(choose_device(config.cluster.device))
     for fold, rows in enumerate(parts):
         name = f"judge {fold + 1} of {folds}"
-        others = replace(packs, train=packs.train[:fold] + packs.train[fold + 1 :])
-        for report in fit(
-            _shortened(config, others), others, scratch / name, dist, validate_base=False
-        ):
+        others = [source.path for n, source in enumerate(config.data.train) if n != fold]
+        own = with_values(config, {"data.train": others})
+        packs = _with_tokens(pack_data(own, scratch / "packs"), needed)
+        for report in fit(_shortened(own, packs), packs, scratch / name, dist, validate_base=False):
             training = {k: v for k, v in report.metrics.items() if not k.startswith("val/")}
             watch(name, replace(report, metrics=training))
         if report.status == "diverged":
             raise RunError(f"The {name} diverged: {report.reason}. Try a lower optim.lr.")
         device = f"cluster.device={config.cluster.device}"
         yield Reader(str(step_folder(scratch / name, report.step)), [device]), rows
+
+
+def _with_tokens(packs: PackedData, needed: tuple[str, ...]) -> PackedData:
+    """A judge must be able to spell the labels of its own fold too."""
+    vocab = packs.vocab
+    missing = tuple(token for token in needed if token not in vocab.ids)
+    return replace(packs, vocab=replace(vocab, tokens=vocab.tokens + missing)) if missing else packs
 
 
 def _shortened(config: Config, packs: PackedData) -> Config:

@@ -8,8 +8,8 @@ import numpy as np
 
 from raytrain_ocr.config.schema import SourceConfig
 from raytrain_ocr.data.splits import open_unlabelled_dataset
+from raytrain_ocr.data.storage.corrections import read_corrections
 from raytrain_ocr.data.storage.dataset import Dataset, Rows, Split
-from raytrain_ocr.data.storage.packing import source_samples
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
 from raytrain_ocr.labelling.doubts import find_doubts
@@ -56,11 +56,11 @@ def prelabel(
         open_unlabelled_dataset(source, data) as dataset,
     ):
         readable = readable_rows(dataset)
-        rows = _not_trained_on(reader, dataset, readable) if count else readable
+        rows = _not_checked(reader, dataset, readable) if count else readable
         readings = read_split(reader, Split(dataset, rows), watch, note_doubts)
         readings = pick(readings, count) if count else readings
 
-        files = LineFiles(dataset, source_samples(source, data, unlabelled=True), out / CROPS)
+        files = LineFiles(dataset, out / CROPS)
         lines = {
             row: files.line(
                 row, text, labelled_by=reader.checkpoint, doubts=doubts[row], confidence=confidence
@@ -85,14 +85,15 @@ def prelabel(
     return Prelabelled(*counts, str(out / LABELS), str(out / PAGE))
 
 
-def _not_trained_on(reader: Reader, dataset: Dataset, rows: Rows) -> Rows:
-    """Leaves out the lines that somebody has labelled for this model already, and copies."""
-    fingerprints = dataset.column("fingerprint")
-    new = dataset.without_copies(rows[~np.isin(fingerprints[rows], reader.trained_on, kind="sort")])
+def _not_checked(reader: Reader, dataset: Dataset, rows: Rows) -> Rows:
+    """Leaves out copies, and the lines that a person has dealt with."""
+    corrected = np.array(list(read_corrections(reader.config.data)), np.uint64)
+    checked = np.concatenate([reader.seen.checked, corrected])
+    is_checked = np.isin(dataset.column("fingerprint")[rows], checked, kind="sort")
+    new = dataset.without_copies(rows[~is_checked])
+    why = "are copies, or are labelled in the model's own data or in data.corrections"
     if not len(new):
-        raise InputError("The model has trained on every one of these images, so none is picked.")
+        raise InputError(f"There is nothing to pick: all {len(rows):,} images {why}.")
     if len(new) < len(rows):
-        log.info(
-            f"{len(rows) - len(new):,} images are copies or were trained on, and are not picked."
-        )
+        log.info(f"{len(rows) - len(new):,} images {why}. They are not picked.")
     return new

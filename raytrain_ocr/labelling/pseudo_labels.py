@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from raytrain_ocr.data.hold_out import WHY_EXCLUDED, excluded_from_teaching
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.dataset import Dataset, Split
 from raytrain_ocr.data.synthetic_spec import MAX_LABEL_TEXTS
@@ -22,16 +23,11 @@ log = logging.getLogger(__name__)
 
 
 def new_lines(unlabelled: Dataset, labelled: PackedData, max_unreadable: float) -> Split:
-    """Returns one row for each image that has no label yet, and is not on a validation page."""
-    (train, train_rows), (val, val_rows) = labelled.open()
-    rows, fingerprints = readable_rows(unlabelled, max_unreadable), unlabelled.column("fingerprint")
-    known = np.concatenate([train.column("fingerprint"), val.column("fingerprint")])
-    # A page may be in both splits, if it is the only one.
-    val_pages = np.setdiff1d(val.pages()[val_rows], train.pages()[train_rows])
-    is_known = np.isin(fingerprints, known, kind="sort")
-    is_known |= np.isin(unlabelled.pages(), val_pages[val_pages > 0], kind="sort")
-    new = unlabelled.without_copies(rows[~is_known[rows]])
-    why = "have a label already, are on a page of the validation data, or are copies"
+    """Returns one row for each image that the teacher is to label."""
+    rows = readable_rows(unlabelled, max_unreadable)
+    excluded = excluded_from_teaching(unlabelled, *labelled.open())
+    new = unlabelled.without_copies(rows[~excluded[rows]])
+    why = f"are copies, {WHY_EXCLUDED}"
     if not len(new):
         raise InputError(f"All {len(rows):,} lines of data.unlabelled {why}.")
     if len(new) < len(rows):

@@ -1,12 +1,13 @@
 """Gives each line that is to be reviewed an image file, so that the saved review is a source."""
 
 import io
-from collections.abc import Iterable
 from typing import Any
 
 from PIL import Image
 
-from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.data.formats import PAGE_FORMATS
+from raytrain_ocr.data.formats.containers import container_files
+from raytrain_ocr.data.formats.unlabelled import read_unlabelled
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.labelling.review import ReviewLine
 from raytrain_ocr.location import Location
@@ -20,17 +21,15 @@ class LineFiles:
 
     Args:
         dataset: The lines of one source.
-        samples: That source's samples. A line that has a file of its own is named by that file.
-        crops: The folder that receives the other lines, such as those of a page or an LMDB.
+        crops: The folder for the lines that have no file, such as those of a page or an LMDB.
     """
 
-    def __init__(self, dataset: Dataset, samples: Iterable[Sample], crops: Location) -> None:
+    def __init__(self, dataset: Dataset, crops: Location) -> None:
         self._dataset, self._crops = dataset, crops
-        self._files = {
-            sample.name: sample.image
-            for sample in samples
-            if isinstance(sample.image, Location) and not sample.region
-        }
+        source, self._files = dataset.packs[0].opened, {}
+        # A pack does not store where its images were, so the source is read once more.
+        if source and source.format not in PAGE_FORMATS and not container_files(source):
+            self._files = {sample.name: sample.image for sample in read_unlabelled(source)}
 
     def line(self, row: int, text: str, **fields: Any) -> ReviewLine:
         """`fields` are the other fields of `ReviewLine` that do not follow from the row."""

@@ -8,12 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from raytrain_ocr.config import Config
-from raytrain_ocr.config.schema import SourceConfig
 from raytrain_ocr.data.audit import describe_marked
 from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.data.storage.dataset import Rows, Split
-from raytrain_ocr.data.storage.packing import source_samples
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
 from raytrain_ocr.labelling.judges import train_judges
 from raytrain_ocr.labelling.readings import read_split, readable_rows
@@ -50,6 +48,9 @@ def find_suspects(
 ) -> tuple[list[Suspect], int]:
     """Writes the review page. Returns the suspects, likeliest first, and the number of lines."""
     check_file(page, REVIEW_PAGE)
+    if not page.exists():  # A folder that cannot be written must not show only after the training.
+        page.write(b"")
+        page.delete()
     with open_dataset(path, config) as dataset, tempfile.TemporaryDirectory() as scratch:
         for note in describe_marked(dataset):
             log.info(note)
@@ -59,7 +60,7 @@ def find_suspects(
         ranked = sorted(found.items(), key=lambda item: -item[1].score)
 
         crops = page.parent / f"{page.name.rpartition('.')[0]}-images"
-        files = LineFiles(dataset, source_samples(SourceConfig(path=path), config.data), crops)
+        files = LineFiles(dataset, crops)
         shown = (
             (
                 files.line(

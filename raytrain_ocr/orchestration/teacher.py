@@ -100,7 +100,14 @@ def _open_teacher(
         return teacher, source
     name = f"{config.name[:72]}-teacher"
     log.info(f"First, the run {name} adapts the teacher to your labels.")
-    result = train(_teachers_config(config, name, source))
+    try:
+        result = train(_teachers_config(config, name, source))
+    except InputError as error:
+        folder = Location.of(config.storage) / name
+        raise InputError(
+            f"The teacher cannot be trained. If {folder} began with other labels or another base, "
+            f"delete it, or give another name=. Its own message is: {error}"
+        ) from None
     if result.status != "finished" or not result.best_checkpoint:
         raise RunError(f"The run {name} has {result.status}: {result.reason}.")
     scores = f"{result.metrics['accuracy']:.1%} exact, CER {result.metrics['cer']:.1%}"

@@ -114,7 +114,7 @@ def make_plan(
     if config.data.join:
         space = [packs.vocab.ids[" "]] if " " in packs.vocab.ids else []
         joiner = Joiner(config.data.join, images, labels, usable, space, model.too_long)
-    steps = _count_steps(config.train, sampler.steps_per_epoch, len(data.real_fingerprints))
+    steps = _count_steps(config.train, sampler.steps_per_epoch, len(data.real_rows))
 
     summary = (
         f"{model_config.name}, {parameters / 1e6:.2f} M parameters, {model.vocab.classes:,} "

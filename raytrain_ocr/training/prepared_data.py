@@ -8,13 +8,16 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from raytrain_ocr.config import CtcConfig, ImageConfig, ModelConfig
 from raytrain_ocr.data.audit import Audit, audit, describe_marked, describe_overlap, overlap
+from raytrain_ocr.data.hold_out import WHY_EXCLUDED
 from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.dataset import Rows, Split
 from raytrain_ocr.data.synthetic_spec import MAX_LABEL_TEXTS
-from raytrain_ocr.data.trained_on import Fingerprints
+from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.recognizer import Recognizer
@@ -52,10 +55,14 @@ class PreparedData:
         return self._splits[1].rows
 
     @property
-    def real_fingerprints(self) -> Fingerprints:
-        """Those of the images that are trained on and are not synthetic."""
-        dataset, rows = self.train_images.dataset, self.audit.usable
-        return dataset.column("fingerprint")[rows[dataset.real()[rows]]]
+    def real_rows(self) -> Rows:
+        """The rows that are trained on and are not synthetic."""
+        return self.audit.usable[self._splits[0].dataset.real()[self.audit.usable]]
+
+    def seen_images(self) -> SeenImages:
+        (train, _), (val, _) = self._splits
+        checked = np.concatenate([train.checked_images(), val.checked_images()])
+        return SeenImages(train.column("fingerprint")[self.real_rows], checked)
 
     def check_left_out(self, limit: float) -> None:
         """Raises InputError if more than this share of the samples is unusable, for any reason."""
@@ -103,6 +110,9 @@ def prepare_data(
     notes = [f"Left out of training:\n{found.describe(found.problems)}"] if found.problems else []
     if found.doubts:
         notes.append(f"Trained on, but worth a look:\n{found.describe(found.doubts)}")
+    held_out = len(val.rows) if val.dataset is train.dataset else 0
+    if dropped := len(train.dataset) - len(train.rows) - held_out:
+        notes.append(f"{dropped:,} labels of a model are left out: their images {WHY_EXCLUDED}.")
     notes += [*describe_marked(train.dataset), *_check_validation(model, train, val)]
 
     uses_ngrams = isinstance(config, CtcConfig) and config.ngram

@@ -18,7 +18,7 @@ from raytrain_ocr.checkpoint import (
 )
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import PackedData
-from raytrain_ocr.data.trained_on import record_of
+from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.location import Location
 from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
@@ -112,7 +112,7 @@ class Trainer:
         self.model = plan.model
         self.progress = resumed.progress if resumed else Progress()
         self._resumed_with_ngrams = bool(resumed and LanguageModel.from_checkpoint(resumed).ngrams)
-        self._trained_on = record_of(self.data.real_fingerprints, resumed or plan.base)
+        self._seen = self.data.seen_images().joined(SeenImages.of(resumed or plan.base))
         if resumed:
             self.model.load_state_dict(resumed.tensors(WEIGHTS))
             self.notes.append(f"Resuming from step {self.progress.step:,}.")
@@ -156,7 +156,7 @@ class Trainer:
         config, dist, stopwatch, steps = self.config, self.dist, self.stopwatch, self.steps
         is_first_rank = dist.rank == 0  # Only it writes checkpoints.
         is_trial = later_trials is not None
-        saver = Saver(folder, self.plain_step, config, self.progress, self._trained_on)
+        saver = Saver(folder, self.plain_step, config, self.progress, self._seen.tensors())
         validator = Validator(
             self.plain_step,
             self.data,

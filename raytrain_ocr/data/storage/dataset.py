@@ -12,7 +12,7 @@ from raytrain_ocr.data.storage.corrections import corrected
 from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.data.storage.shards import (
     SCHEMA,
-    LeftOutLines,
+    LeftOut,
     map_shards,
     read_manifest,
     write_shards,
@@ -20,6 +20,7 @@ from raytrain_ocr.data.storage.shards import (
 from raytrain_ocr.location import Location
 
 Rows = NDArray[np.int64]  # Indices into a dataset.
+Fingerprints = NDArray[np.uint64]  # See `shards.SCHEMA`.
 
 _SAVED_AT_ONCE = 64  # Arrow's own `take` would first copy every image into memory.
 
@@ -73,9 +74,19 @@ class Dataset:
         """Returns the first of `rows` for each distinct image."""
         return rows[np.sort(np.unique(self.column("fingerprint")[rows], return_index=True)[1])]
 
-    def left_out(self) -> LeftOutLines:
+    def checked_images(self) -> Fingerprints:
+        """Returns the real images that a person has labelled, or has marked as illegible."""
+        labelled = self.column("fingerprint")[self.readable & self.real() & ~self.by_model()]
+        marked = [
+            fingerprint
+            for pack in self.packs
+            for fingerprint in (*pack.corrections, *read_manifest(pack.folder)["illegible_images"])
+        ]
+        return np.concatenate([labelled, np.array(marked, np.uint64)])
+
+    def left_out(self) -> dict[str, list[str]]:
         """Returns the lines that the sources mark as no samples. They have no rows."""
-        lines: LeftOutLines = {}
+        lines: dict[str, list[str]] = {}
         for pack in self.packs:
             for why, names in read_manifest(pack.folder)["left_out"].items():
                 lines.setdefault(why, []).extend(f"{pack.source} ({name})" for name in names)
@@ -127,7 +138,7 @@ class Split(NamedTuple):
                 new = {name: column[part] for name, column in (columns or {}).items()}
                 yield pa.RecordBatch.from_pydict(values | new, SCHEMA)
 
-        write_shards(batches(), folder, self.dataset.packs[0].source, left_out={})
+        write_shards(batches(), folder, self.dataset.packs[0].source, LeftOut())
 
     def distinct_labels(self, limit: int) -> list[str]:
         """Returns `real_labels` without repeats."""

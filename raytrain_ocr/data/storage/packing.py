@@ -48,6 +48,7 @@ class Pack:
     origins: tuple[tuple[str, str], ...] = ()  # The entries of its ORIGINS file.
     is_taught: bool = False  # True for the lines of `data.unlabelled`, with a teacher's labels.
     corrections: Corrections = field(default_factory=dict, hash=False)  # Applied when it is opened.
+    opened: Source | None = field(default=None, compare=False, repr=False)  # See `pack_into`.
 
     def digest(self) -> str:
         """Returns a string that identifies the images and their corrected labels."""
@@ -71,6 +72,7 @@ class _OpenSource(NamedTuple):
     name: str
     samples: Iterator[Sample]
     state: Callable[[], str]  # Returns a string that changes whenever the source changes.
+    source: Source | None = None
 
 
 def cached_pack(
@@ -96,7 +98,7 @@ def cached_pack(
     """
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path), given.weight)
-    name, samples, get_state = _open(given, data, validation, spec, unlabelled)
+    name, samples, get_state, _ = _open(given, data, validation, spec, unlabelled)
     role = " without labels" if unlabelled else ""
     folder = cache / _hash(f"{shards.FORMAT_VERSION} {get_state()}{role}")
     origins = {_hash(repr(Source.of(given, data)) + role): folder.name}
@@ -121,7 +123,10 @@ def with_corrections(pack: Pack, corrections: Corrections) -> Pack:
 
 
 def warn_of_unused(corrections: Corrections, packs: Sequence[Pack]) -> None:
-    if unused := set(corrections).difference(*(pack.corrections for pack in packs)):
+    marked = (
+        shards.read_manifest(pack.folder)["illegible_images"] for pack in packs if corrections
+    )
+    if unused := set(corrections).difference(*(pack.corrections for pack in packs), *marked):
         log.warning(
             f"{len(unused):,} of the {len(corrections):,} checked lines in data.corrections match "
             "no image of this data. To train on new lines, list the file in data.train."
@@ -174,39 +179,32 @@ def pack_into(
     """Packs a source into a new folder, and leaves nothing behind if that fails.
 
     A source that is a pack already is not copied. Without `keep_images`, the images are checked but
-    not stored. The other arguments are those of `cached_pack`.
+    not stored. The result keeps the opened source. The other arguments are those of `cached_pack`.
     """
     given = SourceConfig.model_validate(source)
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path))
-    name, samples, _ = _open(given, data, validation, spec, unlabelled)
+    name, samples, _, opened = _open(given, data, validation, spec, unlabelled)
     with new_folder(folder, shards.FILES):
         _write_pack(samples, folder, name, keep_images)
-    return Pack(name, folder)
-
-
-def source_samples(
-    given: SourceConfig, data: DataConfig, unlabelled: bool = False
-) -> Iterator[Sample]:
-    """Reads a source again, for what a pack does not store. A pack itself yields nothing."""
-    if given.path == SYNTHETIC or _is_packed(given):
-        return iter(())
-    return _open(given, data, False, EMPTY_SPEC, unlabelled).samples
+    return Pack(name, folder, opened=opened)
 
 
 def _write_pack(
     samples: Iterator[Sample], folder: Location, source: str, keep_images: bool = True
 ) -> None:
-    left_out: shards.LeftOutLines = {}
+    skipped = shards.LeftOut()
 
     def kept() -> Iterator[Sample]:
         for sample in samples:
-            if sample.left_out:
-                left_out.setdefault(sample.left_out, []).append(sample.name)
-            else:
+            if not sample.left_out:
                 yield sample
+                continue
+            skipped.left_out.setdefault(sample.left_out, []).append(sample.name)
+            if sample.review:
+                skipped.illegible_images.append(sample.review.fingerprint)
 
-    shards.write_shards(scan(kept(), keep_images), folder, source, left_out)
+    shards.write_shards(scan(kept(), keep_images), folder, source, skipped)
 
 
 def _hash(text: str) -> str:
@@ -228,7 +226,9 @@ def _open(
     if given.path != SYNTHETIC:
         source = (open_unlabelled if unlabelled else open_source)(given, data)
         read = read_unlabelled if unlabelled else read_samples
-        return _OpenSource(str(source.place), read(source), lambda: _source_state(source, read))
+        return _OpenSource(
+            str(source.place), read(source), lambda: _source_state(source, read), source
+        )
     from raytrain_ocr.data.synth import fonts, render_lines  # matplotlib is slow to import.
 
     count = data.synthetic_samples

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -32,16 +33,21 @@ SCHEMA = pa.schema(
 )
 _ADDED_IN_VERSION_2 = ("page", "labelled_by")
 
-# The names of the lines that a source marks as no samples, by `Sample.left_out`.
-LeftOutLines = dict[str, list[str]]
+
+@dataclass
+class LeftOut:
+    """The lines that a source marks as no samples. The manifest has these fields."""
+
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # Names, by `Sample.left_out`.
+    illegible_images: list[int] = field(default_factory=list)  # Fingerprints, if a review has them.
 
 
 def write_shards(
-    batches: Iterable[pa.RecordBatch], folder: Location, source: str, left_out: LeftOutLines
+    batches: Iterable[pa.RecordBatch], folder: Location, source: str, skipped: LeftOut
 ) -> None:
     """Writes a pack. The manifest is written last, so a folder without one is unfinished.
 
-    `left_out` is read after the last batch, so whatever makes the batches can fill it.
+    `skipped` is read after the last batch, so whatever makes the batches can fill it.
     """
     names: list[str] = []
     labels, pixels = hashlib.sha256(), hashlib.sha256()
@@ -56,17 +62,19 @@ def write_shards(
         names.append(f"{len(names):05d}-{hashlib.sha256(data).hexdigest()[:16]}.arrow")
         (folder / names[-1]).write(data)
     if not names:
-        counts = "".join(f" Lines that are {why}: {len(v):,}." for why, v in left_out.items())
+        counts = "".join(
+            f" Lines that are {why}: {len(v):,}." for why, v in skipped.left_out.items()
+        )
         raise InputError(f"{source} holds no samples.{counts}")
     digest = hashlib.sha256(labels.digest() + pixels.digest()).hexdigest()
     manifest = {"format_version": FORMAT_VERSION, "digest": digest, "shards": names}
-    (folder / MANIFEST).write(json.dumps(manifest | {"left_out": left_out}, indent=1).encode())
+    (folder / MANIFEST).write(json.dumps(manifest | vars(skipped), indent=1).encode())
 
 
 def read_manifest(folder: Location) -> dict[str, Any]:
     manifest: dict[str, Any] = json.loads((folder / MANIFEST).read())
     check_format(manifest, FORMAT_VERSION, folder)
-    return {"left_out": {}} | manifest
+    return vars(LeftOut()) | manifest
 
 
 def map_shards(folder: Location) -> pa.Table:
@@ -76,9 +84,9 @@ def map_shards(folder: Location) -> pa.Table:
         table = pa.concat_tables(pa.ipc.open_file(pa.memory_map(str(f))).read_all() for f in files)
     except (FileNotFoundError, ValueError, KeyError) as error:
         raise InputError(f"{folder} is damaged ({error}). Delete it, and pack it again.") from None
-    for field in map(SCHEMA.field, _ADDED_IN_VERSION_2):
-        if field.name not in table.column_names:
-            table = table.append_column(field, pa.nulls(len(table), field.type))
+    for added in map(SCHEMA.field, _ADDED_IN_VERSION_2):
+        if added.name not in table.column_names:
+            table = table.append_column(added, pa.nulls(len(table), added.type))
     return table
 
 

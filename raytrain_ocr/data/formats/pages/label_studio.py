@@ -88,11 +88,11 @@ def _spellings(url: str) -> list[str]:
     elif path != url.strip():
         path = unquote(path.partition("?")[0]).lstrip("/")
     if path.startswith(S3):
-        return [path] * 4
+        return [path] * 5
     name = posixpath.basename(path)
-    # An upload's name gains a prefix, which the user's own copy lacks.
+    # An upload's name gains a prefix, and underscores in place of spaces.
     original = re.sub(r"^[0-9a-f]{8}-", "", name)
-    return [path, path.partition("/")[2] or path, name, original]
+    return [path, path.partition("/")[2] or path, name, original, original.replace("_", " ")]
 
 
 def _page_lines(task: Task, text_key: str) -> list[Line]:

@@ -58,4 +58,6 @@ def _index(version: Element) -> float:
 def _is_illegible(line: Element) -> bool:
     elements = (*line.iterancestors(), line, *line.iterfind("{*}Word"))
     marks = " ".join(element.get(key, "") for element in elements for key in ("custom", "type"))
+    # Only the names of tags and their types count. Other properties hold free text.
+    marks = re.sub(r"(?<=[{;]) *(?!type:)\w+:[^;}]*", "", marks)
     return bool(ILLEGIBLE_TAG.search(marks) or _GAP_TAG.search(marks))
