@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from rich.box import SIMPLE_HEAD
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.table import Table
 
 from raytrain_ocr import spreadsheets
-from raytrain_ocr.cli.output import LINE_EVERY_SECONDS, format_fields
+from raytrain_ocr.cli.output import LINE_EVERY_SECONDS, format_fields, messages
 
 SUSPECTS_PRINTED = 20
 
@@ -19,7 +18,7 @@ SUSPECTS_PRINTED = 20
 @contextmanager
 def progress() -> Iterator[Callable[[int, int], None]]:
     """Yields a callback that shows progress: a bar on a terminal, or else a line at intervals."""
-    console, printed_at = Console(stderr=True), time.monotonic()
+    console, printed_at = messages, time.monotonic()
 
     def watch(done: int, total: int) -> None:
         nonlocal printed_at

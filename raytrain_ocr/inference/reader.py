@@ -203,8 +203,7 @@ class Reader:
             if results is not None and str(Location.of(results)) == dataset.packs[0].source:
                 raise InputError(f"{results} holds the labels. Give another name for the results.")
             if len(unreadable := np.flatnonzero(~dataset.readable)):
-                first = f"{dataset.origin(unreadable[0])}: the image "
-                first += dataset.value("fault", unreadable[0])
+                first = dataset.describe_fault(unreadable[0])
                 if len(unreadable) == len(dataset):
                     raise InputError(f"No image is readable. {first}. Is data.root needed?")
                 log.warning(f"{len(unreadable):,} unreadable images count as wrong. {first}.")

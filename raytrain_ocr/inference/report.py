@@ -83,10 +83,7 @@ def render_report(
         confident=len(confident),
         surest=top(confident, lambda sample: sample.confidence),
         unreadable=len(unreadable),
-        faults=[
-            f"{dataset.origin(row)}: the image {dataset.value('fault', row)}"
-            for row in unreadable[:5]
-        ],
+        faults=list(map(dataset.describe_fault, unreadable[:5])),
     )
 
 

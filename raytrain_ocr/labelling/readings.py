@@ -32,9 +32,7 @@ class Reading(NamedTuple):
 def readable_rows(dataset: Dataset, limit: float = 1.0) -> Rows:
     """Names the unreadable images, and raises InputError if their share is over `limit`."""
     if len(unreadable := np.flatnonzero(~dataset.readable)):
-        faults = [
-            f"{dataset.origin(r)}: the image {dataset.value('fault', r)}" for r in unreadable[:5]
-        ]
+        faults = map(dataset.describe_fault, unreadable[:5])
         found = "\n  ".join(
             [f"{len(unreadable):,} of {len(dataset):,} images are unreadable.", *faults]
         )

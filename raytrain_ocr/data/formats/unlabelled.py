@@ -14,7 +14,7 @@ from raytrain_ocr.data.formats.listing import files_below, names_in
 from raytrain_ocr.data.formats.locate import locate_images
 from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source, is_image, stem_of
 from raytrain_ocr.data.formats.titles import TOP_ROWS, sample_lines
-from raytrain_ocr.data.images import printable
+from raytrain_ocr.data.images import is_valid_text, printable
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
@@ -60,7 +60,8 @@ def is_image_folder(folder: Location) -> bool:
     if containers and not any(map(is_image, files)):
         return False
     # Beside other text files, a list of pages is not detected. `open_source` then asks for one.
-    lists = [n for n in files if "/" not in n and n.lower().endswith((*TEXT_SUFFIXES, ".json"))]
+    top = (name for name in files if "/" not in name and is_valid_text(name))
+    lists = [name for name in top if name.lower().endswith((*TEXT_SUFFIXES, ".json"))]
     if any(map(holds_pages, [folder, *(folder / name for name in lists[:TOP_ROWS])])):
         return False
     if containers:

@@ -113,6 +113,9 @@ class Dataset:
         line = self.value("line", row)
         return f"{source}{f', line {line}' if line else ''} ({self.value('name', row)})"
 
+    def describe_fault(self, row: int) -> str:
+        return f"{self.origin(row)}: the image {self.value('fault', row)}"
+
 
 class Split(NamedTuple):
     """A subset of a dataset's rows, for training or for validation."""
