@@ -11,5 +11,5 @@ data:
   augment: document
   synthetic_share: 0.4
   synthetic_samples: 50000
-train: {steps: 8000, batch_size: 32}
+train: {steps: 12000, batch_size: 32}
 optim: {name: muon, lr: 5.0e-3}
