@@ -1,5 +1,6 @@
 # Trains a small, fast model from a few hundred labels and thousands of unlabelled lines.
 # A pretrained teacher is fine-tuned on your labels first, and then labels the other lines.
+# With 500 and 6,000 lines, it takes about 15 minutes on two CPU cores.
 #   raytrain-ocr train experiments/distill.yaml data.train=my/labels.txt data.unlabelled=my/scans
 name: distill
 model:

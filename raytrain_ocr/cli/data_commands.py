@@ -65,11 +65,8 @@ def suspects(
         from raytrain_ocr.config.presets import FINE_TUNING
         from raytrain_ocr.location import Location
 
-        # A judge reads only this data, so it need not remember the base's other characters.
-        recipe = FINE_TUNING | {"data.keep_dictionary": False}
-        if any(override.startswith("model.name=") for override in overrides or ()):
-            recipe = {}
-        loaded = load_config(config or recipe, overrides or ())
+        names_model = any(override.startswith("model.name=") for override in overrides or ())
+        loaded = load_config(config or ({} if names_model else FINE_TUNING), overrides or ())
         from raytrain_ocr.labelling.suspects import find_suspects
 
         with (

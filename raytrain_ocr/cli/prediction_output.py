@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.box import SIMPLE_HEAD
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-from rich.table import Table
+from rich.table import Column, Table
 
 from raytrain_ocr import spreadsheets
 from raytrain_ocr.cli.output import LINE_EVERY_SECONDS, format_fields, messages
@@ -63,7 +63,8 @@ def prediction_rows(files: list[str], predictions: list[Any]) -> list[dict[str, 
 
 
 def describe_suspects(suspects: Sequence[Any], judged: int, page: str) -> list[str | Table]:
-    table = Table("score", "image", "label", "the model reads", box=SIMPLE_HEAD)
+    names = ("score", "image", "label", "the model reads")
+    table = Table(*(Column(name, overflow="fold") for name in names), box=SIMPLE_HEAD)
     for suspect in suspects[:SUSPECTS_PRINTED]:
         table.add_row(f"{suspect.score:.1f}", suspect.image, suspect.label, suspect.prediction)
     summary = f"A model reads {len(suspects):,} of {judged:,} lines differently from their labels."
