@@ -268,6 +268,8 @@ def test_corrections_that_cannot_apply_are_reported(tmp_path, prelabelled, lines
     assert "1 of the 1 checked lines" in check(write_records(tmp_path / "a.jsonl", [checked]), 0)
     assert "corrects nothing" in check(tmp_path / "out/labels.jsonl", 0)
     assert "that the review page has saved" in check(mine, 2)
+    gone = write_records(tmp_path / "c.jsonl", [r | {"review": "illegible"} for r in records])
+    assert "every line" in run("data", "check", mine, f"data.corrections={gone}", status=2).stderr
     twice = write_records(tmp_path / "b.jsonl", [checked, checked | {"text": "other"}])
     assert "line 2: an earlier line has the same image" in check(twice, 2)
 

@@ -360,7 +360,10 @@ def test_a_faulty_compiler_gives_way_to_the_plain_step(
 def test_a_moved_checkpoint_scores_as_it_did_in_validation(tmp_path, lines, model):
     *_, last = fitting(small_config(tmp_path, lines, model))
     moved = Path(shutil.move(tmp_path / "run", tmp_path / "elsewhere"))
-    assert Reader(moved).evaluate(lines) == last.saved.best_metrics | {"unreadable": 0}
+    assert Reader(moved).evaluate(lines) == last.saved.best_metrics | {
+        "unreadable": 0,
+        "trained_on": 40,
+    }
 
 
 @every_family

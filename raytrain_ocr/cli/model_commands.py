@@ -49,7 +49,9 @@ def evaluate(
 
         reader = Reader(checkpoint, overrides or ())
         with prediction_output.progress() as watch:
-            scores = reader.evaluate(data, protocol, True, report, watch, results)
+            scores = reader.evaluate(
+                data, protocol, intervals=True, report=report, watch=watch, results=results
+            )
         scores |= {"protocol": protocol, "checkpoint": reader.checkpoint}
         scores |= {key: file for key, file in [("report", report), ("results", results)] if file}
         out.result(scores, prediction_output.score_lines(scores))

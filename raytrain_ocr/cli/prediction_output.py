@@ -18,18 +18,18 @@ SUSPECTS_PRINTED = 20
 @contextmanager
 def progress() -> Iterator[Callable[[int, int], None]]:
     """Yields a callback that shows progress: a bar on a terminal, or else a line at intervals."""
-    console, printed_at = messages, time.monotonic()
+    printed_at = time.monotonic()
 
     def watch(done: int, total: int) -> None:
         nonlocal printed_at
         bar.start()  # It starts here, so that it appears after the messages of the set-up.
         bar.update(task, completed=done, total=total)
-        if not console.is_terminal and time.monotonic() - printed_at > LINE_EVERY_SECONDS:
-            console.print(f"Read {done:,} of {total:,} images.")
+        if not messages.is_terminal and time.monotonic() - printed_at > LINE_EVERY_SECONDS:
+            messages.print(f"Read {done:,} of {total:,} images.")
             printed_at = time.monotonic()
 
     columns = "Predicting", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    bar = Progress(*columns, console=messages, transient=True, disable=not messages.is_terminal)
     task = bar.add_task("")
     try:
         yield watch

@@ -83,14 +83,8 @@ def _connection(config: Config, search: bool) -> Connection:
     if workers == "auto":
         workers = int(machine["GPU"]) if uses_gpu(config.cluster, [machine]) and not search else 1
     connection = Connection(for_ray_train=workers > 1)
-    sources = (
-        source.path
-        for source in [
-            *config.data.train,
-            *(config.data.val or ()),
-            *(config.data.unlabelled or ()),
-        ]
-    )
+    data = config.data
+    sources = (source.path for source in [*data.train, *(data.val or ()), *(data.unlabelled or ())])
     # The message about a mistyped path must not wait for Ray to start and stop.
     mistyped = any(
         path != SYNTHETIC and "://" not in path and not os.path.exists(Location.of(path).uri)
@@ -98,5 +92,5 @@ def _connection(config: Config, search: bool) -> Connection:
     )
     if connection.is_private and not mistyped:
         # A launcher that is started early would hold the resources that the teacher needs.
-        connection.start(None if search or config.data.unlabelled else config.cluster)
+        connection.start(None if search or data.unlabelled else config.cluster)
     return connection

@@ -25,15 +25,7 @@ log = logging.getLogger(__name__)
 
 MADE_FROM = "made-from.txt"  # It is written last, and holds a hash of what decided the labels.
 # The teacher learns from the same files as its student.
-_SHARED_DATA_KEYS = (
-    "val",
-    "root",
-    "format",
-    "columns",
-    "encoding",
-    "corrections",
-    "max_unreadable",
-)
+_SHARED_KEYS = ("val", "root", "format", "columns", "encoding", "corrections", "max_unreadable")
 
 
 def taught_pack(
@@ -117,7 +109,7 @@ def _open_teacher(
 
 def _teachers_config(student: Config, name: str, source: str) -> Config:
     values = student.model_dump(include={"storage", "seed", "cluster", "tracking", "data"})
-    values["data"] = {key: values["data"][key] for key in _SHARED_DATA_KEYS}
+    values["data"] = {key: values["data"][key] for key in _SHARED_KEYS}
     sources = [given.model_dump() for given in student.data.train if given.path != SYNTHETIC]
     # Its batches are too small to divide among workers.
     own = {"name": name, "train.init_from": source, "data.train": sources, "cluster.workers": 1}

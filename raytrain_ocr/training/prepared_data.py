@@ -164,7 +164,7 @@ def _check_validation(model: Recognizer, train: Split, val: Split) -> list[str]:
     if val.dataset is train.dataset:
         notes.append(f"There is no data.val, so {len(val.rows):,} samples are held out for it.")
     else:
-        notes += [f"In data.val, {note}" for note in describe_marked(val.dataset)]
+        notes += [f"In data.val: {note}" for note in describe_marked(val.dataset)]
     if hard := found.problems + found.doubts:
         notes.append(f"Hard or impossible to get right in validation:\n{found.describe(hard)}")
     return notes + describe_overlap(overlap(train, val), val)

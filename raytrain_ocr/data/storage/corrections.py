@@ -58,6 +58,8 @@ def corrections_for(table: pa.Table, corrections: Corrections, source: str) -> C
     rows = [row | {"new": corrections[row["fingerprint"]]} for row in lines.to_pylist()]
     if rows:
         illegible = [row["name"] for row in rows if row["new"] is None]
+        if len(illegible) == len(table):
+            raise InputError(f"data.corrections marks every line of {source} as illegible.")
         changed = sum(row["new"] not in (None, row["label"]) for row in rows)
         such_as = f", such as {', '.join(illegible[:3])}" if illegible else ""
         log.info(
