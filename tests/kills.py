@@ -33,6 +33,7 @@ PORT = 5077
 COMMANDS = {
     "train": "train ../config.yaml --json",
     "tune": "tune ../config.yaml tune.trials=3 tune.concurrency=1 tune.prune_after=1 --json",
+    "teach": "train ../config.yaml data.unlabelled=../more train.teacher=../runs/run --json",
     "ui": f"ui --port {PORT}",
     "init": "init",
     "check": "data check ../labels.txt --config ../config.yaml --json",
@@ -41,6 +42,7 @@ COMMANDS = {
     "synth": "data synth out --count 600 data.synthetic_style=plain",
     "eval": "eval ../runs/run ../labels.txt --report report.html --json",
     "predict": "predict ../runs/run ../images --csv",
+    "label": "label ../runs/run ../many.txt out",
     "export": "export ../runs/run out.onnx",
     "config": "import config ../peer.yml",
     "weights": "import weights ../peer.yml ../peer.pth out",
@@ -120,7 +122,7 @@ def kill(name, folder, rng, earliest, latest):
 
 def result_of(name, folder):
     printed = Path(f"{folder}.out").read_text()
-    if name in ("train", "tune"):
+    if name in ("train", "tune", "teach"):
         return trained(json.loads(printed), folder), recorded(folder)
     if name == "ui":
         return recorded(folder)
@@ -161,6 +163,7 @@ def recorded(folder):
 def prepare(root):
     lines = write_lines(root, 40)
     (root / "many.txt").write_text(lines.read_text() * 200)
+    write_lines(root / "more", 600)
     config = small_config(
         "runs", lines, train={"steps": 240, "log_every": 20, "validate_every": 40}, optim__lr=0.02,
         cluster__cpus_per_worker=1,
