@@ -13,7 +13,7 @@ from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.errors import InputError, RunError
-from raytrain_ocr.inference.onnx.exported import read_export
+from raytrain_ocr.inference.onnx.exported import Exported
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
 from raytrain_ocr.labelling.pseudo_labels import new_lines, write_pseudo_labels
 from raytrain_ocr.location import Location
@@ -77,7 +77,6 @@ def _open_teacher(
     source: str, config: Config, labelled: PackedData, train: Callable[[Config], RunResult]
 ) -> tuple[Reader, str]:
     """Returns the teacher, fine-tuned if it is to be, and the name that marks its labels."""
-    is_export = bool(read_export(source))
     device = ["cluster.device=cpu"] if config.cluster.device == "cpu" else []
     teacher = Reader(source, device)
     if (teacher.config.model.tokenizer == "latex") != (config.model.tokenizer == "latex"):
@@ -87,6 +86,7 @@ def _open_teacher(
         )
     adapts = config.train.adapt_teacher
     if adapts == "auto":
+        is_export = isinstance(teacher.model, Exported)
         adapts = bool(labelled.has_real_labels and not is_export and locate_pretrained(source))
     if not adapts:
         return teacher, source

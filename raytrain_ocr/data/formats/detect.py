@@ -64,21 +64,8 @@ def _detect_folder(source: Source) -> Source:
     folder, files = source.place, files_below(source.place)
     images = list(filter(is_image, files))
     lists = [name for name in files if _LABEL_FILE.fullmatch(name) and not _OTHER_TEXT.match(name)]
-    texts = {name.removesuffix(".txt") for name in files if name.endswith(".txt")}
-    paired = sum(posixpath.splitext(name)[0] in texts for name in images)
-    has_gt_files = any(name.endswith(".gt.txt") for name in files)
-    paired = paired if paired > len(images) / 2 else 0
-    matches = {
-        "lmdb": any(name.endswith("data.mdb") for name in files),
-        "parquet": any(name.endswith(".parquet") for name in files),
-        "pairs": has_gt_files,
-    }
-    if source.format is None and (found := next((k for k, v in matches.items() if v), None)):
+    if source.format is None and (found := _detect_whole_folder(source, files, images, lists)):
         return replace(source, format=found)
-    if source.format is None and (found := _detect_page_files(source, files, lists, paired)):
-        return replace(source, format=found)
-    if source.format is None and paired:
-        return replace(source, format="pairs")
     if "Label.txt" in lists and _BESIDE_PPOCRLABEL.issuperset(lists):
         pages = replace(source, place=folder / "Label.txt")
         if (source.format or _detect_file(pages)) == "ppocrlabel":
@@ -92,6 +79,19 @@ def _detect_folder(source: Source) -> Source:
     if lists:
         raise InputError(f"{folder} has several label files ({', '.join(lists[:6])}). Give one.")
     raise no_labels_error(source, images)
+
+
+def _detect_whole_folder(
+    source: Source, files: list[str], images: list[str], lists: list[str]
+) -> str | None:
+    """Returns the format of a folder whose labels are spread over its files, or None."""
+    for found, ending in (("lmdb", "data.mdb"), ("parquet", ".parquet"), ("pairs", ".gt.txt")):
+        if any(name.endswith(ending) for name in files):
+            return found
+    texts = {name.removesuffix(".txt") for name in files if name.endswith(".txt")}
+    paired = sum(posixpath.splitext(name)[0] in texts for name in images)
+    paired = paired if paired > len(images) / 2 else 0
+    return _detect_page_files(source, files, lists, paired) or ("pairs" if paired else None)
 
 
 def _detect_page_files(
