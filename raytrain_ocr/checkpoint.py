@@ -9,10 +9,12 @@ import logging
 import os
 import re
 import zlib
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
-import safetensors.torch
-from torch import Tensor
+import safetensors.numpy
+from numpy.typing import NDArray
 
 from raytrain_ocr.config import Config
 from raytrain_ocr.config.stored import stored_config
@@ -22,6 +24,10 @@ from raytrain_ocr.location import PARTIAL, Location
 from raytrain_ocr.run_ids import resolve_run_folder
 from raytrain_ocr.vocab import Vocabulary
 
+# PyTorch is imported only to read or write weights, so that an export can be used without it.
+if TYPE_CHECKING:
+    from torch import Tensor
+
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3
@@ -29,8 +35,13 @@ MANIFEST = "checkpoint.json"
 WEIGHTS = "model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 LANGUAGE = "language.safetensors"  # It exists if the model has n-grams or a lexicon.
+CALIBRATION = "calibration.safetensors"  # It exists if the checkpoint has been validated.
 TRAINED_ON = "trained_on.safetensors"  # See `data/trained_on.py`.
 WINNER = "best-trial.txt"  # It names the best trial, in the folder of a search.
+
+Arrays = dict[str, NDArray[Any]]
+# Maps a file name, such as WEIGHTS, to its tensors or arrays. A file with none is left out.
+Files = Mapping[str, Mapping[str, Any]]
 
 
 class DamagedCheckpoint(InputError):
@@ -69,12 +80,10 @@ class Checkpoint:
         config: Config,
         vocab: Vocabulary,
         progress: Progress,
-        tensors: dict[str, dict[str, Tensor]],
+        files: Files,
     ) -> "Checkpoint":
-        """`tensors` maps a file name, such as WEIGHTS, to a state dict. Nothing is written."""
-        files = {name: safetensors.torch.save(content) for name, content in tensors.items()}
-        checksums = {name: zlib.crc32(data) for name, data in files.items()}
-        return cls(folder, config, vocab, progress, checksums, files)
+        """Nothing is written."""
+        return cls(folder, config, vocab, progress, {}).with_files(files)
 
     @classmethod
     def open(cls, folder: Location) -> "Checkpoint":
@@ -125,9 +134,29 @@ class Checkpoint:
             "or the folder or MLflow run id of a run, a trial or a finished search."
         )
 
-    def tensors(self, name: str) -> dict[str, Tensor]:
+    def with_files(self, files: Files) -> "Checkpoint":
+        """Returns a copy in which these files are replaced, in memory."""
+        import safetensors.torch
+        import torch
+
+        new = {
+            name: safetensors.torch.save({key: torch.as_tensor(v) for key, v in content.items()})
+            for name, content in files.items()
+            if content
+        }
+        checksums = {name: value for name, value in self.checksums.items() if name not in files}
+        checksums |= {name: zlib.crc32(data) for name, data in new.items()}
+        return replace(self, checksums=checksums, contents=self.contents | new)
+
+    def tensors(self, name: str) -> "dict[str, Tensor]":
         """Returns the tensors of one file, such as WEIGHTS, on the CPU."""
+        import safetensors.torch
+
         return safetensors.torch.load(self.read(name))
+
+    def arrays(self, name: str) -> Arrays:
+        """Returns the arrays of an optional file, such as LANGUAGE. If it is absent, none."""
+        return safetensors.numpy.load(self.read(name)) if name in self.checksums else {}
 
     def read(self, name: str) -> bytes:
         """Returns the bytes of one file. Raises DamagedCheckpoint if its checksum is wrong."""
@@ -139,32 +168,29 @@ class Checkpoint:
             raise DamagedCheckpoint(f"{file} is missing, cut short or altered.")
         return data
 
-    def write(self, folder: Location, progress: Progress) -> None:
-        """Writes a copy without the optimizer's state, which is enough to predict or start from."""
-        files = {name: self.read(name) for name in self.checksums if name != OPTIMIZER}
-        replace(self, folder=folder, progress=progress)._write(files)
-
-    def _write(self, files: dict[str, bytes]) -> None:
+    def save(self) -> None:
+        """Writes the checkpoint into its own folder."""
+        files = {name: self.read(name) for name in self.checksums}
         manifest = {
             "format_version": FORMAT_VERSION,
             "progress": asdict(self.progress),
-            "checksums": {name: self.checksums[name] for name in files},
+            "checksums": self.checksums,
             "config": self.config.public(with_definition=True),
             "tokens": self.vocab.tokens,
         }
         self.folder.write_folder(files | {MANIFEST: json.dumps(manifest, indent=1).encode()})
 
+    def write(self, folder: Location, progress: Progress) -> None:
+        """Writes a copy without the optimizer's state, which is enough to predict or start from."""
+        light = self.with_files({OPTIMIZER: {}})
+        contents = {name: light.read(name) for name in light.checksums}
+        replace(light, folder=folder, progress=progress, contents=contents).save()
+
 
 def save(
-    folder: Location,
-    config: Config,
-    vocab: Vocabulary,
-    progress: Progress,
-    tensors: dict[str, dict[str, Tensor]],
+    folder: Location, config: Config, vocab: Vocabulary, progress: Progress, files: Files
 ) -> None:
-    """Writes a checkpoint. `tensors` maps a file name, such as WEIGHTS, to a state dict."""
-    made = Checkpoint.in_memory(folder, config, vocab, progress, tensors)
-    made._write(made.contents)
+    Checkpoint.in_memory(folder, config, vocab, progress, files).save()
 
 
 def step_folder(run: Location, step: int) -> Location:

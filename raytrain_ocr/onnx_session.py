@@ -3,8 +3,6 @@
 import os
 from typing import Any
 
-import torch
-
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
@@ -12,13 +10,13 @@ from raytrain_ocr.location import Location
 EXPORT_METADATA = "raytrain_ocr"
 
 
-def open_session(content: bytes, file: Location, optimize: bool = True) -> Any:
+def open_session(content: bytes, file: Location, threads: int = 1, optimize: bool = True) -> Any:
     """Returns an inference session on the CPU. `file` is the origin of `content`, for messages."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Prediction must not use the network.
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()  # This follows OMP_NUM_THREADS.
+    options.intra_op_num_threads = threads
     options.log_severity_level = 4  # Errors are raised, so they need no logging.
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

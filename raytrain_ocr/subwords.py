@@ -35,6 +35,9 @@ class SubwordVocabulary(Vocabulary):
     def decode(self, ids: Iterable[int]) -> str:
         return self.join(self.split(self._tokenizer.decode(list(ids))))
 
+    def shown(self, index: int) -> str:
+        return str(self._tokenizer.decode([index]))
+
     def _round_trip(self, text: str) -> tuple[list[int], str]:
         ids = self._tokenizer.encode(text, add_special_tokens=False).ids
         return ids, self.decode(ids)

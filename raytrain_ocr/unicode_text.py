@@ -18,6 +18,9 @@ _SPACES = re.compile("[\u00a0\u2000-\u200a\u202f\u205f]")
 _RIGHT_TO_LEFT = {"R", "AL", "AN"}  # Hebrew letters, Arabic letters and Arabic digits.
 # Invisible marks of the classes R and AL, and the character that forces right-to-left order.
 _MARKS, _OVERRIDE = {"R": "\u200f", "AL": "\u061c"}, "\u202e"
+# Two characters for each class. An invisible joiner (BN) follows its letter, as an accent does.
+_STAND_INS = {"L": "ab", "R": "אב", "AL": "اب", "EN": "12", "AN": "١٢", "ES": "+-", "ET": "#$"}
+_STAND_INS |= {"CS": ",.", "ON": "!*", "NSM": "\u0301\u0302", "BN": "\u0301\u0302"}
 
 
 def normalize(text: str) -> str:
@@ -56,6 +59,21 @@ def line_direction(text: str, if_mixed: Direction) -> Direction:
 def visual_order(text: str, if_mixed: Direction) -> str:
     """Returns the text from left to right as an image shows it, with mirrored brackets."""
     return _display(text, line_direction(text, if_mixed)) if has_right_to_left(text) else text
+
+
+def visual_indices(text: str, direction: Direction) -> list[int]:
+    """Returns the indices of the characters from left to right as an image shows them.
+
+    The library returns only text. So each character is replaced by one of two stand-ins of its
+    class, which spell one bit of its index at a time. Brackets count as other punctuation.
+    """
+    pairs = [_STAND_INS.get(kind, _STAND_INS["ON"]) for kind in _bidi_classes(text)]
+    ones, indices = {pair[1] for pair in pairs}, [0] * len(text)
+    for bit in range(len(text).bit_length()):
+        spelled = "".join(pair[index >> bit & 1] for index, pair in enumerate(pairs))
+        shown = _display(spelled, direction)
+        indices = [n | (c in ones) << bit for n, c in zip(indices, shown, strict=True)]
+    return indices
 
 
 def logical_order(visual: str, if_mixed: Direction) -> str:

@@ -108,11 +108,18 @@ class Vocabulary:
         """Returns the text, in reading order, of class ids that do not include BLANK."""
         tokens = [self.tokens[index - 1] for index in ids]
         if self.bidi:
-            visual = "".join(t if len(t) == 1 else "".join(self._visual_tokens(t)) for t in tokens)
+            visual = "".join(map(self._as_shown, tokens))
             tokens = [unicode_text.logical_order(visual.strip(" \t"), self.direction)]
         elif self.direction == "rtl":
             tokens = _reverse_rtl(tokens)
         return self.join(self.split(self.join(tokens)))
+
+    def shown(self, index: int) -> str:
+        """Returns the token of a class, with its characters from left to right in the image."""
+        return self._as_shown(self.tokens[index - 1])
+
+    def _as_shown(self, token: str) -> str:
+        return "".join(self._visual_tokens(token)) if self.bidi and len(token) > 1 else token
 
     def _visual_tokens(self, text: str) -> list[str]:
         tokens = _TOKENIZERS[self.tokenizer][0](text)

@@ -116,6 +116,12 @@ def predict(model, images):
     return build_decoder(model)(model.infer(images))
 
 
+def stack(placed):
+    """Stacks results of `canvas.place` into a batch."""
+    pixels, extents = zip(*placed, strict=True)
+    return Images(torch.from_numpy(np.stack(pixels)), torch.tensor(extents))
+
+
 def random_images(count, size, channels=1, seed=0):
     pixels = np.random.default_rng(seed).integers(0, 256, (count, *size, channels), np.uint8)
     return Images(torch.from_numpy(pixels), torch.tensor([size] * count))

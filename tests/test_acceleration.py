@@ -110,6 +110,7 @@ def one_of_two_unlike_ranks(rank, config, store):
     assert made.settings["precision"] == "fp16"
     weights = made.dist.all_gather([p.detach() for p in made.plain_step.model.parameters()])
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+    torch.distributed.destroy_process_group()  # Otherwise gloo's threads may abort at exit.
 
 
 def test_ranks_on_mixed_gpus_agree_on_a_precision(tmp_path, lines):

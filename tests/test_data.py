@@ -207,7 +207,7 @@ def test_direction_and_rotation_are_stored_with_the_model(tmp_path, lines):
     settings = {"model__direction": "rtl", "model__image__rotate_tall": 1.5}
     list(fitting(small_config(tmp_path, lines, **settings)))
     reader, image = Reader(tmp_path / "run"), draw("abc12")
-    assert reader.model.vocab.direction == "rtl"
+    assert reader.vocab.direction == "rtl"
     assert reader.read([image.rotate(-90, expand=True)]) == reader.read([image])
 
 
@@ -231,7 +231,7 @@ def test_fine_tuning_adapts_the_position_table_and_lists_what_it_left(tmp_path, 
         "model.out_dim": 8,
     }
     plan = plan_of(with_values(config, changes))
-    old, new = Reader(tmp_path / "run").model.encoder.positions, plan.model.encoder.positions
+    old, new = Reader(tmp_path / "run").engine.model.encoder.positions, plan.model.encoder.positions
     assert new.shape == (4, 32, 8)
     assert np.corrcoef(new[:, ::2].detach().flatten(), old.detach().flatten())[0, 1] > 0.9
     assert plan.notes[-1].endswith("head.project.weight, classifier.weight")

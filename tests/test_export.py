@@ -13,11 +13,12 @@ import torch
 from support import SMALL_SVTR, SMALL_VIT, draw, predict, random_images, write_lines
 
 from raytrain_ocr import InputError, Reader, RunError, load_config
+from raytrain_ocr.decoding.calibration import Calibration
+from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.inference.onnx import export as exporting
-from raytrain_ocr.inference.onnx.exported import Exported
+from raytrain_ocr.inference.onnx.exported import ExportedEngine
 from raytrain_ocr.location import Location
 from raytrain_ocr.models import build_model
-from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
 ROOT = Path(__file__).parent.parent
@@ -60,7 +61,7 @@ def test_an_export_redacts_the_ngrams_of_an_earlier_checkpoint(tmp_path, caplog)
     ("family", "block", "printed"), [("svtr", 1, "bb\n"), ("vit", 2, "b b\n")], ids=["svtr", "vit"]
 )
 def test_the_manuals_lines_read_without_this_package(files, family, block, printed, tmp_path):
-    section = (ROOT / "docs/using.md").read_text().partition("### Without this package")[2]
+    section = (ROOT / "docs/export.md").read_text().partition("## Without this package")[2]
     blocks = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
     (tmp_path / "model.onnx").write_bytes(files[family].read_bytes())
     draw("bb", shade=3).save(tmp_path / "line.png")
@@ -91,20 +92,23 @@ def test_every_kind_of_layer_exports_for_any_size(kind):
         weight += torch.randn_like(weight) * (0.2 if weight.numel() < 5000 else 0.005)
     if "beam" in kind:
         model.decoder.classifier.bias[BLANK] -= 3  # Texts long enough for hypotheses to swap.
-    exported = Exported(exporting.to_onnx(model, LanguageModel()), Location.of("model.onnx"))
+    content = exporting.to_onnx(model, LanguageModel(), Calibration())
+    exported = ExportedEngine(content, Location.of("model.onnx"))
     decoder = exported.build_decoder(exported.language)
     for batch, size in [(1, (16, 20)), (5, (24, 52)), (2, (32, 236))]:
         images = random_images(batch, size)
         images.extents[-1, 1] //= 2
         assert exporting.difference(model, exported, images) < 1e-4
         wanted = [found.text for found in predict(model, images)]
-        assert [found.text for found in decoder(exported.infer(images))] == wanted
+        assert [
+            found.text for found in decoder(exported.infer(*exporting.as_arrays(images)))
+        ] == wanted
         assert any(wanted)
 
 
 @pytest.mark.parametrize("family", ["svtr", "vit"])
 def test_a_graph_that_differs_is_not_written(files, family, tmp_path, monkeypatch):
-    def of_other_weights(model, language):
+    def of_other_weights(model, *_):
         for name, weight in model.state_dict().items():
             weight *= 0.9 if name.endswith("classifier.weight") else 1
         return files[family].read_bytes()
@@ -164,6 +168,6 @@ def test_a_lexicon_and_ngrams_given_after_training_travel_in_the_file(tmp_path):
     (tmp_path / "words.txt").unlink()
     steered, plain = (Reader(tmp_path / "model.onnx", [f"model.beam={n}"]) for n in ("auto", 1))
     assert [reader.read([draw("abc")])[0].text for reader in (steered, plain)] == ["abb", "abc"]
-    assert steered.model.vocab.encode("abc") in steered.language.ngrams.grams.tolist()
+    assert steered.vocab.encode("abc") in steered.language.ngrams.grams.tolist()
     with pytest.raises(InputError, match=r"need both model\.ngram"):
         Reader(RUNS / "svtr", [corpus])

@@ -92,7 +92,10 @@ def test_the_optimizer_suits_the_family_unless_it_is_given(tmp_path, lines, ppoc
 
 
 def test_new_characters_join_the_dictionary_and_change_no_prediction(tmp_path, lines, ppocr):
-    model, base = set_up_here(from_base(tmp_path, lines, ppocr)).model, Reader(ppocr).model.cpu()
+    model, base = (
+        set_up_here(from_base(tmp_path, lines, ppocr)).model,
+        Reader(ppocr).engine.model.cpu(),
+    )
     assert model.vocab.tokens == (*CHARACTERS, " ", "2")
     images = random_images(8, (48, 128), channels=3)
     (logits,), (expected,) = model.infer(images), base.infer(images)
@@ -104,12 +107,12 @@ def test_ones_own_alphabet_gives_a_smaller_model_without_rehearsal(tmp_path, lin
     trainer = set_up_here(from_base(tmp_path, lines, ppocr, data__keep_dictionary=False))
     assert trainer.model.vocab.tokens == tuple("12abc")
     assert trainer.loader.rehearsal is None
-    rows = Reader(ppocr).model.classifier.weight.cpu()
+    rows = Reader(ppocr).engine.model.classifier.weight.cpu()
     assert torch.equal(trainer.model.classifier.weight[3], rows[1 + CHARACTERS.index("a")])
 
 
 def test_rehearsal_keeps_other_features_and_other_characters(tmp_path, lines, ppocr):
-    base = Reader(ppocr, ["cluster.device=cpu"]).model
+    base = Reader(ppocr, ["cluster.device=cpu"]).engine.model
     images = random_images(16, (48, 192), channels=3)
     unseen = RehearsalLines(CHARACTERS, {}, 48).gather(range(16))
     images = images._replace(pixels=torch.from_numpy(unseen))
@@ -118,7 +121,7 @@ def test_rehearsal_keeps_other_features_and_other_characters(tmp_path, lines, pp
         changes = {"model__rehearsal": weight, "train__steps": 40, "optim__lr": 0.02}
         config = from_base(tmp_path, lines, ppocr, name=f"run-{weight}", **changes)
         list(fitting(config))
-        model = Reader(folder_of(config).uri + "/checkpoints/step-00000040").model.cpu()
+        model = Reader(folder_of(config).uri + "/checkpoints/step-00000040").engine.model.cpu()
         row = model.vocab.ids["漢"]
         moved = not torch.equal(model.classifier.weight[row], base.classifier.weight[row])
         return (model.encode(images)[0] - base.encode(images)[0]).square().mean().item(), moved
@@ -198,7 +201,10 @@ def test_the_base_stays_the_best_until_it_is_beaten(tmp_path, lines, trained, lr
     assert last.saved.best_step == 0
     assert last.saved.base_metrics == last.saved.best_metrics
     assert last.saved.base_metrics["cer"] == expected["cer"]
-    assert Reader(folder_of(config).uri).evaluate(lines) == expected
+    best = Reader(folder_of(config).uri)
+    assert best.evaluate(lines)["loss"] == expected["loss"]
+    # The base is calibrated anew, for this run's validation data and decoding.
+    assert best.engine.calibration.weights not in ((), Reader(trained).engine.calibration.weights)
 
 
 def test_a_base_that_wins_follows_the_runs_lexicon_and_has_no_unwanted_ngrams(

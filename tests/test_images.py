@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
-from support import draw, encoded
+from support import draw, encoded, stack
 
 from raytrain_ocr.config.presets import PRESETS
 from raytrain_ocr.data.images import UnreadableImage, decode, decode_checked
 from raytrain_ocr.data.loading.augment import DRAWS, STRENGTHS, _warp, augment
-from raytrain_ocr.data.loading.batch import Images, stack
+from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.data.loading.canvas import assign_buckets, place
 
 PLAIN = draw("abc12")

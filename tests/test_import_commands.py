@@ -25,7 +25,7 @@ def test_weights_writes_a_checkpoint_and_lists_the_rest(tmp_path, lines):
     files = [tmp_path / name for name in ("peer.yml", "best.pdparams", "out")]
     printed = run("import", "weights", *files, "--dictionary", tmp_path / "other.txt").stdout
     assert "Not used: head.gtc_head.decoder.0.mlp.fc1.weight" in printed.splitlines()
-    assert Reader(tmp_path / "out").model.vocab.tokens == ("x", "y", "z")
+    assert Reader(tmp_path / "out").vocab.tokens == ("x", "y", "z")
     assert json.loads(run("eval", tmp_path / "out", lines, "--json").stdout)["samples"] == 40
 
 
@@ -35,7 +35,7 @@ def test_weights_clears_what_a_killed_import_left(tmp_path):
     for name in (UNFINISHED, "model.safetensors"):
         (out / name).touch()
     run("import", "weights", tmp_path / "peer.yml", tmp_path / "best.pdparams", out)
-    assert Reader(out).model.vocab.tokens == ("a", "b", "c")
+    assert Reader(out).vocab.tokens == ("a", "b", "c")
     assert not (out / UNFINISHED).exists()
 
 

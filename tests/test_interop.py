@@ -10,11 +10,10 @@ import pytest
 import torch
 import yaml
 from PIL import Image
-from support import draw, fitting, random_images, small_config
+from support import draw, fitting, random_images, small_config, stack
 
 from raytrain_ocr import InputError, Reader, load_config
 from raytrain_ocr.config import flatten
-from raytrain_ocr.data.loading.batch import stack
 from raytrain_ocr.data.loading.canvas import assign_buckets, place
 from raytrain_ocr.interop.configs import import_config
 from raytrain_ocr.interop.unpickle import read_tensors
@@ -222,7 +221,7 @@ def test_a_rectifier_trains(tmp_path, lines, micro_batch_size):
         train={"steps": 2, "micro_batch_size": micro_batch_size},
     )  # fmt: skip
     assert list(fitting(config))[-1].status == "finished"
-    assert Reader(tmp_path / "run").model.rectifier.points.weight.abs().sum() > 0
+    assert Reader(tmp_path / "run").engine.model.rectifier.points.weight.abs().sum() > 0
 
 
 @pytest.fixture(scope="module")
@@ -272,7 +271,7 @@ def test_imported_weights_give_openocrs_outputs(tmp_path, real_data, openocr, na
     assert not import_weights(
         str(tmp_path / name), str(tmp_path / "a.pth"), str(tmp_path / "out"), dictionary
     )
-    ours = Reader(tmp_path / "out").model
+    ours = Reader(tmp_path / "out").engine.model
 
     for width in (30, 97, 400):
         image = Image.merge(
@@ -328,7 +327,7 @@ def test_the_ctc_branch_gives_openocrs_outputs(tmp_path, openocr, name):
 
     unused = import_weights(*(str(tmp_path / f) for f in ("peer.yml", "a.pth", "out", "dict.txt")))
     assert unused == [key for key in theirs.state_dict() if key.startswith("decoder.gtc_decoder")]
-    ours = Reader(tmp_path / "out").model
+    ours = Reader(tmp_path / "out").engine.model
     images = random_images(2, ours.image.sizes[-1], channels=3)
     (decoding,) = settings["Train"]["dataset"]["transforms"][0].values()
     pixels = images.pixels.flip(3) if decoding["img_mode"] == "BGR" else images.pixels

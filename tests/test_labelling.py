@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from command_line import run
 from support import (
     FAMILIES,
@@ -26,10 +25,10 @@ from raytrain_ocr import InputError, Reader
 from raytrain_ocr.data import trained_on
 from raytrain_ocr.data.splits import open_dataset, pack_data
 from raytrain_ocr.data.storage.dataset import Dataset
-from raytrain_ocr.labelling.doubts import find_doubts
+from raytrain_ocr.inference.results import ImageResult, Piece
 from raytrain_ocr.labelling.judges import train_judges
 from raytrain_ocr.labelling.picking import pick
-from raytrain_ocr.labelling.readings import Reading
+from raytrain_ocr.labelling.readings import Reading, reading_of
 from raytrain_ocr.labelling.suspects import _judge
 from raytrain_ocr.location import Location
 
@@ -144,7 +143,7 @@ def test_picking_takes_uncertain_lines_for_their_length_and_no_twins():
         "THANK YOU AND PLEASE COME AGAIN SOON, GOODS SOLD ARE NOT RETURNABLE": 0.29,
         "SURE": 0.999,
     }
-    readings = [Reading(row, *item) for row, item in enumerate(texts.items())]
+    readings = [Reading(row, text, 0.5, p) for row, (text, p) in enumerate(texts.items())]
     assert [reading.row for reading in pick(readings, 3)] == [0, 2, 3]
     assert sorted(pick(readings, 9)) == readings
 
@@ -205,25 +204,9 @@ def test_shards_can_be_predicted():
     assert [row["text"] for row in printed["predictions"]] == KNOWN[:2]
 
 
-@pytest.mark.parametrize(
-    ("direction", "text", "doubts"), [("ltr", "abc", [2]), ("rtl", "גבא", [0])]
-)
-def test_doubts_are_positions_in_reading_order(direction, text, doubts):
-    reader = Reader(RUN)
-    tokens = tuple(text if direction == "ltr" else text[::-1])
-    reader.model.vocab = reader.config.model.model_copy(update={"direction": direction}).vocabulary(
-        tokens
-    )
-    # The first character may start at either frame, which is no doubt. The rightmost is one.
-    frames = [[0.4, 0.6, 0, 0], [0.6, 0.4, 0, 0], [0, 0, 1, 0], [1, 0, 0, 0], [0, 0.3, 0, 0.7]]
-    assert find_doubts(reader, (torch.tensor([frames]).log(),), [text]) == [doubts]
-
-
-def test_a_vit_doubts_what_it_has_not_learned():
-    reader, found = Reader(STORED.parent / "v1/runs/vit"), []
-    images = [draw("abc"), draw("xQ%z")]
-    reader.read_each(images, on_batch=lambda _, *b: found.extend(find_doubts(reader, *b)))
-    assert [bool(doubts) for doubts in found] == [False, True]
+def test_doubts_are_the_positions_of_unsure_tokens():
+    tokens = [Piece("\\pi", 0.5, None), Piece("r", 0.95, None), Piece("r", 0.8, None)]
+    assert reading_of(0, ImageResult("\\pi rr", 0.38, characters=tokens)).doubts == (0, 1, 2, 5)
 
 
 def test_corrections_find_their_lines_by_pixels_and_only_if_checked(tmp_path, prelabelled):
@@ -326,7 +309,7 @@ def test_no_judge_has_seen_its_lines(tmp_path, lines, family):
         for judge, rows in train_judges(
             dataset.whole(), config, 3, Location.of(tmp_path), lambda *_: 0
         ):
-            assert set(judge.seen.trained_on) == set(fingerprints) - set(fingerprints[rows])
+            assert set(judge.engine.seen.trained_on) == set(fingerprints) - set(fingerprints[rows])
             suspects = _judge(judge, dataset.whole()._replace(rows=rows), lambda *_: 0)
             assert suspects and all(np.isfinite(s.score) for s in suspects.values())
             judged += rows.tolist()
@@ -342,7 +325,7 @@ def test_a_judges_synthetic_lines_lack_the_labels_that_it_judges(tmp_path):
         for judge, rows in train_judges(dataset.whole(), config, 2, scratch, lambda *_: 0):
             own = pack_data(judge.config, scratch / "packs")
             seen[0 in rows] = any("%&%&" in label for label in Dataset(own.train[1:]).labels())
-            assert "%" in judge.model.vocab.ids
+            assert "%" in judge.vocab.ids
     assert seen == {True: False, False: True}
 
 

@@ -13,10 +13,10 @@ from support import SMALL_SVTR
 
 from raytrain_ocr import InputError, load_config
 from raytrain_ocr.data.loading.batch import Labels
+from raytrain_ocr.decoding.ctc import DEFAULT_PRUNING, LEXICON_PRUNING, CtcDecoder, n_best
+from raytrain_ocr.decoding.language_model import LanguageModel, Lexicon, Ngrams
+from raytrain_ocr.decoding.prefix_search import ngram_probabilities
 from raytrain_ocr.models.ctc import risk
-from raytrain_ocr.models.ctc.decoding import DEFAULT_PRUNING, LEXICON_PRUNING, CtcDecoder, n_best
-from raytrain_ocr.models.ctc.language_model import LanguageModel, Lexicon, Ngrams
-from raytrain_ocr.models.ctc.prefix_search import ngram_probabilities
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
 VOCAB = Vocabulary(tuple(" 0ALOT"))
@@ -37,7 +37,7 @@ def interpolated(ngrams, before, token):
     *padded, token = ngrams.symbols[[BLANK] * order + [*before, token]].tolist()
     for length in range(order):
         context = [-1] * (order - 1 - length) + padded[len(padded) - length :]
-        stored = (ngrams.grams[:, :-1] == torch.tensor(context)).all(1)
+        stored = (ngrams.grams[:, :-1] == context).all(1)
         own = ngrams.shares[stored & (ngrams.grams[:, -1] == token)].sum().item()
         by_length.append(own + (1 - ngrams.shares[stored].sum().item()) * by_length[-1])
     return by_length[-1], by_length[1]
@@ -52,7 +52,7 @@ def searched_probability(ngrams, before, token):
 def read(frames, ngrams=None, lexicon=None, vocab=VOCAB, **settings):
     """Each frame gives its characters' probabilities; `_` is the blank."""
     rows = [[frame.get(token, 1e-12) for token in ("_", *vocab.tokens)] for frame in frames]
-    stored = LanguageModel.stored(LanguageModel(ngrams, lexicon).tensors(), vocab)
+    stored = LanguageModel.stored(LanguageModel(ngrams, lexicon).arrays(), vocab)
     config = load_config({"model": SMALL_SVTR | settings}).model
     return CtcDecoder(config, vocab, stored)((torch.tensor([rows]).log(),))[0]
 
@@ -60,7 +60,7 @@ def read(frames, ngrams=None, lexicon=None, vocab=VOCAB, **settings):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_wide_search_ranks_readings_as_the_sum_over_all_paths_does(seed):
     logits = torch.randn(5, 3, generator=torch.Generator().manual_seed(seed))
-    (found,) = n_best(logits[None], 64, pruning=LEXICON_PRUNING)
+    (found,) = n_best(logits[None].softmax(2), 64, pruning=LEXICON_PRUNING)
     assert found == [reading for reading, _ in every_reading(logits).most_common()]
 
 
@@ -76,15 +76,15 @@ def test_a_steered_search_ranks_as_the_sum_over_all_paths_times_the_prior(seed):
         if set("".join(vocab.tokens[n - 1] for n in ids).split(" ")) <= set(words):
             pairs = [interpolated(language.ngrams, ids[:n], t) for n, t in enumerate((*ids, BLANK))]
             weights[ids] = p * math.prod(after / alone for after, alone in pairs) ** 0.7
-    (found,) = n_best(logits[None], 64, language, 0.7, LEXICON_PRUNING)
+    (found,) = n_best(logits[None].softmax(2), 64, language, 0.7, LEXICON_PRUNING)
     assert found == sorted(weights, key=weights.get, reverse=True)
     assert len(found) > 8
 
 
 def test_a_search_finds_what_the_best_path_misses():
     frames = [{"_": 0.6, "A": 0.4}] * 2
-    assert read(frames) == ("", pytest.approx(0.36))
-    assert read(frames, beam=4) == ("A", pytest.approx(0.64))
+    assert read(frames)[:2] == ("", pytest.approx(0.36))
+    assert read(frames, beam=4)[:2] == ("A", pytest.approx(0.64))
 
 
 DOUBTFUL = [{"T": 1}, {"0": 0.6, "O": 0.4}, {"T": 1}, {"A": 1}, {"L": 1}]
@@ -93,7 +93,7 @@ DOUBTFUL = [{"T": 1}, {"0": 0.6, "O": 0.4}, {"T": 1}, {"A": 1}, {"L": 1}]
 def test_ngrams_settle_a_doubt_and_do_not_overrule_the_image():
     ngrams = Ngrams.count([f"TOTAL {'L' * n} 00" for n in range(1, 9)], 4, VOCAB)
     assert read(DOUBTFUL).text == read(DOUBTFUL, ngrams, beam=1).text == "T0TAL"
-    assert read(DOUBTFUL, ngrams) == ("TOTAL", pytest.approx(0.4))
+    assert read(DOUBTFUL, ngrams)[:3] == ("TOTAL", pytest.approx(0.4), pytest.approx(0.6))
     assert read([{"T": 1}, {"0": 0.98, "O": 0.02}, *DOUBTFUL[2:]], ngrams).text == "T0TAL"
 
 
@@ -178,7 +178,7 @@ def test_a_lexicon_allows_only_its_words():
 def test_the_search_is_bounded_when_a_model_has_diverged():
     flat = torch.zeros(1, 200, 3000)
     flat[..., :100] = 10
-    (found,) = n_best(flat, 4)
+    (found,) = n_best(flat.softmax(2), 4)
     assert len(found) == 4
     assert len({token for ids in found for token in ids}) <= DEFAULT_PRUNING.tokens
     assert n_best(flat * math.nan, 4) == [[]]

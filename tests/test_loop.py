@@ -261,8 +261,8 @@ def test_the_best_checkpoint_is_kept_and_the_rest_are_bounded(tmp_path, lines, m
 
 
 def test_a_checkpoint_is_written_on_time_without_stalling_the_step(tmp_path, lines, monkeypatch):
-    save, may_finish = checkpoint.save, threading.Event()
-    monkeypatch.setattr(checkpoint, "save", lambda *args: may_finish.wait(60) and save(*args))
+    save, may_finish = checkpoint.Checkpoint.save, threading.Event()
+    monkeypatch.setattr(checkpoint.Checkpoint, "save", lambda c: may_finish.wait(60) and save(c))
     train = {"steps": 8, "log_every": 1, "validate_every": 4}
     reports = fitting(small_config(tmp_path, lines, train=train))
     assert next(report for report in reports if report.step >= 4).step == 5
@@ -360,10 +360,8 @@ def test_a_faulty_compiler_gives_way_to_the_plain_step(
 def test_a_moved_checkpoint_scores_as_it_did_in_validation(tmp_path, lines, model):
     *_, last = fitting(small_config(tmp_path, lines, model))
     moved = Path(shutil.move(tmp_path / "run", tmp_path / "elsewhere"))
-    assert Reader(moved).evaluate(lines) == last.saved.best_metrics | {
-        "unreadable": 0,
-        "trained_on": 40,
-    }
+    expected = last.saved.best_metrics | {"unreadable": 0, "trained_on": 40}
+    assert Reader(moved).evaluate(lines).items() >= expected.items()
 
 
 @every_family
@@ -378,8 +376,9 @@ def test_fine_tuning_maps_the_head_by_character(tmp_path, lines, model):
     assert "1 tokens are new to it: 'é'" in "\n".join(plan.notes)
     images = sorted((lines.parent / "images").iterdir())
     before = [prediction.text for prediction in reader.read(images)]
-    reader.model, reader.decoder = plan.model.eval(), build_decoder(plan.model, reader.language)
-    reader.model.get_parameter(
+    reader.engine.model = plan.model.eval()
+    reader.decoder = build_decoder(plan.model, reader.language)
+    reader.engine.model.get_parameter(
         "classifier.bias" if model is SMALL_SVTR else "decoder.classifier.bias"
     ).data[2] = -1e4
     assert [prediction.text for prediction in reader.read(images)] == before

@@ -4,13 +4,13 @@ from functools import partialmethod
 
 import pytest
 import torch
-from support import SMALL_SVTR, SMALL_VIT, draw, encoded, predict, random_images
+from support import SMALL_SVTR, SMALL_VIT, draw, encoded, predict, random_images, stack
 
 from raytrain_ocr import load_config
 from raytrain_ocr.config.presets import PRESETS
 from raytrain_ocr.config.schema import OptimConfig
 from raytrain_ocr.data.images import decode
-from raytrain_ocr.data.loading.batch import Images, Labels, stack
+from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import place
 from raytrain_ocr.data.loading.loader import MicroBatch
 from raytrain_ocr.inference.evaluate import PIXELS_PER_GIB, batch_pixels, batch_size
@@ -163,7 +163,7 @@ def test_a_wide_beam_finds_the_likeliest_text():
 
         best = max(texts, key=probability)
         assert read.text == model.vocab.decode(best)
-        assert read.confidence == pytest.approx(probability(best), rel=1e-4)
+        assert read.probability == pytest.approx(probability(best), rel=1e-4)
 
 
 @pytest.mark.parametrize("beam", [1, 3])
@@ -175,7 +175,7 @@ def test_a_formula_reads_the_same_alone_and_whatever_its_padding_holds(beam):
         narrower = Images((images.pixels * images.mask())[[row], :, :32], images.extents[[row]])
         (alone,) = predict(model, narrower)
         assert alone.text == expected.text
-        assert alone.confidence == pytest.approx(expected.confidence, rel=1e-3)
+        assert alone.probability == pytest.approx(expected.probability, rel=1e-3)
     assert len({prediction.text for prediction in together}) > 1
 
 

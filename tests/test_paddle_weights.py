@@ -187,7 +187,7 @@ def imported(folder):
 
 def logits(reader, images):
     with torch.no_grad():
-        return reader.model.classifier(reader.model.encode(images)[0])
+        return reader.engine.model.classifier(reader.engine.model.encode(images)[0])
 
 
 @pytest.mark.parametrize("network", NETWORKS)
@@ -238,5 +238,5 @@ def test_the_text_is_the_one_that_the_peer_gives(tmp_path, dictionary, letters, 
 def test_a_checkpoint_depends_on_neither_data_nor_the_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("RAYTRAIN_OCR_DEFAULTS", "model.image.channels=1")
     write_peer(tmp_path, "svtr")
-    model = imported(tmp_path)[1].model.config
+    model = imported(tmp_path)[1].config.model
     assert (model.direction, model.image.rotate_tall, model.image.channels) == ("ltr", None, 3)

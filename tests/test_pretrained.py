@@ -46,7 +46,7 @@ def total():
 
 
 def assert_gives_the_runtimes_outputs(place, file):
-    model = Reader(place, ["cluster.device=cpu"]).model
+    model = Reader(place, ["cluster.device=cpu"]).engine.model
     images = random_images(3, (48, 344), channels=3)
     images.extents[1, 1] = 200
     bgr = images.pixels.numpy()[..., ::-1].transpose(0, 3, 1, 2).astype(np.float32) / 127.5 - 1

@@ -5,13 +5,13 @@ import random
 from pathlib import Path
 
 import pytest
-import safetensors.torch
+import safetensors.numpy
 import torch
 from support import SMALL_SVTR, packed, small_config, write_lines
 
 from raytrain_ocr import load_config
-from raytrain_ocr.models.ctc.decoding import CtcDecoder
-from raytrain_ocr.models.ctc.language_model import LanguageModel
+from raytrain_ocr.decoding.ctc import CtcDecoder
+from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.vocab import Vocabulary
 
@@ -26,7 +26,7 @@ def ordinary_lines(count, seed=0):
 
 
 def stored_grams(texts, vocab):
-    return LanguageModel().fit(CONFIG, texts, [], vocab).tensors()["grams"]
+    return LanguageModel().fit(CONFIG, texts, [], vocab).arrays()["grams"]
 
 
 def chains(grams, vocab, secret):
@@ -64,11 +64,11 @@ def test_no_identifier_can_be_chained_however_many_labels_hold_it(secret, other,
         [*plain, *(f"{line} {planted}" for line in ordinary_lines(labels, seed=1))]
         for planted in (secret, other)
     )
-    first, second = (LanguageModel().fit(CONFIG, t, [], vocab).tensors() for t in (one, another))
+    first, second = (LanguageModel().fit(CONFIG, t, [], vocab).arrays() for t in (one, another))
     assert chains(first["grams"], vocab, "receipt")
     assert not chains(first["grams"], vocab, secret)
     # Nor by a cleverer search: another identifier of the same shape leaves the very same tensors.
-    assert safetensors.torch.save(first) == safetensors.torch.save(second)
+    assert safetensors.numpy.save(first) == safetensors.numpy.save(second)
 
 
 @pytest.mark.parametrize("name", ["Zofia Kwiq", "欧阳娜娜"])
@@ -112,7 +112,7 @@ def test_a_digit_does_not_hide_a_line_that_has_no_spaces():
 def test_tokens_that_are_whole_identifiers_are_one_symbol():
     texts = [f"{line} 0173829465 jo@fyxq.org" for line in ordinary_lines(200)]
     vocab = Vocabulary(tuple(sorted(set(" ".join(texts).split()))), "words")
-    stored = {vocab.tokens[n - 1] for n in stored_grams(texts, vocab).unique().tolist() if n > 0}
+    stored = {vocab.tokens[n - 1] for n in stored_grams(texts, vocab).ravel().tolist() if n > 0}
     assert len(stored - set(WORDS)) == 1
     assert stored > set(WORDS)
 
@@ -122,7 +122,7 @@ def earlier():
     """N-grams as release 0.2.0 stored them, and what it read with them from `noisy_logits`."""
     about = json.loads((STORED / "readings.json").read_text())
     vocab = Vocabulary(tuple(about["tokens"]))
-    tensors = safetensors.torch.load_file(STORED / "language.safetensors")
+    tensors = safetensors.numpy.load_file(STORED / "language.safetensors")
     return LanguageModel.stored(tensors, vocab), vocab, about
 
 
@@ -145,16 +145,16 @@ def test_earlier_ngrams_read_as_they_did(earlier, words):
     found = CtcDecoder(CONFIG, vocab, language.fit(CONFIG, [], words, vocab))(
         (noisy_logits(vocab),)
     )
-    assert [text for text, _ in found] == about["lexicon" if words else "free"]
+    assert [line.text for line in found] == about["lexicon" if words else "free"]
 
 
 def test_an_export_of_earlier_ngrams_holds_no_number(earlier):
     language, vocab, _ = earlier
-    exported = LanguageModel.stored(language.for_export(vocab).tensors(), vocab)
+    exported = LanguageModel.stored(language.for_export(vocab).arrays(), vocab)
     for secret in "0173829465", "xkq7-zwvj", "jo@fyxq.org":
         assert chains(language.ngrams.grams, vocab, secret)
         assert not chains(exported.ngrams.grams, vocab, secret)
     assert chains(exported.ngrams.grams, vocab, "receipt")
-    assert not set(exported.ngrams.grams.unique().tolist()) & set(vocab.encode("123456789"))
+    assert not set(exported.ngrams.grams.ravel().tolist()) & set(vocab.encode("123456789"))
     assert exported.prior.ngrams.values.min() > 0  # Each context is still a distribution.
     assert exported.for_export(vocab) is exported

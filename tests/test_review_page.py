@@ -145,7 +145,7 @@ def test_labels_are_corrected_reloaded_saved_and_trained_on(show, tmp_path):
 
     config = small_config(tmp_path / "runs", saved)
     list(fitting(config))
-    assert set(Reader(str(folder_of(config))).model.vocab.tokens) == set("abc12")
+    assert set(Reader(str(folder_of(config))).vocab.tokens) == set("abc12")
     assert labels.read_bytes() == before
 
 

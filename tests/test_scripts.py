@@ -40,7 +40,7 @@ def test_the_direction_follows_from_the_labels_and_is_stored(tmp_path):
     list(fitting(small_config(tmp_path, lines)))
     reader = Reader(tmp_path / "run")
     assert reader.config.model.direction == "rtl"
-    assert in_image(reader.model.vocab, f"{ARABIC} a") == f"a {ARABIC[::-1]}"
+    assert in_image(reader.vocab, f"{ARABIC} a") == f"a {ARABIC[::-1]}"
 
 
 def test_a_line_in_the_other_script_has_its_own_direction(tmp_path, right_to_left):
@@ -94,7 +94,7 @@ def test_accents_and_spaces_have_one_form_in_training_and_scoring(tmp_path):
         draw("e a").save(tmp_path / f"images/{number}.png")
     list(fitting(small_config(tmp_path, lines, train__steps=60, optim__lr=0.02)))
     reader = Reader(tmp_path / "run")
-    assert reader.model.vocab.tokens == (" ", "a", "é")
+    assert reader.vocab.tokens == (" ", "a", "é")
     assert reader.evaluate(lines)["accuracy"] == 1
 
 

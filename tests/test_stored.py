@@ -39,7 +39,7 @@ def test_a_stored_run_reads_its_stored_shards_and_resumes(tmp_path, monkeypatch,
 def test_a_stored_export_reads_with_its_ngrams_and_lexicon(version, more):
     reader = Reader(STORED / version / "svtr.onnx")
     assert reader.evaluate(STORED / version / "shards")["accuracy"] == 1
-    assert reader.language.tensors().keys() == {"grams", "shares", "lexicon", *more}
+    assert reader.language.arrays().keys() == {"grams", "shares", "lexicon", *more}
 
 
 def test_stored_shards_keep_their_marks_and_mix_with_older_ones():
@@ -69,7 +69,7 @@ def test_the_environments_defaults_never_reach_a_stored_model(monkeypatch):
 @pytest.mark.parametrize("model", ["v1/runs/svtr", "v2/runs/svtr", "v2/svtr.onnx"])
 def test_a_stored_model_keeps_its_own_rules_for_text(model):
     reader = Reader(STORED / model)
-    assert reader.model.vocab.split("e\u0301\u00a0") == ["e", "\u0301", "\u00a0"]
+    assert reader.vocab.split("e\u0301\u00a0") == ["e", "\u0301", "\u00a0"]
     assert not reader.config.model.bidi
 
 

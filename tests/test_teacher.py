@@ -53,7 +53,7 @@ def test_sure_lines_are_trained_on_marked_and_never_validated(cluster, tmp_path,
     assert taught(config) == sorted((f"new-{text}.png", text, str(teacher)) for text in KNOWN)
     held_out = len(packed(config).open()[1].rows)
     assert result.metrics["samples"] == held_out
-    assert len(Reader(result.best_checkpoint).seen.trained_on) == 40 - held_out + 5
+    assert len(Reader(result.best_checkpoint).engine.seen.trained_on) == 40 - held_out + 5
 
     shutil.rmtree(teacher)  # A run resumes without it, and with its images in another place.
     moved = shutil.move(unlabelled, tmp_path / "moved")
@@ -83,7 +83,7 @@ def test_a_pretrained_teacher_is_adapted_in_a_run_of_its_own(cluster, tmp_path, 
     assert {model for *_, model in labels} == {"run-teacher"}
     read = teacher.read([unlabelled / name for name, *_ in labels])
     assert [label for _, label, _ in labels] == [prediction.text for prediction in read]
-    assert len(Reader(best.best_checkpoint).seen.trained_on) > 4
+    assert len(Reader(best.best_checkpoint).engine.seen.trained_on) > 4
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,9 @@ from support import draw, write_lines
 
 from raytrain_ocr import InputError, Reader
 from raytrain_ocr.cli import prediction_output
+from raytrain_ocr.cli.output import Output
+from raytrain_ocr.cli.predictions import print_results
+from raytrain_ocr.inference.results import ImageResult
 from raytrain_ocr.metrics import Tally, intervals_of, share_interval
 from raytrain_ocr.vocab import Vocabulary
 
@@ -128,8 +131,9 @@ def test_csv_keeps_text_from_being_run_or_converted():
         "'a",
     ]
     plain = ['a,"b";=1', "x\r=1", "MARKET 5", "RM 3.50", "发票", ""]
-    rows = [{"image": "=x.png", "text": text, "confidence": 0.5} for text in guarded + plain]
-    printed = prediction_output.as_csv(rows)
+    results = [ImageResult(text, 0.5, image="=x.png") for text in guarded + plain]
+    print_results(results, Output(False, file := io.StringIO()), "model", True, False)
+    printed = file.getvalue()
     header, *cells = csv.reader(io.StringIO(printed.removeprefix("\ufeff"), newline=""))
     assert (printed[0], header) == ("\ufeff", ["image", "text", "confidence"])
     assert cells == [["'=x.png", text, "0.5"] for text in ["'" + t for t in guarded] + plain]

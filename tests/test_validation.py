@@ -11,8 +11,8 @@ from raytrain_ocr import Reader
 from raytrain_ocr.checkpoint import LANGUAGE, Checkpoint, saved_steps, step_folder
 from raytrain_ocr.config import with_values
 from raytrain_ocr.config.schema import TuneConfig
-from raytrain_ocr.models.ctc.decoding import CtcDecoder
-from raytrain_ocr.models.recognizer import Prediction
+from raytrain_ocr.decoding.ctc import CtcDecoder
+from raytrain_ocr.decoding.decoded import Decoded
 from raytrain_ocr.training import validation
 from raytrain_ocr.training.step import Step
 
@@ -45,7 +45,7 @@ def sizes(reports):
 def assert_eval_agrees(config, progress):
     scores = Reader(str(folder_of(config))).evaluate(config.data.val[0].path)
     scores.pop("trained_on", None)
-    assert scores == progress.best_metrics | {"unreadable": 0}
+    assert scores.items() >= (progress.best_metrics | {"unreadable": 0}).items()
 
 
 def test_the_best_score_is_a_full_one_and_that_of_full_validations(config):
@@ -131,7 +131,7 @@ def read_as(monkeypatch, text):
     """Every line is read as `text(whether there are n-grams)`."""
 
     def reading(decoder, outputs):
-        return [Prediction(text(bool(decoder.language.ngrams)), 1)] * len(outputs[0])
+        return [Decoded(text(bool(decoder.language.ngrams)), 1)] * len(outputs[0])
 
     monkeypatch.setattr(CtcDecoder, "__call__", reading)
 

@@ -17,6 +17,7 @@ from raytrain_ocr.cli import (
     bench_command,
     data_commands,
     doctor_command,
+    export_command,
     import_commands,
     model_commands,
     output,
@@ -38,6 +39,7 @@ app = typer.Typer(
 )
 
 app.add_typer(model_commands.app)
+app.add_typer(export_command.app)
 app.add_typer(bench_command.app)
 app.add_typer(doctor_command.app)
 app.add_typer(data_commands.app, name="data")

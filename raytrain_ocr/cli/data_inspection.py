@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from raytrain_ocr.config import Config
-from raytrain_ocr.data.audit import Audit, audit, describe_marked, describe_overlap, overlap
+from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.layout import find_layout, with_layout
 from raytrain_ocr.data.loading.augment import DRAWS, augment
 from raytrain_ocr.data.loading.store import ImageStore
@@ -39,7 +39,7 @@ def check_data(path: str, config: Config) -> CheckReport:
         model, found = _build_model_and_audit(dataset, config, base)
         alphabet = model.vocab.tokens_in(dataset.labels())
         usable = f"{len(found.usable):,} are usable with model.name={config.model.name}"
-        lines = [f"{found.samples:,} samples; {usable}.", *describe_marked(dataset)]
+        lines = [f"{found.samples:,} samples; {usable}.", *dataset.describe_marked()]
         marked = {"left_out": dataset.left_out(), "model_labelled": int(dataset.by_model().sum())}
         lines += [found.describe(found.problems, CASES_PRINTED)] if found.problems else []
         if found.problems.total() / found.samples > config.data.max_unreadable:

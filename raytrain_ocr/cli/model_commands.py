@@ -1,15 +1,12 @@
-"""The commands that use a trained model: `eval`, `predict`, `label` and `export`."""
+"""The commands that use a trained model: `eval`, `predict` and `label`."""
 
-import logging
 from typing import Annotated
 
 import typer
 
-from raytrain_ocr.cli import output, prediction_output
-from raytrain_ocr.cli.arguments import CheckpointPath, Data, Json, Overrides
+from raytrain_ocr.cli import output, prediction_output, predictions
+from raytrain_ocr.cli.arguments import Data, Json, Overrides
 from raytrain_ocr.errors import InputError
-
-log = logging.getLogger(__name__)
 
 app = typer.Typer()
 
@@ -41,6 +38,10 @@ def evaluate(
             "case), or alphanumeric (also ignores everything but a-z and 0-9)."
         ),
     ] = "strict",
+    max_error: Annotated[
+        float,
+        typer.Option(metavar="SHARE", help="The error rate allowed among lines accepted unseen."),
+    ] = 0.01,
     as_json: Json = False,
 ) -> None:
     """Evaluate a model, with confidence intervals. By default, case and spaces count."""
@@ -49,9 +50,7 @@ def evaluate(
 
         reader = Reader(checkpoint, overrides or ())
         with prediction_output.progress() as watch:
-            scores = reader.evaluate(
-                data, protocol, intervals=True, report=report, watch=watch, results=results
-            )
+            scores = reader.evaluate(data, protocol, True, report, watch, results, max_error)
         scores |= {"protocol": protocol, "checkpoint": reader.checkpoint}
         scores |= {key: file for key, file in [("report", report), ("results", results)] if file}
         out.result(scores, prediction_output.score_lines(scores))
@@ -70,6 +69,10 @@ def predict(
     lexicon: Annotated[
         str | None, typer.Option(metavar="FILE", help="Predict only these words (CTC only).")
     ] = None,
+    characters: Annotated[
+        bool,
+        typer.Option("--characters", help="Give each word and character a confidence and a box."),
+    ] = False,
     as_csv: Annotated[
         bool, typer.Option("--csv", help="Print CSV that is safe to open in a spreadsheet.")
     ] = False,
@@ -79,26 +82,18 @@ def predict(
     with output.command(as_json) as out:
         if as_csv and as_json:
             raise InputError("Give --csv or --json, not both.")
-        from raytrain_ocr.inference.inputs import open_images
-        from raytrain_ocr.inference.reader import Reader, first_few
+        from raytrain_ocr import Reader
+        from raytrain_ocr.inference.sources import cut_pages, find_images
 
         settings = {"model.beam": beam, "data.lexicon": lexicon}
         reader = Reader(checkpoint, [f"{key}={value}" for key, value in settings.items() if value])
-        with (
-            open_images(images, reader.config.data) as (names, inputs),
-            prediction_output.progress() as watch,
-        ):
-            found = reader.read_each(inputs, lambda done, _: watch(done, len(names)))
-        rows = prediction_output.prediction_rows(names, found)
-        if predicted := [row for row in rows if "error" not in row]:
-            log.info(f"Read {len(predicted):,} of {len(rows):,} images with {reader.checkpoint}.")
-        lines = ["{image}\t{text}\t{confidence:.3f}".format(**row) for row in predicted]
-        out.result(
-            {"predictions": rows, "checkpoint": reader.checkpoint},
-            [prediction_output.as_csv(predicted)] if as_csv else lines,
-        )
-        if errors := [row["error"] for row in rows if "error" in row]:
-            raise InputError(first_few(errors))
+        samples, total = find_images(images, reader.config.data)
+        with prediction_output.progress() as watch:
+            lines = cut_pages(samples)
+            # The Reader gives a single image all cores, if it knows that there is only one.
+            inputs = list(lines) if total == 1 else lines
+            results = reader.stream(inputs, lambda done, _: watch(done, total or 0), characters)
+            predictions.print_results(results, out, reader.checkpoint, as_csv, characters)
 
 
 @app.command()
@@ -131,24 +126,3 @@ def label(
             "Then add the file that the page saves to data.train.",
         ]
         out.result(done._asdict() | {"checkpoint": reader.checkpoint}, summary)
-
-
-@app.command()
-def export(
-    checkpoint: CheckpointPath,
-    file: Annotated[str, typer.Argument(metavar="OUT", help="A new file, such as model.onnx.")],
-    overrides: Overrides = None,
-    replace: Annotated[bool, typer.Option("--replace", help="Replace OUT if it exists.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Export a model as one ONNX file, and check its outputs against the checkpoint."""
-    with output.command(as_json) as out:
-        from raytrain_ocr.inference.onnx.export import export
-
-        written = export(checkpoint, file, overrides or (), replace)
-        summary = (
-            f"Wrote {file} ({written['bytes'] / 1e6:.1f} MB). In {len(written['checked_shapes'])} "
-            f"test batches, its outputs were within {written['largest_difference']:.1g} of "
-            f"{written['checkpoint']}."
-        )
-        out.result(written, [summary])

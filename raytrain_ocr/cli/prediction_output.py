@@ -1,4 +1,4 @@
-"""What `eval`, `predict` and `data suspects` print."""
+"""What `eval` and `data suspects` print, and the progress of any prediction."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,10 +9,14 @@ from rich.box import SIMPLE_HEAD
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.table import Column, Table
 
-from raytrain_ocr import spreadsheets
 from raytrain_ocr.cli.output import LINE_EVERY_SECONDS, format_fields, messages
 
 SUSPECTS_PRINTED = 20
+_NOTES = {
+    "calibration_error": "the mean gap between confidence and accuracy",
+    "accepted_share": "of the lines can be accepted unseen, within --max-error",
+    "accepted_from": "the lowest confidence that is accepted",
+}
 
 
 @contextmanager
@@ -23,13 +27,19 @@ def progress() -> Iterator[Callable[[int, int], None]]:
     def watch(done: int, total: int) -> None:
         nonlocal printed_at
         bar.start()  # It starts here, so that it appears after the messages of the set-up.
-        bar.update(task, completed=done, total=total)
+        bar.update(task, completed=done, total=total or None)
         if not messages.is_terminal and time.monotonic() - printed_at > LINE_EVERY_SECONDS:
-            messages.print(f"Read {done:,} of {total:,} images.")
+            messages.print(f"Read {done:,}{f' of {total:,}' * bool(total)} images.")
             printed_at = time.monotonic()
 
     columns = "Predicting", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    bar = Progress(*columns, console=messages, transient=True, disable=not messages.is_terminal)
+    bar = Progress(
+        *columns,
+        console=messages,
+        transient=True,
+        redirect_stdout=False,
+        disable=not messages.is_terminal,
+    )
     task = bar.add_task("")
     try:
         yield watch
@@ -44,21 +54,11 @@ def score_lines(scores: dict[str, Any]) -> list[str]:
         name: f"95% interval {low:.4g} to {high:.4g}"
         for name, (low, high) in scores["intervals"].items()
     }
+    notes |= {name: note for name, note in _NOTES.items() if name in scores}
     return [
         f"{format_fields({name: value}):<29} {notes.get(name, '')}".rstrip()
         for name, value in scores.items()
         if name != "intervals"
-    ]
-
-
-def prediction_rows(files: list[str], predictions: list[Any]) -> list[dict[str, Any]]:
-    """Returns one row for each image. `error` and `warning` are present only if they are set."""
-    from raytrain_ocr.inference.inputs import printable
-
-    return [
-        {"image": printable(file), "text": found.text, "confidence": found.confidence}
-        | {key: message for key in ("error", "warning") if (message := getattr(found, key))}
-        for file, found in zip(files, predictions, strict=True)
     ]
 
 
@@ -76,8 +76,3 @@ def describe_suspects(suspects: Sequence[Any], judged: int, page: str) -> list[s
         f"Check them in a browser:  {page}",
         "Then give the file that the page saves as data.corrections.",
     ]
-
-
-def as_csv(rows: list[dict[str, Any]]) -> str:
-    cells = ((row["image"], row["text"], round(row["confidence"], 4)) for row in rows)
-    return spreadsheets.as_csv(["image", "text", "confidence"], cells)

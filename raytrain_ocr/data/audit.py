@@ -11,12 +11,9 @@ from raytrain_ocr.data.images import should_rotate
 from raytrain_ocr.data.layout import ROTATION_RATIOS, vertical_lines
 from raytrain_ocr.data.loading.canvas import LengthCheck, Size, assign_buckets
 from raytrain_ocr.data.loading.store import LabelStore
-from raytrain_ocr.data.storage.dataset import Dataset, Rows, Split
+from raytrain_ocr.data.storage.dataset import CASES_NAMED, Rows, Split
 from raytrain_ocr.unicode_text import is_visible
 from raytrain_ocr.vocab import Vocabulary
-
-CASES_NAMED = 3  # How many examples of each kind of problem a message shows.
-
 
 _HEADINGS = {
     "unreadable_image": "with an unreadable image",
@@ -137,18 +134,6 @@ def _conflicts(split: Split, vocab: Vocabulary) -> Iterator[tuple[int, str]]:
     for row, label in zip(repeated, labels, strict=True):
         if other := next((text for text in by_image[fingerprints[row]] if text != label), None):
             yield row, f"{label[:60]!r} here, and {other[:60]!r} elsewhere"
-
-
-def describe_marked(dataset: Dataset) -> list[str]:
-    """Returns notes on the lines that the sources leave out, and on labels that a model made."""
-    notes = [
-        f"Left out as {why}: {len(lines):,}, such as {', '.join(lines[:CASES_NAMED])}"
-        + ("." if len(lines) <= CASES_NAMED else ". `data check --json` names them all.")
-        for why, lines in dataset.left_out().items()
-    ]
-    for model, count in Counter(dataset.texts("labelled_by").drop_null().to_pylist()).items():
-        notes.append(f"{count:,} labels were made by {model}, and no person has checked them.")
-    return notes
 
 
 def overlap(train: Split, val: Split) -> Rows:

@@ -44,11 +44,12 @@ def cut_lines(lines: Sequence[Sample]) -> list[Sample]:
         if pixels_left < 0:
             return replace(line, fault=f"follows lines that cover its page {MAX_COVERAGE} times")
         try:
-            pixels = cut(page, line.region)
+            pixels, corners = cut(page, line.region)
         except UnreadableImage as error:
             return replace(line, fault=str(error))
         pixels_left -= pixels.shape[0] * pixels.shape[1]
-        return replace(line, image=_encode(pixels, lossy=page.format in ("JPEG", "MPO")))
+        image = _encode(pixels, lossy=page.format in ("JPEG", "MPO"))
+        return replace(line, image=image, corners=tuple((x, y) for x, y in corners.tolist()))
 
     return [
         replace(line if line.fault else with_crop(line), region=None, page=page_hash)

@@ -3,6 +3,8 @@
 Coordinates are those of pixel edges, so the box from (0, 0) to (2, 1) holds two pixels.
 """
 
+from typing import NamedTuple
+
 import cv2
 import numpy as np
 from numpy.typing import NDArray
@@ -19,13 +21,18 @@ _MAX_COORDINATE = 1e7
 _TOLERANCE = 0.03  # How much the proportions of a page may differ from the declared ones.
 
 
+class Crop(NamedTuple):
+    pixels: Pixels
+    corners: Points  # (4, 2): where its corners are on the page, clockwise from its top left.
+
+
 def fits_page(size: tuple[int, int], declared: tuple[float, float]) -> bool:
     """Returns whether an image of this size can be a scaled copy of the declared page."""
     return abs(size[0] * declared[1] / (size[1] * declared[0]) - 1) <= _TOLERANCE
 
 
-def cut(page: Image.Image, region: Region) -> Pixels:
-    """Returns the line as (height, width, channels), or raises UnreadableImage."""
+def cut(page: Image.Image, region: Region) -> Crop:
+    """Returns the line's image, or raises UnreadableImage."""
     outline, baseline = _in_pixels(region, page.size)
     hull = cv2.convexHull(outline.astype(np.float32)) if len(outline) > 2 else None
     if hull is None or min(cv2.minAreaRect(hull)[1]) < 1:
@@ -35,7 +42,8 @@ def cut(page: Image.Image, region: Region) -> Pixels:
         raise UnreadableImage(f"lies outside its page of {page.width} x {page.height} pixels")
     has_baseline = len(baseline) > 1 and np.linalg.norm(baseline[-1] - baseline[0]) >= 1
     if len(outline) == len(hull) == 4 and not has_baseline:
-        return _warp(page, _order_corners(outline, region.ordered))
+        corners = _order_corners(outline, region.ordered)
+        return Crop(_warp(page, corners), corners)
     along = _baseline_direction(baseline, outline) if has_baseline else _long_side(hull)
     return _cut_polygon(page, outline, along)
 
@@ -96,12 +104,13 @@ def _long_side(hull: NDArray) -> Points:
     return np.array([np.cos(angle), np.sin(angle)])
 
 
-def _cut_polygon(page: Image.Image, outline: Points, along: Points) -> Pixels:
+def _cut_polygon(page: Image.Image, outline: Points, along: Points) -> Crop:
     axes = _axes(*along)
     levelled = outline @ axes.T
     margin = round(MARGIN * np.ptp(levelled, axis=0).min())
     start, end = np.floor(levelled.min(axis=0)) - margin, np.ceil(levelled.max(axis=0)) + margin
-    pixels = _warp(page, _rectangle(*start, *end) @ axes)
+    corners = _rectangle(*start, *end) @ axes
+    pixels = _warp(page, corners)
     mask = np.zeros(pixels.shape[:2], np.uint8)
     polygon = [np.round(levelled - start).astype(np.int32)]
     cv2.polylines(mask, polygon, True, 1, thickness=max(1, margin))
@@ -109,7 +118,8 @@ def _cut_polygon(page: Image.Image, outline: Points, along: Points) -> Pixels:
     paper = np.median(pixels.reshape(mask.size, -1)[np.flatnonzero(mask)[::3]], axis=0)
     cv2.fillPoly(mask, polygon, 1)
     blank = np.tile(paper.astype(np.uint8), (*mask.shape, 1))
-    return np.asarray(cv2.copyTo(pixels, mask, blank), np.uint8).reshape(pixels.shape)
+    masked = np.asarray(cv2.copyTo(pixels, mask, blank), np.uint8)
+    return Crop(masked.reshape(pixels.shape), corners)
 
 
 def _warp(page: Image.Image, corners: Points) -> Pixels:

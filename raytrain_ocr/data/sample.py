@@ -51,3 +51,5 @@ class Sample:
     page: int | None = None  # See `shards.SCHEMA`.
     review: Review | None = None
     region: Region | None = None  # If set, `image` is a page, and the line is this part of it.
+    # Once a line is cut out: where its image's corners were on the page, from the top left on.
+    corners: Outline | None = None

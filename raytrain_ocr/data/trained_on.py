@@ -7,9 +7,8 @@ whether any image with a fingerprint in their range was among them (a bottom-k s
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from raytrain_ocr.checkpoint import TRAINED_ON, Checkpoint
+from raytrain_ocr.checkpoint import TRAINED_ON, Arrays, Checkpoint
 from raytrain_ocr.data.storage.dataset import Fingerprints
 
 MOST_RECORDED = 100_000
@@ -22,15 +21,15 @@ class SeenImages(NamedTuple):
     @classmethod
     def of(cls, saved: Checkpoint | None) -> "SeenImages":
         """They are empty for a pretrained model and for an old checkpoint."""
-        stored = saved.tensors(TRAINED_ON) if saved and TRAINED_ON in saved.checksums else {}
-        return cls(**{name: tensor.numpy().view(np.uint64) for name, tensor in stored.items()})
+        stored = saved.arrays(TRAINED_ON) if saved else {}
+        return cls(**{name: array.view(np.uint64) for name, array in stored.items()})
 
     def joined(self, other: "SeenImages") -> "SeenImages":
         pairs = zip(self, other, strict=True)
         return SeenImages(*(np.union1d(*pair)[:MOST_RECORDED] for pair in pairs))
 
-    def tensors(self) -> dict[str, torch.Tensor]:
-        return {name: torch.from_numpy(v.view(np.int64)) for name, v in self._asdict().items()}
+    def arrays(self) -> Arrays:
+        return {name: array.view(np.int64) for name, array in self._asdict().items()}
 
     @property
     def is_sample(self) -> bool:

@@ -1,4 +1,4 @@
-"""Scores a model on labelled data."""
+"""Scores a network and its loss on labelled data, for training and for `eval`."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,9 +10,9 @@ from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.storage.dataset import Rows
-from raytrain_ocr.inference.onnx.exported import Exported
+from raytrain_ocr.decoding.decoded import Decoded, TextDecoder
 from raytrain_ocr.metrics import SampleScore, Tally
-from raytrain_ocr.models.recognizer import Features, Outputs, Prediction, Recognizer, TextDecoder
+from raytrain_ocr.models.recognizer import Features, Recognizer
 from raytrain_ocr.models.trocr import Trocr
 
 SMALLEST_BATCH, LARGEST_BATCH = 64, 1024
@@ -31,7 +31,7 @@ def batch_pixels(device: torch.device) -> int:
     return int(PIXELS_PER_GIB * torch.cuda.get_device_properties(device).total_memory / 2**30)
 
 
-def batch_size(model: Recognizer | Exported, canvas: Size, pixels: int) -> int:
+def batch_size(model: Recognizer, canvas: Size, pixels: int) -> int:
     """Returns how many images of this canvas go in a batch of at most `pixels` pixels."""
     per_image = math.prod(canvas) + PIXELS_PER_CACHED_TOKEN * model.cached_tokens
     smallest = TROCR_BATCH if isinstance(model, Trocr) else SMALLEST_BATCH
@@ -42,27 +42,27 @@ def batch_size(model: Recognizer | Exported, canvas: Size, pixels: int) -> int:
 
 @torch.no_grad()
 def evaluate(
-    model: Recognizer | Exported,
+    model: Recognizer,
     decoders: Sequence[TextDecoder],
     store: ImageStore,
     rows: Rows,
     rank: int = 0,
     ranks: int = 1,
     normalize: Callable[[str], str] = str,
-    on_sample: Callable[[int, Prediction | None, SampleScore], None] = lambda *_: None,
+    on_sample: Callable[[int, int, Decoded | None, SampleScore], None] = lambda *_: None,
     pixels: int | None = None,
 ) -> list[Tally]:
     """Scores this rank's share of the rows. The batches are the same for any number of ranks.
 
     Args:
-        model: A network, which is put in evaluation mode, or an exported model, which has no loss.
+        model: The network. It is put in evaluation mode.
         decoders: The text decoders to score. All of them decode the same forward pass.
         store: The images and their labels.
         rows: The rows to score, for all ranks together. An unreadable image counts as wrong.
         rank: The rank of this process.
         ranks: The number of processes that share the rows.
         normalize: Is applied to each label and each prediction before they are compared.
-        on_sample: Is called with each row, the first decoder's prediction, and its score.
+        on_sample: Is called with the index of each decoder, each row, its text and its score.
         pixels: The most pixels in a batch. By default, `batch_pixels` of the model's device.
 
     Returns:
@@ -70,30 +70,22 @@ def evaluate(
     """
     tallies, dataset = [Tally() for _ in decoders], store.dataset
 
-    def score(batch: Rows, by_decoder: Sequence[Sequence[Prediction | None]]) -> None:
-        for tally, predictions in zip(tallies, by_decoder, strict=True):
-            for row, prediction in zip(batch, predictions, strict=True):
+    def score(batch: Rows, by_decoder: Sequence[Sequence[Decoded | None]]) -> None:
+        for decoder, tally in enumerate(tallies):
+            for row, prediction in zip(batch, by_decoder[decoder], strict=True):
                 text = normalize(prediction.text) if prediction else None
                 sample = tally.score(normalize(dataset.value("label", row)), text, model.vocab)
-                if tally is tallies[0]:
-                    on_sample(row, prediction, sample)
+                on_sample(decoder, row, prediction, sample)
 
-    def decode(outputs: Outputs) -> list[list[Prediction]]:
-        return [decoder(outputs) for decoder in decoders]
-
-    if isinstance(model, Recognizer):
-        model.eval()
+    model.eval()
     unreadable = rows[~dataset.readable[rows]][rank::ranks]
     score(unreadable, [[None] * len(unreadable)] * len(decoders))
     pixels = batch_pixels(model.device) if pixels is None else pixels
     batches = list(_batches(model, store, rows[dataset.readable[rows]], pixels))
     for bucket, batch in batches[rank::ranks]:
-        images = store.gather(batch).to(model.device)
-        if isinstance(model, Exported):
-            score(batch, decode(model.infer(images)))
-            continue
-        features = model.encode(images)
-        score(batch, decode(model.outputs(features)))
+        features = model.encode(store.gather(batch).to(model.device))
+        outputs = model.outputs(features)
+        score(batch, [decoder(outputs) for decoder in decoders])
         if len(batch) > 1:
             truths = [dataset.value("label", row) for row in batch]
             labels = _encode_labels(model, truths, model.image.sizes[bucket])
@@ -118,7 +110,7 @@ def _loss_counts(model: Recognizer, features: Features, labels: Labels) -> dict[
 
 
 def _batches(
-    model: Recognizer | Exported, store: ImageStore, rows: Rows, pixels: int
+    model: Recognizer, store: ImageStore, rows: Rows, pixels: int
 ) -> Iterator[tuple[int, Rows]]:
     """Yields the bucket and the rows of each batch."""
     # In a sorted list, neighbours often have the same label, which would spoil the shuffled loss.

@@ -9,8 +9,8 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.inference.results import Prediction
 from raytrain_ocr.metrics import Interval, SampleScore, Tally, intervals_of
-from raytrain_ocr.models.recognizer import Prediction
 from raytrain_ocr.vocab import Vocabulary
 
 # With more samples than this, the bootstrap resamples random groups of them, to limit its cost.
@@ -27,7 +27,7 @@ class Mistake(NamedTuple):
 
 
 class Findings:
-    """Collects what `evaluate` passes to its `on_sample`. Each array has one entry per row."""
+    """Collects the result of each sample. Each array has one entry per row."""
 
     def __init__(
         self, dataset: Dataset, vocab: Vocabulary, normalize: Callable[[str], str]
@@ -35,7 +35,7 @@ class Findings:
         self.dataset, self.vocab, self.normalize = dataset, vocab, normalize
         self.correct = np.zeros(len(dataset), bool)
         self.lengths = np.zeros(len(dataset), np.int32)
-        self.confidences = np.zeros(len(dataset), np.float32)
+        self.confidences = np.zeros(len(dataset))
         self.texts = [""] * len(dataset)  # The predictions, before they are normalised.
         self.mistakes: list[Mistake] = []
         # Counts pairs of a true and a predicted token. A deletion or an insertion has "" for one.

@@ -14,7 +14,8 @@ from raytrain_ocr.data.storage.dataset import Rows, Split
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.data.vocabulary import build_vocabulary
 from raytrain_ocr.errors import InputError, RunError
-from raytrain_ocr.inference.reader import Reader, choose_device
+from raytrain_ocr.inference.reader import Reader
+from raytrain_ocr.inference.torch_engine import choose_device
 from raytrain_ocr.location import Location
 from raytrain_ocr.training.base import with_base
 from raytrain_ocr.training.distributed import DistributedContext

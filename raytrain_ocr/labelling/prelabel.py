@@ -12,13 +12,11 @@ from raytrain_ocr.data.storage.corrections import read_corrections
 from raytrain_ocr.data.storage.dataset import Dataset, Rows, Split
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
-from raytrain_ocr.labelling.doubts import find_doubts
 from raytrain_ocr.labelling.picking import pick
 from raytrain_ocr.labelling.readings import read_split, readable_rows
 from raytrain_ocr.labelling.review import render_review
 from raytrain_ocr.labelling.review_files import CROP_FILE, MAX_REVIEWED, LineFiles
 from raytrain_ocr.location import Location
-from raytrain_ocr.models.recognizer import Outputs
 from raytrain_ocr.outputs import new_folder
 
 log = logging.getLogger(__name__)
@@ -45,27 +43,23 @@ def prelabel(
         images: Anything that `data.unlabelled` takes.
         count: How many lines to pick. With None, every line is labelled.
     """
-    data, doubts = reader.config.data, dict[int, list[int]]()
+    data = reader.config.data
     source = SourceConfig(path=images, format=data.format)
-
-    def note_doubts(rows: Rows, outputs: Outputs, texts: list[str]) -> None:
-        doubts.update(zip(rows.tolist(), find_doubts(reader, outputs, texts), strict=True))
-
     with (
         new_folder(out, f"{LABELS}|{PAGE}|{CROPS}/{CROP_FILE}"),
         open_unlabelled_dataset(source, data) as dataset,
     ):
         readable = readable_rows(dataset)
         rows = _not_checked(reader, dataset, readable) if count else readable
-        readings = read_split(reader, Split(dataset, rows), watch, note_doubts)
+        readings = read_split(reader, Split(dataset, rows), watch, with_doubts=True)
         readings = pick(readings, count) if count else readings
 
         files = LineFiles(dataset, out / CROPS)
         lines = {
             row: files.line(
-                row, text, labelled_by=reader.checkpoint, doubts=doubts[row], confidence=confidence
+                row, text, labelled_by=reader.checkpoint, doubts=doubts, confidence=confidence
             )
-            for row, text, confidence in readings
+            for row, text, confidence, _, doubts in readings
         }
         records = (json.dumps(line.record(), ensure_ascii=False) for line in lines.values())
         (out / LABELS).write("".join(f"{record}\n" for record in records).encode())
@@ -78,7 +72,7 @@ def prelabel(
             "Check the model's labels",
             f"{dataset.packs[0].source}. {which}",
             ((lines[row], dataset.value("image", row)) for row, *_ in shown),
-            reader.model.vocab.direction,
+            reader.vocab.direction,
         )
         (out / PAGE).write(page.encode())
         counts = len(dataset), len(dataset) - len(readable), len(lines), len(shown)
@@ -88,7 +82,7 @@ def prelabel(
 def _not_checked(reader: Reader, dataset: Dataset, rows: Rows) -> Rows:
     """Leaves out copies, and the lines that a person has dealt with."""
     corrected = np.array(list(read_corrections(reader.config.data)), np.uint64)
-    checked = np.concatenate([reader.seen.checked, corrected])
+    checked = np.concatenate([reader.engine.seen.checked, corrected])
     is_checked = np.isin(dataset.column("fingerprint")[rows], checked, kind="sort")
     new = dataset.without_copies(rows[~is_checked])
     why = "are copies, or are labelled in the model's own data or in data.corrections"

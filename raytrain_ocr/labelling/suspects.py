@@ -6,13 +6,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from raytrain_ocr.config import Config
-from raytrain_ocr.data.audit import describe_marked
 from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.data.storage.dataset import Rows, Split
+from raytrain_ocr.decoding.decoded import Decoded, Outputs
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
+from raytrain_ocr.inference.torch_engine import TorchEngine
 from raytrain_ocr.labelling.judges import train_judges
 from raytrain_ocr.labelling.readings import read_split, readable_rows
 from raytrain_ocr.labelling.review import REVIEW_PAGE, render_review
@@ -20,7 +22,7 @@ from raytrain_ocr.labelling.review_files import MAX_REVIEWED, LineFiles
 from raytrain_ocr.location import Location
 from raytrain_ocr.models.ctc.loss import ctc_losses
 from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
-from raytrain_ocr.models.recognizer import Outputs, Recognizer
+from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.outputs import check_file
 from raytrain_ocr.training.report import Report
 
@@ -52,7 +54,7 @@ def find_suspects(
         page.write(b"")
         page.delete()
     with open_dataset(path, config) as dataset, tempfile.TemporaryDirectory() as scratch:
-        for note in describe_marked(dataset):
+        for note in dataset.describe_marked():
             log.info(note)
         lines, found = Split(dataset, readable_rows(dataset)), dict[int, Suspect]()
         for judge, rows in train_judges(lines, config, folds, Location.of(scratch), watch_training):
@@ -78,18 +80,19 @@ def find_suspects(
             f"{dataset.packs[0].source}. A model reads {len(ranked):,} of {len(lines.rows):,} "
             "lines differently from their labels. The likeliest mistakes come first."
         )
-        direction = judge.model.vocab.direction
+        direction = judge.vocab.direction
         page.write(render_review("Labels that may be wrong", subtitle, shown, direction).encode())
     return [suspect for _, suspect in ranked], len(lines.rows)
 
 
 def _judge(judge: Reader, lines: Split, watch: ProgressCallback) -> dict[int, Suspect]:
     """Returns the lines whose label is not what the judge reads, by their rows."""
-    dataset, model, scores = lines.dataset, judge.model, dict[int, float]()
-    assert isinstance(model, Recognizer)
+    assert isinstance(judge.engine, TorchEngine)
+    dataset, model, scores = lines.dataset, judge.engine.model, dict[int, float]()
 
-    def score_batch(rows: Rows, outputs: Outputs, texts: list[str]) -> None:
-        for index, (row, text) in enumerate(zip(rows.tolist(), texts, strict=True)):
+    @torch.no_grad()
+    def score_batch(rows: Rows, outputs: Outputs, decoded: list[Decoded]) -> None:
+        for index, (row, (text, *_)) in enumerate(zip(rows.tolist(), decoded, strict=True)):
             label = dataset.value("label", row)
             if model.vocab.split(label) != model.vocab.split(text):
                 own = tuple(output[index : index + 1] for output in outputs)
@@ -102,7 +105,7 @@ def _judge(judge: Reader, lines: Split, watch: ProgressCallback) -> dict[int, Su
 
     return {
         row: suspect(row, text, confidence)
-        for row, text, confidence in read_split(judge, lines, watch, score_batch)
+        for row, text, confidence, *_ in read_split(judge, lines, watch, score_batch)
         if row in scores
     }
 

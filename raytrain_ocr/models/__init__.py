@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
 from raytrain_ocr.config import ModelConfig, PpocrConfig, SvtrConfig, TrocrConfig, VitConfig
-from raytrain_ocr.models.ctc.decoding import CtcDecoder
-from raytrain_ocr.models.ctc.language_model import LanguageModel
+from raytrain_ocr.decoding.ctc import CtcDecoder
+from raytrain_ocr.decoding.decoded import TextDecoder
+from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.models.ppocr.model import Ppocr
-from raytrain_ocr.models.recognizer import Recognizer, TextDecoder
+from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.models.svtr.model import Svtr
 from raytrain_ocr.models.trocr import Trocr
 from raytrain_ocr.models.vit.beam_search import BeamSearchDecoder

@@ -1,7 +1,6 @@
 """The interface that training, evaluation and prediction expect of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +9,11 @@ from torch import Tensor, nn
 from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
+from raytrain_ocr.decoding.decoded import Outputs
 from raytrain_ocr.vocab import Vocabulary
 
 # The encoder's output for a batch. Every tensor has the batch as its first dimension.
 Features = tuple[Tensor, ...]
-# What a network gives to its text decoder, also with the batch first. For CTC, it is the logits.
-Outputs = tuple[Tensor, ...]
 
 # A weight whose name has one of these endings has one row for each class.
 PER_CLASS = ("classifier.weight", "classifier.bias", "embedding.weight")
@@ -30,15 +28,6 @@ class Loss(NamedTuple):
 
     total: Tensor
     num_targets: Tensor  # The number of samples for CTC, and of tokens for a ViT.
-
-
-class Prediction(NamedTuple):
-    text: str
-    confidence: float  # The model's probability for the whole text.
-
-
-# Turns a network's outputs into one prediction for each image. See `build_decoder`.
-TextDecoder = Callable[[Outputs], list[Prediction]]
 
 
 def over_token_limit(ids: list[int], limit: int) -> str | None:

@@ -11,13 +11,12 @@ from torch import Tensor
 from raytrain_ocr.config import TrocrConfig
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
+from raytrain_ocr.decoding.decoded import Decoded, Outputs, Token
 from raytrain_ocr.errors import InputError, require_trocr
 from raytrain_ocr.models.layers import freeze
 from raytrain_ocr.models.recognizer import (
     Features,
     Loss,
-    Outputs,
-    Prediction,
     Recognizer,
     over_token_limit,
 )
@@ -62,7 +61,7 @@ class Trocr(Recognizer):
         self, features: Features, labels: Labels, refine: bool = False, use_kernels: bool = False
     ) -> Loss:
         """Returns the cross-entropy, summed over tokens. TrOCR has no refining stage."""
-        losses = self._text_losses(features[0], labels)
+        losses = self._token_losses(features[0], labels).sum(1)
         return Loss((losses * labels.weights).sum(), ((labels.lengths + 1) * labels.weights).sum())
 
     def outputs(self, features: Features) -> Outputs:
@@ -70,7 +69,7 @@ class Trocr(Recognizer):
         return features
 
     @torch.no_grad()
-    def generate(self, outputs: Outputs) -> list[Prediction]:
+    def generate(self, outputs: Outputs, with_tokens: bool = False) -> list[Decoded]:
         """The text decoder. It decodes patches of (batch, patches, dim)."""
         from transformers import GenerationConfig
         from transformers.modeling_outputs import BaseModelOutput
@@ -89,9 +88,12 @@ class Trocr(Recognizer):
         )
         rows = ([*row, self._end] for row in found[:, 1:].tolist())
         texts = [row[: row.index(self._end)] for row in rows]
-        losses = self._text_losses(patches, Labels.of(texts, [True] * len(texts)).to(self.device))
-        confidences = losses.neg().exp().nan_to_num(0).tolist()
-        return list(map(Prediction, map(self.vocab.decode, texts), confidences))
+        losses = self._token_losses(patches, Labels.of(texts, [True] * len(texts)).to(self.device))
+        decoded = []
+        for ids, each in zip(texts, losses.neg().exp().nan_to_num(0).tolist(), strict=True):
+            tokens = list(map(Token, map(self.vocab.shown, ids), each)) if with_tokens else []
+            decoded.append(Decoded(self.vocab.decode(ids), math.prod(each), tokens=tokens))
+        return decoded
 
     def too_long(self, ids: list[int], canvas: Size) -> str | None:
         return over_token_limit(ids, self.config.max_tokens)
@@ -99,8 +101,8 @@ class Trocr(Recognizer):
     def uniform_loss(self, canvas: Size) -> float:
         return math.log(self.vocab.classes)
 
-    def _text_losses(self, patches: Tensor, labels: Labels) -> Tensor:
-        """Returns the negative log-probability of each label with its end token, (batch,)."""
+    def _token_losses(self, patches: Tensor, labels: Labels) -> Tensor:
+        """Returns the loss of each token and of the end token, (batch, length + 1)."""
         inputs = F.pad(labels.ids, (1, 0), value=self._start)
         positions = torch.arange(inputs.shape[1], device=inputs.device)
         targets = F.pad(labels.ids, (0, 1)).where(positions < labels.lengths[:, None], self._end)
@@ -108,7 +110,7 @@ class Trocr(Recognizer):
             encoder_outputs=(patches,), decoder_input_ids=inputs, use_cache=False
         ).logits
         losses = F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none")
-        return (losses.view_as(targets) * (positions <= labels.lengths[:, None])).sum(1)
+        return losses.view_as(targets) * (positions <= labels.lengths[:, None])
 
     def _keep_published_names(self) -> None:
         """Makes state dicts name the weights as the hub's files do.

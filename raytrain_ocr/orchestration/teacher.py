@@ -13,7 +13,7 @@ from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.errors import InputError, RunError
-from raytrain_ocr.inference.onnx.exported import Exported
+from raytrain_ocr.inference.onnx.exported import ExportedEngine
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
 from raytrain_ocr.labelling.pseudo_labels import new_lines, write_pseudo_labels
 from raytrain_ocr.location import Location
@@ -86,7 +86,7 @@ def _open_teacher(
         )
     adapts = config.train.adapt_teacher
     if adapts == "auto":
-        is_export = isinstance(teacher.model, Exported)
+        is_export = isinstance(teacher.engine, ExportedEngine)
         adapts = bool(labelled.has_real_labels and not is_export and locate_pretrained(source))
     if not adapts:
         return teacher, source

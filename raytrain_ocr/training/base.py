@@ -2,7 +2,6 @@
 
 import hashlib
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from raytrain_ocr.checkpoint import LANGUAGE, MANIFEST, Checkpoint
@@ -15,9 +14,9 @@ from raytrain_ocr.config import (
     with_values,
 )
 from raytrain_ocr.config.presets import PRETRAINED
+from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
-from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.pretrained import locate_pretrained, open_model
 
 BASES = ".bases"  # The folder in the storage that holds the converted pretrained models.
@@ -75,7 +74,4 @@ def with_decoding_of(base: Checkpoint, model: ModelConfig, lexicon: list[str]) -
     language = LanguageModel.from_checkpoint(base).fit(model, [], [], base.vocab)
     with suppress(InputError):  # The words may be in a script that the base does not have.
         language = language.fit(model, [], lexicon, base.vocab)
-    files = {LANGUAGE: tensors} if (tensors := language.tensors()) else {}
-    new = Checkpoint.in_memory(base.folder, base.config, base.vocab, base.progress, files)
-    kept = {name: checksum for name, checksum in base.checksums.items() if name != LANGUAGE}
-    return replace(new, checksums=kept | new.checksums)
+    return base.with_files({LANGUAGE: language.arrays()})

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from raytrain_ocr.config import CtcConfig, ImageConfig, ModelConfig
-from raytrain_ocr.data.audit import Audit, audit, describe_marked, describe_overlap, overlap
+from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.hold_out import WHY_EXCLUDED
 from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.dataset import Rows, Split
 from raytrain_ocr.data.synthetic_spec import MAX_LABEL_TEXTS
 from raytrain_ocr.data.trained_on import SeenImages
+from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.recognizer import Recognizer
 
 
@@ -113,7 +113,7 @@ def prepare_data(
     held_out = len(val.rows) if val.dataset is train.dataset else 0
     if dropped := len(train.dataset) - len(train.rows) - held_out:
         notes.append(f"{dropped:,} labels of a model are left out: their images {WHY_EXCLUDED}.")
-    notes += [*describe_marked(train.dataset), *_check_validation(model, train, val)]
+    notes += [*train.dataset.describe_marked(), *_check_validation(model, train, val)]
 
     uses_ngrams = isinstance(config, CtcConfig) and config.ngram
     texts = _lines_to_count(train, packs.corpus) if uses_ngrams else []
@@ -164,7 +164,7 @@ def _check_validation(model: Recognizer, train: Split, val: Split) -> list[str]:
     if val.dataset is train.dataset:
         notes.append(f"There is no data.val, so {len(val.rows):,} samples are held out for it.")
     else:
-        notes += [f"In data.val: {note}" for note in describe_marked(val.dataset)]
+        notes += [f"In data.val: {note}" for note in val.dataset.describe_marked()]
     if hard := found.problems + found.doubts:
         notes.append(f"Hard or impossible to get right in validation:\n{found.describe(hard)}")
     return notes + describe_overlap(overlap(train, val), val)

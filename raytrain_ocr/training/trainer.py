@@ -19,8 +19,9 @@ from raytrain_ocr.checkpoint import (
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.trained_on import SeenImages
+from raytrain_ocr.decoding.calibration import Calibration
+from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.location import Location
-from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.timing import Stopwatch
 from raytrain_ocr.training.acceleration.accelerated_step import AcceleratedStep
@@ -112,6 +113,7 @@ class Trainer:
         self.model = plan.model
         self.progress = resumed.progress if resumed else Progress()
         self._resumed_with_ngrams = bool(resumed and LanguageModel.from_checkpoint(resumed).ngrams)
+        self._calibration = Calibration.from_checkpoint(resumed) if resumed else Calibration()
         self._seen = self.data.seen_images().joined(SeenImages.of(resumed or plan.base))
         if resumed:
             self.model.load_state_dict(resumed.tensors(WEIGHTS))
@@ -156,7 +158,7 @@ class Trainer:
         config, dist, stopwatch, steps = self.config, self.dist, self.stopwatch, self.steps
         is_first_rank = dist.rank == 0  # Only it writes checkpoints.
         is_trial = later_trials is not None
-        saver = Saver(folder, self.plain_step, config, self.progress, self._seen.tensors())
+        saver = Saver(folder, self.plain_step, config, self.progress, self._seen.arrays())
         validator = Validator(
             self.plain_step,
             self.data,
@@ -165,6 +167,7 @@ class Trainer:
             self.progress,
             rungs=config.tune.rungs() if is_trial else None,
             had_ngrams=self._resumed_with_ngrams,
+            calibration=self._calibration,
             amend=saver.amend if is_first_rank else lambda *_: None,
         )
         if base:
@@ -209,7 +212,7 @@ class Trainer:
                     if must_stop and done < steps and is_first_rank:
                         # Save first, in case whoever stops the run does not wait for validation.
                         early = replace(self.progress, step=done)
-                        yield from saver.save(early, validator.language, Report(done, steps))
+                        yield from saver.save(early, validator.decoding_files, Report(done, steps))
                     report, divergence = self._validate(validator, health, report)
                 if divergence:
                     yield from self._end_diverged(validator, saver, report, divergence)
@@ -222,7 +225,7 @@ class Trainer:
                 self.progress, saved_at = replace(self.progress, step=done), time.monotonic()
                 ready = [report]
                 if is_first_rank:  # The saver holds this report until its checkpoint is written.
-                    ready = saver.save(self.progress, validator.language, report)
+                    ready = saver.save(self.progress, validator.decoding_files, report)
                 stopwatch.lap("saving")
                 yield from ready
                 if must_stop:
@@ -280,7 +283,7 @@ class Trainer:
 
     def _start_from(self, base: Checkpoint, validator: Validator, saver: Saver) -> Report:
         """Makes the base the best checkpoint, so that the run cannot end with a worse one."""
-        self.progress = validator.validate_base(base, self.progress)
+        base, self.progress = validator.validate_base(base, self.progress)
         self.stopwatch.lap("validation")
         if self.dist.rank == 0:
             saver.save_base(base, self.progress)

@@ -10,15 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrain_ocr.checkpoint import Checkpoint, Progress
+from raytrain_ocr.checkpoint import CALIBRATION, LANGUAGE, Checkpoint, Files, Progress
 from raytrain_ocr.config.schema import TrainConfig
 from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.storage.dataset import Rows
+from raytrain_ocr.decoding.calibration import Calibration, features
+from raytrain_ocr.decoding.decoded import Decoded, TextDecoder
+from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.inference.evaluate import batch_pixels, evaluate
-from raytrain_ocr.metrics import Tally, error_of
+from raytrain_ocr.metrics import SampleScore, Tally, error_of
 from raytrain_ocr.models import build_decoder, load_model
-from raytrain_ocr.models.ctc.language_model import LanguageModel
-from raytrain_ocr.models.recognizer import Recognizer, TextDecoder
+from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.training.hardware import autocast
 from raytrain_ocr.training.prepared_data import PreparedData
 from raytrain_ocr.training.step import Step
@@ -41,8 +43,17 @@ class Candidate(NamedTuple):
     quick_error: float | None  # After a resume it is None, and is computed when needed.
 
 
+class Validation(NamedTuple):
+    """The result of one decoder."""
+
+    scores: Scores
+    calibration: Calibration
+
+
 class Validator:
     """Scores the model, keeps track of the best checkpoint, and chooses whether n-grams are kept.
+
+    Each validation also calibrates the confidence, for the checkpoint that it has scored.
 
     A full validation scores all validation rows in fp32, as `eval` does. A quick one scores a fixed
     sample of them in the training precision, and its score never counts as the best.
@@ -61,14 +72,16 @@ class Validator:
         progress: Progress,
         rungs: Sequence[float] | None,
         had_ngrams: bool,
-        amend: Callable[[int, LanguageModel], None],
+        calibration: Calibration,
+        amend: Callable[[int, Files], None],
     ) -> None:
         """
         Args:
             steps: The length of the whole run.
             rungs: For a trial, the percentages of `steps` at which it may be pruned; else None.
             had_ngrams: Whether the checkpoint that the run resumes from has n-grams.
-            amend: Gives a saved checkpoint the language model that its full validation chose.
+            calibration: That checkpoint's, which holds until the next validation.
+            amend: Gives a saved checkpoint the `decoding_files` of its full validation.
         """
         self._step, self._model, self._dist = step, step.model, step.dist
         self._images, self._rows, self._metric = data.val_images, data.val_rows, train.metric
@@ -82,6 +95,7 @@ class Validator:
         self._decoders = [build_decoder(self._model, language) for language in languages]
         # The language model that the latest validation has chosen for its checkpoint.
         self.language = data.language if had_ngrams else without
+        self._calibration = calibration
         self._comparison = ""  # The two scores behind that choice, in words.
         self._announced: LanguageModel | None = None
         self._notes: list[str] = []
@@ -112,6 +126,11 @@ class Validator:
         """Whether each save needs a validation. Otherwise it could delete the best checkpoint."""
         return self._quick or self._candidate is not None
 
+    @property
+    def decoding_files(self) -> Files:
+        """The language model and the calibration of the latest validation."""
+        return {LANGUAGE: self.language.arrays(), CALIBRATION: self._calibration.arrays()}
+
     def is_due(self, done: int) -> bool:
         return done % self._interval == 0 or done == self._steps
 
@@ -134,13 +153,14 @@ class Validator:
             scores = self._scores(quick=False)
         return scores, self._update_best(progress, done, scores)
 
-    def validate_base(self, base: Checkpoint, progress: Progress) -> Progress:
-        """Scores the base as `eval` would, and returns `progress` with it as the best."""
+    def validate_base(self, base: Checkpoint, progress: Progress) -> tuple[Checkpoint, Progress]:
+        """Scores and calibrates the base. In the returned `progress`, it is the best."""
         model = load_model(base).to(self._dist.device)
         decoder = build_decoder(model, LanguageModel.from_checkpoint(base))
         images = ImageStore(self._images.dataset, model.image)
-        (scores,) = self._evaluate(model, [decoder], images, self._rows, "fp32")
-        return replace(progress, best_step=0, best_metrics=scores, base_metrics=scores)
+        ((scores, calibration),) = self._evaluate(model, [decoder], images, self._rows, "fp32")
+        calibrated = base.with_files({CALIBRATION: calibration.arrays()})
+        return calibrated, replace(progress, best_step=0, best_metrics=scores, base_metrics=scores)
 
     def validate_candidate(self, progress: Progress) -> Progress:
         """Validates the candidate in full, if there is one. Returns the updated `progress`."""
@@ -150,7 +170,7 @@ class Validator:
         with self._weights_loaded(candidate.weights):
             progress = self._update_best(progress, candidate.step, self._scores(quick=False))
         if progress.best_step == candidate.step:
-            self._amend(candidate.step, self.language)
+            self._amend(candidate.step, self.decoding_files)
         return progress
 
     def _validate_quickly(self, done: int, full_follows: bool) -> Scores:
@@ -194,19 +214,21 @@ class Validator:
         return replace(progress, best_step=step, best_metrics=scores)
 
     def _scores(self, quick: bool) -> Scores:
-        """Returns the better of the scores with and without n-grams, and sets `language`."""
+        """Returns the better of the scores with and without n-grams, and sets `decoding_files`."""
         metric, precision = self._metric, self._step.precision if quick else "fp32"
         rows = self._sample if quick and self._sample is not None else self._rows
         found = self._evaluate(self._model, self._decoders, self._images, rows, precision)
-        if len(found) == 1:
-            return found[0]
-        scores, plain = found
-        helps = error_of(scores, metric) < error_of(plain, metric)
-        self.language = self._with_ngrams if helps else self._with_ngrams.without_ngrams
-        self._comparison = (
-            f"{metric} is {scores[metric]:.4f} with n-grams and {plain[metric]:.4f} without"
-        )
-        return scores if helps else plain
+        chosen = found[0]
+        if len(found) > 1:
+            scores, plain = (result.scores for result in found)
+            helps = error_of(scores, metric) < error_of(plain, metric)
+            self.language = self._with_ngrams if helps else self._with_ngrams.without_ngrams
+            self._comparison = (
+                f"{metric} is {scores[metric]:.4f} with n-grams and {plain[metric]:.4f} without"
+            )
+            chosen = found[0 if helps else 1]
+        self._calibration = chosen.calibration
+        return chosen.scores
 
     def _evaluate(
         self,
@@ -215,20 +237,28 @@ class Validator:
         images: ImageStore,
         rows: Rows,
         precision: str,
-    ) -> list[Scores]:
+    ) -> list[Validation]:
         """The model runs uncompiled, so that a full validation gives the scores of `eval`."""
-        dist = self._dist
-        with autocast(precision, dist.device), torch.compiler.set_stance("force_eager"):
-            tallies = evaluate(
-                model, decoders, images, rows, dist.rank, dist.world_size, pixels=self._batch_pixels
-            )
-        return list(map(self._scores_of_all_ranks, tallies))
+        dist, outcomes = self._dist, [list[tuple[Decoded, bool]]() for _ in decoders]
 
-    def _scores_of_all_ranks(self, own: Tally) -> Scores:
-        tally = Tally()
-        for counts in self._dist.all_gather(own.counts):
-            tally.add(**counts)
-        return tally.rates()
+        def on_sample(decoder: int, _: int, decoded: Decoded | None, score: SampleScore) -> None:
+            if decoded:
+                outcomes[decoder].append((decoded, score.correct))
+
+        with autocast(precision, dist.device), torch.compiler.set_stance("force_eager"):
+            share = dist.rank, dist.world_size
+            tallies = evaluate(
+                model, decoders, images, rows, *share, str, on_sample, self._batch_pixels
+            )
+        return list(map(self._over_all_ranks, tallies, outcomes))
+
+    def _over_all_ranks(self, own: Tally, outcomes: list[tuple[Decoded, bool]]) -> Validation:
+        part = own.counts, features([line for line, _ in outcomes]), [ok for _, ok in outcomes]
+        tally, (counts, inputs, correct) = Tally(), zip(*self._dist.all_gather(part), strict=True)
+        for of_one_rank in counts:
+            tally.add(**of_one_rank)
+        calibration = Calibration.fit(np.concatenate(inputs), np.concatenate(correct))
+        return Validation(tally.rates(), calibration)
 
     @contextmanager
     def _weights_loaded(self, weights: Weights) -> Iterator[None]:

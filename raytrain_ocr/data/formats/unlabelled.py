@@ -53,9 +53,8 @@ def read_unlabelled(source: Source) -> Iterator[Sample]:
     )
 
 
-def is_image_folder(folder: Location) -> bool:
-    """Returns whether each image in the folder is a line, and the folder is no other source."""
-    files = files_below(folder)
+def is_image_folder(folder: Location, files: list[str]) -> bool:
+    """Returns whether each image among its `files` is a line, and it is no other source."""
     containers = [name for name in files if name.endswith((".parquet", ".mdb", ".arrow"))]
     if containers and not any(map(is_image, files)):
         return False
@@ -91,7 +90,7 @@ def _warn_of_other_pages(source: Source, samples: Iterator[Sample]) -> Iterator[
 def _has_only_images(source: Source) -> bool:
     place = source.place
     if place.is_folder():
-        return is_image_folder(place)
+        return is_image_folder(place, files_below(place))
     if not place.exists() or not place.name.lower().endswith(TEXT_SUFFIXES):
         return is_image(place.name)
     top = [_path_in(line[:5000]) for _, line in islice(source.lines(), TOP_ROWS)]

@@ -7,9 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrain_ocr.data.images import Pixels
-from raytrain_ocr.data.loading.canvas import Size
-
 
 class Images(NamedTuple):
     pixels: Tensor  # (batch, height, width, channels), with values from 0 to 255
@@ -42,9 +39,3 @@ class Labels(NamedTuple):
 
     def to(self, device: torch.device) -> "Labels":
         return Labels(*(tensor.to(device) for tensor in self))
-
-
-def stack(placed: Sequence[tuple[Pixels, Size]]) -> Images:
-    """Stacks results of `canvas.place`, which must share a canvas, into a batch."""
-    pixels, extents = zip(*placed, strict=True)
-    return Images(torch.from_numpy(np.stack(pixels)), torch.tensor(extents))

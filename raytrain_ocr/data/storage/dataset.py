@@ -1,5 +1,6 @@
 """Opens one or more packs as a single table."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from raytrain_ocr.location import Location
 Rows = NDArray[np.int64]  # Indices into a dataset.
 Fingerprints = NDArray[np.uint64]  # See `shards.SCHEMA`.
 
+CASES_NAMED = 3  # How many examples of each kind of problem a message shows.
 _SAVED_AT_ONCE = 64  # Arrow's own `take` would first copy every image into memory.
 
 
@@ -112,6 +114,17 @@ class Dataset:
         source = self.packs[int(np.searchsorted(np.cumsum(self._sizes), row, "right"))].source
         line = self.value("line", row)
         return f"{source}{f', line {line}' if line else ''} ({self.value('name', row)})"
+
+    def describe_marked(self) -> list[str]:
+        """Returns notes on the lines that the sources leave out, and on labels by a model."""
+        notes = [
+            f"Left out as {why}: {len(lines):,}, such as {', '.join(lines[:CASES_NAMED])}"
+            + ("." if len(lines) <= CASES_NAMED else ". `data check --json` names them all.")
+            for why, lines in self.left_out().items()
+        ]
+        for model, count in Counter(self.texts("labelled_by").drop_null().to_pylist()).items():
+            notes.append(f"{count:,} labels were made by {model}, and no person has checked them.")
+        return notes
 
     def describe_fault(self, row: int) -> str:
         return f"{self.origin(row)}: the image {self.value('fault', row)}"

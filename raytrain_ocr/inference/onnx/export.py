@@ -10,21 +10,23 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-import safetensors.torch
+import safetensors.numpy
 import torch
 import torch.nn.functional as F
 
 from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.loading.batch import Images
+from raytrain_ocr.decoding.calibration import Calibration
+from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError, RunError, missing_package
 from raytrain_ocr.inference.onnx.exported import (
     FORMAT_VERSION,
     SUFFIX,
-    Exported,
+    ExportedEngine,
 )
 from raytrain_ocr.inference.reader import Reader
+from raytrain_ocr.inference.torch_engine import TorchEngine
 from raytrain_ocr.location import Location
-from raytrain_ocr.models.ctc.language_model import LanguageModel
 from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.models.trocr import Trocr
 from raytrain_ocr.models.vit.model import Vit
@@ -69,7 +71,7 @@ def export(
     if not find_spec("onnxscript"):
         raise InputError(f"Exporting {missing_package('onnxscript')}")
     reader = Reader(checkpoint, [*overrides, "cluster.device=cpu"])
-    model = reader.model
+    model = reader.engine.model if isinstance(reader.engine, TorchEngine) else None
     if isinstance(model, Trocr):
         raise InputError(f"{checkpoint} is a TrOCR, which cannot be exported. Use its checkpoint.")
     if not isinstance(model, CtcRecognizer | Vit):
@@ -86,8 +88,8 @@ def export(
         )
 
     log.info(f"Tracing {model.config.name}.")
-    content = to_onnx(model, language)
-    exported, probes = Exported(content, file), list(_probe_images(model.image))
+    content = to_onnx(model, language, reader.engine.calibration)
+    exported, probes = ExportedEngine(content, file), list(_probe_images(model.image))
     largest = float(np.max([difference(model, exported, images) for images in probes]))
     if not largest <= TOLERANCE:
         raise RunError(
@@ -104,7 +106,7 @@ def export(
     }
 
 
-def to_onnx(model: CtcRecognizer | Vit, language: LanguageModel) -> bytes:
+def to_onnx(model: CtcRecognizer | Vit, language: LanguageModel, calibration: Calibration) -> bytes:
     """Traces the model, and returns the bytes of the ONNX file."""
     # These imports are here because they need the optional onnx extra.
     from raytrain_ocr.inference.onnx.graph_ctc import ctc_graph
@@ -115,20 +117,21 @@ def to_onnx(model: CtcRecognizer | Vit, language: LanguageModel) -> bytes:
         "format_version": FORMAT_VERSION,
         "tokens": model.vocab.tokens,
         "model": model.config.model_dump(mode="json"),
-        "language": base64.b64encode(safetensors.torch.save(language.tensors())).decode(),
+        "language": base64.b64encode(safetensors.numpy.save(language.arrays())).decode(),
+        "calibration": calibration.weights,
     }
     graph.metadata_props.add(key=EXPORT_METADATA, value=json.dumps(metadata))
     return bytes(graph.SerializeToString())
 
 
 @torch.no_grad()
-def difference(model: CtcRecognizer | Vit, exported: Exported, images: Images) -> float:
+def difference(model: CtcRecognizer | Vit, exported: ExportedEngine, images: Images) -> float:
     """Returns the largest difference between the model and its export on these images.
 
     It compares numbers and not texts, because rounding can change a text wherever two tokens tie.
     """
     features = model.encode(images)
-    outputs = exported.infer(images)
+    outputs = [torch.from_numpy(o) for o in exported.infer(*as_arrays(images))]
     if isinstance(model, CtcRecognizer):
         expected, (actual,) = model.classifier(features[0]), outputs
         if expected.shape != actual.shape:
@@ -139,6 +142,10 @@ def difference(model: CtcRecognizer | Vit, exported: Exported, images: Images) -
     losses = F.cross_entropy(model.decoder(before, *features).mT, tokens, reduction="none")
     in_text = (before == BLANK).cumsum(1) == 1  # True up to and including the end token.
     return (((losses * in_text).sum(1) + actual).abs() / in_text.sum(1)).max().item()
+
+
+def as_arrays(images: Images) -> tuple[np.ndarray, np.ndarray]:
+    return images.pixels.numpy(), images.extents.numpy()
 
 
 def _probe_images(image: ImageConfig) -> Iterator[Images]:

@@ -1,82 +1,94 @@
-"""Runs an exported model with ONNX Runtime."""
+"""Runs a file from `export` with ONNX Runtime."""
 
 import base64
 import json
+import math
 import os
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-import safetensors.torch
-import torch
+import safetensors.numpy
+from numpy.typing import NDArray
 
-from raytrain_ocr.config import CtcConfig, ImageConfig
+from raytrain_ocr.config import CtcConfig
 from raytrain_ocr.config.stored import stored_config
-from raytrain_ocr.data.loading.batch import Images
+from raytrain_ocr.data.images import Pixels
+from raytrain_ocr.data.loading.canvas import Size
+from raytrain_ocr.decoding.calibration import Calibration
+from raytrain_ocr.decoding.ctc import CtcDecoder
+from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder, until_end
+from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.format_version import check_format
+from raytrain_ocr.inference.engine import OVERRIDABLE_KEYS, Engine, reader_config
 from raytrain_ocr.location import Location
-from raytrain_ocr.models.ctc.decoding import CtcDecoder
-from raytrain_ocr.models.ctc.language_model import LanguageModel
-from raytrain_ocr.models.recognizer import Outputs, Prediction, TextDecoder
-from raytrain_ocr.models.vit.beam_search import until_end
 from raytrain_ocr.onnx_session import EXPORT_METADATA, open_session
+from raytrain_ocr.process import usable_cores
 
 FORMAT_VERSION = 2
 SUFFIX = ".onnx"
+BATCH_PIXELS = 8 * 32 * 192  # A larger batch would no longer fit in a core's cache.
 
 
-class Exported:
-    """An ONNX file from `export`. For prediction, it is used like a `Recognizer`.
-
+class ExportedEngine(Engine):
+    """
     Args:
         content: The bytes of the file.
-        file: Its location, for error messages.
+        file: Its location.
+        overrides: As for `Reader`.
     """
 
-    device = torch.device("cpu")
-    cached_tokens = 0
+    is_concurrent = True
 
-    def __init__(self, content: bytes, file: Location) -> None:
-        self.session = open_session(content, file)
+    def __init__(self, content: bytes, file: Location, overrides: Iterable[str] = ()) -> None:
+        self._content, self._file = content, file
+        self._session = open_session(content, file, threads=1)
         try:
-            metadata = json.loads(self.session.get_modelmeta().custom_metadata_map[EXPORT_METADATA])
+            metadata = json.loads(
+                self._session.get_modelmeta().custom_metadata_map[EXPORT_METADATA]
+            )
             check_format(metadata, FORMAT_VERSION, file)
-            self.config = stored_config({"model": metadata["model"]})
-            self.vocab = self.config.model.vocabulary(metadata["tokens"])
-            tensors = safetensors.torch.load(base64.b64decode(metadata["language"]))
-            self.language = LanguageModel.stored(tensors, self.vocab)
+            stored = stored_config({"model": metadata["model"]})
+            vocab = stored.model.vocabulary(metadata["tokens"])
+            arrays = safetensors.numpy.load(base64.b64decode(metadata["language"]))
+            calibration = Calibration(tuple(metadata.get("calibration", ())))
         except (ValueError, KeyError, TypeError):
             raise InputError(
                 f"{file} lacks the dictionary and preprocessing that `raytrain-ocr export` stores."
             ) from None
+        self.has_tokens = is_ctc = isinstance(stored.model, CtcConfig)
+        fixed = {"cluster.device"} if is_ctc else {"cluster.device", "model.beam"}
+        config = reader_config(stored, overrides, OVERRIDABLE_KEYS - fixed, "export")
+        super().__init__(str(file), config, vocab, LanguageModel.stored(arrays, vocab), calibration)
 
-    @property
-    def image(self) -> ImageConfig:
-        return self.config.model.image
+    def batch_size(self, canvas: Size) -> int:
+        return max(BATCH_PIXELS // math.prod(canvas), 1)
 
-    def infer(self, images: Images) -> Outputs:
-        """Runs the graph on images of (batch, height, width, channels).
-
+    def infer(self, pixels: Pixels, extents: NDArray[np.int64], alone: bool = False) -> Outputs:
+        """
         Returns:
             With CTC, the logits, (batch, frames, classes). For a ViT, the tokens,
             (batch, steps), and the log-probability of each text, (batch,).
         """
-        inputs = {name: tensor.numpy() for name, tensor in images._asdict().items()}
-        return tuple(torch.from_numpy(output) for output in self.session.run(None, inputs))
+        session = self._on_all_cores if alone else self._session
+        return tuple(session.run(None, {"pixels": pixels, "extents": extents}))
 
     def build_decoder(self, language: LanguageModel) -> TextDecoder:
-        """Builds the decoder that turns the outputs of `infer` into text."""
         if isinstance(self.config.model, CtcConfig):
             return CtcDecoder(self.config.model, self.vocab, language)
         return self._decode_tokens
 
-    def _decode_tokens(self, outputs: Outputs) -> list[Prediction]:
+    @cached_property
+    def _on_all_cores(self) -> Any:
+        return open_session(self._content, self._file, threads=usable_cores())
+
+    def _decode_tokens(self, outputs: Outputs, with_tokens: bool = False) -> list[Decoded]:
         """Converts a ViT's tokens to text. The beam search has already run inside the graph."""
         tokens, log_probabilities = outputs
-        confidences = np.exp(log_probabilities.numpy()).tolist()
-        return [
-            Prediction(self.vocab.decode(until_end(ids)), confidence)
-            for ids, confidence in zip(tokens.tolist(), confidences, strict=True)
-        ]
+        texts = (self.vocab.decode(until_end(ids)) for ids in tokens.tolist())
+        return list(map(Decoded, texts, np.exp(log_probabilities).tolist()))
 
 
 def read_export(place: str | os.PathLike[str]) -> bytes | None:

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.data.loading.canvas import Size
+from raytrain_ocr.decoding.decoded import Outputs
 from raytrain_ocr.models.ctc.loss import classified_losses, frames_needed
 from raytrain_ocr.models.ctc.risk import risk_losses
-from raytrain_ocr.models.recognizer import Features, Loss, Outputs, Recognizer
+from raytrain_ocr.models.recognizer import Features, Loss, Recognizer
 
 
 class CtcRecognizer(Recognizer):

@@ -9,7 +9,8 @@ from rapidfuzz.distance import Levenshtein
 from torch import Tensor
 
 from raytrain_ocr.data.loading.batch import Labels
-from raytrain_ocr.models.ctc.decoding import n_best
+from raytrain_ocr.decoding.arrays import softmax
+from raytrain_ocr.decoding.ctc import n_best
 from raytrain_ocr.models.ctc.loss import ctc_losses
 
 N_BEST = 4
@@ -28,7 +29,7 @@ def risk_losses(logits: Tensor, labels: Labels, use_kernels: bool = False) -> Te
     ]
     candidates: list[list[int]] = []
     distances, is_candidate = [], []
-    for truth, found in zip(truths, n_best(logits, N_BEST), strict=True):
+    for truth, found in zip(truths, n_best(softmax(logits), N_BEST), strict=True):
         best = [truth, *(ids for ids in found if ids != truth)][:N_BEST]
         is_candidate += [True] * len(best) + [False] * (N_BEST - len(best))
         best += [truth] * (N_BEST - len(best))

@@ -1,8 +1,6 @@
 """Batched beam search over a decoder with a key-value cache. A width of 1 is greedy decoding."""
 
 import logging
-from collections.abc import Iterable
-from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -10,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raytrain_ocr.config import VitConfig
+from raytrain_ocr.data.loading.batch import Labels
+from raytrain_ocr.decoding.decoded import Decoded, Outputs, Token, until_end
 from raytrain_ocr.errors import first_line
 from raytrain_ocr.models.cuda_graph import CudaRecorder, Recorder, Work
-from raytrain_ocr.models.recognizer import Outputs, Prediction
 from raytrain_ocr.models.vit.decoder import Decoder
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
@@ -77,11 +76,6 @@ def end_only_log_probs(classes: int, device: torch.device) -> Tensor:
     return torch.where(torch.arange(classes, device=device) == BLANK, 0.0, IMPOSSIBLE)
 
 
-def until_end(ids: Iterable[int]) -> list[int]:
-    """Returns the tokens before the first end token."""
-    return list(takewhile(lambda index: index != BLANK, ids))
-
-
 class BeamSearchDecoder:
     """The ViT's text decoder. On a GPU it uses CUDA graphs, until one of them fails."""
 
@@ -90,7 +84,8 @@ class BeamSearchDecoder:
         self.width, self.max_tokens = config.beam, config.max_tokens
         self._use_graphs = True
 
-    def __call__(self, outputs: Outputs) -> list[Prediction]:
+    @torch.no_grad()
+    def __call__(self, outputs: Outputs, with_tokens: bool = False) -> list[Decoded]:
         """Decodes patches of (batch, patches, dim) with their mask of (batch, patches)."""
         patches, attention_mask = outputs
         record = CudaRecorder() if patches.is_cuda and self._use_graphs else None
@@ -101,8 +96,18 @@ class BeamSearchDecoder:
         except GraphError as error:
             log.warning(f"Decoding without CUDA graphs, and so slower: {error}.")
             self._use_graphs = False
-            return self(outputs)
-        return [Prediction(self.vocab.decode(ids), probability) for ids, probability in best]
+            return self(outputs, with_tokens)
+        decoded = [Decoded(self.vocab.decode(ids), probability) for ids, probability in best]
+        if not with_tokens:
+            return decoded
+        # The search keeps only each hypothesis's total, so one more pass scores its tokens.
+        ids = Labels.of([h.ids for h in best], [True] * len(best)).ids.to(patches.device)
+        logits = self.decoder(F.pad(ids, (1, 0), value=BLANK)[:, :-1], patches, attention_mask)
+        each = logits.float().softmax(2).gather(2, ids[..., None])[..., 0].nan_to_num(0).tolist()
+        return [
+            line._replace(tokens=list(map(Token, map(self.vocab.shown, found.ids), probabilities)))
+            for line, found, probabilities in zip(decoded, best, each, strict=True)
+        ]
 
 
 def beam_search(

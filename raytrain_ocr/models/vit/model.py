@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from raytrain_ocr.config import VitConfig
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
+from raytrain_ocr.decoding.decoded import Outputs
 from raytrain_ocr.models.ctc.loss import classified_losses
 from raytrain_ocr.models.layers import Attention, Block, Conv, Repeated, conv_unit
-from raytrain_ocr.models.recognizer import Features, Loss, Outputs, Recognizer, over_token_limit
+from raytrain_ocr.models.recognizer import Features, Loss, Recognizer, over_token_limit
 from raytrain_ocr.models.vit.decoder import Decoder, sinusoids
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
@@ -48,7 +49,8 @@ class Vit(Recognizer):
 
         Label smoothing and the auxiliary CTC loss apply only in training.
         """
-        patches, logits = features[0], self.logits(features, labels)
+        patches = features[0]
+        logits = self.decoder(F.pad(labels.ids, (1, 0), value=BLANK), *features)
         targets = F.pad(labels.ids, (0, 1), value=BLANK)
         smoothing = self.config.label_smoothing if self.training else 0.0
         losses = F.cross_entropy(
@@ -67,10 +69,6 @@ class Vit(Recognizer):
             )
             total = total + self.config.ctc_weight * (auxiliary * labels.weights).sum()
         return Loss(total, counted.sum())
-
-    def logits(self, features: Features, labels: Labels) -> Tensor:
-        """Returns each token's logits, given those before it: (batch, length + 1, classes)."""
-        return self.decoder(F.pad(labels.ids, (1, 0), value=BLANK), *features)
 
     def outputs(self, features: Features) -> Outputs:
         """Returns the features unchanged, because the beam search runs the decoder itself."""

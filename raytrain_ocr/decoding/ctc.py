@@ -1,17 +1,16 @@
 """CTC decoding: the best path, or a prefix beam search that a language model can guide."""
 
 from dataclasses import dataclass
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
+from numpy.typing import NDArray
 
 from raytrain_ocr.config import CtcConfig
-from raytrain_ocr.data.loading.batch import Labels
-from raytrain_ocr.models.ctc.language_model import Ids, LanguageModel
-from raytrain_ocr.models.ctc.loss import ctc_losses
-from raytrain_ocr.models.recognizer import Outputs, Prediction
+from raytrain_ocr.decoding.alignment import Lattice
+from raytrain_ocr.decoding.arrays import softmax, to_host, top_k
+from raytrain_ocr.decoding.decoded import Array, Decoded, Outputs, Token
+from raytrain_ocr.decoding.language_model import Ids, LanguageModel
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
 AUTO_WIDTH = 8
@@ -65,18 +64,39 @@ class CtcDecoder:
             return self.config.beam
         return AUTO_WIDTH if self.language.ngrams or self.language.lexicon else 1
 
-    def __call__(self, outputs: Outputs) -> list[Prediction]:
+    def __call__(self, outputs: Outputs, with_tokens: bool = False) -> list[Decoded]:
         """Decodes logits of (batch, frames, classes)."""
         (logits,) = outputs
-        # Only indices and a few numbers per frame leave the device, whatever the number of classes.
-        best = dict(enumerate(_score(logits, collapse(logits.argmax(2)))))
-        if self.language.lexicon:
-            best = self._with_lexicon(logits, best)
-        elif self.beam_width > 1:
-            best = self._without_lexicon(logits, best)
-        return [Prediction(self.vocab.decode(h.ids), h.probability) for h in best.values()]
+        return self.decode(softmax(logits), with_tokens)
 
-    def _without_lexicon(self, logits: Tensor, best: Hypotheses) -> Hypotheses:
+    def decode(self, probabilities: Array, with_tokens: bool = False) -> list[Decoded]:
+        """Decodes probabilities of (batch, frames, classes)."""
+        # Only indices and a few numbers per frame leave the device, whatever the number of classes.
+        texts = collapse(to_host(probabilities.argmax(2)))
+        best = greedy = _score(probabilities, dict(enumerate(texts)))
+        if self.language.lexicon:
+            best = self._with_lexicon(probabilities, best)
+        elif self.beam_width > 1:
+            best = self._without_lexicon(probabilities, best)
+        tokens = self._tokens(probabilities, best) if with_tokens else {}
+        return [
+            Decoded(
+                self.vocab.decode(found.ids),
+                found.probability,
+                0.0 if found.ids == greedy[line].ids else greedy[line].probability,
+                tokens.get(line, []),
+            )
+            for line, found in best.items()
+        ]
+
+    def _tokens(self, probabilities: Array, best: Hypotheses) -> dict[int, list[Token]]:
+        aligned = Lattice(probabilities, [h.ids for h in best.values()], list(best)).tokens()
+        return {
+            line: list(map(Token, map(self.vocab.shown, found.ids), *described))
+            for (line, found), described in zip(best.items(), aligned, strict=True)
+        }
+
+    def _without_lexicon(self, probabilities: Array, best: Hypotheses) -> Hypotheses:
         """Searches the lines whose best path is neither confident nor hopeless."""
         highest = CONFIDENT if self.language.protects_confident else MAX_SEARCHED_PROBABILITY
         uncertain = {
@@ -86,46 +106,49 @@ class CtcDecoder:
             < h.probability
             < highest
         }
-        return best | self._search(logits, uncertain, self.language)
+        return best | self._search(probabilities, uncertain, self.language)
 
-    def _with_lexicon(self, logits: Tensor, best: Hypotheses) -> Hypotheses:
+    def _with_lexicon(self, probabilities: Array, best: Hypotheses) -> Hypotheses:
         """Searches every line, because a lexicon may overrule even a confident best path."""
         if not self.language.protects_confident:
-            return best | self._search(logits, best, self.language)
+            return best | self._search(probabilities, best, self.language)
         # First the lexicon alone decides. The n-grams may then choose another text of the lexicon,
         # but only one that the image makes at least a ninth as likely.
-        best = best | self._search(logits, best, self.language.without_ngrams)
+        best = best | self._search(probabilities, best, self.language.without_ngrams)
         uncertain = {line: h for line, h in best.items() if h.probability < CONFIDENT}
         return best | {
             line: other
-            for line, other in self._search(logits, uncertain, self.language).items()
+            for line, other in self._search(probabilities, uncertain, self.language).items()
             if other.probability * CONFIDENT > best[line].probability * (1 - CONFIDENT)
         }
 
-    def _search(self, logits: Tensor, current: Hypotheses, language: LanguageModel) -> Hypotheses:
+    def _search(
+        self, probabilities: Array, current: Hypotheses, language: LanguageModel
+    ) -> Hypotheses:
         """Searches the lines in `current`, and returns those for which it finds other tokens."""
         if not current:
             return {}
         pruning = LEXICON_PRUNING if language.lexicon else DEFAULT_PRUNING
-        weight = self.config.ngram_weight
-        results = n_best(logits[list(current)], self.beam_width, language, weight, pruning, keep=1)
+        chosen, weight = probabilities[list(current)], self.config.ngram_weight
+        results = n_best(chosen, self.beam_width, language, weight, pruning, keep=1)
         # If no word of the lexicon fits the image at all, nothing is found and the best path stays.
         changed = {
             line: list(found[0])
             for line, found in zip(current, results, strict=True)
             if found and list(found[0]) != current[line].ids
         }
-        rescored = _score(logits[list(changed)], list(changed.values())) if changed else []
-        return dict(zip(changed, rescored, strict=True))
+        return _score(probabilities, changed) if changed else {}
 
 
-def collapse(paths: Tensor) -> list[list[int]]:
+def collapse(paths: NDArray[np.int64]) -> list[list[int]]:
     """Merges the repeated classes of each path, (batch, frames), and removes the blanks."""
-    return [[i for i, _ in groupby(path) if i != BLANK] for path in paths.tolist()]
+    kept = paths != BLANK
+    kept[:, 1:] &= paths[:, 1:] != paths[:, :-1]
+    return [path[mask].tolist() for path, mask in zip(paths, kept, strict=True)]
 
 
 def n_best(
-    logits: Tensor,
+    probabilities: Array,
     width: int,
     language: LanguageModel | None = None,
     ngram_weight: float = 0.0,
@@ -135,7 +158,7 @@ def n_best(
     """Runs the prefix beam search on each line.
 
     Args:
-        logits: (batch, frames, classes).
+        probabilities: (batch, frames, classes).
         width: The beam width.
         language: The n-grams and the lexicon that guide the search.
         ngram_weight: The exponent on the n-grams' probabilities.
@@ -143,27 +166,26 @@ def n_best(
         keep: The most hypotheses to return for a line. By default, the whole beam.
 
     Returns:
-        Each line's hypotheses, best first. A line whose logits are NaN has none.
+        Each line's hypotheses, best first. A line whose probabilities are NaN has none.
     """
     # This import is here because importing Numba is slow.
-    from raytrain_ocr.models.ctc.prefix_search import protect_confident, search
+    from raytrain_ocr.decoding.prefix_search import protect_confident, search
 
-    top, tokens = logits.detach().float().softmax(2).topk(min(pruning.tokens, logits.shape[2]))
+    top, tokens = top_k(probabilities, min(pruning.tokens, probabilities.shape[2]))
     language = language or LanguageModel()
     prior = language.prior._replace(weight=float(ngram_weight))
     found = []
-    for line in zip(tokens.cpu().numpy(), top.cpu().double().numpy(), strict=True):
+    for line in zip(tokens, top, strict=True):
         if language.protects_confident and not language.lexicon:
             protect_confident(*line, CONFIDENT)
-        prefixes, weights = np.full((width, logits.shape[1]), BLANK), np.zeros(width)
+        prefixes, weights = np.full((width, top.shape[1]), BLANK), np.zeros(width)
         search(*line, pruning.floor, prior, prefixes, weights)
         ranked = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)][:keep]
         found.append([tuple(ids[ids != BLANK][::-1].tolist()) for ids in prefixes[ranked]])
     return found
 
 
-def _score(logits: Tensor, texts: list[list[int]]) -> list[Hypothesis]:
-    """Pairs each line's text with its probability, summed over all alignments."""
-    labels = Labels.of(texts, [True] * len(texts)).to(logits.device)
-    probabilities = ctc_losses(logits, labels).neg().exp().nan_to_num(0).clamp(max=1)
-    return list(map(Hypothesis, texts, probabilities.tolist()))
+def _score(probabilities: Array, texts: dict[int, list[int]]) -> Hypotheses:
+    """Pairs the text of each line with its probability, summed over all alignments."""
+    totals = Lattice(probabilities, list(texts.values()), list(texts)).probabilities()
+    return dict(zip(texts, map(Hypothesis, texts.values(), totals), strict=True))

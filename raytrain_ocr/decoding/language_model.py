@@ -9,17 +9,17 @@ from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
-from raytrain_ocr.checkpoint import LANGUAGE, Checkpoint
+from raytrain_ocr.checkpoint import LANGUAGE, Arrays, Checkpoint
 from raytrain_ocr.config import CtcConfig, ModelConfig
+from raytrain_ocr.decoding.redaction import HIDDEN, Redactor
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.models.ctc.redaction import HIDDEN, Redactor
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
 if TYPE_CHECKING:
-    from raytrain_ocr.models.ctc.prefix_search import Prior
+    from raytrain_ocr.decoding.prefix_search import Prior
 
 Ids = tuple[int, ...]
 
@@ -39,14 +39,14 @@ class Ngrams:
     Kneser and Ney, 1995: https://doi.org/10.1109/ICASSP.1995.479394
     """
 
-    grams: Tensor  # (count, order)
+    grams: NDArray[np.int32]  # (count, order)
     # (count,): each n-gram's discounted probability, given its context. The rest of a context's
     # probability is divided according to the next shorter context.
-    shares: Tensor
+    shares: NDArray[np.float32]
     classes: int
     # (classes,): the symbol of each class in `grams`. The n-grams of earlier releases have none.
     # They distinguish digits, and they may overrule a confident character.
-    symbols: Tensor | None = None
+    symbols: NDArray[np.int32] | None = None
 
     @classmethod
     def count(cls, texts: list[str], order: int, vocab: Vocabulary) -> "Ngrams":
@@ -89,9 +89,10 @@ class Ngrams:
     @classmethod
     def _from_shares(cls, shares: dict[Ids, float], order: int, redactor: Redactor) -> "Ngrams":
         kept = sorted(shares)  # The order of counting would reveal the texts.
-        table = torch.tensor(kept, dtype=torch.int32).view(-1, order)
-        symbols = torch.tensor(redactor.symbols, dtype=torch.int32)
-        return cls(table, torch.tensor([shares[gram] for gram in kept]), len(symbols), symbols)
+        table = np.array(kept, np.int32).reshape(-1, order)
+        symbols = np.array(redactor.symbols, np.int32)
+        values = np.array([shares[gram] for gram in kept], np.float32)
+        return cls(table, values, len(symbols), symbols)
 
 
 def _group_by_wording(
@@ -147,7 +148,7 @@ def _context_totals(counts: Counter[Ids]) -> Counter[Ids]:
 class Lexicon:
     """The words that a line may be made of."""
 
-    ids: Tensor  # The words in order, each followed by BLANK.
+    ids: NDArray[np.int32]  # The words in order, each followed by BLANK.
     space: int | None
 
     @classmethod
@@ -160,7 +161,7 @@ class Lexicon:
                 f"The model cannot predict most words of data.lexicon, since it has no "
                 f"{' '.join(unknown[:10])}. Spell the words as its training labels do."
             )
-        return cls(torch.tensor([*chain(*encoded)], dtype=torch.int32), vocab.ids.get(" "))
+        return cls(np.array([*chain(*encoded)], np.int32), vocab.ids.get(" "))
 
 
 @dataclass(frozen=True)
@@ -171,9 +172,9 @@ class LanguageModel:
     lexicon: Lexicon | None = None
 
     @classmethod
-    def stored(cls, tensors: dict[str, Tensor], vocab: Vocabulary) -> "LanguageModel":
-        """Rebuilds a language model from the result of `tensors`."""
-        grams, shares, symbols, words = map(tensors.get, ("grams", "shares", "symbols", "lexicon"))
+    def stored(cls, arrays: Arrays, vocab: Vocabulary) -> "LanguageModel":
+        """Rebuilds a language model from the result of `arrays`."""
+        grams, shares, symbols, words = map(arrays.get, ("grams", "shares", "symbols", "lexicon"))
         ngrams = None
         if grams is not None and shares is not None:
             ngrams = Ngrams(grams, shares, vocab.classes, symbols)
@@ -182,13 +183,11 @@ class LanguageModel:
     @classmethod
     def from_checkpoint(cls, saved: Checkpoint) -> "LanguageModel":
         """Returns the checkpoint's language model, which is empty if it stores none."""
-        return cls.stored(
-            saved.tensors(LANGUAGE) if LANGUAGE in saved.checksums else {}, saved.vocab
-        )
+        return cls.stored(saved.arrays(LANGUAGE), saved.vocab)
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Returns the tensors that a checkpoint or an ONNX file stores."""
-        stored = {"lexicon": self.lexicon.ids} if self.lexicon else {}
+    def arrays(self) -> Arrays:
+        """Returns the arrays that a checkpoint or an ONNX file stores."""
+        stored: Arrays = {"lexicon": self.lexicon.ids} if self.lexicon else {}
         if ngrams := self.ngrams:
             stored |= {"grams": ngrams.grams, "shares": ngrams.shares}
             stored |= {} if ngrams.symbols is None else {"symbols": ngrams.symbols}
@@ -229,15 +228,15 @@ class LanguageModel:
     @cached_property
     def prior(self) -> "Prior":
         """This language model as the arrays that the prefix search takes."""
-        from raytrain_ocr.models.ctc.prefix_search import Prior, ngram_table, word_table
+        from raytrain_ocr.decoding.prefix_search import Prior, ngram_table, word_table
 
         prior = Prior()
         if ngrams := self.ngrams:
-            table = ngram_table(ngrams.grams.long().numpy(), ngrams.shares.double().numpy())
-            symbols = torch.arange(ngrams.classes) if ngrams.symbols is None else ngrams.symbols
-            prior = Prior(table, ngrams.grams.shape[1], symbols.long().numpy())
+            table = ngram_table(ngrams.grams.astype(np.int64), ngrams.shares.astype(np.float64))
+            symbols = np.arange(ngrams.classes) if ngrams.symbols is None else ngrams.symbols
+            prior = Prior(table, ngrams.grams.shape[1], symbols.astype(np.int64))
         if self.lexicon:
-            words = word_table(self.lexicon.ids.long().numpy())
+            words = word_table(self.lexicon.ids.astype(np.int64))
             prior = prior._replace(words=words, space=self.lexicon.space or _NONE)
         return prior
 

@@ -1,0 +1,37 @@
+"""What a text decoder takes and returns."""
+
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+from typing import Any, NamedTuple, Protocol
+
+from raytrain_ocr.vocab import BLANK
+
+# A NumPy array from ONNX Runtime, or a PyTorch tensor on any device.
+Array = Any
+# What a network gives to its text decoder, with the batch first. For CTC, it is the logits.
+Outputs = tuple[Array, ...]
+
+
+class Token(NamedTuple):
+    text: str
+    probability: float
+    position: float | None = None  # Its middle, as a share of the canvas's width. Only CTC has it.
+
+
+class Decoded(NamedTuple):
+    """The text of one image, before its confidence is calibrated."""
+
+    text: str
+    probability: float  # The network's probability for the whole text, without a language model.
+    overruled: float = 0.0  # That of the best path's text, if a search has chosen another.
+    tokens: Sequence[Token] = ()  # From left to right in the image, if they were asked for.
+
+
+class TextDecoder(Protocol):
+    def __call__(self, outputs: Outputs, with_tokens: bool = False) -> list[Decoded]:
+        """Returns the text of each image of a batch."""
+
+
+def until_end(ids: Iterable[int]) -> list[int]:
+    """Returns the tokens before the first end token."""
+    return list(takewhile(lambda index: index != BLANK, ids))

@@ -1,0 +1,97 @@
+"""The interface behind which the Reader runs a network, with PyTorch or with ONNX Runtime."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raytrain_ocr.config import Config, flatten, with_overrides, with_values
+from raytrain_ocr.data.images import Pixels
+from raytrain_ocr.data.loading.canvas import Size
+from raytrain_ocr.data.trained_on import SeenImages
+from raytrain_ocr.decoding.calibration import Calibration
+from raytrain_ocr.decoding.decoded import Outputs, TextDecoder
+from raytrain_ocr.decoding.language_model import LanguageModel
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.vocab import Vocabulary
+
+# These keys describe the training files. They are reset, because the Reader is given other files.
+_TRAINING_FILE_KEYS = {
+    "data.root": None,
+    "data.corrections": None,
+    "data.format": None,
+    "data.columns": None,
+    "data.encoding": "utf-8",
+    "data.dictionary_encoding": "utf-8",
+    "data.corpus": None,
+    "data.lexicon": None,
+}
+# The keys that may be overridden after training.
+OVERRIDABLE_KEYS = frozenset(
+    {
+        *_TRAINING_FILE_KEYS,
+        *("model.beam", "model.ngram", "model.ngram_weight", "model.image.scale", "cluster.device"),
+    }
+)
+
+
+@dataclass
+class Engine(ABC):
+    """A network that is ready to predict, and what was stored with it."""
+
+    name: str  # The checkpoint or the file.
+    config: Config  # With the user's overrides.
+    vocab: Vocabulary
+    language: LanguageModel = field(default_factory=LanguageModel)
+    calibration: Calibration = field(default_factory=Calibration)
+    seen: SeenImages = field(default_factory=SeenImages)
+
+    # Whether each core runs batches of its own. If not, the caller's thread runs one at a time.
+    is_concurrent = False
+    # The fewest and the most images that are sorted into batches together. The number grows as
+    # the work goes on, so that the first results come early.
+    chunk_sizes = (1, 32)
+    has_tokens = True  # Whether its decoder can describe each token.
+
+    @abstractmethod
+    def batch_size(self, canvas: Size) -> int:
+        """Returns the most images of this canvas that go in one batch."""
+
+    @abstractmethod
+    def infer(self, pixels: Pixels, extents: NDArray[np.int64], alone: bool = False) -> Outputs:
+        """Runs the network.
+
+        Args:
+            pixels: (batch, height, width, channels).
+            extents: (batch, 2), the height and width that are not padding.
+            alone: Whether no other batch runs at the same time, so that this may use every core.
+        """
+
+    @abstractmethod
+    def build_decoder(self, language: LanguageModel) -> TextDecoder:
+        """Builds the decoder that turns the outputs of `infer` into text."""
+
+
+def reader_config(
+    stored: Config,
+    overrides: Iterable[str],
+    allowed: frozenset[str] = OVERRIDABLE_KEYS,
+    fixed_by: str = "training",
+) -> Config:
+    """Returns a stored config for use on other files, with overrides of the `allowed` keys."""
+    device = "auto" if "cluster.device" in allowed else "cpu"
+    stored = with_values(stored, _TRAINING_FILE_KEYS | {"cluster.device": device})
+    config = with_overrides(stored, overrides)
+    before, after = flatten(stored.model_dump()), flatten(config.model_dump())
+    if fixed := [key for key in after if after[key] != before.get(key) and key not in allowed]:
+        raise InputError(
+            f"{fixed[0]} cannot change after {fixed_by}. "
+            f"These can: {', '.join(sorted(allowed & set(after)))}."
+        )
+    order = after.get("model.ngram")
+    wants_new = config.data.corpus or order not in (0, before.get("model.ngram"))
+    if wants_new and not (order and config.data.corpus):
+        raise InputError("New n-grams need both model.ngram, such as 6, and text in data.corpus.")
+    return config

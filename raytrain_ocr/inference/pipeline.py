@@ -1,0 +1,142 @@
+"""Takes images through decoding, batching and the network, on all cores and in order.
+
+The images are cut into chunks. A thread decodes a chunk and sorts it into batches while the network
+is busy with an earlier one. Only a few chunks are in memory at once.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from operator import length_hint
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from raytrain_ocr.data.images import Pixels, should_rotate
+from raytrain_ocr.data.loading.canvas import Size, assign_buckets, place
+from raytrain_ocr.data.parallel import in_threads
+from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder
+from raytrain_ocr.inference.characters import Geometry, locate
+from raytrain_ocr.inference.engine import Engine
+from raytrain_ocr.inference.inputs import ImageLike, Line, bytes_held, load
+from raytrain_ocr.inference.results import ImageResult
+from raytrain_ocr.inference.unlike_lines import describe_misfit
+from raytrain_ocr.process import usable_cores
+
+CHUNK_BYTES = 32 * 2**20  # The most pixels and file contents that a chunk holds as it is formed.
+DECODING_THREADS = 4  # More would mostly wait for the GIL.
+
+# It is called with the indices of a batch's images, the network's outputs, and their texts.
+BatchCallback = Callable[[list[int], Outputs, list[Decoded]], None]
+Chunk = dict[int, ImageLike | Line]  # By the index of each image.
+
+
+class _Placed(NamedTuple):
+    index_: int
+    pixels: Pixels  # The whole canvas.
+    extent: Size
+    geometry: Geometry
+
+
+class _Prepared(NamedTuple):
+    results: dict[int, ImageResult]  # So far without text.
+    batches: list[list[_Placed]]
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    engine: Engine
+    decoder: TextDecoder
+    with_characters: bool = False
+    on_batch: BatchCallback | None = None
+
+    def __call__(self, images: Iterable[ImageLike]) -> Iterator[ImageResult]:
+        """Yields the result of each image."""
+        cores = usable_cores()
+        chunks = self._chunks(images, cores if self.engine.is_concurrent else 1)
+        done: Iterator[list[ImageResult]]
+        if length_hint(images) == 1:
+            done = (self._read(chunk, alone=True) for chunk in chunks)
+        elif self.engine.is_concurrent:
+            done = in_threads(self._read, chunks, cores)
+        else:
+            prepared = in_threads(self._prepare, chunks, min(max(cores - 1, 1), DECODING_THREADS))
+            done = (self._recognise(chunk) for chunk in prepared)
+        return chain.from_iterable(done)
+
+    def _chunks(self, images: Iterable[ImageLike], workers: int) -> Iterator[Chunk]:
+        chunk, held, (fewest, most) = Chunk(), 0, self.engine.chunk_sizes
+        is_list = isinstance(images, Sequence | np.ndarray)
+        for index, image in enumerate(images):
+            # A generator may close, delete or overwrite an image when it is asked for the next.
+            # And two threads cannot load one Pillow image.
+            can_wait = isinstance(image, Sample | bytes) or (
+                is_list and not isinstance(image, Image.Image)
+            )
+            chunk[index] = image if can_wait else self._load(image, index)
+            held += bytes_held(chunk[index])
+            # The last chunk is a small part of the whole, so that the workers end together.
+            if len(chunk) >= min(max(index // (2 * workers), fewest), most) or held > CHUNK_BYTES:
+                yield chunk
+                chunk, held = Chunk(), 0
+        if chunk:
+            yield chunk
+
+    def _load(self, image: ImageLike, index: int) -> Line:
+        return load(image, index, self.engine.config.model.image.channels)
+
+    def _read(self, chunk: Chunk, alone: bool = False) -> list[ImageResult]:
+        return self._recognise(self._prepare(chunk), alone)
+
+    def _prepare(self, chunk: Chunk) -> _Prepared:
+        """Decodes the images, and puts each on the canvas of its bucket."""
+        config, formulas = self.engine.config.model.image, self.engine.vocab.tokenizer == "latex"
+        results, by_canvas = dict[int, ImageResult](), defaultdict[Size, list[_Placed]](list)
+        for index, image in chunk.items():
+            line = image if isinstance(image, Line) else self._load(image, index)
+            if line.pixels is None:
+                results[index] = ImageResult(error=line.describe(line.fault), image=line.name)
+                continue
+            misfit = describe_misfit(line.pixels, config, formulas)
+            results[index] = ImageResult(warning=misfit and line.describe(misfit), image=line.name)
+            height, width, _ = line.pixels.shape
+            canvas = config.sizes[assign_buckets([height], [width], config)[0]]
+            pixels, extent = place(line.pixels, canvas, config)
+            rotated = bool(should_rotate(height, width, config.rotation_ratio))
+            geometry = Geometry((height, width), rotated, extent[1] / canvas[1], line.corners)
+            by_canvas[canvas].append(_Placed(index, pixels, extent, geometry))
+        batches = [
+            members[start : start + size]
+            for canvas, members in by_canvas.items()
+            for size in [self.engine.batch_size(canvas)]
+            for start in range(0, len(members), size)
+        ]
+        return _Prepared(results, batches)
+
+    def _recognise(self, chunk: _Prepared, alone: bool = False) -> list[ImageResult]:
+        results, engine = chunk.results, self.engine
+        for batch in chunk.batches:
+            indices, pixels, extents, geometries = zip(*batch, strict=True)
+            outputs = engine.infer(np.stack(pixels), np.array(extents, np.int64), alone)
+            lines = self.decoder(outputs, self.with_characters)
+            if self.on_batch:
+                self.on_batch(list(indices), outputs, lines)
+            described = zip(indices, lines, engine.calibration(lines), geometries, strict=True)
+            for index, line, confidence, geometry in described:
+                results[index] = self._complete(results[index], line, confidence, geometry)
+        return list(results.values())
+
+    def _complete(
+        self, result: ImageResult, line: Decoded, confidence: float, geometry: Geometry
+    ) -> ImageResult:
+        result = result._replace(
+            text=line.text, confidence=confidence, probability=line.probability
+        )
+        if not self.with_characters:
+            return result
+        characters, words = locate(line, confidence, self.engine.vocab, geometry)
+        (box,) = geometry.boxes(np.array([[0.0, 1.0]]))
+        return result._replace(box=box, characters=characters, words=words)

@@ -1,0 +1,47 @@
+"""What the Reader returns."""
+
+from typing import Any, NamedTuple
+
+Box = tuple[int, int, int, int]  # Left, top, right and bottom, in the pixels of the user's image.
+
+
+class Prediction(NamedTuple):
+    text: str
+    confidence: float  # The chance that the whole text is right.
+
+
+class Piece(NamedTuple):
+    """A character or a word. Only a CTC model knows where it is."""
+
+    text: str
+    confidence: float
+    box: Box | None
+
+
+class ImageResult(NamedTuple):
+    """The result for one image. An unreadable image has an error and no text.
+
+    `box`, `characters` and `words` are set only if they were asked for. For a line of a page, their
+    boxes are on the page.
+    """
+
+    text: str | None = None
+    confidence: float | None = None
+    error: str | None = None
+    warning: str | None = None
+    image: str | None = None  # The image's name, if it has one.
+    probability: float | None = None  # The network's own, from which `confidence` is calibrated.
+    box: Box | None = None
+    characters: list[Piece] | None = None  # In reading order. For formulas, they are tokens.
+    words: list[Piece] | None = None
+
+    def record(self) -> dict[str, Any]:
+        """Returns the result as `predict --json` prints it."""
+        record: dict[str, Any] = {
+            key: getattr(self, key) for key in ("image", "text", "confidence")
+        }
+        record |= {key: v for key in ("error", "warning", "box") if (v := getattr(self, key))}
+        for key, pieces in (("characters", self.characters), ("words", self.words)):
+            if pieces is not None:
+                record[key] = [piece._asdict() for piece in pieces]
+        return record

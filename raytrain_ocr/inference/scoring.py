@@ -1,0 +1,136 @@
+"""The `eval` command: scores a model on one source, and writes the report and the results."""
+
+import logging
+import os
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from raytrain_ocr.data.splits import open_dataset
+from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.data.trained_on import SeenImages
+from raytrain_ocr.decoding.decoded import Decoded
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.inference.findings import Findings
+from raytrain_ocr.inference.pipeline import Pipeline
+from raytrain_ocr.inference.reliability import acceptance, calibration_error
+from raytrain_ocr.inference.report import REPORT, render_report
+from raytrain_ocr.inference.results import Prediction
+from raytrain_ocr.inference.sample_results import RESULTS, write_results
+from raytrain_ocr.inference.sources import samples_of
+from raytrain_ocr.location import Location
+from raytrain_ocr.metrics import PROTOCOLS, SampleScore, Tally
+from raytrain_ocr.outputs import check_file
+from raytrain_ocr.vocab import Vocabulary
+
+log = logging.getLogger(__name__)
+
+Place = str | os.PathLike[str]
+
+
+def score_source(
+    pipeline: Pipeline,
+    source: str,
+    protocol: str,
+    intervals: bool,
+    report: Place | None,
+    watch: Callable[[int, int], None] | None,
+    results: Place | None,
+    max_error: float,
+) -> dict[str, Any]:
+    """`Reader.evaluate` describes the arguments and the result."""
+    engine = pipeline.engine
+    normalize = _normalizer(protocol, engine.vocab)
+    if not 0 <= max_error < 1:
+        raise InputError(f"The error rate cannot be {max_error}. For 1%, give 0.01.")
+    for file, kind in ((report, REPORT), (results, RESULTS)):
+        if file is not None:
+            check_file(Location.of(file), kind)
+    with open_dataset(source, engine.config, validation=True) as dataset:
+        if results is not None and str(Location.of(results)) == dataset.packs[0].source:
+            raise InputError(f"{results} holds the labels. Give another name for the results.")
+        unreadable, seen = _count_unreadable(dataset), _check_independence(dataset, engine.seen)
+        findings = Findings(dataset, engine.vocab, normalize)
+        rates = _score(pipeline, findings, watch).rates()
+        if report is not None:
+            page = render_report(findings, rates, engine.name, source, protocol)
+            Location.of(report).write(page.encode(errors="replace"))
+        if results is not None:
+            write_results(findings, Location.of(results))
+        outcomes = findings.confidences[dataset.readable], findings.correct[dataset.readable]
+    accepted = acceptance(*outcomes, max_error, len(dataset))
+    scores: dict[str, Any] = rates | {"calibration_error": calibration_error(*outcomes)}
+    scores |= accepted.scores() | {"unreadable": unreadable}
+    scores |= {"trained_on": seen} if seen else {}
+    if intervals:
+        scores["intervals"] = findings.intervals | accepted.intervals()
+    return scores
+
+
+def _score(
+    pipeline: Pipeline, findings: Findings, watch: Callable[[int, int], None] | None
+) -> Tally:
+    engine, dataset, done = pipeline.engine, findings.dataset, count(1)
+
+    def record(row: int, prediction: Prediction | None, score: SampleScore) -> None:
+        findings.record(row, prediction, score)
+        if watch:
+            watch(next(done), len(dataset))
+
+    if engine.is_concurrent:
+        tally = Tally()
+        for row, result in enumerate(pipeline(samples_of(dataset.whole()))):
+            found = None if result.error else Prediction(result.text or "", result.confidence or 0)
+            text = found and findings.normalize(found.text)
+            record(row, found, tally.score(findings.truth(row), text, engine.vocab))
+        return tally
+
+    # A checkpoint is scored as it is during training, so that it has a loss too.
+    from raytrain_ocr.data.loading.store import ImageStore
+    from raytrain_ocr.inference.evaluate import evaluate
+    from raytrain_ocr.inference.torch_engine import TorchEngine
+
+    def on_sample(_: int, row: int, line: Decoded | None, score: SampleScore) -> None:
+        record(row, line and Prediction(line.text, *engine.calibration([line])), score)
+
+    assert isinstance(engine, TorchEngine)
+    store, rows = ImageStore(dataset, engine.model.image), np.arange(len(dataset))
+    (tally,) = evaluate(
+        engine.model, [pipeline.decoder], store, rows, 0, 1, findings.normalize, on_sample
+    )
+    return tally
+
+
+def _count_unreadable(dataset: Dataset) -> int:
+    """Warns of unreadable images, and raises InputError if all are."""
+    if len(unreadable := np.flatnonzero(~dataset.readable)):
+        first = dataset.describe_fault(unreadable[0])
+        if len(unreadable) == len(dataset):
+            raise InputError(f"No image is readable. {first}. Is data.root needed?")
+        log.warning(f"{len(unreadable):,} unreadable images count as wrong. {first}.")
+    return len(unreadable)
+
+
+def _check_independence(dataset: Dataset, record: SeenImages) -> int:
+    """Warns of what inflates the scores. Returns how many of the images were trained on."""
+    for note in dataset.describe_marked():
+        log.warning(note)
+    seen = record.count_trained_on(dataset.column("fingerprint")[dataset.readable])
+    if seen:
+        log.warning(
+            f"This model has trained on {'about ' * record.is_sample}{seen:,} of these "
+            f"{len(dataset):,} images. The scores are too high for new images, and wrong "
+            "labels stay hidden; `data suspects` finds those."
+        )
+    return seen
+
+
+def _normalizer(protocol: str, vocab: Vocabulary) -> Callable[[str], str]:
+    """Returns the function that normalises a text for this protocol."""
+    if protocol not in PROTOCOLS:
+        raise InputError(f"There is no protocol {protocol}. Use one of {', '.join(PROTOCOLS)}.")
+    if protocol != "strict" and vocab.tokenizer == "latex":
+        raise InputError(f"The protocol {protocol} is for text. Formulas are scored strictly.")
+    return lambda text: PROTOCOLS[protocol](vocab.clean(text))

@@ -1,0 +1,55 @@
+"""Runs a checkpoint with PyTorch, on the CPU or on a GPU."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from raytrain_ocr.checkpoint import Checkpoint
+from raytrain_ocr.data.images import Pixels
+from raytrain_ocr.data.loading.batch import Images
+from raytrain_ocr.data.loading.canvas import Size
+from raytrain_ocr.data.trained_on import SeenImages
+from raytrain_ocr.decoding.calibration import Calibration
+from raytrain_ocr.decoding.decoded import Outputs, TextDecoder
+from raytrain_ocr.decoding.language_model import LanguageModel
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.inference.engine import Engine, reader_config
+from raytrain_ocr.inference.evaluate import batch_pixels, batch_size
+from raytrain_ocr.models import build_decoder, load_model
+
+BATCHES_PER_CHUNK = 16  # The images of a chunk are spread over about this many buckets.
+LARGEST_CHUNK = 4096
+
+
+class TorchEngine(Engine):
+    def __init__(self, saved: Checkpoint, overrides: Iterable[str] = ()) -> None:
+        config = reader_config(saved.config, overrides)
+        stored = LanguageModel.from_checkpoint(saved), Calibration.from_checkpoint(saved)
+        super().__init__(str(saved.folder), config, saved.vocab, *stored, SeenImages.of(saved))
+        self.model = load_model(saved, config.model).to(choose_device(config.cluster.device))
+        self._device = self.model.device
+        sizes = config.model.image.sizes
+        usual = self.batch_size(sizes[len(sizes) // 2])
+        chunk = min(usual * min(len(sizes), BATCHES_PER_CHUNK), LARGEST_CHUNK)
+        self.chunk_sizes = min(max(usual, 64), chunk), chunk
+
+    def batch_size(self, canvas: Size) -> int:
+        return batch_size(self.model, canvas, batch_pixels(self._device))
+
+    @torch.no_grad()
+    def infer(self, pixels: Pixels, extents: NDArray[np.int64], alone: bool = False) -> Outputs:
+        images = Images(torch.from_numpy(pixels), torch.from_numpy(extents))
+        return self.model.infer(images.to(self._device))
+
+    def build_decoder(self, language: LanguageModel) -> TextDecoder:
+        return build_decoder(self.model, language)
+
+
+def choose_device(setting: str) -> torch.device:
+    """Returns the device of this machine that `cluster.device` stands for."""
+    if setting == "gpu" and not torch.cuda.is_available():
+        raise InputError("cluster.device is gpu, but PyTorch finds no GPU on this machine.")
+    on_gpu = setting != "cpu" and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
