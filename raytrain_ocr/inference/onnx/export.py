@@ -23,6 +23,7 @@ from raytrain_ocr.inference.onnx.exported import (
     FORMAT_VERSION,
     SUFFIX,
     ExportedEngine,
+    read_export,
 )
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.inference.torch_engine import TorchEngine
@@ -32,6 +33,7 @@ from raytrain_ocr.models.trocr import Trocr
 from raytrain_ocr.models.vit.model import Vit
 from raytrain_ocr.onnx_session import EXPORT_METADATA
 from raytrain_ocr.outputs import FileKind, check_file
+from raytrain_ocr.pretrained import open_model
 from raytrain_ocr.vocab import BLANK
 
 log = logging.getLogger(__name__)
@@ -70,14 +72,15 @@ def export(
         raise InputError(f"{file} exists already. Give a new name, or --replace.")
     if not find_spec("onnxscript"):
         raise InputError(f"Exporting {missing_package('onnxscript')}")
-    reader = Reader(checkpoint, [*overrides, "cluster.device=cpu"])
-    model = reader.engine.model if isinstance(reader.engine, TorchEngine) else None
-    if isinstance(model, Trocr):
-        raise InputError(f"{checkpoint} is a TrOCR, which cannot be exported. Use its checkpoint.")
-    if not isinstance(model, CtcRecognizer | Vit):
+    if read_export(checkpoint):
         raise InputError(
             f"{checkpoint} is exported already. Give the checkpoint that it came from."
         )
+    engine = TorchEngine(open_model(checkpoint), [*overrides, "cluster.device=cpu"])
+    reader, model = Reader(engine), engine.model
+    if isinstance(model, Trocr):
+        raise InputError(f"{checkpoint} is a TrOCR, which cannot be exported. Use its checkpoint.")
+    assert isinstance(model, CtcRecognizer | Vit)
     if not all(weight.isfinite().all() for weight in model.state_dict().values()):
         raise InputError(f"{checkpoint} has weights that are not finite. Export an earlier one.")
 
