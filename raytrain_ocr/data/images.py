@@ -67,7 +67,8 @@ def decode(data: bytes, channels: int) -> Pixels:
     `channels` is 1 for grey or 3 for RGB.
     """
     with opened(data, MAX_PIXELS) as image:
-        return to_pixels(image, channels)
+        ImageOps.exif_transpose(image, in_place=True)
+        return to_8_bits(image, channels)
 
 
 @contextmanager

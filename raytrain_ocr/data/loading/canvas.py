@@ -19,6 +19,8 @@ Size = tuple[int, int]  # (height, width)
 # on that canvas, or None if it fits.
 LengthCheck = Callable[[list[int], Size], str | None]
 
+_BLOCK = 2**14  # The images whose costs are in memory at once.
+
 
 def assign_buckets(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) -> NDArray[np.int16]:
     """Returns each image's index in `image.sizes`. All arrays have the shape (images,)."""
@@ -26,21 +28,26 @@ def assign_buckets(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) ->
     rotated = should_rotate(heights, widths, image.rotation_ratio)
     height, width = np.where(rotated, width, height), np.where(rotated, height, width)
     width = width * image.widen
-    best, lowest_cost = np.zeros(height.shape, np.int16), np.full(height.shape, np.inf)
-    for index, (canvas_height, canvas_width) in enumerate(image.sizes):
-        spare_width = np.log(canvas_width / canvas_height * height / width)
-        if image.fit == "stretch":
-            cost = np.abs(spare_width)
-        elif image.fit == "round":
-            cost = np.abs(np.round(width / height) - round(canvas_width / canvas_height))
-        elif image.fit == "pad":  # Any amount of padding is better than squeezing.
-            cost = np.where(spare_width > -1e-9, spare_width, 1e3 - spare_width)
-        else:  # For "keep", the least shrinking wins, and the smaller canvas breaks a tie.
-            shrink = np.maximum(np.maximum(height / canvas_height, width / canvas_width), 1)
-            cost = np.log(shrink) * 1e12 + canvas_height * canvas_width
-        best[cost < lowest_cost] = index
-        lowest_cost = np.minimum(cost, lowest_cost)
-    return best
+    canvases = np.array(image.sizes).T
+    blocks = (slice(start, start + _BLOCK) for start in range(0, max(len(height), 1), _BLOCK))
+    costs = (_costs(height[b, None], width[b, None], *canvases, fit=image.fit) for b in blocks)
+    return np.concatenate([cost.argmin(1).astype(np.int16) for cost in costs])
+
+
+def _costs(
+    height: NDArray, width: NDArray, canvas_height: NDArray, canvas_width: NDArray, fit: str
+) -> NDArray:
+    """Returns how badly images, (images, 1), fit canvases, (canvases,), as (images, canvases)."""
+    spare_width = np.log(canvas_width / canvas_height * height / width)
+    if fit == "stretch":
+        return np.abs(spare_width)
+    if fit == "round":
+        return np.abs(np.round(width / height) - np.round(canvas_width / canvas_height))
+    if fit == "pad":  # Any amount of padding is better than squeezing.
+        return np.where(spare_width > -1e-9, spare_width, 1e3 - spare_width)
+    # For "keep", the least shrinking wins, and the smaller canvas breaks a tie.
+    shrink = np.maximum(np.maximum(height / canvas_height, width / canvas_width), 1)
+    return np.log(shrink) * 1e12 + canvas_height * canvas_width
 
 
 def place(pixels: Pixels, canvas: Size, image: ImageConfig) -> tuple[Pixels, Size]:

@@ -1,16 +1,33 @@
 """Traces a PyTorch module to an ONNX graph with dynamic sizes."""
 
 import logging
+import math
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 import torch
+from onnxscript import opset18 as op
 from torch import Tensor, nn
 
 from raytrain_ocr.config import ImageConfig
 
 OPSET = 18
+
+
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    """Multiplies in the order in which ONNX Runtime recognises GELU, and runs it as one kernel."""
+    assert approximate == "none"
+    root, one, half = (op.Constant(value_float=value) for value in (math.sqrt(2), 1.0, 0.5))
+    return op.Mul(op.Mul(x, op.Add(op.Erf(op.Div(x, root)), one)), half)
+
+
+def _power(x: Any, exponent: float) -> Any:
+    """ONNX Runtime computes some squares with `pow`, which takes a sixth of a small model's time."""
+    return op.Mul(x, x) if exponent == 2 else op.Pow(x, op.CastLike(float(exponent), x))
+
+
+_TRANSLATIONS = {torch.ops.aten.gelu.default: _gelu, torch.ops.aten.pow.Tensor_Scalar: _power}
 
 
 class Input(NamedTuple):
@@ -45,6 +62,7 @@ def trace(module: nn.Module, inputs: dict[str, Input], outputs: list[str]) -> on
             output_names=outputs,
             dynamic_shapes=shapes.dynamic_shapes(module, examples),
             opset_version=OPSET,
+            custom_translation_table=_TRANSLATIONS,
             verbose=False,
         )
     assert program
