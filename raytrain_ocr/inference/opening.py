@@ -2,17 +2,36 @@
 
 import os
 from collections.abc import Iterable
+from typing import NamedTuple
 
+from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.inference.engine import Engine
 from raytrain_ocr.inference.onnx.exported import ExportedEngine, read_export
 from raytrain_ocr.location import Location
 
 
+class ExportFile(NamedTuple):
+    content: bytes
+    file: Location
+
+
 def open_engine(place: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Engine:
     """Takes the arguments of `Reader`."""
+    return start_engine(find_model(place), overrides)
+
+
+def find_model(place: str | os.PathLike[str]) -> ExportFile | Checkpoint:
+    """This step is separate, because a cluster's driver does it once for all of its workers."""
     if content := read_export(place):
-        return ExportedEngine(content, Location.of(place), overrides)
-    from raytrain_ocr.inference.torch_engine import TorchEngine
+        return ExportFile(content, Location.of(place))
     from raytrain_ocr.pretrained import open_model
 
-    return TorchEngine(open_model(place), overrides)
+    return open_model(place)
+
+
+def start_engine(model: ExportFile | Checkpoint, overrides: Iterable[str] = ()) -> Engine:
+    if isinstance(model, ExportFile):
+        return ExportedEngine(*model, overrides)
+    from raytrain_ocr.inference.torch_engine import TorchEngine
+
+    return TorchEngine(model, overrides)

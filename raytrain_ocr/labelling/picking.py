@@ -1,7 +1,8 @@
 """Chooses the lines that are most worth labelling: uncertain ones that are unlike each other."""
 
+import heapq
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 from rapidfuzz.distance import Levenshtein
@@ -12,13 +13,12 @@ from raytrain_ocr.labelling.readings import Reading
 CANDIDATES_PER_PICK = 10  # Only the most uncertain lines compete, which bounds the time.
 
 
-def pick(readings: Sequence[Reading], count: int) -> list[Reading]:
+def pick(readings: Iterable[Reading], count: int) -> list[Reading]:
     """Returns up to `count` readings, the most useful first.
 
     Each is the line whose uncertainty, times its distance from the nearest pick, is largest.
     """
-    ranked = sorted(readings, key=lambda reading: -reading.uncertainty)
-    candidates = ranked[: CANDIDATES_PER_PICK * count]
+    candidates = heapq.nlargest(CANDIDATES_PER_PICK * count, readings, lambda r: r.uncertainty)
     # Two prices or two dates teach much the same, so all digits count as one.
     shapes = [re.sub(r"\d", "0", reading.text.casefold()) for reading in candidates]
     # The square root keeps a few unreadable images from outweighing every distance.

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raytrain_ocr.data.formats.listing import files_below
+from raytrain_ocr.data.formats.reviews import MARKS, with_review
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
@@ -51,8 +52,9 @@ def _parquet_rows(source: Source, file: Location) -> Iterator[Sample]:
     image, label = source.require_columns(table.schema_arrow.names)
     groups = map(table.metadata.row_group, range(table.num_row_groups))
     row_bytes = max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
+    marks = [name for name in table.schema_arrow.names if name in MARKS]
     batches = table.iter_batches(
-        min(256, 1 + _READ_BYTES // (row_bytes or 1)), columns=[image, label]
+        min(256, 1 + _READ_BYTES // (row_bytes or 1)), columns=[image, label, *marks]
     )
     rows = (row for batch in batches for row in batch.to_pylist())
     for number, row in enumerate(rows, start=1):
@@ -66,7 +68,7 @@ def _parquet_rows(source: Source, file: Location) -> Iterator[Sample]:
             content = content.get("bytes") or content.get("path")
         if not isinstance(content, bytes | None):
             raise InputError(f"{file}: the column {image!r} holds no image bytes. Save it as CSV.")
-        yield Sample(name, text or "", image=content or b"")
+        yield with_review(source, row, Sample(name, text or "", image=content or b""), name)
 
 
 def read_lmdb(source: Source) -> Iterator[Sample]:

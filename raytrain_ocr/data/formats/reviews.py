@@ -1,4 +1,4 @@
-"""Reads the marks in the JSON Lines that `label` writes and that the review page saves.
+"""Reads the marks in the files that `label` writes and that the review page saves.
 
 docs/review.md describes the keys. `labelling/review.py` and `pages/review.js` write them.
 """
@@ -12,11 +12,12 @@ from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Review, Sample
 from raytrain_ocr.errors import InputError
 
+MARKS = ("review", "fingerprint", "labelled_by", "page")
 _STATES = ("unchecked", "checked", "illegible")
 
 
 def with_review(source: Source, record: Mapping[str, Any], sample: Sample, where: str) -> Sample:
-    """Returns the sample with the marks of its record. Other JSON records have none."""
+    """Returns the sample with the marks of its record. Other records have none."""
     if not {"review", "fingerprint"} <= record.keys():
         return sample
 

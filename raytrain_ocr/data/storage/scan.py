@@ -32,7 +32,7 @@ def scan(samples: Iterator[Sample], keep_images: bool) -> Iterator[pa.RecordBatc
 
 
 def _scan_page(lines: list[Sample], keep_images: bool) -> pa.RecordBatch:
-    rows = [_scan_sample(line, keep_images) for line in cut_lines(lines)]
+    rows = [scan_sample(line, keep_images) for line in cut_lines(lines)]
     return pa.RecordBatch.from_pylist(rows, SCHEMA)
 
 
@@ -77,7 +77,7 @@ def _scan_chunk(samples: list[Sample], keep_images: bool) -> tuple[pa.RecordBatc
         nonlocal num_bytes
         if num_bytes >= 2 * CHUNK_BYTES and sample is not samples[0]:
             return {}
-        row = _scan_sample(sample, keep_images)
+        row = scan_sample(sample, keep_images)
         num_bytes += len(row.get("image") or b"")
         return row
 
@@ -89,7 +89,8 @@ def _scan_chunk(samples: list[Sample], keep_images: bool) -> tuple[pa.RecordBatc
     return pa.RecordBatch.from_pylist(rows, SCHEMA), samples[len(rows) :]
 
 
-def _scan_sample(sample: Sample, keep_images: bool) -> dict[str, Any]:
+def scan_sample(sample: Sample, keep_images: bool) -> dict[str, Any]:
+    """Returns the sample's values for the columns of `shards.SCHEMA`. It leaves out null ones."""
     row = {key: getattr(sample, key) for key in ("name", "line", "label", "labelled_by", "page")}
     try:
         if sample.fault:
