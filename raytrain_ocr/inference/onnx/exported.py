@@ -5,16 +5,12 @@ import json
 import math
 import os
 from collections.abc import Iterable
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from numpy.typing import NDArray
 
 from raytrain_ocr.config import CtcConfig
 from raytrain_ocr.config.stored import stored_config
-from raytrain_ocr.data.images import Pixels
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.decoding.calibration import Calibration
 from raytrain_ocr.decoding.ctc import CtcDecoder
@@ -22,29 +18,28 @@ from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder, until_e
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.format_version import check_format
-from raytrain_ocr.inference.engine import OVERRIDABLE_KEYS, Engine, reader_config
+from raytrain_ocr.inference.engine import OVERRIDABLE_KEYS, reader_config
+from raytrain_ocr.inference.onnx.onnx_engine import OnnxEngine
 from raytrain_ocr.location import Location
-from raytrain_ocr.onnx_session import EXPORT_METADATA, open_session
-from raytrain_ocr.process import usable_cores
+from raytrain_ocr.onnx_session import EXPORT_METADATA
 
 FORMAT_VERSION = 2
 SUFFIX = ".onnx"
 BATCH_PIXELS = 8 * 32 * 192  # A larger batch would no longer fit in a core's cache.
 
 
-class ExportedEngine(Engine):
-    """
+class ExportedEngine(OnnxEngine):
+    """With CTC, its output is the logits, (batch, frames, classes). A ViT gives the tokens,
+    (batch, steps), and the log-probability of each text, (batch,).
+
     Args:
         content: The bytes of the file.
         file: Its location.
         overrides: As for `Reader`.
     """
 
-    is_concurrent = True
-
     def __init__(self, content: bytes, file: Location, overrides: Iterable[str] = ()) -> None:
-        self._content, self._file = content, file
-        self._session = open_session(content, file, threads=1)
+        self._open(content, file)
         try:
             metadata = json.loads(
                 self._session.get_modelmeta().custom_metadata_map[EXPORT_METADATA]
@@ -66,23 +61,10 @@ class ExportedEngine(Engine):
     def batch_size(self, canvas: Size) -> int:
         return max(BATCH_PIXELS // math.prod(canvas), 1)
 
-    def infer(self, pixels: Pixels, extents: NDArray[np.int64], alone: bool = False) -> Outputs:
-        """
-        Returns:
-            With CTC, the logits, (batch, frames, classes). For a ViT, the tokens,
-            (batch, steps), and the log-probability of each text, (batch,).
-        """
-        session = self._on_all_cores if alone else self._session
-        return tuple(session.run(None, {"pixels": pixels, "extents": extents}))
-
     def build_decoder(self, language: LanguageModel) -> TextDecoder:
         if isinstance(self.config.model, CtcConfig):
             return CtcDecoder(self.config.model, self.vocab, language)
         return self._decode_tokens
-
-    @cached_property
-    def _on_all_cores(self) -> Any:
-        return open_session(self._content, self._file, threads=usable_cores())
 
     def _decode_tokens(self, outputs: Outputs, with_tokens: bool = False) -> list[Decoded]:
         """Converts a ViT's tokens to text. The beam search has already run inside the graph."""

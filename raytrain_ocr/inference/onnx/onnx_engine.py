@@ -1,0 +1,32 @@
+"""What the engines that use ONNX Runtime share: their sessions."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raytrain_ocr.data.images import Pixels
+from raytrain_ocr.decoding.decoded import Outputs
+from raytrain_ocr.inference.engine import Engine
+from raytrain_ocr.location import Location
+from raytrain_ocr.onnx_session import open_session
+from raytrain_ocr.process import usable_cores
+
+
+class OnnxEngine(Engine):
+    """Runs a graph whose inputs are `pixels` and `extents`. A subclass first calls `_open`."""
+
+    is_concurrent = True
+
+    def _open(self, content: bytes, file: Location) -> None:
+        self._content, self._file = content, file
+        self._session = open_session(content, file, threads=1)
+
+    def infer(self, pixels: Pixels, extents: NDArray[np.int64], alone: bool = False) -> Outputs:
+        session = self._on_all_cores if alone else self._session
+        return tuple(session.run(None, {"pixels": pixels, "extents": extents}))
+
+    @cached_property
+    def _on_all_cores(self) -> Any:
+        return open_session(self._content, self._file, threads=usable_cores())
