@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -21,6 +22,11 @@ MAX_COVERAGE = 4
 _SMALL_PAGE_PIXELS = 10_000_000
 
 
+class CutPage(NamedTuple):
+    lines: list[Sample]
+    size: tuple[int, int] | None  # Width and height, after any EXIF rotation. None if unreadable.
+
+
 def by_page(lines: Iterator[Sample]) -> Iterator[list[Sample]]:
     """Yields the lines of each page. Readers yield them one after another."""
     return (list(page) for _, page in groupby(lines, lambda line: line.image))
@@ -30,11 +36,18 @@ def cut_lines(lines: Sequence[Sample]) -> list[Sample]:
     """Returns the lines of one page, each with its `page` and an encoded `image` or a `fault`."""
     file, region = lines[0].image, lines[0].region
     assert isinstance(file, Location) and region
+    return cut_page(file, region.page_size, lines).lines
+
+
+def cut_page(
+    file: Location, declared: tuple[float, float] | None, lines: Sequence[Sample]
+) -> CutPage:
+    """Works like `cut_lines`, also without lines. `declared` is the size in the annotations."""
     try:
         data = read_image_file(file, MAX_PAGE_BYTES)
-        page = _decode_page(data, region.page_size)
+        page = _decode_page(data, declared)
     except UnreadableImage as error:
-        return [replace(line, region=None, fault=line.fault or str(error)) for line in lines]
+        return CutPage([replace(s, region=None, fault=s.fault or str(error)) for s in lines], None)
     page_hash = int.from_bytes(hashlib.blake2b(data, digest_size=8).digest()) or 1
     pixels_left = MAX_COVERAGE * max(page.width * page.height, _SMALL_PAGE_PIXELS)
 
@@ -51,10 +64,8 @@ def cut_lines(lines: Sequence[Sample]) -> list[Sample]:
         image = _encode(pixels, lossy=page.format in ("JPEG", "MPO"))
         return replace(line, image=image, corners=tuple((x, y) for x, y in corners.tolist()))
 
-    return [
-        replace(line if line.fault else with_crop(line), region=None, page=page_hash)
-        for line in lines
-    ]
+    crops = (line if line.fault else with_crop(line) for line in lines)
+    return CutPage([replace(crop, region=None, page=page_hash) for crop in crops], page.size)
 
 
 def _decode_page(data: bytes, declared: tuple[float, float] | None) -> Image.Image:

@@ -33,7 +33,7 @@ def fits_page(size: tuple[int, int], declared: tuple[float, float]) -> bool:
 
 def cut(page: Image.Image, region: Region) -> Crop:
     """Returns the line's image, or raises UnreadableImage."""
-    outline, baseline = _in_pixels(region, page.size)
+    outline, baseline = in_pixels(region, page.size)
     hull = cv2.convexHull(outline.astype(np.float32)) if len(outline) > 2 else None
     if hull is None or min(cv2.minAreaRect(hull)[1]) < 1:
         raise UnreadableImage("has an outline without an area")
@@ -48,7 +48,7 @@ def cut(page: Image.Image, region: Region) -> Crop:
     return _cut_polygon(page, outline, along)
 
 
-def _in_pixels(region: Region, size: tuple[int, int]) -> tuple[Points, Points]:
+def in_pixels(region: Region, size: tuple[int, int]) -> tuple[Points, Points]:
     """Returns the outline and the baseline in the pixels of a page of this size."""
     scale = np.ones(2)
     if region.in_percent:

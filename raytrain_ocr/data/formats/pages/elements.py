@@ -23,6 +23,12 @@ def only_page(file: Location, root: Element) -> Element:
     return pages[0] if pages else root
 
 
+def text_in(parent: Element, path: str) -> str:
+    """Works like `findtext`, but also returns the text that follows a comment."""
+    element = parent.find(path)
+    return "" if element is None else str(element.xpath("string()"))
+
+
 def split_numbers(text: str | None) -> list[str]:
     """Splits `1,2 3,4`, `1 2 3 4` or `(1,2) (3,4)`."""
     return re.findall(r"[^\s,;()]+", text or "")

@@ -9,6 +9,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
+from lxml.etree import _Element as Element
+
 from raytrain_ocr.data.formats.listing import files_below, folders_in, names_in
 from raytrain_ocr.data.formats.pages.lines import Line, page_samples, warn_of_empty_pages
 from raytrain_ocr.data.formats.source import Source, is_image, stem_of
@@ -22,6 +24,7 @@ class Page(NamedTuple):
     file: Location  # The annotations.
     lines: list[Line]
     image_name: str = ""  # As the file declares it.
+    document: Element | None = None  # The root of an XML file.
     is_fallback: bool = False  # If True, it is skipped if an earlier file annotates its image.
 
 
@@ -50,13 +53,26 @@ def head_of(file: Location) -> bytes:
 
 def samples_of(source: Source, pages: Iterable[Page]) -> Iterator[Sample]:
     """Finds the image of each page, and yields the page's lines."""
-    finder, empty = ImageFinder(source), []
+    empty = []
+
+    def with_lines() -> Iterator[Page]:
+        for page in pages:
+            if page.lines:
+                yield page
+            else:
+                empty.append(page.file.name)
+
+    for name, image, page in with_images(source, with_lines()):
+        yield from page_samples(name, image, page.lines)
+    warn_of_empty_pages(source, empty)
+
+
+def with_images(source: Source, pages: Iterable[Page]) -> Iterator[tuple[str, Location, Page]]:
+    """Yields each page with a name of its own, and its image, which may not exist."""
+    finder = ImageFinder(source)
     annotated_by: dict[Location, Location] = {}
     names: set[str] = set()
     for page in pages:
-        if not page.lines:
-            empty.append(page.file.name)
-            continue
         found = finder.find(page.file, page.image_name)
         image = found or finder.expected(page.file, page.image_name)
         if image in annotated_by and page.is_fallback:
@@ -73,8 +89,7 @@ def samples_of(source: Source, pages: Iterable[Page]) -> Iterator[Sample]:
         name = finder.short_name(image)
         name = f"{name} ({page.file})" if name in names else name
         names.add(name)
-        yield from page_samples(name, image, page.lines)
-    warn_of_empty_pages(source, empty)
+        yield name, image, page
 
 
 class ImageFinder:
@@ -93,8 +108,9 @@ class ImageFinder:
         if folder and not re.match(r"/|\w+:", folder):
             starts = (file.parent, file.parent.parent, file.parent.parent.parent)
             for start in [self.root] if self.root else starts:
-                if found := self._images_in(start / folder).get(name):
-                    return _normalized(start / folder / found)
+                place = _resolved(start / folder)
+                if found := self._images_in(place).get(name):
+                    return place / found
         own = stem_of(file.name)
         keys = [name, stem_of(name), own, own.removeprefix("gt_"), re.sub(r"\.\D+$", "", own)]
         for folders in self._folders_near(file.parent):
@@ -177,6 +193,14 @@ def _subfolders(folder: Location) -> Sequence[Location]:
 
 def _is_listable(folder: Location) -> bool:
     return folder.remote or os.path.isabs(folder.uri)  # The parent of a bucket is neither.
+
+
+def _resolved(folder: Location) -> Location:
+    """Removes each `..` from a path. After a link, it leads to the parent of the link's target."""
+    plain = _normalized(folder)
+    if folder.remote or os.path.realpath(plain.uri) == (real := os.path.realpath(folder.uri)):
+        return plain
+    return Location(real)
 
 
 def _normalized(place: Location) -> Location:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from lxml.etree import _Element as Element
+
 from raytrain_ocr.data.formats.labels import clean_samples
 from raytrain_ocr.data.formats.locate import locate_images
 from raytrain_ocr.data.formats.source import Source
@@ -31,6 +33,8 @@ class Line(NamedTuple):
     number: int | None = None  # The line of the annotation file.
     illegible: bool = False
     fault: str | None = None  # See `Sample.fault`.
+    labelled_by: str | None = None
+    element: Element | None = None  # In ALTO and PAGE XML, the line itself.
 
 
 def page_samples(name: str, image: Location, lines: Iterable[Line]) -> Iterator[Sample]:
@@ -49,9 +53,8 @@ def page_samples(name: str, image: Location, lines: Iterable[Line]) -> Iterator[
             left_out = "illegible"
         elif not text and not fault:
             left_out = "untranscribed"
-        yield Sample(
-            f"{name}#{unique}", text, line.number, image, fault, left_out, region=line.region
-        )
+        fields = text, line.number, image, fault, left_out, line.labelled_by
+        yield Sample(f"{name}#{unique}", *fields, region=line.region)
 
 
 def listed_samples(source: Source, pages: Iterable[tuple[str, list[Line]]]) -> Iterator[Sample]:

@@ -4,9 +4,16 @@ import re
 
 from lxml.etree import _Element as Element
 
-from raytrain_ocr.data.formats.pages.elements import only_page, points_of, size_of, split_numbers
+from raytrain_ocr.data.formats.pages.elements import (
+    only_page,
+    points_of,
+    size_of,
+    split_numbers,
+    text_in,
+)
 from raytrain_ocr.data.formats.pages.files import Page
 from raytrain_ocr.data.formats.pages.lines import ILLEGIBLE_TAG, Line
+from raytrain_ocr.data.formats.pages.model_note import checksum, models_by_checksum
 from raytrain_ocr.data.sample import Outline, Region
 from raytrain_ocr.location import Location
 
@@ -17,19 +24,23 @@ _GAP_TAG = re.compile(r"\bgap\s*\{")  # Transkribus marks letters that could not
 def parse_page(file: Location, root: Element) -> Page:
     page = only_page(file, root)
     size = size_of(file, page, "imageWidth", "imageHeight")
-    lines: list[Line] = []
+    notes = (item.get("value") or item.text or "" for item in root.iterfind("{*}Metadata/*"))
+    models, lines = models_by_checksum(notes), list[Line]()
     for element in filter(_is_line, page.iter(*_WITH_TEXT)):
         region = Region(_points(file, element, "Coords"), _points(file, element, "Baseline"), size)
-        name = element.get("id") or str(len(lines) + 1)
-        lines.append(Line(name, _text(element), region, element.sourceline, _is_illegible(element)))
-    return Page(file, lines, page.get("imageFilename", ""))
+        name, text = element.get("id") or str(len(lines) + 1), text_of(element)
+        line = Line(name, text, region, element.sourceline, _is_illegible(element), element=element)
+        lines.append(line._replace(labelled_by=models.get(checksum(name, text))))
+    return Page(file, lines, page.get("imageFilename", ""), root)
 
 
 def _is_line(element: Element) -> bool:
     """A region repeats the text of its lines, so it counts only if it has text but no lines."""
     if element.tag.endswith("TextLine"):
         return True
-    return next(element.iterdescendants(*_WITH_TEXT), None) is None and bool(_text(element).strip())
+    return next(element.iterdescendants(*_WITH_TEXT), None) is None and bool(
+        text_of(element).strip()
+    )
 
 
 def _points(file: Location, parent: Element, tag: str) -> Outline:
@@ -39,15 +50,15 @@ def _points(file: Location, parent: Element, tag: str) -> Outline:
     return points_of(file, element, as_children or split_numbers(element.get("points")))
 
 
-def _text(element: Element) -> str:
+def text_of(element: Element) -> str:
     """Returns the element's own text, or else that of its words or glyphs."""
     if versions := element.findall("{*}TextEquiv"):
         main = min(versions, key=_index)  # The schema gives the main text the lowest index.
-        text = main.findtext("{*}Unicode") or main.findtext("{*}PlainText") or ""
+        text = text_in(main, "{*}Unicode") or text_in(main, "{*}PlainText")
         if text.strip():
-            return str(text)
-    words = " ".join(filter(None, map(_text, element.iterfind("{*}Word"))))
-    return words or "".join(map(_text, element.iterfind("{*}Glyph")))
+            return text
+    words = " ".join(filter(None, map(text_of, element.iterfind("{*}Word"))))
+    return words or "".join(map(text_of, element.iterfind("{*}Glyph")))
 
 
 def _index(version: Element) -> float:

@@ -19,7 +19,7 @@ from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
-_FORMAT_BY_ROOT = {"PcGts": "page_xml", "alto": "alto"}
+FORMAT_BY_ROOT = {"PcGts": "page_xml", "alto": "alto"}
 _PARSERS = {"PcGts": page_xml.parse_page, "alto": alto.parse_page}
 _ROOT = re.compile(rb"<(?:[\w.-]+:)?(PcGts|alto)[\s>]")
 _METADATA = re.compile(r"(.*mets|doc|metadata)\.xml", re.IGNORECASE)
@@ -27,22 +27,23 @@ _METADATA = re.compile(r"(.*mets|doc|metadata)\.xml", re.IGNORECASE)
 
 def read_xml(source: Source) -> Iterator[Sample]:
     """Reads ALTO and PAGE XML. For a page that has both, the source's format decides."""
-    return samples_of(source, _pages(source))
+    return samples_of(source, parse_pages(source))
 
 
 def detect_xml_format(files: Sequence[Location]) -> str | None:
     """Returns "page_xml", "alto" or None, judged by a few files of each folder."""
     found = {_format_of(file) for folder in by_folder(files) for file in folder[:10]}
     # PAGE comes first, because Transkribus derives its ALTO from it and drops some tags.
-    return next((name for name in _FORMAT_BY_ROOT.values() if name in found), None)
+    return next((name for name in FORMAT_BY_ROOT.values() if name in found), None)
 
 
 def _format_of(file: Location) -> str | None:
     found = _ROOT.search(head_of(file).replace(b"\0", b""))  # UTF-16 has these between letters.
-    return _FORMAT_BY_ROOT[found[1].decode()] if found else None
+    return FORMAT_BY_ROOT[found[1].decode()] if found else None
 
 
-def _pages(source: Source) -> Iterator[Page]:
+def parse_pages(source: Source) -> Iterator[Page]:
+    """Yields the pages in the source's own format, and then those in the other one."""
     files, others = annotation_files(source, (".xml",)), []
     formats = {file: _format_of(file) for file in files}
     for file in sorted(files, key=lambda file: formats[file] != source.format):
@@ -62,9 +63,7 @@ def _pages(source: Source) -> Iterator[Page]:
 
 def _parse(file: Location) -> etree._Element:
     require_size(file, MAX_PAGE_FILE_BYTES)
-    parser = etree.XMLParser(
-        resolve_entities=False, no_network=True, remove_comments=True, remove_pis=True
-    )
+    parser = etree.XMLParser(resolve_entities=False, no_network=True)
     try:
         data = file.read()
         # Only a DOCTYPE can declare entities, and neither format has a use for one. The parser

@@ -1,0 +1,5 @@
+"""Writes annotated pages as ALTO or PAGE XML, with a model's text. docs/pages.md has the rules."""
+
+from raytrain_ocr.inference.xml_output.writing import write_pages
+
+__all__ = ["write_pages"]

@@ -1,0 +1,115 @@
+"""Finds the pages to write, and gives each a file of its own in the output folder."""
+
+import os
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from raytrain_ocr.config.schema import DataConfig, SourceConfig
+from raytrain_ocr.data.cutting import by_page
+from raytrain_ocr.data.formats import PAGE_FORMATS, Source, read_samples
+from raytrain_ocr.data.formats.pages.files import Page, with_images
+from raytrain_ocr.data.formats.pages.lines import page_samples
+from raytrain_ocr.data.formats.pages.xml_files import FORMAT_BY_ROOT, parse_pages
+from raytrain_ocr.data.formats.unlabelled import open_unlabelled, read_unlabelled
+from raytrain_ocr.data.images import printable
+from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.inference.xml_output.tree import UniqueNames
+from raytrain_ocr.location import S3, Location
+
+
+class SourcePage(NamedTuple):
+    output: Location
+    image: Location
+    lines: list[Sample]  # Also the illegible ones.
+    parsed: Page | None  # The page's own file, if that is ALTO or PAGE XML.
+
+    @property
+    def declared_size(self) -> tuple[float, float] | None:
+        return next((line.region.page_size for line in self.lines if line.region), None)
+
+
+def open_pages(path: str, data: DataConfig, folder: Location, xml_format: str) -> Source:
+    """Opens a source, and raises InputError unless it has pages and `folder` is outside it."""
+    source = open_unlabelled(SourceConfig(path=path), data)
+    if source.format not in PAGE_FORMATS:
+        raise InputError(
+            f"{source.place} has no annotated pages, so there is no XML to write. Give ALTO, PAGE "
+            "XML, box files, or an export of PPOCRLabel or Label Studio."
+        )
+    if f"{_real(folder)}/".startswith(f"{_real(source.place)}/"):
+        raise InputError(
+            f"{folder} is inside {source.place}, where its files would be mixed up with the "
+            "originals. Give a folder outside it."
+        )
+    # Of a page that has both formats, the document that can be kept is read.
+    return replace(source, format=xml_format) if _is_xml(source) else source
+
+
+def count_lines(source: Source) -> int:
+    """Counts the lines to read. It opens no image, and finds any malformed file before the work."""
+    if count := sum(not line.left_out for line in read_unlabelled(source)):
+        return count
+    raise InputError(f"{source.place} has no line to read.")
+
+
+def find_pages(sources: Sequence[Source], folder: Location) -> Iterator[SourcePage]:
+    """Yields all pages. Their files are laid out as they are below the sources' common folder."""
+    bases = [s.place if s.place.is_folder() else s.place.parent for s in sources]
+    common, names = posixpath.commonpath(list(map(_path, bases))), UniqueNames()
+    for source, base in zip(sources, bases, strict=True):
+        for image, lines, parsed in _pages(source):
+            own = _path(parsed.file if parsed else image)
+            if not own.startswith(posixpath.join(_path(base), "")):
+                own = posixpath.join(_path(base), posixpath.basename(own))
+            stem, _ = posixpath.splitext(printable(posixpath.relpath(own, common)))
+            yield SourcePage(folder / f"{names.add(stem)}.xml", image, lines, parsed)
+
+
+def image_reference(page: SourcePage) -> str:
+    """Returns the path of the image from the output's folder, or its full name if there is none."""
+    if _store(page.image) != _store(page.output):
+        return page.image.uri
+    image = posixpath.join(_real(page.image.parent), page.image.name)
+    return posixpath.relpath(image, _real(page.output.parent))
+
+
+def _pages(source: Source) -> Iterator[tuple[Location, list[Sample], Page | None]]:
+    if not _is_xml(source):
+        for lines in by_page(read_samples(source)):
+            assert isinstance(lines[0].image, Location)
+            yield lines[0].image, lines, None
+        return
+    empty: list[Page] = []
+
+    def empty_ones_last() -> Iterator[Page]:
+        """A book keeps its blank pages, unless another file gives lines to the same image."""
+        for page in parse_pages(source):
+            if page.lines:
+                yield page
+            else:
+                empty.append(page._replace(is_fallback=True))
+        yield from empty
+
+    for name, image, page in with_images(source, empty_ones_last()):
+        yield image, list(page_samples(name, image, page.lines)), page
+
+
+def _is_xml(source: Source) -> bool:
+    return source.format in FORMAT_BY_ROOT.values()
+
+
+def _store(place: Location) -> str | None:
+    """Returns the bucket, or None for the disk."""
+    return place.uri.removeprefix(S3).split("/")[0] if place.remote else None
+
+
+def _path(place: Location) -> str:
+    """Returns a plain absolute path, in which a bucket is the first folder."""
+    return posixpath.normpath(posixpath.join("/", place.uri.removeprefix(S3)))
+
+
+def _real(place: Location) -> str:
+    return _path(place) if place.remote else os.path.realpath(place.uri)

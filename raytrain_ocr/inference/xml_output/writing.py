@@ -1,0 +1,138 @@
+"""Predicts the lines of pages as one stream, and writes each page when its last line is done."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from lxml import etree
+
+from raytrain_ocr.data.cutting import CutPage, cut_page
+from raytrain_ocr.data.formats.pages.model_note import model_note
+from raytrain_ocr.data.formats.pages.xml_files import FORMAT_BY_ROOT
+from raytrain_ocr.data.parallel import in_threads
+from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.inference.reader import ProgressCallback, Reader
+from raytrain_ocr.inference.results import ImageResult
+from raytrain_ocr.inference.sources import PAGE_THREADS
+from raytrain_ocr.inference.xml_output.alto import Alto
+from raytrain_ocr.inference.xml_output.content import line_text, shapes_of
+from raytrain_ocr.inference.xml_output.document import Document
+from raytrain_ocr.inference.xml_output.page_xml import PageXml
+from raytrain_ocr.inference.xml_output.sources import (
+    SourcePage,
+    count_lines,
+    find_pages,
+    image_reference,
+    open_pages,
+)
+from raytrain_ocr.inference.xml_output.tree import serialize
+from raytrain_ocr.location import Location
+from raytrain_ocr.outputs import new_folder
+
+log = logging.getLogger(__name__)
+
+XmlFormat = Literal["alto", "page_xml"]
+_DOCUMENTS: dict[XmlFormat, type[Document]] = {"alto": Alto, "page_xml": PageXml}
+
+
+def write_pages(
+    reader: Reader,
+    paths: Sequence[str | os.PathLike[str]],
+    folder: str | os.PathLike[str],
+    xml_format: XmlFormat,
+    characters: bool = False,
+    watch: ProgressCallback | None = None,
+) -> Iterator[ImageResult]:
+    """Yields the result of each line of annotated pages, and writes the pages with their new text.
+
+    Nothing is written until it is iterated. If it is not iterated to its end, nothing is kept.
+
+    Args:
+        reader: The model. Its `data` section says how to read the sources.
+        paths: Sources of annotated pages, in any format.
+        folder: A new folder, which gets one file for each page.
+        xml_format: "alto" or "page_xml". A page in this format keeps its own document.
+        characters: Whether the words get glyphs, and the results `characters` and `words`.
+        watch: Is called now and then with the number of lines done and the total.
+
+    Raises:
+        InputError: If a source has no pages or is malformed, or the folder cannot be used.
+    """
+    out = Location.of(folder)
+    writer = _Writer(reader, xml_format, characters)
+    sources = [open_pages(os.fspath(path), reader.config.data, out, xml_format) for path in paths]
+    with new_folder(out, r"(?s:.*)\.xml"):
+        total = sum(map(count_lines, sources))
+
+        def lines() -> Iterator[Sample]:
+            for page in in_threads(_cut, find_pages(sources, out), PAGE_THREADS):
+                writer.waiting.append(page)
+                yield from page.cut.lines
+
+        progress = (lambda done, _: watch(done, total)) if watch else None
+        for result in reader.stream(lines(), progress, characters or reader.engine.has_tokens):
+            writer.results.append(result)
+            writer.write_finished()
+            yield result if characters else result._replace(box=None, characters=None, words=None)
+        writer.write_finished()
+    log.info(f"Wrote {writer.written:,} of {writer.written + writer.failed:,} pages to {out}.")
+
+
+class _Page(NamedTuple):
+    source: SourcePage
+    legible: list[int]  # The indices of the lines that are read.
+    cut: CutPage  # Of those lines.
+
+
+def _cut(page: SourcePage) -> _Page:
+    legible = [n for n, line in enumerate(page.lines) if line.left_out != "illegible"]
+    lines = [page.lines[index] for index in legible]
+    return _Page(page, legible, cut_page(page.image, page.declared_size, lines))
+
+
+class _Writer:
+    """Holds the pages whose lines are being read, and the results so far of the first one."""
+
+    def __init__(self, reader: Reader, xml_format: XmlFormat, glyphs: bool) -> None:
+        self.reader, self.format, self.glyphs = reader, xml_format, glyphs
+        self.kind = _DOCUMENTS[xml_format]
+        self.waiting, self.results = deque[_Page](), deque[ImageResult]()
+        self.written = self.failed = 0
+
+    def write_finished(self) -> None:
+        while self.waiting and len(self.results) >= len(self.waiting[0].legible):
+            page = self.waiting.popleft()
+            results = {index: self.results.popleft() for index in page.legible}
+            read = {index: result for index, result in results.items() if not result.error}
+            # With only its old text, a page would pass for a prediction.
+            if page.cut.size and (read or not results):
+                page.source.output.write(self._render(page, read))
+                self.written += 1
+            else:
+                self.failed += 1
+
+    def _render(self, page: _Page, results: dict[int, ImageResult]) -> bytes:
+        source, parsed, size = page.source, page.source.parsed, page.cut.size
+        assert size
+        corners = {n: crop.corners for n, crop in zip(page.legible, page.cut.lines, strict=True)}
+        shapes = shapes_of(source.lines, size, corners)
+        if parsed and FORMAT_BY_ROOT[etree.QName(parsed.document).localname] == self.format:
+            elements = dict(enumerate(line.element for line in parsed.lines))
+            document = self.kind(parsed.document, elements)
+            ids = dict(enumerate(line.id for line in parsed.lines))
+            scale = np.divide(source.declared_size or size, size)
+        else:
+            document = self.kind.new(size, shapes)
+            ids, scale = {index: shape.id for index, shape in shapes.items()}, np.ones(2)
+        texts = {
+            index: line_text(results[index], self.reader.vocab, self.glyphs, shape.outline, scale)
+            for index, shape in shapes.items()
+            if index in results
+        }
+        document.replace_texts(texts)
+        labelled = ((ids[index], line.text) for index, line in texts.items())
+        document.finish(image_reference(source), model_note(self.reader.checkpoint, labelled))
+        return serialize(document.root)
