@@ -18,9 +18,9 @@ _SPACES = re.compile("[\u00a0\u2000-\u200a\u202f\u205f]")
 _RIGHT_TO_LEFT = {"R", "AL", "AN"}  # Hebrew letters, Arabic letters and Arabic digits.
 # Invisible marks of the classes R and AL, and the character that forces right-to-left order.
 _MARKS, _OVERRIDE = {"R": "\u200f", "AL": "\u061c"}, "\u202e"
-# Two characters for each class. An invisible joiner (BN) follows its letter, as an accent does.
+# Two characters for each class. BN is the class of the invisible joiners.
 _STAND_INS = {"L": "ab", "R": "אב", "AL": "اب", "EN": "12", "AN": "١٢", "ES": "+-", "ET": "#$"}
-_STAND_INS |= {"CS": ",.", "ON": "!*", "NSM": "\u0301\u0302", "BN": "\u0301\u0302"}
+_STAND_INS |= {"CS": ",.", "ON": "!*", "NSM": "\u0301\u0302", "BN": "\u200c\u200d"}
 
 
 def normalize(text: str) -> str:

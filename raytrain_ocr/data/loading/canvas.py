@@ -30,14 +30,13 @@ def assign_buckets(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) ->
     width = width * image.widen
     canvases = np.array(image.sizes).T
     blocks = (slice(start, start + _BLOCK) for start in range(0, max(len(height), 1), _BLOCK))
-    costs = (_costs(height[b, None], width[b, None], *canvases, fit=image.fit) for b in blocks)
+    costs = (_costs(height[b, None], width[b, None], canvases, image.fit) for b in blocks)
     return np.concatenate([cost.argmin(1).astype(np.int16) for cost in costs])
 
 
-def _costs(
-    height: NDArray, width: NDArray, canvas_height: NDArray, canvas_width: NDArray, fit: str
-) -> NDArray:
-    """Returns how badly images, (images, 1), fit canvases, (canvases,), as (images, canvases)."""
+def _costs(height: NDArray, width: NDArray, canvases: NDArray, fit: str) -> NDArray:
+    """Returns how badly images, (images, 1), fit canvases, (2, count), as (images, count)."""
+    canvas_height, canvas_width = canvases
     spare_width = np.log(canvas_width / canvas_height * height / width)
     if fit == "stretch":
         return np.abs(spare_width)

@@ -21,7 +21,8 @@ from raytrain_ocr.vocab import BLANK
 def vit_graph(model: Vit) -> onnx.ModelProto:
     """Returns the graph from `pixels` and `extents` to the best text of each image.
 
-    Its outputs are `tokens`, (batch, steps), and `log_probability`, (batch,).
+    Its outputs are `tokens`, (batch, steps), `log_probability`, (batch,), and
+    `token_log_probabilities`, (batch, steps).
     """
     config, layers = model.config, range(2 * len(model.decoder.layers))
     batch, patches, steps = 2, 3, 2
@@ -34,6 +35,7 @@ def vit_graph(model: Vit) -> onnx.ModelProto:
     tokens = torch.ones(batch, config.beam, steps, dtype=torch.int64)
     carried = {
         "tokens": Input(tokens, {0: "batch", 2: "steps"}),
+        "history": Input(tokens.float(), {0: "batch", 2: "steps"}),
         "scores": Input(torch.zeros(batch, config.beam), {0: "batch"}),
         **{f"text_{n}": cache_input(batch * config.beam, steps, "steps") for n in layers},
     }
@@ -45,7 +47,7 @@ def vit_graph(model: Vit) -> onnx.ModelProto:
     }
     first = [f"first_{name}" for name in carried]
     exported = trace(_Start(model), image_inputs(model.image), [*first, *shared])
-    step_outputs = ["going", "best", "best_score", *(f"next_{name}" for name in carried)]
+    step_outputs = ["going", "best", "best_score", "best_history", *(f"next_{name}" for name in carried)]
     step = trace(_Step(model), carried | shared, step_outputs)
     _append_loop(
         exported.graph, add_prefix(step, "step/").graph, first, list(shared), config.max_tokens
@@ -67,6 +69,9 @@ def _append_loop(
     """
     tokens = helper.make_tensor_value_info("tokens", TensorProto.INT64, ["batch", "steps"])
     score = helper.make_tensor_value_info("log_probability", TensorProto.FLOAT, ["batch"])
+    history = helper.make_tensor_value_info(
+        "token_log_probabilities", TensorProto.FLOAT, ["batch", "steps"]
+    )
     links = [helper.make_node("Identity", [name], [f"step/{name}"]) for name in shared]
     inputs = [
         helper.make_tensor_value_info("step/number", TensorProto.INT64, []),
@@ -74,6 +79,7 @@ def _append_loop(
         # A Loop returns only what it carries, so it carries the best hypotheses. No step uses them.
         helper.make_tensor_value_info("step/leader", TensorProto.INT64, None),
         helper.make_tensor_value_info("step/leader_score", TensorProto.FLOAT, None),
+        helper.make_tensor_value_info("step/leader_history", TensorProto.FLOAT, None),
         *step.input[: len(first)],
     ]
     body = helper.make_graph([*links, *step.node], "step", inputs, step.output, step.initializer)
@@ -83,13 +89,14 @@ def _append_loop(
             helper.make_tensor("begin", TensorProto.BOOL, [], [True]),
             helper.make_tensor("no_tokens", TensorProto.INT64, [0, 0], []),
             helper.make_tensor("no_score", TensorProto.FLOAT, [0], []),
+            helper.make_tensor("no_history", TensorProto.FLOAT, [0, 0], []),
         ]
     )
-    arguments = ["max_tokens", "begin", "no_tokens", "no_score", *first]
-    results = [tokens.name, score.name, *(f"{name}_at_the_end" for name in first)]
+    arguments = ["max_tokens", "begin", "no_tokens", "no_score", "no_history", *first]
+    results = [tokens.name, score.name, history.name, *(f"{name}_at_the_end" for name in first)]
     graph.node.append(helper.make_node("Loop", arguments, results, body=body))
     del graph.output[:]
-    graph.output.extend([tokens, score])
+    graph.output.extend([tokens, score, history])
 
 
 class _Start(nn.Module):
@@ -111,7 +118,7 @@ class _Start(nn.Module):
         text = [torch.zeros(batch * config.beam, config.heads, 0, config.head_dim) for _ in image]
         tokens = torch.zeros(batch, config.beam, 0, dtype=torch.int64)
         scores = initial_scores(batch, config.beam, pixels.device)
-        return tokens, scores, *text, attention_mask, *image
+        return tokens, tokens.float(), scores, *text, attention_mask, *image
 
 
 @dataclass
@@ -130,19 +137,20 @@ class _Step(nn.Module):
         super().__init__()
         self.decoder, self.width = model.decoder, model.config.beam
 
-    def forward(self, tokens: Tensor, scores: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, tokens: Tensor, history: Tensor, scores: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
         """Adds one token to each hypothesis.
 
         Args:
             tokens: (batch, width, steps), the hypotheses so far.
-            scores: (batch, width), their log-probabilities.
+            history: (batch, width, steps), the log-probability of each of their tokens.
+            scores: (batch, width), the sums of those.
             rest: Each layer's self-attention keys and values, (batch * width, heads, steps, dim);
                 the attention mask, (batch, patches); and each layer's cross-attention keys and
                 values, (batch, heads, patches, dim).
 
         Returns:
-            Whether any image is unfinished, the best tokens and score of each image, and the new
-            `tokens`, `scores` and self-attention keys and values.
+            Whether any image is unfinished, the best tokens, score and history of each image, and
+            the new `tokens`, `history`, `scores` and self-attention keys and values.
         """
         middle, classes = len(rest) // 2, self.decoder.classifier.out_features
         text, attention_mask, image = rest[:middle], rest[middle], rest[middle + 1 :]
@@ -156,10 +164,14 @@ class _Step(nn.Module):
         ended = (tokens == BLANK).sum(2, keepdim=True)[:, :, 0] > 0
         step = beam_step(logits, scores, ended, end_only_log_probs(classes, logits.device))
         if step.parents is not None:
-            tokens = tokens.gather(1, (step.parents % self.width)[:, :, None].expand_as(tokens))
+            parents = step.parents % self.width
+            rows = parents[:, :, None].expand_as(tokens)
+            tokens, history = tokens.gather(1, rows), history.gather(1, rows)
+            scores = scores.gather(1, parents)
             for cache in caches:
                 cache.keep_hypotheses(step.parents.flatten())
+        history = torch.cat([history, (step.scores - scores)[:, :, None]], 2)
         tokens, scores = torch.cat([tokens, step.tokens[:, :, None]], 2), step.scores
         unfinished = (tokens[:, 0, -1] != BLANK).any()
         grown = [part for cache in caches for part in (cache.keys, cache.values)]
-        return unfinished, tokens[:, 0], scores[:, 0], tokens, scores, *grown
+        return unfinished, tokens[:, 0], scores[:, 0], history[:, 0], tokens, history, scores, *grown

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import onnx
 import torch
-from onnxscript import opset18 as op
+from onnxscript import opset18
 from torch import Tensor, nn
 
 from raytrain_ocr.config import ImageConfig
 
 OPSET = 18
+op: Any = opset18  # Its annotations are for scripts, and do not fit traced values.
 
 
 def _gelu(x: Any, approximate: str = "none") -> Any:
@@ -23,11 +24,11 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
 
 
 def _power(x: Any, exponent: float) -> Any:
-    """ONNX Runtime computes some squares with `pow`, which takes a sixth of a small model's time."""
+    """Squares by multiplying. `Pow` would take a sixth of a small model's time."""
     return op.Mul(x, x) if exponent == 2 else op.Pow(x, op.CastLike(float(exponent), x))
 
 
-_TRANSLATIONS = {torch.ops.aten.gelu.default: _gelu, torch.ops.aten.pow.Tensor_Scalar: _power}
+_TRANSLATIONS: dict[Any, Any] = {torch.ops.aten.gelu.default: _gelu, torch.ops.aten.pow.Tensor_Scalar: _power}
 
 
 class Input(NamedTuple):

@@ -1,0 +1,107 @@
+"""The calibrated confidence, and what `eval` says about it."""
+
+import json
+
+import numpy as np
+import pytest
+from command_line import run
+from scipy.optimize import minimize
+from scipy.special import expit
+from support import FAMILIES, fitting, folder_of, small_config, write_lines
+
+from raytrain_ocr import InputError, Reader
+from raytrain_ocr.decoding import calibration
+from raytrain_ocr.decoding.calibration import Calibration, features
+from raytrain_ocr.decoding.decoded import Decoded
+from raytrain_ocr.inference.onnx.export import export
+from raytrain_ocr.inference.reliability import acceptance, calibration_error
+
+TRUTHS = {
+    "too sure": lambda p: 0.85 * p**3,
+    "too modest": lambda p: p**0.1,
+    "right already": lambda p: p,
+}
+
+
+def simulated(truth, count, seed):
+    rng = np.random.default_rng(seed)
+    probabilities = rng.beta(1.5, 0.4, count)
+    lines = [Decoded("x" * rng.integers(1, 30), p) for p in probabilities]
+    return lines, rng.random(count) < TRUTHS[truth](probabilities)
+
+
+@pytest.mark.parametrize("truth", TRUTHS)
+def test_confidences_come_true_on_other_lines(truth):
+    lines, correct = simulated(truth, 2500, seed=0)
+    fitted = Calibration.fit(features(lines), correct)
+    lines, correct = simulated(truth, 20_000, seed=1)
+    before, after = (
+        calibration_error(np.array(c(lines)), correct) for c in (Calibration(), fitted)
+    )
+    assert after < 0.04
+    assert (before > 0.1) == (truth != "right already")
+
+
+@pytest.mark.parametrize("share", [0, 0.6, 1])
+def test_the_fit_is_scipys_even_if_every_line_is_right_or_wrong(share):
+    rng = np.random.default_rng(0)
+    x = features([Decoded("abc", p, 0.2) for p in rng.random(200) ** rng.integers(0, 60, 200)])
+    y = rng.random(200) < share
+
+    def loss(w):
+        prior = calibration._PRIOR @ (w - calibration._IDENTITY) ** 2 / 2
+        return np.logaddexp(0, np.where(y, -1, 1) * (x @ w)).sum() + prior
+
+    ours, theirs = Calibration.fit(x, y).weights, minimize(loss, np.zeros(5)).x
+    np.testing.assert_allclose(expit(x @ ours), expit(x @ theirs), atol=1e-3)
+    assert Calibration.fit(x[::-1], y[::-1]).weights == ours
+
+
+def test_a_few_lines_change_nothing_and_a_failed_prediction_stays_at_0():
+    lines, correct = simulated("too modest", 500, seed=0)
+    assert Calibration.fit(features(lines[:19]), correct[:19]) == Calibration()
+    assert Calibration.fit(features(lines), correct)([Decoded("", 0.0)]) == [0]
+
+
+def test_the_calibration_error_is_the_textbooks():
+    confidences, correct = np.array([0.95, 1.0, 0.91, 0.94, 0.2]), np.array([1, 1, 1, 0, 1], bool)
+    assert calibration_error(confidences, correct) == pytest.approx(0.8 * 0.2 + 0.2 * 0.8)
+
+
+def test_acceptance_takes_the_lowest_threshold_within_the_error_rate():
+    confidences = np.array([0.99, 0.98, 0.97, 0.96, 0.9, 0.9, 0.5])
+    correct = np.array([1, 0, 1, 1, 1, 0, 0], bool)
+    found = [acceptance(confidences, correct, rate, total=8) for rate in (0, 0.25, 0.34)]
+    assert [one[:3] for one in found] == [(0.99, 1, 0), (0.96, 4, 1), (0.9, 6, 2)]
+    assert found[1].scores() == {
+        "accepted_share": 0.5,
+        "accepted_from": 0.96,
+        "accepted_error": 0.25,
+    }
+    assert acceptance(confidences, ~correct, 0.1, total=7).scores() == {"accepted_share": 0}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_run_calibrates_its_checkpoint_and_its_export(tmp_path, family):
+    """A third of the validation labels are wrong, which the network cannot know."""
+    labels = write_lines(tmp_path / "train", ["ab", "c1"] * 30)
+    rows = labels.read_text().splitlines()
+    val = labels.with_name("val.txt")
+    val.write_text("".join(row + "2" * (n % 3 == 0) + "\n" for n, row in enumerate(rows)))
+    changes = {"data__val": str(val), "train__steps": 100, "optim__lr": 0.02}
+    config = small_config(tmp_path, labels, FAMILIES[family], data__augment="none", **changes)
+    list(fitting(config))
+    models = [folder_of(config).uri]
+    if family == "svtr":  # Tracing a ViT is slow, and stores the calibration in the same way.
+        models.append(export(models[0], tmp_path / "model.onnx")["file"])
+    for model in models:
+        (found,) = Reader(model).read_each([labels.parent / "images/1.png"])
+        assert (found.probability > 0.75, found.confidence) == (
+            True,
+            pytest.approx(2 / 3, abs=0.07),
+        )
+        scores = json.loads(run("eval", model, val, "--max-error", 0.4, "--json").stdout)
+        assert (scores["calibration_error"] < 0.05, scores["accepted_share"]) == (True, 1)
+        assert scores["intervals"]["accepted_error"] == pytest.approx([0.227, 0.459], abs=1e-3)
+    with pytest.raises(InputError, match=r"For 1%, give 0\.01"):
+        Reader(model).evaluate(val, max_error=1)

@@ -1,0 +1,100 @@
+"""The Reader's stream: its order, its memory, and what it does not import."""
+
+import itertools
+import json
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from command_line import run
+from PIL import Image
+from support import draw, encoded, write_lines
+
+from raytrain_ocr import InputError, Reader
+from raytrain_ocr.inference import pipeline
+
+STORED = Path(__file__).parent / "stored"
+EXPORT, TEXTS = STORED / "v3/svtr.onnx", ["abc", "c1", "21a", "bb", "a2c1"]
+both_engines = pytest.mark.parametrize(
+    "model", [EXPORT, STORED / "v1/runs/svtr"], ids=["onnx", "torch"]
+)
+
+
+def test_an_export_needs_no_pytorch_for_any_command(tmp_path):
+    labels = write_lines(tmp_path, TEXTS)
+    (tmp_path / "list.txt").write_text("images/1.png\nimages/0.png\n")
+    barred = "sys.modules.update(torch=None, ray=None, mlflow=None, onnx=None)"
+    program = [
+        sys.executable,
+        "-c",
+        f"import sys; {barred}; from raytrain_ocr.cli import main; main()",
+    ]
+
+    def printed(*arguments):
+        return json.loads(subprocess.check_output([*program, *arguments, "--json"]))
+
+    found = printed("predict", EXPORT, tmp_path / "images", tmp_path / "list.txt", "--characters")
+    assert [row["text"] for row in found["predictions"]] == [*TEXTS, "c1", "abc"]
+    assert printed("eval", EXPORT, labels, "--report", tmp_path / "r.html")["accuracy"] == 1
+    assert printed("label", EXPORT, tmp_path / "images", tmp_path / "out")["labelled"] == 5
+
+
+@both_engines
+def test_results_come_in_order_long_before_the_images_end(model):
+    files, taken = [*(encoded(draw(text)) for text in TEXTS), b"broken"], itertools.count()
+    threads = threading.active_count()
+    stream = Reader(model).stream(files[next(taken) % 6] for _ in itertools.count())
+    assert [found.text for found in itertools.islice(stream, 3000)] == [*TEXTS, None] * 500
+    assert next(taken) < 3000 + 200 * pipeline.usable_cores() + 1500
+    stream.close()
+    assert threading.active_count() == threads
+
+
+def test_large_images_wait_only_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr(pipeline, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(pipeline, "usable_cores", lambda: 2)
+    taken, image = itertools.count(), np.asarray(draw("abc").resize((90, 42)))
+    stream = Reader(STORED / "v1/runs/svtr").stream(image for _ in taken)
+    assert next(stream).text == "abc"
+    assert next(taken) <= 3
+
+
+@both_engines
+def test_a_generator_may_reuse_close_or_delete_what_it_has_yielded(model, tmp_path):
+    def images():
+        buffer, file = np.zeros((14, 30), np.uint8), tmp_path / "line.png"
+        for text in ["abc", "21a"] * 20:
+            buffer[:] = draw(text)
+            yield buffer
+            draw(text).save(file)
+            yield file
+            with Image.open(file) as opened:
+                yield opened
+            file.unlink()
+
+    assert [found.text for found in Reader(model).read(images())] == (
+        ["abc"] * 3 + ["21a"] * 3
+    ) * 20
+
+
+@both_engines
+def test_read_stops_at_an_unreadable_image_and_takes_an_empty_list(model):
+    reader, threads = Reader(model), threading.active_count()
+    with pytest.raises(InputError, match="at index 70 is an empty file") as raised:
+        reader.read([draw("abc")] * 70 + [b""] + [draw("abc")] * 500)
+    assert (raised.type, threading.active_count(), reader.read([])) == (InputError, threads, [])
+
+
+def test_json_is_whole_after_an_unreadable_image(tmp_path):
+    write_lines(tmp_path, TEXTS)
+    (tmp_path / "images/2.png").write_bytes(b"")
+    result = run("predict", EXPORT, tmp_path / "images", "--json", status=2)
+    assert [row["text"] for row in json.loads(result.stdout)["predictions"]][1:4] == [
+        "c1",
+        None,
+        "bb",
+    ]
+    assert "2.png is an empty file" in result.stderr
