@@ -18,7 +18,7 @@ from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.inference.onnx import export as exporting
 from raytrain_ocr.inference.onnx.exported import ExportedEngine
 from raytrain_ocr.location import Location
-from raytrain_ocr.models import build_model
+from raytrain_ocr.models import build_decoder, build_model
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
 ROOT = Path(__file__).parent.parent
@@ -104,6 +104,10 @@ def test_every_kind_of_layer_exports_for_any_size(kind):
             found.text for found in decoder(exported.infer(*exporting.as_arrays(images)))
         ] == wanted
         assert any(wanted)
+        ours = decoder(exported.infer(images.pixels.numpy(), images.extents.numpy()), True)
+        for one, other in zip(ours, build_decoder(model)(model.infer(images), True), strict=True):
+            each = [token.probability for token in other.tokens]
+            assert [token.probability for token in one.tokens] == pytest.approx(each, abs=1e-3)
 
 
 @pytest.mark.parametrize("family", ["svtr", "vit"])

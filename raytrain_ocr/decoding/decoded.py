@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple, Protocol
 
-from raytrain_ocr.vocab import BLANK
+from raytrain_ocr.vocab import BLANK, Vocabulary
 
 # A NumPy array from ONNX Runtime, or a PyTorch tensor on any device.
 Array = Any
@@ -30,6 +30,14 @@ class Decoded(NamedTuple):
 class TextDecoder(Protocol):
     def __call__(self, outputs: Outputs, with_tokens: bool = False) -> list[Decoded]:
         """Returns the text of each image of a batch."""
+
+
+def generated(
+    vocab: Vocabulary, ids: list[int], probability: float, of_tokens: Iterable[float] = ()
+) -> Decoded:
+    """Returns the text that a decoder has generated. It has tokens if `of_tokens` is given."""
+    tokens = list(map(Token, map(vocab.shown, ids), of_tokens))
+    return Decoded(vocab.decode(ids), probability, tokens=tokens)
 
 
 def until_end(ids: Iterable[int]) -> list[int]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from raytrain_ocr.config import TrocrConfig
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
-from raytrain_ocr.decoding.decoded import Decoded, Outputs, Token
+from raytrain_ocr.decoding.decoded import Decoded, Outputs, generated
 from raytrain_ocr.errors import InputError, require_trocr
 from raytrain_ocr.models.layers import freeze
 from raytrain_ocr.models.recognizer import (
@@ -89,11 +89,10 @@ class Trocr(Recognizer):
         rows = ([*row, self._end] for row in found[:, 1:].tolist())
         texts = [row[: row.index(self._end)] for row in rows]
         losses = self._token_losses(patches, Labels.of(texts, [True] * len(texts)).to(self.device))
-        decoded = []
-        for ids, each in zip(texts, losses.neg().exp().nan_to_num(0).tolist(), strict=True):
-            tokens = list(map(Token, map(self.vocab.shown, ids), each)) if with_tokens else []
-            decoded.append(Decoded(self.vocab.decode(ids), math.prod(each), tokens=tokens))
-        return decoded
+        return [
+            generated(self.vocab, ids, math.prod(each), each if with_tokens else ())
+            for ids, each in zip(texts, losses.neg().exp().nan_to_num(0).tolist(), strict=True)
+        ]
 
     def too_long(self, ids: list[int], canvas: Size) -> str | None:
         return over_token_limit(ids, self.config.max_tokens)

@@ -140,7 +140,7 @@ def difference(model: CtcRecognizer | Vit, exported: ExportedEngine, images: Ima
         if expected.shape != actual.shape:
             return math.inf
         return (expected.softmax(2) - actual.softmax(2)).abs().max().item()
-    tokens, actual = outputs
+    tokens, actual, _ = outputs
     before = F.pad(tokens, (1, 0), value=BLANK)[:, :-1]
     losses = F.cross_entropy(model.decoder(before, *features).mT, tokens, reduction="none")
     in_text = (before == BLANK).cumsum(1) == 1  # True up to and including the end token.

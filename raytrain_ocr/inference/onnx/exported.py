@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Iterable
+from itertools import repeat
 
 import numpy as np
 import safetensors.numpy
@@ -14,7 +15,7 @@ from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.decoding.calibration import Calibration
 from raytrain_ocr.decoding.ctc import CtcDecoder
-from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder, until_end
+from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder, generated, until_end
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.format_version import check_format
@@ -53,7 +54,8 @@ class ExportedEngine(OnnxEngine):
             raise InputError(
                 f"{file} lacks the dictionary and preprocessing that `raytrain-ocr export` stores."
             ) from None
-        self.has_tokens = is_ctc = isinstance(stored.model, CtcConfig)
+        is_ctc = isinstance(stored.model, CtcConfig)
+        self.has_tokens = is_ctc or len(self._session.get_outputs()) > 2  # Format 1 has two.
         fixed = {"cluster.device"} if is_ctc else {"cluster.device", "model.beam"}
         config = reader_config(stored, overrides, OVERRIDABLE_KEYS - fixed, "export")
         super().__init__(str(file), config, vocab, LanguageModel.stored(arrays, vocab), calibration)
@@ -68,9 +70,9 @@ class ExportedEngine(OnnxEngine):
 
     def _decode_tokens(self, outputs: Outputs, with_tokens: bool = False) -> list[Decoded]:
         """Converts a ViT's tokens to text. The beam search has already run inside the graph."""
-        tokens, log_probabilities = outputs
-        texts = (self.vocab.decode(until_end(ids)) for ids in tokens.tolist())
-        return list(map(Decoded, texts, np.exp(log_probabilities).tolist()))
+        ids, probabilities = map(until_end, outputs[0].tolist()), np.exp(outputs[1]).tolist()
+        of_tokens = np.exp(outputs[2]).tolist() if with_tokens else repeat(())
+        return list(map(generated, repeat(self.vocab), ids, probabilities, of_tokens))
 
 
 def read_export(place: str | os.PathLike[str]) -> bytes | None:

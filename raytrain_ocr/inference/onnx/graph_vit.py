@@ -47,7 +47,13 @@ def vit_graph(model: Vit) -> onnx.ModelProto:
     }
     first = [f"first_{name}" for name in carried]
     exported = trace(_Start(model), image_inputs(model.image), [*first, *shared])
-    step_outputs = ["going", "best", "best_score", "best_history", *(f"next_{name}" for name in carried)]
+    step_outputs = [
+        "going",
+        "best",
+        "best_score",
+        "best_history",
+        *(f"next_{name}" for name in carried),
+    ]
     step = trace(_Step(model), carried | shared, step_outputs)
     _append_loop(
         exported.graph, add_prefix(step, "step/").graph, first, list(shared), config.max_tokens
@@ -137,7 +143,9 @@ class _Step(nn.Module):
         super().__init__()
         self.decoder, self.width = model.decoder, model.config.beam
 
-    def forward(self, tokens: Tensor, history: Tensor, scores: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        self, tokens: Tensor, history: Tensor, scores: Tensor, *rest: Tensor
+    ) -> tuple[Tensor, ...]:
         """Adds one token to each hypothesis.
 
         Args:
@@ -174,4 +182,13 @@ class _Step(nn.Module):
         tokens, scores = torch.cat([tokens, step.tokens[:, :, None]], 2), step.scores
         unfinished = (tokens[:, 0, -1] != BLANK).any()
         grown = [part for cache in caches for part in (cache.keys, cache.values)]
-        return unfinished, tokens[:, 0], scores[:, 0], history[:, 0], tokens, history, scores, *grown
+        return (
+            unfinished,
+            tokens[:, 0],
+            scores[:, 0],
+            history[:, 0],
+            tokens,
+            history,
+            scores,
+            *grown,
+        )

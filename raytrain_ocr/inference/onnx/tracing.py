@@ -28,7 +28,10 @@ def _power(x: Any, exponent: float) -> Any:
     return op.Mul(x, x) if exponent == 2 else op.Pow(x, op.CastLike(float(exponent), x))
 
 
-_TRANSLATIONS: dict[Any, Any] = {torch.ops.aten.gelu.default: _gelu, torch.ops.aten.pow.Tensor_Scalar: _power}
+_TRANSLATIONS: dict[Any, Any] = {
+    torch.ops.aten.gelu.default: _gelu,
+    torch.ops.aten.pow.Tensor_Scalar: _power,
+}
 
 
 class Input(NamedTuple):

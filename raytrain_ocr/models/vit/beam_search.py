@@ -1,6 +1,8 @@
 """Batched beam search over a decoder with a key-value cache. A width of 1 is greedy decoding."""
 
 import logging
+from collections.abc import Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from raytrain_ocr.config import VitConfig
 from raytrain_ocr.data.loading.batch import Labels
-from raytrain_ocr.decoding.decoded import Decoded, Outputs, Token, until_end
+from raytrain_ocr.decoding.decoded import Decoded, Outputs, generated, until_end
 from raytrain_ocr.errors import first_line
 from raytrain_ocr.models.cuda_graph import CudaRecorder, Recorder, Work
 from raytrain_ocr.models.vit.decoder import Decoder
@@ -97,17 +99,18 @@ class BeamSearchDecoder:
             log.warning(f"Decoding without CUDA graphs, and so slower: {error}.")
             self._use_graphs = False
             return self(outputs, with_tokens)
-        decoded = [Decoded(self.vocab.decode(ids), probability) for ids, probability in best]
-        if not with_tokens:
-            return decoded
-        # The search keeps only each hypothesis's total, so one more pass scores its tokens.
-        ids = Labels.of([h.ids for h in best], [True] * len(best)).ids.to(patches.device)
-        logits = self.decoder(F.pad(ids, (1, 0), value=BLANK)[:, :-1], patches, attention_mask)
-        each = logits.float().softmax(2).gather(2, ids[..., None])[..., 0].nan_to_num(0).tolist()
-        return [
-            line._replace(tokens=list(map(Token, map(self.vocab.shown, found.ids), probabilities)))
-            for line, found, probabilities in zip(decoded, best, each, strict=True)
-        ]
+        ids, probabilities = zip(*best, strict=True)
+        of_tokens = self._token_probabilities(ids, outputs) if with_tokens else repeat(())
+        return list(map(generated, repeat(self.vocab), ids, probabilities, of_tokens))
+
+    def _token_probabilities(
+        self, texts: Sequence[list[int]], outputs: Outputs
+    ) -> list[list[float]]:
+        """The search keeps only each hypothesis's total, so one more pass scores its tokens."""
+        ids = Labels.of(texts, [True] * len(texts)).ids.to(outputs[0].device)
+        logits = self.decoder(F.pad(ids, (1, 0), value=BLANK)[:, :-1], *outputs)
+        each = logits.float().softmax(2).gather(2, ids[..., None])[..., 0]
+        return list(each.nan_to_num(0).tolist())
 
 
 def beam_search(
