@@ -56,12 +56,12 @@ def checked(results: Iterable["ImageResult"], model: str) -> Iterator["ImageResu
 
 
 def _print_json(results: Iterable["ImageResult"], model: str, file: TextIO) -> None:
-    """Prints one object, with a line for each prediction. If interrupted, it stays unclosed."""
-    opening = f'{{"checkpoint": {json.dumps(model, ensure_ascii=False)}, "predictions": [\n'
+    """Prints one object, on one line, piece by piece. If interrupted, it stays unclosed."""
+    opening = f'{{"checkpoint": {json.dumps(model, ensure_ascii=False)}, "predictions": ['
     try:
         for number, result in enumerate(results):
             record = json.dumps(result.record(), ensure_ascii=False)
-            file.write(f"{',' if number else opening}{record}\n")
+            file.write(f"{', ' if number else opening}{record}")
             file.flush()
     except UnreadableImages:
         print("]}", file=file, flush=True)
