@@ -28,6 +28,8 @@ from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint, saved_steps
 from raytrain_ocr.config import with_values
 from raytrain_ocr.data.synth.rehearsal import RehearsalLines
 from raytrain_ocr.inference.onnx.export import export
+from raytrain_ocr.models import load_model
+from raytrain_ocr.pretrained import open_model
 from raytrain_ocr.training.base import with_base
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.plan import make_plan
@@ -91,10 +93,19 @@ def test_the_optimizer_suits_the_family_unless_it_is_given(tmp_path, lines, ppoc
     assert optim(trocr, optim__lr=0.5, optim__name="sgd") == ("sgd", 0.5, 0)
 
 
+def test_a_pretrained_base_scores_as_in_eval_and_trains_on_fewer_buckets(tmp_path, lines, ppocr):
+    config, reader = from_base(tmp_path, lines, ppocr, {}), Reader(ppocr)
+    assert config.model.image.sizes[:2] == [(48, 320), (48, 384)]
+    assert reader.config.model.image.sizes[0] < (48, 320)
+    with closing(fitting(config)) as reports:
+        first = next(report for report in reports if report.metrics)
+    assert first.metrics["base/cer"] == reader.evaluate(lines)["cer"]
+
+
 def test_new_characters_join_the_dictionary_and_change_no_prediction(tmp_path, lines, ppocr):
     model, base = (
         set_up_here(from_base(tmp_path, lines, ppocr)).model,
-        Reader(ppocr).engine.model.cpu(),
+        load_model(open_model(ppocr)),
     )
     assert model.vocab.tokens == (*CHARACTERS, " ", "2")
     images = random_images(8, (48, 128), channels=3)
@@ -107,12 +118,12 @@ def test_ones_own_alphabet_gives_a_smaller_model_without_rehearsal(tmp_path, lin
     trainer = set_up_here(from_base(tmp_path, lines, ppocr, data__keep_dictionary=False))
     assert trainer.model.vocab.tokens == tuple("12abc")
     assert trainer.loader.rehearsal is None
-    rows = Reader(ppocr).engine.model.classifier.weight.cpu()
+    rows = load_model(open_model(ppocr)).classifier.weight
     assert torch.equal(trainer.model.classifier.weight[3], rows[1 + CHARACTERS.index("a")])
 
 
 def test_rehearsal_keeps_other_features_and_other_characters(tmp_path, lines, ppocr):
-    base = Reader(ppocr, ["cluster.device=cpu"]).engine.model
+    base = load_model(open_model(ppocr))
     images = random_images(16, (48, 192), channels=3)
     unseen = RehearsalLines(CHARACTERS, {}, 48).gather(range(16))
     images = images._replace(pixels=torch.from_numpy(unseen))

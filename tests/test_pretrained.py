@@ -7,7 +7,9 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +22,13 @@ from tiny_pretrained import CHARACTERS, stand_in_hub, write_ppocr, write_trocr
 
 from raytrain_ocr import InputError, Reader
 from raytrain_ocr.checkpoint import WEIGHTS
+from raytrain_ocr.config.ppocr_graph import OPERATOR_NAMES
 from raytrain_ocr.data.synth import fonts, plain
+from raytrain_ocr.inference import gpus, opening
+from raytrain_ocr.inference.onnx import ppocr_nodes
+from raytrain_ocr.inference.onnx.graph_ctc import ctc_graph
+from raytrain_ocr.inference.torch_engine import TorchEngine
+from raytrain_ocr.models import load_model
 from raytrain_ocr.models.ppocr.operators import OPERATORS
 from raytrain_ocr.pretrained import hub, open_model
 
@@ -46,7 +54,8 @@ def total():
 
 
 def assert_gives_the_runtimes_outputs(place, file):
-    model = Reader(place, ["cluster.device=cpu"]).engine.model
+    """Checks the network in PyTorch, and the graph that is written from it."""
+    model = load_model(open_model(place))
     images = random_images(3, (48, 344), channels=3)
     images.extents[1, 1] = 200
     bgr = images.pixels.numpy()[..., ::-1].transpose(0, 3, 1, 2).astype(np.float32) / 127.5 - 1
@@ -54,14 +63,19 @@ def assert_gives_the_runtimes_outputs(place, file):
     (expected,) = onnxruntime.InferenceSession(file).run(None, {"x": bgr})
     actual = model.infer(images)[0].softmax(2).detach().numpy()
     np.testing.assert_allclose(actual, expected, atol=2e-4)
+    graph = ctc_graph(model)
+    onnx.checker.check_model(graph, full_check=True)
+    feeds = {"pixels": images.pixels.numpy(), "extents": images.extents.numpy()}
+    (logits,) = onnxruntime.InferenceSession(graph.SerializeToString()).run(["logits"], feeds)
+    np.testing.assert_allclose(torch.tensor(logits).softmax(2), expected, atol=2e-4)
     assert model.frames(344) == expected.shape[1]
-    return {operation.operator for operation in model.encoder.operations}
+    return Counter(operation.operator for operation in model.encoder.operations)
 
 
 def test_every_chain_is_fused_and_gives_the_runtimes_outputs(tmp_path):
     operators = assert_gives_the_runtimes_outputs(tmp_path, write_ppocr(tmp_path))
-    assert {"Attention", "Gelu", "HardSwish", "LayerNormalization", "Swish"} <= operators
-    assert not operators & {"Erf", "Clip", "Pow", "MatMul", "Softmax", "Sigmoid"}
+    assert {"Attention", "Gelu", "HardSwish", "LayerNormalization", "Swish"} <= set(operators)
+    assert not set(operators) & {"Erf", "Clip", "Pow", "MatMul", "Softmax", "Sigmoid"}
 
 
 def swap_halves(op, x):
@@ -91,6 +105,18 @@ def add_first_channel(op, x):
     return op.Add(x, op.Unsqueeze(op.Gather(x, 0, axis=1), axes=[1]))
 
 
+def residual_block(op, x, side=1, **attributes):
+    hidden = op.Relu(op.Conv(x, op.random(24, 16, 1, 1, size=0.2)))
+    weights = op.random(16, 24, side, side, size=0.1), op.random(16)
+    return op.Add(x, op.Conv(hidden, *weights, **attributes))
+
+
+@pytest.mark.parametrize(("side", "pools"), [(1, 2), (3, 1)])
+def test_only_a_pointwise_convolution_moves_behind_the_pooling(tmp_path, side, pools):
+    file = write_ppocr(tmp_path, extra=partial(residual_block, side=side, auto_pad="SAME_UPPER"))
+    assert assert_gives_the_runtimes_outputs(file, file)["AveragePool"] == pools
+
+
 @pytest.mark.parametrize(
     "extra", [swap_halves, flatten_and_restore, pad_and_pool, strided_same, add_first_channel]
 )
@@ -115,10 +141,15 @@ def test_the_same_graph_opens_in_other_forms(tmp_path, form):
     external = {"save_as_external_data": form == "external", "convert_attribute": True}
     onnx.save(model, file, **external, location="weights.bin", size_threshold=256)
     operators = assert_gives_the_runtimes_outputs(file, original)
-    assert {"Attention", "LayerNormalization"} <= operators
+    assert {"Attention", "LayerNormalization"} <= set(operators)
 
 
-def test_a_quantised_or_fixed_graph_is_refused_with_the_cause(tmp_path):
+def test_pytorch_has_every_operator_that_a_file_may_use():
+    assert OPERATORS.keys() == OPERATOR_NAMES
+
+
+@pytest.mark.parametrize("open_model", [open_model, Reader])
+def test_a_quantised_or_fixed_graph_is_refused_with_the_cause(tmp_path, open_model):
     from onnxruntime.quantization import quantize_dynamic
 
     file = write_ppocr(tmp_path)
@@ -136,8 +167,10 @@ def test_a_quantised_or_fixed_graph_is_refused_with_the_cause(tmp_path):
 def test_each_generation_gives_the_runtimes_outputs_and_reads(name):
     place = published(name)
     file = place / "rec.onnx" if place.is_dir() else place
-    assert not assert_gives_the_runtimes_outputs(place, file) & {"Erf", "Clip", "Pow", "MatMul"}
-    assert Reader(place).read([total()])[0].text == "Total 42"
+    operators, reader = assert_gives_the_runtimes_outputs(place, file), Reader(place)
+    assert not set(operators) & {"Erf", "Clip", "Pow", "MatMul"}
+    assert reader.read([total()])[0].text == "Total 42"
+    assert (reader.config.model.image.sizes[0] < (48, 320)) == name.startswith("v6")
 
 
 @pytest.mark.parametrize("where", ["metadata", "yml", "named text", "only text", "windows"])
@@ -174,7 +207,71 @@ def test_a_conversion_that_differs_from_the_runtime_is_refused(tmp_path, monkeyp
         open_model(write_ppocr(tmp_path))
 
 
-def test_other_files_and_folders_get_a_message(tmp_path):
+def test_a_written_graph_that_differs_from_the_file_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(ppocr_nodes._FUSED, "Gelu", lambda op, x: op.Relu(x))
+    with pytest.raises(InputError, match="its outputs differ from ONNX Runtime's"):
+        Reader(write_ppocr(tmp_path), ["cluster.device=cpu"])
+
+
+@pytest.mark.skipif(gpus._has_nvidia_driver(), reason="PyTorch is used on a GPU")
+def test_a_file_is_read_without_pytorch(tmp_path):
+    total().save(tmp_path / "line.png")
+    command = ["predict", write_ppocr(tmp_path), tmp_path / "line.png"]
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "raytrain_ocr", *command],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "onnxruntime" in imported and "torch" not in imported
+
+
+@pytest.mark.parametrize("override", ["model.beam=1", "model.beam=4", "lexicon", "corpus"])
+def test_both_engines_give_the_same_results(tmp_path, monkeypatch, override):
+    file, words = published("v6-tiny"), tmp_path / "words.txt"
+    words.write_text("Total 43\nSum\n")
+    overrides = {
+        "lexicon": [f"data.lexicon={words}"],
+        "corpus": [f"data.corpus={words}", "model.ngram=3"],
+    }.get(override, [override])
+    overrides.append("cluster.device=cpu")
+    line = total()
+    images = [line, line.resize((line.width * 3, line.height)), line.resize((40, 9))]
+    light = Reader(file, iter(overrides))
+    monkeypatch.setattr(opening, "wants_gpu", lambda setting: True)
+    heavy = Reader(file, iter(overrides))
+    assert isinstance(heavy.engine, TorchEngine) and not isinstance(light.engine, TorchEngine)
+
+    results = light.read_each(images, characters=True)
+    assert results[0].text == ("Total 43" if override == "lexicon" else "Total 42")
+    for found, expected in zip(results, heavy.read_each(images, characters=True), strict=True):
+        assert found.text == expected.text
+        assert found.confidence == pytest.approx(expected.confidence, abs=1e-3)
+        boxes = ([piece.box for piece in result.characters] for result in (found, expected))
+        np.testing.assert_allclose(*boxes, atol=1)
+    for image, found in zip(images, results, strict=True):
+        assert light.read([image]) == [(found.text, pytest.approx(found.confidence, abs=1e-5))]
+
+
+@pytest.mark.parametrize(
+    ("setting", "has_driver", "is_usable", "expected"),
+    [
+        ("auto", True, True, True),
+        ("auto", True, False, False),
+        ("auto", False, True, False),
+        ("cpu", True, True, False),
+        ("gpu", False, False, True),
+    ],
+)
+def test_a_usable_gpu_is_preferred(monkeypatch, setting, has_driver, is_usable, expected):
+    monkeypatch.setattr(gpus, "_has_nvidia_driver", lambda: has_driver)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: is_usable)
+    assert gpus.wants_gpu(setting) == expected
+
+
+@pytest.mark.parametrize("open_model", [open_model, Reader])
+def test_other_files_and_folders_get_a_message(tmp_path, open_model):
     model = onnx.load(write_ppocr(tmp_path / "two", "a.onnx"))
     model.graph.node[-1].CopyFrom(
         onnx.helper.make_node("Sigmoid", model.graph.node[-1].input, model.graph.node[-1].output)
@@ -189,12 +286,16 @@ def test_other_files_and_folders_get_a_message(tmp_path):
         tmp_path / "paddle": "Convert it with paddle2onnx",
         tmp_path / "cut.onnx": "is damaged, or is not an ONNX file",
         tmp_path / "absent.onnx": "There is no file",
-        Path(__file__).parent / "stored/v3/svtr.onnx": "is an export",
         "ppocrv6-huge": "not one of ppocrv6-tiny, ppocrv6-small, ppocrv6-medium",
         "hf://only-a-name": "is not hf://ORG/NAME",
     }.items():
         with pytest.raises(InputError, match=message):
             open_model(place)
+
+
+def test_an_export_cannot_be_trained():
+    with pytest.raises(InputError, match="is an export"):
+        open_model(Path(__file__).parent / "stored/v3/svtr.onnx")
 
 
 def predict(model, endpoint, folder):

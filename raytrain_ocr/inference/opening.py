@@ -5,9 +5,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from raytrain_ocr.checkpoint import Checkpoint
-from raytrain_ocr.inference.engine import Engine
+from raytrain_ocr.inference.engine import Engine, reader_config
+from raytrain_ocr.inference.gpus import wants_gpu
 from raytrain_ocr.inference.onnx.exported import ExportedEngine, read_export
 from raytrain_ocr.location import Location
+from raytrain_ocr.pretrained import open_unchecked
+from raytrain_ocr.pretrained.ppocr import PretrainedPpocr
 
 
 class ExportFile(NamedTuple):
@@ -24,14 +27,20 @@ def find_model(place: str | os.PathLike[str]) -> ExportFile | Checkpoint:
     """This step is separate, because a cluster's driver does it once for all of its workers."""
     if content := read_export(place):
         return ExportFile(content, Location.of(place))
-    from raytrain_ocr.pretrained import open_model
-
-    return open_model(place)
+    return open_unchecked(place)
 
 
 def start_engine(model: ExportFile | Checkpoint, overrides: Iterable[str] = ()) -> Engine:
     if isinstance(model, ExportFile):
         return ExportedEngine(*model, overrides)
+    if isinstance(model, PretrainedPpocr):
+        overrides = list(overrides)
+        if not wants_gpu(reader_config(model.config, overrides).cluster.device):
+            # This import is here because onnx is slow to import, and an export does not need it.
+            from raytrain_ocr.inference.onnx.ppocr_engine import PpocrEngine
+
+            return PpocrEngine(model, overrides)
+        model.checked_in_pytorch()
     from raytrain_ocr.inference.torch_engine import TorchEngine
 
     return TorchEngine(model, overrides)

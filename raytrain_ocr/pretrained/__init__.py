@@ -21,6 +21,12 @@ def open_model(place: str | os.PathLike[str]) -> Checkpoint:
     Raises:
         InputError: The model cannot be fetched, or is of an unsupported kind.
     """
+    model = open_unchecked(place)
+    return model.checked_in_pytorch() if isinstance(model, ppocr.PretrainedPpocr) else model
+
+
+def open_unchecked(place: str | os.PathLike[str]) -> Checkpoint:
+    """Works like `open_model`, but leaves it to the caller to check a `PretrainedPpocr`."""
     found = locate_pretrained(place)
     if found is None:
         return Checkpoint.find(place)

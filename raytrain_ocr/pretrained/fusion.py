@@ -28,8 +28,9 @@ class Node:
 
 def fuse(result: Node) -> Node:
     """Returns a graph that computes the same result with fewer operators."""
-    # Folding comes last, because it would take the constants out of the other patterns.
-    for rule in (_constant_last, _neutral, _activation, _layer_norm, _attention, _fold):
+    # Folding comes late, because it would take the constants out of the patterns before it.
+    rules = (_constant_last, _neutral, _activation, _layer_norm, _attention, _fold)
+    for rule in (*rules, _pool_earlier):
         result = _rewrite(result, rule)
     return result
 
@@ -135,6 +136,24 @@ def _fold(node: Node) -> Node:
                 factor, term = (1.0, values) if node.operator == "Add" else (values, 0.0)
                 return _with_affine(layer, factor, term)
     return node
+
+
+def _pool_earlier(node: Node) -> Node:
+    """Pools before a residual block's last 1x1 convolution, which then has fewer pixels to map."""
+    match node:
+        case Node("AveragePool", (Node("Add", (skip, Node("Conv", (x, *weights)) as conv)),)):
+            is_residual = skip in in_order(x)
+            if is_residual and weights[0].array.shape[2:] == (1, 1) and _is_plain(node, conv):
+                pooled_skip, pooled = (replace(node, inputs=(value,)) for value in (skip, x))
+                return Node("Add", (pooled_skip, replace(conv, inputs=(pooled, *weights))))
+    return node
+
+
+def _is_plain(pool: Node, conv: Node) -> bool:
+    """Returns whether neither pads, and the convolution skips no pixel."""
+    pads = [pad for node in (pool, conv) for pad in node.attributes.get("pads", ())]
+    is_same = pool.attributes.get("auto_pad", "").startswith("SAME")
+    return not any(pads) and not is_same and max(conv.attributes.get("strides", [1])) == 1
 
 
 def _with_affine(layer: Node, factor: np.ndarray | float, term: np.ndarray | float) -> Node:

@@ -10,10 +10,9 @@ import numpy as np
 import onnx
 from onnx import external_data_helper, helper, numpy_helper
 
+from raytrain_ocr.config.ppocr_graph import INPUT, OPERATOR_NAMES, Operation
 from raytrain_ocr.errors import InputError, first_line
 from raytrain_ocr.location import Location
-from raytrain_ocr.models.ppocr.network import INPUT, Operation
-from raytrain_ocr.models.ppocr.operators import OPERATORS
 from raytrain_ocr.pretrained.fusion import Node, Weight, fuse, in_order
 
 # These do not change a tensor. Nor do the others change a list of sizes.
@@ -58,7 +57,7 @@ def convert(model: onnx.ModelProto) -> Converted:
     result = values[model.graph.output[0].name]
     if isinstance(result, Node) and result.operator in ("Softmax", "Reshape"):
         used = {node.operator for node in in_order(result)}
-        if unknown := sorted(used - {*OPERATORS, INPUT, "BatchNormalization"}):
+        if unknown := sorted(used - {*OPERATOR_NAMES, INPUT, "BatchNormalization"}):
             raise UnsupportedGraph(f"uses operators that are not supported: {', '.join(unknown)}")
         match fuse(result):
             case Node("Softmax", (Node("Linear", (frames, Weight(weight), Weight(bias))),)):
@@ -97,7 +96,7 @@ def _results(proto: onnx.NodeProto, inputs: list[Any], opsets: dict[str, int]) -
     if all(_is_shape(value) for value in inputs if isinstance(value, Node)):
         if operator in _SHAPE_COPIES:  # PP-OCRv3 also reshapes weights to the shape they have.
             return inputs[:1]
-        if f"Shape{operator}" in OPERATORS:
+        if f"Shape{operator}" in OPERATOR_NAMES:
             lists = (v if isinstance(v, Node) else np.ravel(v).tolist() for v in inputs)
             return [Node(f"Shape{operator}", tuple(lists), attributes)]
     arguments: tuple[Any, ...] = tuple(map(_plain, inputs))

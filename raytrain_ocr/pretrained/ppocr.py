@@ -1,17 +1,19 @@
-"""Converts the ONNX file of a PP-OCR recogniser into a checkpoint, and checks the result."""
+"""Converts the ONNX file of a PP-OCR recogniser into a checkpoint, without PyTorch."""
 
-from typing import TYPE_CHECKING, Any
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
-import torch
+import safetensors.numpy
 
-from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint, Progress
-from raytrain_ocr.config import PpocrConfig, build_config
-from raytrain_ocr.data.loading.batch import Images
+from raytrain_ocr.checkpoint import WEIGHTS, Arrays, Checkpoint, Progress
+from raytrain_ocr.config import build_config
+from raytrain_ocr.config.ppocr_graph import CLASSIFIER, ENCODER_WEIGHT, Graph
 from raytrain_ocr.errors import InputError, first_line
 from raytrain_ocr.location import Location
-from raytrain_ocr.models.ppocr.model import Ppocr
-from raytrain_ocr.models.ppocr.network import Graph
 from raytrain_ocr.onnx_session import EXPORT_METADATA, open_session
 from raytrain_ocr.pretrained.dictionary import find_tokens
 
@@ -20,10 +22,64 @@ if TYPE_CHECKING:
 
 GRAPH, SETTINGS = "inference.onnx", "inference.yml"  # The files of a repository on the hub.
 HEIGHT = 48  # That of v3 to v6. Some of their files leave it open.
-# PP-OCR is trained on lines that are padded to 320 pixels, and is less accurate with less padding.
-WIDTHS = (320, 384, 448, 544, 640, 768, 928, 1120, 1344, 1600, 1920, 2560, 3200)
+# PaddleOCR pads a line to 320 pixels, and a longer line not at all.
+WIDTHS = (*range(320, 640, 16), *range(640, 1280, 32), *range(1280, 3201, 64))
+# PP-OCRv6 is as accurate with less padding, which is faster. PP-OCRv5 is not.
+V6_WIDTHS = (*range(160, 320, 8), *WIDTHS)
+# Training needs few buckets, because each has batches and a CUDA graph of its own.
+TRAINING_WIDTHS = (320, 384, 448, 544, 640, 768, 928, 1120, 1344, 1600, 1920, 2560, 3200)
 TOLERANCE = 2e-3  # The largest allowed difference from ONNX Runtime in a frame's probabilities.
 SMALLEST_BIAS_SCALE = 0.1  # A bias of 0 must be able to move too.
+
+
+class Probe(NamedTuple):
+    pixels: np.ndarray  # (batch, height, width, 3)
+    probabilities: np.ndarray  # What the user's file gives for them, (batch, frames, classes).
+
+
+@dataclass(frozen=True)
+class PretrainedPpocr(Checkpoint):
+    """A checkpoint in memory. Whatever runs it must first pass `check`."""
+
+    probes: tuple[Probe, ...] = field(default=(), repr=False, compare=False)
+
+    def check(self, predict: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> None:
+        """Raises InputError unless `predict(pixels, extents)` gives the file's probabilities."""
+        for pixels, expected in self.probes:
+            extents = np.array([pixels.shape[1:3]] * len(pixels), np.int64)
+            with running(self.folder):
+                difference = np.abs(predict(pixels, extents) - expected).max()
+            if not difference <= TOLERANCE:
+                raise InputError(
+                    f"{self.folder} is not supported: once converted, its outputs differ from ONNX "
+                    f"Runtime's by {difference:.2g}."
+                )
+
+    def checked_in_pytorch(self) -> Self:
+        import torch
+
+        from raytrain_ocr.data.loading.batch import Images
+        from raytrain_ocr.models import load_model
+
+        with running(self.folder):
+            model = load_model(self, self.config.model)
+
+        @torch.no_grad()
+        def predict(pixels: np.ndarray, extents: np.ndarray) -> np.ndarray:
+            (logits,) = model.infer(Images(torch.tensor(pixels), torch.tensor(extents)))
+            return logits.softmax(2).numpy()
+
+        self.check(predict)
+        return self
+
+
+@contextmanager
+def running(model: Location) -> Iterator[None]:
+    """Blames the model for any error, such as an unknown attribute of an operator."""
+    try:
+        yield
+    except Exception as error:
+        raise InputError(f"{model} cannot be run as a PP-OCR model: {first_line(error)}") from None
 
 
 def file_in(folder: Location) -> Location | None:
@@ -43,8 +99,8 @@ def file_in(folder: Location) -> Location | None:
     return None
 
 
-def load(file: Location, shown_as: Location | None = None) -> Checkpoint:
-    """Returns the model as a checkpoint in memory. `shown_as` is its name in messages."""
+def load(file: Location, shown_as: Location | None = None) -> PretrainedPpocr:
+    """Converts the file. `shown_as` is its name in messages."""
     # This import is here because onnx is slow to import, and other models do not need it.
     from raytrain_ocr.pretrained.onnx_graph import UnsupportedGraph, convert, read_graph
 
@@ -63,28 +119,30 @@ def load(file: Location, shown_as: Location | None = None) -> Checkpoint:
 
     tokens = find_tokens(file, metadata, classes=len(converted.classifier[1]))
     height = side if isinstance(side, int) else HEIGHT
-    # Two widths show that the graph takes any width.
-    probes = [_probe(height, width) for width in (64, 96)]
-    try:
-        expected = [session.run(None, {session.get_inputs()[0].name: _input(p)})[0] for p in probes]
-        model = _build(converted, tokens, height, stride=96 // expected[1].shape[1])
-        with torch.no_grad():
-            actual = [model.infer(probe)[0].softmax(2).numpy() for probe in probes]
-        difference = np.max([np.abs(a - e).max() for a, e in zip(actual, expected, strict=True)])
-    except Exception as error:  # Such as an unknown attribute of an operator.
-        raise InputError(f"{file} cannot be run as a PP-OCR model: {first_line(error)}") from None
-    if not difference <= TOLERANCE:
-        raise InputError(
-            f"{file} is not supported: once converted, its outputs differ from ONNX Runtime's by "
-            f"{difference:.2g}."
-        )
-    config = build_config({"model": model.config.model_dump()})
-    tensors = {WEIGHTS: model.state_dict()}
-    return Checkpoint.in_memory(shown_as or file, config, model.vocab, Progress(), tensors)
+    with running(file):
+        # Two widths show that the graph takes any width.
+        probes = tuple(_probe(session, height, width) for width in (64, 96))
+        definition, state = _scaled(converted, height, 96 // probes[1].probabilities.shape[1])
+    # The generations before v6 have no GELU.
+    is_v6 = any(operation.operator == "Gelu" for operation in converted.operations)
+    sizes = [(height, width) for width in (V6_WIDTHS if is_v6 else WIDTHS)]
+    image = {"sizes": sizes, "fit": "pad", "resample": "linear"}
+    config = build_config({"model": {"name": "ppocr", "image": image, "definition": definition}})
+    vocab, weights = config.model.vocabulary(tokens), safetensors.numpy.save(state)
+    files = {WEIGHTS: zlib.crc32(weights)}, {WEIGHTS: weights}
+    return PretrainedPpocr(shown_as or file, config, vocab, Progress(), *files, probes)
 
 
-def _build(converted: "Converted", tokens: list[str], height: int, stride: int) -> Ppocr:
-    weights, (rows, bias) = converted.weights, converted.classifier
+def for_training(image: dict[str, Any]) -> dict[str, Any]:
+    """Returns a base's `model.image`. If it has the buckets of `load`, fewer replace them."""
+    heights, widths = zip(*image["sizes"], strict=True)
+    sizes = [(heights[0], width) for width in TRAINING_WIDTHS]
+    return image | {"sizes": sizes} if widths in (WIDTHS, V6_WIDTHS) else image
+
+
+def _scaled(converted: "Converted", height: int, stride: int) -> tuple[str, Arrays]:
+    """Returns `model.definition`, and the weights as a checkpoint holds them."""
+    weights = converted.weights
     scales = [
         max(float(np.sqrt(np.mean(w**2))), SMALLEST_BIAS_SCALE if w.ndim == 1 else 1e-6)
         for w in weights
@@ -94,24 +152,18 @@ def _build(converted: "Converted", tokens: list[str], height: int, stride: int) 
         scales=scales,
         operations=converted.operations,
         height=height,
-        dim=rows.shape[1],
+        dim=converted.classifier[0].shape[1],
         stride=stride,
     )
-    image: Any = {"sizes": [(height, w) for w in WIDTHS], "fit": "pad", "resample": "linear"}
-    config = PpocrConfig(name="ppocr", image=image, definition=graph.model_dump_json())
-    model = Ppocr(config, config.vocabulary(tokens)).eval()
-    values = [*map(np.divide, weights, scales), rows, bias]
-    model.load_state_dict(dict(zip(model.state_dict(), map(torch.tensor, values), strict=True)))
-    return model
+    names = [*map(ENCODER_WEIGHT.format, range(len(weights))), *CLASSIFIER]
+    arrays = [*map(np.divide, weights, scales), *converted.classifier]
+    state = {n: np.ascontiguousarray(a, np.float32) for n, a in zip(names, arrays, strict=True)}
+    return graph.model_dump_json(), state
 
 
-def _probe(height: int, width: int) -> Images:
-    """Returns two images of coarse noise, in which a recogniser sees many doubtful characters."""
+def _probe(session: Any, height: int, width: int) -> Probe:
+    """Runs two images of coarse noise, in which a recogniser sees many doubtful characters."""
     noise = np.random.default_rng(0).integers(0, 256, (2, height, width, 3), np.uint8)
-    pixels = noise.repeat(4, 1).repeat(4, 2)[:, :height, :width]
-    return Images(torch.tensor(pixels), torch.tensor([(height, width)] * 2))
-
-
-def _input(images: Images) -> np.ndarray:
-    """Returns what the ONNX graph takes: BGR from -1 to 1, (batch, 3, height, width)."""
-    return (images.pixels.numpy()[..., ::-1].transpose(0, 3, 1, 2) / 127.5 - 1).astype(np.float32)
+    pixels = noise.repeat(4, 1).repeat(4, 2)[:, :height, :width].copy()
+    bgr = (pixels[..., ::-1].transpose(0, 3, 1, 2) / 127.5 - 1).astype(np.float32)
+    return Probe(pixels, session.run(None, {session.get_inputs()[0].name: bgr})[0])

@@ -8,7 +8,6 @@ from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint, Progress
 from raytrain_ocr.config import TrocrConfig, build_config
 from raytrain_ocr.errors import InputError, first_line, require_trocr
 from raytrain_ocr.location import Location
-from raytrain_ocr.models.trocr import Trocr
 
 CONFIG = "config.json"
 _FILTERS = {2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
@@ -25,6 +24,8 @@ def load(source: str, shown_as: Location, revision: str = "main") -> Checkpoint:
     require_trocr()
     from transformers import TrOCRProcessor, VisionEncoderDecoderModel
     from transformers.utils import logging
+
+    from raytrain_ocr.models.trocr import Trocr
 
     logging.set_verbosity_error()  # It would advise training the pooler, which is not used.
     logging.disable_progress_bar()

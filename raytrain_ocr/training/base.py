@@ -18,6 +18,7 @@ from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.pretrained import locate_pretrained, open_model
+from raytrain_ocr.pretrained.ppocr import for_training
 
 BASES = ".bases"  # The folder in the storage that holds the converted pretrained models.
 _NOT_INHERITED = ("freeze_encoder", "rehearsal")  # They say only how the base itself was trained.
@@ -62,7 +63,7 @@ def inherit_model(config: Config, section: dict[str, Any]) -> Config:
     # The new data may need a direction or a rotation that the base's data did not.
     inherited["direction"] = "rtl" if section["direction"] == "rtl" else "auto"
     rotation = section["image"]["rotate_tall"] or "auto"
-    inherited["image"] = section["image"] | {"rotate_tall": rotation}
+    inherited["image"] = for_training(section["image"]) | {"rotate_tall": rotation}
     if "rehearsal" in section and not config.data.keep_dictionary:
         inherited["rehearsal"] = 0  # There are no other characters to remember.
     changes = {f"model.{key}": value for key, value in own.changes.items()}

@@ -7,14 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from raytrain_ocr.data.loading.batch import Images
+from raytrain_ocr.inference.onnx.graph_ppocr import ppocr_graph
 from raytrain_ocr.inference.onnx.tracing import image_inputs, trace
 from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.models.layers import Block, LocalAttention, attend, split_heads
+from raytrain_ocr.models.ppocr.model import Ppocr
 from raytrain_ocr.models.svtr.model import Svtr
 
 
 def ctc_graph(model: CtcRecognizer) -> onnx.ModelProto:
     """Returns the graph from `pixels` and `extents` to `logits`, (batch, frames, classes)."""
+    if isinstance(model, Ppocr):
+        state = {name: weight.numpy() for name, weight in model.state_dict().items()}
+        return ppocr_graph(model.config.definition, state)
     logits = _SvtrLogits(model) if isinstance(model, Svtr) else _Logits(model)
     return trace(logits, image_inputs(model.image), ["logits"])
 

@@ -3,11 +3,12 @@
 from torch import nn
 
 from raytrain_ocr.config import PpocrConfig
+from raytrain_ocr.config.ppocr_graph import Graph
 from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.models.layers import freeze
-from raytrain_ocr.models.ppocr.network import Graph, Network
+from raytrain_ocr.models.ppocr.network import Network
 from raytrain_ocr.models.recognizer import Features
 from raytrain_ocr.vocab import Vocabulary
 

@@ -1,36 +1,13 @@
 """A trainable network that is described by data: the shapes of its weights, and its operators."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from pydantic import BaseModel, PositiveInt
 from torch import Tensor, nn
 
+from raytrain_ocr.config.ppocr_graph import INPUT, Graph
 from raytrain_ocr.models.layers import Repeated
 from raytrain_ocr.models.ppocr.operators import OPERATORS
-
-INPUT = "x"
-
-
-class Operation(NamedTuple):
-    operator: str  # A key of OPERATORS.
-    # A string names INPUT, a weight (`w0`) or the result of an earlier operation (`y0`).
-    # Anything else is a constant.
-    arguments: list[Any]
-    attributes: dict[str, Any]
-
-
-class Graph(BaseModel):
-    """What `model.definition` holds for a PP-OCR model. The last operation gives the result."""
-
-    weights: list[list[PositiveInt]]  # Their shapes, in the order of their first use.
-    # Each weight is stored divided by its scale, so that all have the same typical size. Otherwise
-    # no learning rate suits them all, since folding a BatchNorm changes a size up to 100 times.
-    scales: list[float]
-    operations: list[Operation]
-    height: PositiveInt  # That of the input.
-    dim: PositiveInt  # The features of each frame.
-    stride: PositiveInt  # The pixels of width for each frame.
 
 
 class Network(Repeated):

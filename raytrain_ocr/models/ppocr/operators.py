@@ -1,6 +1,5 @@
 """The operators of a `Network`, in PyTorch. Images are (batch, channels, height, width).
 
-Names and attributes follow ONNX (https://onnx.ai/onnx/operators/), apart from the fused operators.
 Shapes are Python lists and not tensors, so that a CUDA graph never has to read one.
 """
 
