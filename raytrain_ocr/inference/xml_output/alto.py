@@ -11,11 +11,10 @@ from lxml.etree import _Element as Element
 from raytrain_ocr.inference.results import Box
 from raytrain_ocr.inference.xml_output import tree
 from raytrain_ocr.inference.xml_output.content import (
-    LineText,
     Polygon,
     Shape,
     Size,
-    Word,
+    Text,
     bounds,
     union,
 )
@@ -76,22 +75,18 @@ class Alto(Document):
             else:
                 tree.remove_attributes(element, "REF")
 
-    def fill(self, line: Element, text: LineText) -> None:
+    def fill(self, line: Element, text: Text) -> None:
         if not all(map(line.get, _BOX)) and not children(line, "Shape"):
             # Only the old words said where the line is.
-            line.attrib.update(_position(text.box))
+            line.attrib.update(_position(bounds(text.outline)))
         stem, before = tree.as_id(line.get("ID", "line")), None
-        for number, word in enumerate(
-            text.words or [Word(text.text, text.confidence, text.box)], start=1
-        ):
+        for number, word in enumerate(text.parts or [text], start=1):
+            box, name = bounds(word.outline), self.ids.add(f"{stem}_w{number}")
             if before:
-                add(line, "SP", **_space(before, word.box))
-            name, before = self.ids.add(f"{stem}_w{number}"), word.box
-            string = add(line, "String", ID=name, CONTENT=word.text, **_position(word.box))
-            string.set("WC", format_confidence(word.confidence))
-            for character, confidence, box in word.glyphs if self._is_version_4 else ():
-                glyph = add(string, "Glyph", CONTENT=character, **_position(box or word.box))
-                glyph.set("GC", format_confidence(confidence))
+                add(line, "SP", **_space(before, box))
+            string, before = _add_part(line, "String", "WC", word, ID=name), box
+            for glyph in word.parts if self._is_version_4 else ():
+                _add_part(string, "Glyph", "GC", glyph)
 
     def finish(self, image: str, note: str) -> None:
         description = _child(self.root, "Description")
@@ -116,6 +111,12 @@ class Alto(Document):
         software = add(step, "processingSoftware")
         add(software, "softwareName", SOFTWARE)
         add(software, "softwareVersion", SOFTWARE_VERSION)
+
+
+def _add_part(parent: Element, tag: str, confidence_key: str, part: Text, **more: str) -> Element:
+    element = add(parent, tag, **more, CONTENT=part.text, **_position(bounds(part.outline)))
+    element.set(confidence_key, format_confidence(part.confidence))
+    return element
 
 
 def _child(parent: Element, tag: str, *after: str) -> Element:

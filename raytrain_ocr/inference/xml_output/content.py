@@ -5,17 +5,20 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from raytrain_ocr.data.images import UnreadableImage
 from raytrain_ocr.data.regions import Points, in_pixels
-from raytrain_ocr.data.sample import Outline, Region, Sample
+from raytrain_ocr.data.sample import Outline, Region, Sample, rectangle
 from raytrain_ocr.inference.results import Box, ImageResult, Piece
 from raytrain_ocr.inference.xml_output.tree import UniqueNames, as_id, xml_text
 from raytrain_ocr.vocab import Vocabulary
 
 Size = tuple[int, int]  # Width and height.
 Polygon = list[tuple[int, int]]
+
+_SQUARE = np.ones((3, 3), np.uint8)
 
 
 class Shape(NamedTuple):
@@ -27,18 +30,14 @@ class Shape(NamedTuple):
     illegible: bool
 
 
-class Word(NamedTuple):
+class Text(NamedTuple):
+    """A line, a word or a glyph, in the units of its document."""
+
     text: str
     confidence: float
-    box: Box
-    glyphs: Sequence[Piece] = ()
-
-
-class LineText(NamedTuple):
-    text: str
-    confidence: float
-    box: Box
-    words: list[Word]  # With a space between them, they are `text`. Only a CTC model has any.
+    outline: Polygon
+    # A line's words, with a space between each two, or a word's glyphs. Only CTC can place them.
+    parts: Sequence["Text"] = ()
 
 
 def shapes_of(
@@ -70,15 +69,15 @@ def _outline_of(region: Region, size: Size, corners: Outline | None) -> tuple[Po
         # Neither format gives a meaning to the order of corners. A baseline shows turned text.
         right, down = np.subtract(corners[1], corners[0])
         baseline = baseline if right > abs(down) else np.array([corners[3], corners[2]])
-    polygon = _on_page(outline, size)
+    polygon = _whole(outline.clip(0, size))  # PAGE XML allows only whole numbers from 0.
     if len(set(polygon)) < 3:
         return [], []
-    return polygon, _on_page(baseline, size) if len(baseline) > 1 else []
+    return polygon, _whole(baseline.clip(0, size)) if len(baseline) > 1 else []
 
 
 def line_text(
     result: ImageResult, vocab: Vocabulary, glyphs: bool, outline: Polygon, scale: Points
-) -> LineText:
+) -> Text:
     """Returns a result as a document holds it.
 
     Args:
@@ -88,26 +87,40 @@ def line_text(
         outline: The line's outline in pixels. A crop has a margin, but no word reaches into it.
         scale: The document's units in a pixel, along x and y.
     """
-    text, limits = result.text or "", bounds(outline)
+    text, characters, words = result.text or "", result.characters or [], []
 
-    def placed(box: Box | None) -> Box:
-        corners = np.reshape(box or limits, (2, 2)).clip(limits[:2], limits[2:]) * scale
-        left, top, right, bottom = corners.round().astype(int).ravel().tolist()
-        return left, top, max(right, left + 1), max(bottom, top + 1)
+    def scaled(polygon: Polygon) -> Polygon:
+        return _whole(polygon * scale)
 
-    words = []
-    characters = result.characters or []
+    def part(text: str, pieces: Sequence[Piece], parent: Polygon, divided: bool = False) -> Text:
+        own = _within(parent, union([piece.box for piece in pieces if piece.box]))
+        parts = [part(piece.text, [piece], own) for piece in pieces] if divided else ()
+        return Text(text, math.prod(piece.confidence for piece in pieces), scaled(own), parts)
+
     if text.strip() and vocab.tokenizer != "latex" and characters and characters[0].box:
         spelled = vocab.tokenizer == "characters"
-        # ALTO has no way to write other spaces between words, so they stay within one.
+        # ALTO has only one plain space between two words, so any other stays within a word.
         for number, word in enumerate(re.finditer(r"[^ ]+(?: +(?= ))?", text)):
             own = characters[slice(*word.span())] if spelled else [characters[number]]
-            own = [Piece(piece.text, piece.confidence, placed(piece.box)) for piece in own]
-            inked = [piece for piece in own if not piece.text.isspace()]
-            box = union([piece.box for piece in inked or own if piece.box])
-            confidence = math.prod(piece.confidence for piece in own)
-            words.append(Word(word[0], confidence, box, inked if glyphs and spelled else ()))
-    return LineText(xml_text(text), result.confidence or 0.0, placed(None), words)
+            own = [piece for piece in own if not piece.text.isspace()] or own
+            words.append(part(word[0], own, outline, glyphs and spelled))
+    return Text(xml_text(text), result.confidence or 0.0, scaled(outline), words)
+
+
+def _within(outline: Polygon, box: Box) -> Polygon:
+    """Returns the part of a box that is inside an outline, or the box if that falls apart."""
+    limits = bounds(outline)
+    left, top, right, bottom = np.clip(box, limits[:2] * 2, limits[2:] * 2).tolist()
+    right, bottom = max(right, left + 1), max(bottom, top + 1)
+    mask = np.zeros((bottom - top + 1, right - left + 1), np.uint8)
+    cv2.fillPoly(mask, [np.array(outline, np.int32)], 1, offset=(-left, -top))
+    if not mask.all():
+        # Where it is one pixel thin, the contour would touch itself.
+        mask = cv2.dilate(cv2.erode(mask, _SQUARE), _SQUARE)
+        contours, _ = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+        if len(contours) == 1 and len(points := cv2.approxPolyDP(contours[0], 0.9, True)) > 2:
+            return _whole(points[::-1, 0] + (left, top))  # OpenCV goes anticlockwise.
+    return _whole(np.array(rectangle(left, top, right, bottom)))
 
 
 def bounds(points: Sequence[tuple[int, int]]) -> Box:
@@ -119,6 +132,5 @@ def union(boxes: Sequence[Box]) -> Box:
     return bounds([corner for box in boxes for corner in (box[:2], box[2:])])
 
 
-def _on_page(points: Points, size: Size) -> Polygon:
-    """PAGE XML allows only whole numbers from 0."""
-    return list(map(tuple, points.clip(0, size).round().astype(int).tolist()))
+def _whole(points: Points) -> Polygon:
+    return list(map(tuple, points.round().astype(int).tolist()))

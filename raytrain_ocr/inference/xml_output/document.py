@@ -8,7 +8,7 @@ from typing import Self
 
 from lxml.etree import _Element as Element
 
-from raytrain_ocr.inference.xml_output.content import LineText, Shape, Size
+from raytrain_ocr.inference.xml_output.content import Shape, Size, Text
 from raytrain_ocr.inference.xml_output.tree import UniqueNames, ids_in
 
 SOFTWARE = "raytrain-ocr"
@@ -23,7 +23,7 @@ class Document(ABC):
         self.ids = UniqueNames(ids_in(root))
         self.now = datetime.now(UTC).isoformat(timespec="seconds")
 
-    def replace_texts(self, texts: dict[int, LineText]) -> None:
+    def replace_texts(self, texts: dict[int, Text]) -> None:
         """Replaces the text of the lines with these indices."""
         before = ids_in(self.root)
         for index in texts:
@@ -49,7 +49,7 @@ class Document(ABC):
         """Removes what refers to these words and glyphs."""
 
     @abstractmethod
-    def fill(self, line: Element, text: LineText) -> None:
+    def fill(self, line: Element, text: Text) -> None:
         """Gives a cleared line its text."""
 
     @abstractmethod

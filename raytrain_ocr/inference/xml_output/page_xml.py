@@ -9,9 +9,8 @@ from lxml.etree import _Element as Element
 
 from raytrain_ocr.data.formats.pages.page_xml import text_of
 from raytrain_ocr.data.sample import rectangle
-from raytrain_ocr.inference.results import Box
 from raytrain_ocr.inference.xml_output import tree
-from raytrain_ocr.inference.xml_output.content import LineText, Shape, Size, bounds
+from raytrain_ocr.inference.xml_output.content import Shape, Size, Text, bounds
 from raytrain_ocr.inference.xml_output.document import (
     SOFTWARE,
     SOFTWARE_VERSION,
@@ -54,7 +53,7 @@ class PageXml(Document):
                 line.set("custom", "structure {type:illegible;}")
         return cls(root, dict(zip(shapes, children(region, "TextLine"), strict=True)))
 
-    def replace_texts(self, texts: dict[int, LineText]) -> None:
+    def replace_texts(self, texts: dict[int, Text]) -> None:
         """Also updates the regions, which repeat the text of their lines."""
         super().replace_texts(texts)
         for region in {parent for index in texts for parent in self.lines[index].iterancestors()}:
@@ -75,17 +74,12 @@ class PageXml(Document):
                 relation = next(reference.iterancestors("{*}Relation"), reference)
                 tree.prune(relation, *_GROUP_MEMBERS)
 
-    def fill(self, line: Element, text: LineText) -> None:
+    def fill(self, line: Element, text: Text) -> None:
         stem = tree.as_id(line.get("id", "line"))
         # A region without lines is read as one line, but it cannot hold words.
         is_line = etree.QName(line).localname == "TextLine"
-        for number, word in enumerate(text.words if is_line else (), start=1):
-            element = self._add_part(line, "Word", f"{stem}_w{number}", word.box)
-            for place, (character, confidence, box) in enumerate(word.glyphs, start=1):
-                name = f"{element.get('id')}_g{place}"
-                glyph = self._add_part(element, "Glyph", name, box or word.box)
-                self._add_text(glyph, character, confidence)
-            self._add_text(element, word.text, word.confidence)
+        for number, word in enumerate(text.parts if is_line else (), start=1):
+            self._add_part(line, "Word", f"{stem}_w{number}", word)
         self._add_text(line, text.text, text.confidence)
         # The schema has the style after the text, and in a line also these other elements.
         line.extend(children(line, "TextStyle", *(("UserDefined", "Labels") if is_line else ())))
@@ -109,15 +103,17 @@ class PageXml(Document):
             tree.remove_children(metadata, "Comments")
             move_after(add(metadata, "Comments", "\n".join([*earlier, note]).strip()), "LastChange")
 
-    def _add_part(self, parent: Element, tag: str, name: str, box: Box) -> Element:
-        part = add(parent, tag, id=self.ids.add(name))
+    def _add_part(self, parent: Element, tag: str, name: str, part: Text) -> None:
+        element = add(parent, tag, id=(name := self.ids.add(name)))
+        coords = add(element, "Coords")
         if self._year >= 2013:
-            add(part, "Coords", points=_points(rectangle(*box)))
+            coords.set("points", _points(part.outline))
         else:
-            coords = add(part, "Coords")
-            for x, y in rectangle(*box):
+            for x, y in part.outline:
                 add(coords, "Point", x=x, y=y)
-        return part
+        for number, glyph in enumerate(part.parts, start=1):
+            self._add_part(element, "Glyph", f"{name}_g{number}", glyph)
+        self._add_text(element, part.text, part.confidence)
 
     def _add_text(self, parent: Element, text: str, confidence: float | None = None) -> Element:
         element = add(parent, "TextEquiv")
