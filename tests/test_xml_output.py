@@ -233,6 +233,14 @@ def test_an_old_version_gets_only_what_it_has(write, out, document, has, lacks):
     assert [(line.label, bool(line.labelled_by)) for line in read_back(out)] == [("a b", True)] * 2
 
 
+@pytest.mark.parametrize(("confidence", "written"), [(0.0, "0.0001"), (1.0, "0.9999")])
+def test_a_confidence_is_inside_the_range_of_page_2013(write, out, confidence, written):
+    reader = saying("a")
+    reader.engine.calibration = lambda lines: [confidence] * len(lines)
+    predicted(reader, write({"p.png": PAGE, "p.xml": page_xml()}), out, "page_xml")
+    assert set(etree.parse(out / "p.xml").xpath("//@conf")) == {written}
+
+
 @each_format
 @pytest.mark.parametrize(
     ("text", "options", "words"),

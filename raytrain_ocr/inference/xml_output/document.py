@@ -58,4 +58,5 @@ class Document(ABC):
 
 
 def format_confidence(confidence: float) -> str:
-    return f"{confidence:.4f}"
+    """PAGE 2013 allows neither 0 nor 1."""
+    return f"{min(max(confidence, 0.0001), 0.9999):.4f}"
