@@ -63,7 +63,7 @@ def place(pixels: Pixels, canvas: Size, image: ImageConfig) -> tuple[Pixels, Siz
     """
     if should_rotate(pixels.shape[0], pixels.shape[1], image.rotation_ratio):
         pixels = np.rot90(pixels)
-    height, width = extent = _extent(pixels.shape[0], pixels.shape[1] * image.widen, canvas, image)
+    height, width = extent = extent_on(pixels.shape[0], pixels.shape[1] * image.widen, canvas, image)
     placed = np.zeros((*canvas, image.channels), np.uint8)
     placed[:height, :width] = _resize(pixels, height, width, image.resample).reshape(*extent, -1)
     return placed, extent
@@ -79,7 +79,7 @@ def _resize(pixels: Pixels, height: int, width: int, resample: str) -> Pixels:
     return np.asarray(cv2.resize(pixels, (width, height), interpolation=method))
 
 
-def _extent(height: float, width: float, canvas: Size, image: ImageConfig) -> Size:
+def extent_on(height: float, width: float, canvas: Size, image: ImageConfig) -> Size:
     """Returns the size to which an image is resized on this canvas."""
     if image.fit in ("stretch", "round"):
         return canvas
