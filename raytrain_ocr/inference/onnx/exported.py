@@ -46,6 +46,11 @@ class ExportedEngine(OnnxEngine):
                 self._session.get_modelmeta().custom_metadata_map[EXPORT_METADATA]
             )
             check_format(metadata, FORMAT_VERSION, file)
+            if metadata.get("format") == "paddleocr":
+                raise InputError(
+                    f"{file} is an export for RapidOCR and PaddleOCR. Give the checkpoint that it "
+                    "came from, or export that without --format."
+                )
             stored = stored_config({"model": metadata["model"]})
             vocab = stored.model.vocabulary(metadata["tokens"])
             arrays = safetensors.numpy.load(base64.b64decode(metadata["language"]))
