@@ -16,6 +16,7 @@ from raytrain_ocr import InputError, Reader, RunError, load_config
 from raytrain_ocr.decoding.calibration import Calibration
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.inference.onnx import export as exporting
+from raytrain_ocr.inference.onnx.checking import as_arrays, difference
 from raytrain_ocr.inference.onnx.exported import ExportedEngine
 from raytrain_ocr.location import Location
 from raytrain_ocr.models import build_decoder, build_model
@@ -54,6 +55,7 @@ def test_an_export_redacts_the_ngrams_of_an_earlier_checkpoint(tmp_path, caplog)
     before, after = Reader(run), Reader(tmp_path / "model.onnx")
     assert (before.language.protects_confident, after.language.protects_confident) == (False, True)
     assert "leaves those out" in caplog.text
+    assert "confidence of this export is not calibrated" in caplog.text
     assert after.evaluate(run.parent.parent / "shards")["accuracy"] == 1
 
 
@@ -98,11 +100,9 @@ def test_every_kind_of_layer_exports_for_any_size(kind):
     for batch, size in [(1, (16, 20)), (5, (24, 52)), (2, (32, 236))]:
         images = random_images(batch, size)
         images.extents[-1, 1] //= 2
-        assert exporting.difference(model, exported, images) < 1e-4
+        assert difference(model, exported, images) < 1e-4
         wanted = [found.text for found in predict(model, images)]
-        assert [
-            found.text for found in decoder(exported.infer(*exporting.as_arrays(images)))
-        ] == wanted
+        assert [found.text for found in decoder(exported.infer(*as_arrays(images)))] == wanted
         assert any(wanted)
         ours = decoder(exported.infer(images.pixels.numpy(), images.extents.numpy()), True)
         for one, other in zip(ours, build_decoder(model)(model.infer(images), True), strict=True):

@@ -63,7 +63,9 @@ def place(pixels: Pixels, canvas: Size, image: ImageConfig) -> tuple[Pixels, Siz
     """
     if should_rotate(pixels.shape[0], pixels.shape[1], image.rotation_ratio):
         pixels = np.rot90(pixels)
-    height, width = extent = extent_on(pixels.shape[0], pixels.shape[1] * image.widen, canvas, image)
+    height, width = extent = extent_on(
+        pixels.shape[0], pixels.shape[1] * image.widen, canvas, image
+    )
     placed = np.zeros((*canvas, image.channels), np.uint8)
     placed[:height, :width] = _resize(pixels, height, width, image.resample).reshape(*extent, -1)
     return placed, extent

@@ -3,45 +3,40 @@
 import base64
 import json
 import logging
-import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
+import onnx
 import safetensors.numpy
-import torch
-import torch.nn.functional as F
 
-from raytrain_ocr.config import ImageConfig
-from raytrain_ocr.data.loading.batch import Images
-from raytrain_ocr.decoding.calibration import Calibration
+from raytrain_ocr.checkpoint import Checkpoint
+from raytrain_ocr.config import Config
+from raytrain_ocr.decoding.calibration import MIN_LINES, Calibration
 from raytrain_ocr.decoding.language_model import LanguageModel
-from raytrain_ocr.errors import InputError, RunError, missing_package
-from raytrain_ocr.inference.onnx.exported import (
-    FORMAT_VERSION,
-    SUFFIX,
-    ExportedEngine,
-    read_export,
-)
+from raytrain_ocr.errors import InputError, missing_package
+from raytrain_ocr.inference.onnx.checking import check_network
+from raytrain_ocr.inference.onnx.exported import FORMAT_VERSION, SUFFIX, ExportedEngine, read_export
+from raytrain_ocr.inference.onnx.measuring import Candidate, measure, own_format
+from raytrain_ocr.inference.onnx.paddleocr import dictionary
+from raytrain_ocr.inference.onnx.validation_lines import given_lines, own_lines
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.inference.torch_engine import TorchEngine
 from raytrain_ocr.location import Location
 from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
-from raytrain_ocr.models.trocr import Trocr
 from raytrain_ocr.models.vit.model import Vit
 from raytrain_ocr.onnx_session import EXPORT_METADATA
 from raytrain_ocr.outputs import FileKind, check_file
-from raytrain_ocr.pretrained import open_model
-from raytrain_ocr.vocab import BLANK
+from raytrain_ocr.pretrained import open_model, ppocr
 
 log = logging.getLogger(__name__)
 
-# The largest allowed difference: in a frame's probabilities, or in a ViT's mean log-probability.
-TOLERANCE = 2e-3
-CHECKED_SIZES = 6
+FORMATS = ("raytrain", "paddleocr")
+MAX_LOSS = 0.01
 EXPORT = FileKind("export", (SUFFIX,), lambda content: EXPORT_METADATA.encode() in content)
+SETTINGS = FileKind("export's dictionary", (".yml",), dictionary.is_our_settings)
 
 
 def export(
@@ -49,64 +44,90 @@ def export(
     out: str | os.PathLike[str],
     overrides: Iterable[str] = (),
     replace: bool = False,
+    *,
+    format: str = "raytrain",
+    int8: bool = False,
+    data: str | os.PathLike[str] | None = None,
+    max_loss: float = MAX_LOSS,
 ) -> dict[str, Any]:
     """Writes a checkpoint as an ONNX file, with its dictionary, preprocessing and language model.
 
     Args:
-        checkpoint: A checkpoint's folder or a run's folder.
+        checkpoint: A checkpoint's folder, a run's folder or a pretrained model.
         out: The file to write. Its name must end in `.onnx`.
         overrides: `key=value` strings, as for `Reader`.
         replace: Whether an earlier export at `out` may be replaced.
+        format: `raytrain` for `Reader`, or `paddleocr` for RapidOCR and PaddleOCR.
+        int8: Whether to quantise the network.
+        data: Labelled lines on which the file is scored and its confidence is calibrated. With
+            `int8`, the default is the run's validation data.
+        max_loss: By how much `int8` may lower the accuracy or raise the CER.
 
     Returns:
-        The `file`, its size in `bytes`, the `checkpoint`, the `checked_shapes` on which the two
-        were compared, and the `largest_difference` between them.
+        What docs/export.md lists for `--json`.
 
     Raises:
         InputError: If `out` may not be written, or the checkpoint cannot be exported.
-        RunError: If the graph differs from the checkpoint. Nothing is written then.
+        RunError: If the graph differs from the checkpoint, or `int8` loses too much. Nothing is
+            written then.
     """
-    file = Location.of(out)
-    check_file(file, EXPORT)
-    if file.exists() and not replace:
-        raise InputError(f"{file} exists already. Give a new name, or --replace.")
+    if format not in FORMATS:
+        raise InputError(f"There is no format {format}. Use {' or '.join(FORMATS)}.")
+    if not 0 <= max_loss <= 1:
+        raise InputError(f"--max-loss cannot be {max_loss:g}. For one point, give 0.01.")
+    file, for_paddleocr = Location.of(out), format == "paddleocr"
+    _check_writable(file, EXPORT, replace)
+    settings = file.parent / ppocr.SETTINGS if for_paddleocr and file.name == ppocr.GRAPH else None
+    if settings:
+        _check_writable(settings, SETTINGS, replace)
     if not find_spec("onnxscript"):
         raise InputError(f"Exporting {missing_package('onnxscript')}")
+    # These imports are here because they need the optional onnx extra.
+    from raytrain_ocr.inference.onnx.int8 import quantize
+    from raytrain_ocr.inference.onnx.paddleocr.packaging import PaddleocrPackager
+
     if read_export(checkpoint):
         raise InputError(
             f"{checkpoint} is exported already. Give the checkpoint that it came from."
         )
-    engine = TorchEngine(open_model(checkpoint), [*overrides, "cluster.device=cpu"])
-    reader, model = Reader(engine), engine.model
-    if isinstance(model, Trocr):
-        raise InputError(f"{checkpoint} is a TrOCR, which cannot be exported. Use its checkpoint.")
-    assert isinstance(model, CtcRecognizer | Vit)
-    if not all(weight.isfinite().all() for weight in model.state_dict().values()):
-        raise InputError(f"{checkpoint} has weights that are not finite. Export an earlier one.")
-
-    if (language := reader.language.for_export(model.vocab)) is not reader.language:
-        log.warning(
-            f"{checkpoint} is from an earlier release, whose n-grams hold numbers and codes from "
-            "the labels. The export leaves those out, so a few lines may be predicted differently."
-        )
+    saved, overrides = open_model(checkpoint), [*overrides, "cluster.device=cpu"]
+    engine = TorchEngine(saved, overrides)
+    model, language = _exportable(engine, for_paddleocr), _language_of(engine)
+    if data is not None:
+        lines = given_lines(data, engine.config, engine.seen)
+    else:
+        lines = own_lines(saved, overrides) if int8 else []
 
     log.info(f"Tracing {model.config.name}.")
-    content = to_onnx(model, language, reader.engine.calibration)
-    exported, probes = ExportedEngine(content, file), list(_probe_images(model.image))
-    largest = float(np.max([difference(model, exported, images) for images in probes]))
-    if not largest <= TOLERANCE:
-        raise RunError(
-            f"The exported model differs from the checkpoint by {largest:.2g}, and {TOLERANCE} "
-            f"is allowed, so {file} was not written."
+    network = to_onnx(model, language, engine.calibration)
+    report = check_network(model, ExportedEngine(network, file))
+    package: Callable[[bytes], Candidate] = partial(own_format, file=file)
+    if for_paddleocr:
+        package = PaddleocrPackager(engine, language, file)
+        package.check(network)
+
+    if int8:
+        chosen, report["int8"] = quantize(
+            network, package, model.config, model.vocab, lines, max_loss
         )
+    else:
+        measure([chosen := package(network)], lines, model.vocab)
+    if lines:
+        report["validation"] = chosen.scores()
+    content = chosen.content
+    if not for_paddleocr:
+        content, report["calibration"] = _calibrate(chosen, saved, engine.config)
+
     file.write(content)
+    if settings:
+        settings.write(dictionary.settings(model.vocab))
+        report["settings"] = str(settings)
     return {
         "file": str(file),
-        "checkpoint": reader.checkpoint,
+        "format": format,
+        "checkpoint": engine.name,
         "bytes": len(content),
-        "checked_shapes": [list(images.pixels.shape[:3]) for images in probes],
-        "largest_difference": largest,
-    }
+    } | report
 
 
 def to_onnx(model: CtcRecognizer | Vit, language: LanguageModel, calibration: Calibration) -> bytes:
@@ -127,39 +148,49 @@ def to_onnx(model: CtcRecognizer | Vit, language: LanguageModel, calibration: Ca
     return bytes(graph.SerializeToString())
 
 
-@torch.no_grad()
-def difference(model: CtcRecognizer | Vit, exported: ExportedEngine, images: Images) -> float:
-    """Returns the largest difference between the model and its export on these images.
-
-    It compares numbers and not texts, because rounding can change a text wherever two tokens tie.
-    """
-    features = model.encode(images)
-    outputs = [torch.from_numpy(o) for o in exported.infer(*as_arrays(images))]
-    if isinstance(model, CtcRecognizer):
-        expected, (actual,) = model.classifier(features[0]), outputs
-        if expected.shape != actual.shape:
-            return math.inf
-        return (expected.softmax(2) - actual.softmax(2)).abs().max().item()
-    tokens, actual, _ = outputs
-    before = F.pad(tokens, (1, 0), value=BLANK)[:, :-1]
-    losses = F.cross_entropy(model.decoder(before, *features).mT, tokens, reduction="none")
-    in_text = (before == BLANK).cumsum(1) == 1  # True up to and including the end token.
-    return (((losses * in_text).sum(1) + actual).abs() / in_text.sum(1)).max().item()
+def _check_writable(file: Location, kind: FileKind, replace: bool) -> None:
+    check_file(file, kind)
+    if file.exists() and not replace:
+        raise InputError(f"{file} exists already. Give a new name, or --replace.")
 
 
-def as_arrays(images: Images) -> tuple[np.ndarray, np.ndarray]:
-    return images.pixels.numpy(), images.extents.numpy()
+def _exportable(engine: TorchEngine, for_paddleocr: bool) -> CtcRecognizer | Vit:
+    model, name = engine.model, engine.name
+    if not isinstance(model, CtcRecognizer | Vit):
+        raise InputError(f"{name} is a TrOCR, which cannot be exported. Use its checkpoint.")
+    if for_paddleocr and isinstance(model, Vit):
+        raise InputError(
+            f"{name} is a ViT, and PaddleOCR's format holds only CTC models, such as SVTR and "
+            "PP-OCR. Leave out --format."
+        )
+    if not all(weight.isfinite().all() for weight in model.state_dict().values()):
+        raise InputError(f"{name} has weights that are not finite. Export an earlier one.")
+    return model
 
 
-def _probe_images(image: ImageConfig) -> Iterator[Images]:
-    """Yields batches of coarse noise, from the smallest canvas to the largest.
+def _language_of(engine: TorchEngine) -> LanguageModel:
+    """Returns the language model with the overrides applied, and without private text."""
+    own = Reader(engine).language
+    if (language := own.for_export(engine.vocab)) is not own:
+        log.warning(
+            f"{engine.name} is from an earlier release, whose n-grams hold numbers and codes from "
+            "the labels. The export leaves those out, so a few lines may be predicted differently."
+        )
+    return language
 
-    The batches alternate between one image, and three images of which two have padding.
-    """
-    sizes, rng = sorted(image.sizes, key=math.prod), np.random.default_rng(0)
-    for number, index in enumerate(np.linspace(0, len(sizes) - 1, CHECKED_SIZES).round()):
-        (height, width), batch = sizes[int(index)], 3 if number % 2 else 1
-        noise = rng.integers(0, 256, (batch, height, width, image.channels), np.uint8)
-        pixels = noise.repeat(3, 1).repeat(3, 2)[:, :height, :width].copy()
-        extents = [(height, width), (height, width // 2), (height // 2, width - 1)][:batch]
-        yield Images(torch.from_numpy(pixels), torch.tensor(extents))
+
+def _calibrate(chosen: Candidate, saved: Checkpoint, config: Config) -> tuple[bytes, str]:
+    """Fits the calibration anew if enough lines were scored. Returns the file and its state."""
+    if weights := chosen.fit_calibration().weights:
+        graph = onnx.load_from_string(chosen.content)
+        entry = next(entry for entry in graph.metadata_props if entry.key == EXPORT_METADATA)
+        entry.value = json.dumps(json.loads(entry.value) | {"calibration": weights})
+        return graph.SerializeToString(), "fitted"
+    fix = f"Give at least {MIN_LINES} labelled lines with --data."
+    if not Calibration.from_checkpoint(saved).weights:
+        log.warning(f"The confidence of this export is not calibrated. {fix}")
+        return chosen.content, "none"
+    if config.model != saved.config.model or config.data.corpus or config.data.lexicon:
+        log.warning(f"The confidence was calibrated without these overrides. {fix}")
+        return chosen.content, "outdated"
+    return chosen.content, "kept"
