@@ -190,10 +190,14 @@ class Location:
             try:
                 return action(filesystem)
             except OSError as error:
-                transient = _TRANSIENT_ERROR.search(str(error))
-                if not (self.remote and transient) or time.monotonic() > deadline:
+                if not (self.remote and is_outage(error)) or time.monotonic() > deadline:
                     raise
                 time.sleep(2)
+
+
+def is_outage(error: Exception) -> bool:
+    """Returns whether S3 is down or overloaded, which says nothing about the file."""
+    return bool(_TRANSIENT_ERROR.search(str(error)))
 
 
 @contextmanager

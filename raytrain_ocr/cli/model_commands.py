@@ -1,10 +1,11 @@
 """The commands that use a trained model: `eval`, `predict` and `label`."""
 
+import os
 from typing import Annotated
 
 import typer
 
-from raytrain_ocr.cli import output, prediction_output, predictions
+from raytrain_ocr.cli import bulk_commands, output, prediction_output, predictions
 from raytrain_ocr.cli.arguments import Data, Json, Overrides
 from raytrain_ocr.errors import InputError
 
@@ -15,6 +16,15 @@ Model = Annotated[
     typer.Argument(
         help="A checkpoint, the folder of a run or search, an MLflow run id, an ONNX file, or a "
         "pretrained model such as ppocrv6-small or hf://ORG/NAME."
+    ),
+]
+
+Cluster = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS",
+        help="Spread the work over a Ray cluster: HOST:PORT, auto for the running one, or local "
+        "for all GPUs of this machine.",
     ),
 ]
 
@@ -76,17 +86,33 @@ def predict(
     as_csv: Annotated[
         bool, typer.Option("--csv", help="Print CSV that is safe to open in a spreadsheet.")
     ] = False,
+    folder: Annotated[
+        str | None,
+        typer.Option(
+            "--out", metavar="FOLDER", help="Write Parquet to this folder. Repeat it to resume."
+        ),
+    ] = None,
+    cluster: Cluster = None,
     as_json: Json = False,
 ) -> None:
     """Predict the text in images. Prints the file, text and confidence, separated by tabs."""
     with output.command(as_json) as out:
         if as_csv and as_json:
             raise InputError("Give --csv or --json, not both.")
+        settings = {"model.beam": beam, "data.lexicon": lexicon}
+        overrides = [f"{key}={value}" for key, value in settings.items() if value]
+        if folder:
+            if as_csv:
+                raise InputError("Give --csv or --out, not both.")
+            address = cluster or os.environ.get("RAY_ADDRESS")
+            bulk_commands.predict(checkpoint, overrides, images, folder, characters, address, out)
+            return
+        if cluster:
+            raise InputError("--cluster needs --out FOLDER, for the results.")
         from raytrain_ocr import Reader
         from raytrain_ocr.inference.sources import cut_pages, find_images
 
-        settings = {"model.beam": beam, "data.lexicon": lexicon}
-        reader = Reader(checkpoint, [f"{key}={value}" for key, value in settings.items() if value])
+        reader = Reader(checkpoint, overrides)
         samples, total = find_images(images, reader.config.data)
         with prediction_output.progress() as watch:
             lines = cut_pages(samples)
@@ -108,6 +134,7 @@ def label(
         int | None,
         typer.Option(min=1, max=5000, metavar="N", help="Label only the N most useful lines."),
     ] = None,
+    cluster: Cluster = None,
     as_json: Json = False,
 ) -> None:
     """Label images with a model, and write a page on which to check and correct the labels."""
@@ -116,9 +143,14 @@ def label(
         from raytrain_ocr.labelling.prelabel import prelabel
         from raytrain_ocr.location import Location
 
-        reader = Reader(checkpoint, overrides or ())
-        with prediction_output.progress() as watch:
-            done = prelabel(reader, images, Location.of(folder), pick, watch)
+        if cluster:
+            reader, done = bulk_commands.label(
+                checkpoint, overrides or (), images, folder, pick, cluster
+            )
+        else:
+            reader = Reader(checkpoint, overrides or ())
+            with prediction_output.progress() as watch:
+                done = prelabel(reader, images, Location.of(folder), pick, watch)
         summary = [
             f"Labelled {done.labelled:,} of {done.images:,} images with {reader.checkpoint}.",
             f"The model's labels:  {done.labels}",

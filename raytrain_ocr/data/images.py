@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from raytrain_ocr.location import Location
+from raytrain_ocr.location import Location, is_outage
 
 Pixels = NDArray[np.uint8]  # (height, width, channels), grey or RGB
 
 MAX_PIXELS = 40_000_000
 MAX_FILE_BYTES = 128 * 2**20
-CANNOT_OPEN = "cannot be opened"
+MISSING, CANNOT_OPEN = "is missing", "cannot be opened"
 BAD_NAME = "has a name that is not valid UTF-8. Rename the file"
 SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".pgm", ".ppm"),
@@ -47,17 +47,19 @@ def printable(name: str) -> str:
 
 
 def read_image_file(file: Location, max_bytes: int = MAX_FILE_BYTES) -> bytes:
-    """Returns the bytes of an image file, or raises UnreadableImage."""
+    """Returns the bytes of an image file, or raises UnreadableImage. An outage stays OSError."""
     if not is_valid_text(file.uri):
         raise UnreadableImage(BAD_NAME)
     try:
         info = file.info()
         if not info.is_file:
-            raise UnreadableImage(f"is missing (tried {file})")
+            raise UnreadableImage(f"{MISSING} (tried {file})")
         if info.size > max_bytes:
             raise UnreadableImage(f"is over the limit of {max_bytes >> 20} MiB")
         return file.read()
     except (OSError, ValueError) as error:
+        if is_outage(error):
+            raise
         raise UnreadableImage(f"{CANNOT_OPEN} ({str(error)[-200:]})") from None
 
 

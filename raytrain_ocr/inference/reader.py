@@ -169,8 +169,8 @@ class Reader:
 class Messages:
     """Keeps the first MESSAGES_SHOWN messages, and counts them all."""
 
-    def __init__(self) -> None:
-        self.first, self.count = list[str](), 0
+    def __init__(self, where: str = "; `predict --json` names them all") -> None:
+        self.first, self.count, self._where = list[str](), 0, where
 
     def add(self, message: str | None) -> None:
         if message:
@@ -179,5 +179,5 @@ class Messages:
 
     def __str__(self) -> str:
         more = self.count - len(self.first)
-        rest = [f"There are {more:,} more; `predict --json` names them all."] if more else []
+        rest = [f"There are {more:,} more{self._where}."] if more else []
         return "\n".join(self.first + rest)

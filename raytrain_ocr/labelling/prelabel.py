@@ -1,7 +1,9 @@
 """The `label` command: labels images with a model, and writes the page for reviewing them."""
 
+import heapq
 import json
 import logging
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +11,12 @@ import numpy as np
 from raytrain_ocr.config.schema import SourceConfig
 from raytrain_ocr.data.splits import open_unlabelled_dataset
 from raytrain_ocr.data.storage.corrections import read_corrections
-from raytrain_ocr.data.storage.dataset import Dataset, Rows, Split
+from raytrain_ocr.data.storage.dataset import Fingerprints, Rows, Split
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
 from raytrain_ocr.labelling.picking import pick
-from raytrain_ocr.labelling.readings import read_split, readable_rows
-from raytrain_ocr.labelling.review import render_review
+from raytrain_ocr.labelling.readings import Reading, read_split, readable_rows
+from raytrain_ocr.labelling.review import ReviewLine, render_review
 from raytrain_ocr.labelling.review_files import CROP_FILE, MAX_REVIEWED, LineFiles
 from raytrain_ocr.location import Location
 from raytrain_ocr.outputs import new_folder
@@ -50,7 +52,9 @@ def prelabel(
         open_unlabelled_dataset(source, data) as dataset,
     ):
         readable = readable_rows(dataset)
-        rows = _not_checked(reader, dataset, readable) if count else readable
+        rows = readable
+        if count:
+            rows = rows[not_checked(reader, dataset.column("fingerprint")[rows])]
         readings = read_split(reader, Split(dataset, rows), watch, with_doubts=True)
         readings = pick(readings, count) if count else readings
 
@@ -64,30 +68,46 @@ def prelabel(
         records = (json.dumps(line.record(), ensure_ascii=False) for line in lines.values())
         (out / LABELS).write("".join(f"{record}\n" for record in records).encode())
 
-        shown, which = readings, "The most useful lines come first." if count else ""
-        if len(readings) > MAX_REVIEWED:
-            shown = sorted(readings, key=lambda reading: reading.confidence)[:MAX_REVIEWED]
-            which = f"These are the {MAX_REVIEWED:,} least sure of {len(readings):,} lines."
-        page = render_review(
-            "Check the model's labels",
-            f"{dataset.packs[0].source}. {which}",
-            ((lines[row], dataset.value("image", row)) for row, *_ in shown),
-            reader.vocab.direction,
+        shown = least_sure(readings, len(readings))
+        crops = [(lines[row], dataset.value("image", row)) for row, *_ in shown]
+        write_page(
+            out / PAGE, reader, dataset.packs[0].source, crops, None if count else len(lines)
         )
-        (out / PAGE).write(page.encode())
         counts = len(dataset), len(dataset) - len(readable), len(lines), len(shown)
     return Prelabelled(*counts, str(out / LABELS), str(out / PAGE))
 
 
-def _not_checked(reader: Reader, dataset: Dataset, rows: Rows) -> Rows:
-    """Leaves out copies, and the lines that a person has dealt with."""
+def least_sure(readings: Iterable[Reading], total: int) -> list[Reading]:
+    """Returns what one page can show of `total` readings. If all fit, they keep their order."""
+    if total <= MAX_REVIEWED:
+        return list(readings)
+    return heapq.nsmallest(MAX_REVIEWED, readings, lambda reading: reading.confidence)
+
+
+def write_page(
+    file: Location,
+    reader: Reader,
+    source: str,
+    lines: list[tuple[ReviewLine, bytes]],
+    total: int | None,
+) -> None:
+    """`total` counts the lines from which `least_sure` took these. It is None for picked lines."""
+    which = "" if total else "The most useful lines come first."
+    if total and total > len(lines):
+        which = f"These are the {len(lines):,} least sure of {total:,} lines."
+    title, direction = "Check the model's labels", reader.vocab.direction
+    file.write(render_review(title, f"{source}. {which}", lines, direction).encode())
+
+
+def not_checked(reader: Reader, images: Fingerprints) -> Rows:
+    """Returns the indices of the images, without copies and those that a person has dealt with."""
     corrected = np.array(list(read_corrections(reader.config.data)), np.uint64)
     checked = np.concatenate([reader.engine.seen.checked, corrected])
-    is_checked = np.isin(dataset.column("fingerprint")[rows], checked, kind="sort")
-    new = dataset.without_copies(rows[~is_checked])
+    distinct, first = np.unique(images, return_index=True)
+    new = np.sort(first[~np.isin(distinct, checked, kind="sort")])
     why = "are copies, or are labelled in the model's own data or in data.corrections"
     if not len(new):
-        raise InputError(f"There is nothing to pick: all {len(rows):,} images {why}.")
-    if len(new) < len(rows):
-        log.info(f"{len(rows) - len(new):,} images {why}. They are not picked.")
+        raise InputError(f"There is nothing to pick: all {len(images):,} images {why}.")
+    if len(new) < len(images):
+        log.info(f"{len(images) - len(new):,} images {why}. They are not picked.")
     return new

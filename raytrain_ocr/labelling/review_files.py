@@ -36,14 +36,19 @@ class LineFiles:
         name, line, fingerprint, page = (
             self._dataset.value(key, row) for key in ("name", "line", "fingerprint", "page")
         )
-        file = self._files.get(name) or self._write_crop(row, fingerprint)
-        origin = f"{name}, line {line}" if line else name
+        image = self._dataset.value("image", row)
+        file = self._files.get(name) or write_crop(image, fingerprint, self._crops)
+        origin = describe_origin(name, line)
         return ReviewLine(str(file), text, fingerprint, page, origin=origin, **fields)
 
-    def _write_crop(self, row: int, fingerprint: int) -> Location:
-        """The name follows from the pixels, so no file is ever replaced by another image."""
-        content = self._dataset.value("image", row)
-        suffix = str(Image.open(io.BytesIO(content)).format).lower()
-        file = self._crops / f"{fingerprint:016x}.{suffix}"
-        file.write(content)
-        return file
+
+def describe_origin(name: str, line: int | None) -> str:
+    return f"{name}, line {line}" if line else name
+
+
+def write_crop(content: bytes, fingerprint: int, folder: Location) -> Location:
+    """The name follows from the pixels, so no file is ever replaced by another image."""
+    suffix = str(Image.open(io.BytesIO(content)).format).lower()
+    file = folder / f"{fingerprint:016x}.{suffix}"
+    file.write(content)
+    return file

@@ -31,7 +31,8 @@ log = logging.getLogger(__name__)
 JOIN_SECONDS = 600
 # Ray keeps sockets in its temporary folder, and their paths may have 107 bytes at most.
 _LONGEST_TEMPORARY_PATH = 35
-_NATIVE_LOG_LINE = re.compile(rb"\[[-\d :,]+ [IW] \d+ \d+\] ")  # Of level info or warning.
+# Lines of level info or warning, and a false alarm that every actor pool of Ray Data raises.
+_NATIVE_LOG_LINE = re.compile(rb"\[[-\d :,]+ ([IW] \d+ \d+\] |E .*has constructor arguments in)")
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_SCHEDULER_EVENTS": "0",
@@ -57,10 +58,11 @@ class Connection:
     that started them ends.
     """
 
-    def __init__(self, for_ray_train: bool = True) -> None:
+    def __init__(self, for_ray_train: bool = True, address: str | None = None) -> None:
+        self._address = address
         self._for_ray_train = for_ray_train
         self._borrowed = ray.is_initialized()  # The caller has connected, and will disconnect.
-        address = (
+        address = address or (
             os.environ.get("RAY_ADDRESS") or ray_internals.started_cluster_address() or "local"
         )
         # A private Ray is one that this command starts, because there is none to join.
@@ -131,8 +133,8 @@ class Connection:
             # GPUs of a stopped run.
             options = {"include_dashboard": None if self._for_ray_train else False}
         try:
-            with _without_native_log(), _command_line_redacted():
-                ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+            with without_native_log(), _command_line_redacted():
+                ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR, **options)
             with suppress(InputError):  # The driver reports later that the run does not fit.
                 self.launcher = run_on and start_launcher(allocate(run_on, node_resources()))
         except BaseException as error:
@@ -144,8 +146,8 @@ class Connection:
 
 
 @contextmanager
-def connected() -> Iterator[None]:
-    with Connection() as connection:
+def connected(address: str | None = None, for_ray_train: bool = True) -> Iterator[None]:
+    with Connection(for_ray_train, address) as connection:
         connection.wait()
         yield
 
@@ -157,7 +159,7 @@ def _command_line_redacted() -> AbstractContextManager[object]:
 
 
 @contextmanager
-def _without_native_log() -> Iterator[None]:
+def without_native_log() -> Iterator[None]:
     """Hides the lines that Ray's C++ code prints before it has a log folder, at any log level."""
     with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as terminal:
         os.dup2(held.fileno(), 2)

@@ -1,4 +1,4 @@
-"""Checks every node before training. A problem there would otherwise show late and unclearly."""
+"""Checks every node before any work. A problem there would otherwise show late and unclearly."""
 
 import uuid
 from collections.abc import Callable, Iterator
@@ -11,6 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.cluster.connection import live_nodes
+from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.version import code_version
 
 T = TypeVar("T")
@@ -24,6 +25,16 @@ def check_nodes(run: Location, needed: list[Location], on_gpu: bool) -> None:
     nodes = live_nodes()
     with probe_in(run) as probe:
         answers = on_nodes(nodes, on_gpu, _problem, probe, needed, code_version())
+    _refuse(nodes, answers)
+
+
+def check_readers(pool: Allocation, images: list[Location]) -> None:
+    """Raises InputError unless each node that can hold a worker has our code and these images."""
+    nodes = [node for node in live_nodes() if pool.capacity([node["Resources"]])]
+    _refuse(nodes, on_nodes(nodes, bool(pool.gpus), _reader_problem, images, code_version()))
+
+
+def _refuse(nodes: list[dict[str, Any]], answers: list[str | None]) -> None:
     problems = [
         f"Node {node['NodeManagerHostname']} ({node['NodeManagerAddress']}) {problem}"
         for node, problem in zip(nodes, answers, strict=True)
@@ -77,6 +88,18 @@ def _problem(
     return (
         code_problem(code) or storage_problem(probe, needed) or (_gpu_problem() if on_gpu else None)
     )
+
+
+def _reader_problem(on_gpu: bool, images: list[Location], code: dict[str, str]) -> str | None:
+    return code_problem(code) or _images_problem(images) or (_gpu_problem() if on_gpu else None)
+
+
+def _images_problem(images: list[Location]) -> str | None:
+    try:
+        unseen = (image for image in images if not image.exists())
+        return next((f"does not see {image}. {_SHARE}" for image in unseen), None)
+    except (OSError, InputError) as error:
+        return f"cannot read the images ({error}). Check its permissions and credentials."
 
 
 def code_problem(code: dict[str, str]) -> str | None:

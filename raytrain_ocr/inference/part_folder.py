@@ -1,0 +1,124 @@
+"""The folder of Parquet files that a job fills. Only the job's own command writes it.
+
+Readers of Parquet skip names that begin with `_` or a dot, so they see the parts as one table.
+"""
+
+import base64
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raytrain_ocr.data.parallel import in_threads
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.format_version import check_format
+from raytrain_ocr.inference.parts import FinishedPart, Keys
+from raytrain_ocr.inference.reader import MESSAGES_SHOWN
+from raytrain_ocr.location import Location
+from raytrain_ocr.outputs import is_partial
+
+FORMAT_VERSION = 1
+STATE, SETTINGS, UNFINISHED = "_job", "settings.json", "_UNFINISHED"
+READING_THREADS = 16
+GROUP_BYTES = 2**20  # So that a few images can be read without the rest of their file.
+_PART = re.compile(r"part-\d+-[0-9a-f]{16}\.parquet")
+_FOOTER_KEY = "raytrain_ocr"
+
+
+class Footer(NamedTuple):
+    """What a part says of itself. It is in the same file as the rows, so the two always agree."""
+
+    keys: Keys  # Of all its images, also those that have no row.
+    unreadable: int
+    errors: list[str]  # The first few.
+    warnings: int
+
+
+def encode_part(table: pa.Table, keys: Keys, errors: list[str], warnings: int) -> bytes:
+    stored_keys = base64.b64encode(keys.astype("<u8").tobytes()).decode()
+    footer = [stored_keys, len(errors), errors[:MESSAGES_SHOWN], warnings]
+    file = pa.BufferOutputStream()
+    with pq.ParquetWriter(file, table.schema, compression="zstd") as writer:
+        writer.write_table(table, 1 + len(table) * GROUP_BYTES // max(table.nbytes, 1))
+        writer.add_key_value_metadata({_FOOTER_KEY: json.dumps(footer)})
+    return bytes(file.getvalue())
+
+
+def open_part(file: Location) -> pq.ParquetFile:
+    filesystem, path = file.filesystem
+    return pq.ParquetFile(path, filesystem=filesystem)
+
+
+@dataclass(frozen=True)
+class PartFolder:
+    place: Location  # The user's OUT.
+    parts: Location  # The same folder, or one in it.
+
+    @property
+    def state(self) -> Location:
+        return self.place / STATE
+
+    def check_is_ours(self) -> None:
+        """Raises InputError unless the folder is new, empty, or from an earlier job."""
+        if not self.place.exists() or (self.state / SETTINGS).exists():
+            return
+        others = (child for child in self.place.children() if child != self.state)
+        if not self.place.is_folder() or not all(map(is_partial, others)):
+            raise InputError(f"{self.place} exists already. Give a new folder.")
+
+    def claim(self, model: str, settings: Mapping[str, Any]) -> None:
+        """Records what decides the results. Raises InputError if the parts have other settings."""
+        file = self.state / SETTINGS
+        if not file.exists() or not any(n.endswith(".parquet") for n in self.place.walk()):
+            record = {"format_version": FORMAT_VERSION, "model": model, "settings": settings}
+            file.write(json.dumps(record, indent=1).encode())
+            return
+        try:
+            stored = json.loads(file.read())
+            check_format(stored, FORMAT_VERSION, file)
+            differing = [key for key in settings if stored["settings"].get(key) != settings[key]]
+            made_by = f"`{stored['settings']['command']}` with {stored['model']}"
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(f"{file} is damaged. Give a new folder.") from None
+        if differing:
+            raise InputError(
+                f"{self.place} holds results of {made_by}, and this command differs in: "
+                f"{', '.join(differing)}. Repeat that command to resume it, or give a new folder."
+            )
+
+    def files(self) -> list[Location]:
+        return [file for file in self.parts.children() if _PART.fullmatch(file.name)]
+
+    def footers(self) -> Iterator[Footer]:
+        return in_threads(_stored_footer, iter(self.files()), READING_THREADS)
+
+    def begin(self) -> None:
+        (self.place / UNFINISHED).write(b"Repeat the command to finish this folder.\n")
+        for file in filter(is_partial, self.parts.children()):
+            file.delete()
+
+    def add(self, part: FinishedPart) -> Footer:
+        (self.parts / f"{part.name}.parquet").write(part.content)
+        return _footer(pq.ParquetFile(pa.BufferReader(part.content)))
+
+    def finish(self) -> None:
+        (self.place / UNFINISHED).delete()
+
+
+def _stored_footer(file: Location) -> Footer:
+    try:
+        return _footer(open_part(file))
+    except (ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{file} is damaged. Delete it, and repeat the command to predict its images again."
+        ) from None
+
+
+def _footer(part: pq.ParquetFile) -> Footer:
+    keys, *rest = json.loads(part.metadata.metadata[_FOOTER_KEY.encode()])
+    return Footer(np.frombuffer(base64.b64decode(keys), "<u8"), *rest)

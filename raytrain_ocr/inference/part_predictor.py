@@ -1,0 +1,115 @@
+"""Turns a part into its Parquet file, on a machine that needs none of the model's files."""
+
+import hashlib
+import socket
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from raytrain_ocr.checkpoint import OPTIMIZER, Checkpoint
+from raytrain_ocr.config import flatten, with_values
+from raytrain_ocr.data.images import CANNOT_OPEN, MISSING
+from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.decoding.language_model import LanguageModel
+from raytrain_ocr.inference.engine import OVERRIDABLE_KEYS, reader_config
+from raytrain_ocr.inference.opening import ExportFile, find_model, start_engine
+from raytrain_ocr.inference.part_folder import encode_part
+from raytrain_ocr.inference.parts import FinishedPart, Part
+from raytrain_ocr.inference.pipeline import Pipeline
+from raytrain_ocr.inference.reader import Reader
+from raytrain_ocr.inference.sources import cut_pages
+from raytrain_ocr.location import Location
+
+_BOX = pa.list_(pa.int32())
+_PIECES = pa.list_(pa.struct({"text": pa.string(), "confidence": pa.float64(), "box": _BOX}))
+_COLUMNS = {
+    "image": pa.string(),
+    "text": pa.string(),
+    "confidence": pa.float64(),
+    "error": pa.string(),
+    "warning": pa.string(),
+}
+_LOCATED_COLUMNS = _COLUMNS | {"box": _BOX, "words": _PIECES, "characters": _PIECES}
+_ROWS_AT_ONCE = 256  # Python's objects take many times the memory of Arrow's.
+
+# It yields a row for each image. A row has `error` and `warning` if the image has them.
+RowMaker = Callable[[Reader, list[Sample]], Iterator[dict[str, Any]]]
+
+
+class Layout(NamedTuple):
+    """The table that a command writes. An unreadable image has a row if `error` is a column."""
+
+    command: str
+    schema: pa.Schema
+    rows: RowMaker
+
+
+def prediction_layout(characters: bool) -> Layout:
+    def rows(reader: Reader, samples: list[Sample]) -> Iterator[dict[str, Any]]:
+        results = Pipeline(reader.engine, reader.decoder, characters)(cut_pages(samples))
+        return (result.record() for result in results)
+
+    schema = pa.schema(_LOCATED_COLUMNS if characters else _COLUMNS)
+    return Layout("predict --characters" if characters else "predict", schema, rows)
+
+
+@dataclass(frozen=True)
+class PortableModel:
+    """A model with the content of all its files, so that it can be sent to another machine."""
+
+    stored: ExportFile | Checkpoint
+    overrides: tuple[str, ...]
+    language: LanguageModel  # It has the user's lexicon and corpus.
+    device: str  # What `cluster.device` asks for.
+
+    @classmethod
+    def open(cls, place: str, overrides: Iterable[str]) -> tuple["PortableModel", Reader]:
+        """Also returns a Reader, which is on the CPU so that it takes no worker's GPU."""
+        stored, overrides, device = find_model(place), tuple(overrides), "cpu"
+        if isinstance(stored, Checkpoint):
+            checksums = {name: crc for name, crc in stored.checksums.items() if name != OPTIMIZER}
+            contents = {name: stored.read(name) for name in checksums}
+            stored = replace(stored, checksums=checksums, contents=contents)
+            device = reader_config(stored.config, overrides).cluster.device
+            overrides += ("cluster.device=cpu",)
+        reader = Reader(start_engine(stored, overrides))
+        return cls(stored, overrides, reader.language, device), reader
+
+    def reader(self, device: str) -> Reader:
+        engine = start_engine(self.stored, [*self.overrides, f"cluster.device={device}"])
+        engine.language = self.language
+        engine.config = with_values(engine.config, {"data.corpus": None, "data.lexicon": None})
+        return Reader(engine)
+
+    def settings(self, reader: Reader) -> dict[str, Any]:
+        """Returns what decides a result, under the names that a message gives them."""
+        stored, arrays = self.stored, sorted(self.language.arrays().items())
+        files = [stored.content] if isinstance(stored, ExportFile) else stored.contents.values()
+        decoding = flatten(reader.config.model_dump(include={"model"}))
+        return {
+            "the model": sorted(hashlib.sha256(content).hexdigest() for content in files),
+            "the lexicon or n-grams": [hashlib.sha256(a.tobytes()).hexdigest() for _, a in arrays],
+        } | {key: value for key, value in decoding.items() if key in OVERRIDABLE_KEYS}
+
+
+def predict_part(reader: Reader, layout: Layout, part: Part) -> FinishedPart:
+    began, errors, warnings, unopened = time.perf_counter(), list[str](), 0, set[Location]()
+    batches, rows = list[pa.RecordBatch](), list[dict[str, Any]]()
+    for sample, row in zip(part.samples, layout.rows(reader, part.samples), strict=True):
+        warnings += bool(row.get("warning"))
+        if error := row.get("error"):
+            errors.append(error)
+            if isinstance(sample.image, Location) and (MISSING in error or CANNOT_OPEN in error):
+                unopened.add(sample.image)
+        if not error or "error" in layout.schema.names:
+            rows.append(row)
+        if len(rows) == _ROWS_AT_ONCE:
+            batches.append(pa.RecordBatch.from_pylist(rows, layout.schema))
+            rows.clear()
+    table = pa.Table.from_batches([*batches, pa.RecordBatch.from_pylist(rows, layout.schema)])
+    content = encode_part(table, part.keys, errors, warnings)
+    seconds = time.perf_counter() - began
+    return FinishedPart(part.name, content, len(part.keys), seconds, socket.gethostname(), unopened)

@@ -1,0 +1,121 @@
+"""Divides many images into parts, each of which becomes one Parquet file.
+
+What is done is known for each image, by its key, and not for each part. So a part can be as long as
+the speed of the model allows, and images can be added later.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.inference.inputs import bytes_held
+from raytrain_ocr.location import Location
+
+Keys = NDArray[np.uint64]
+
+PART_SECONDS = 10.0  # An interruption loses at most about this much of each worker's time.
+PART_BYTES = 16 * 2**20  # For the images that travel in a part, and for its Parquet file.
+FEWEST, MOST = 16, 16_384  # Images in a part.
+GROWTH = 8  # A short part measures the speed badly, so the next is at most this many times longer.
+PROBES = 32
+
+
+class Part(NamedTuple):
+    name: str
+    samples: list[Sample]
+    keys: Keys
+
+
+class FinishedPart(NamedTuple):
+    name: str
+    content: bytes  # The Parquet file.
+    images: int
+    seconds: float
+    node: str
+    unopened: set[Location]  # The files that were missing or forbidden on that node.
+
+
+class Survey(NamedTuple):
+    """What one pass over the names of the images finds."""
+
+    keys: Keys  # Sorted, and without repeats.
+    repeats: int
+    probes: list[Location]  # Files from all over the source, by which to test access to it.
+
+    @classmethod
+    def of(cls, samples: Iterable[Sample]) -> "Survey":
+        keys, probes, stride = array("Q"), list[Location](), 1
+        for number, sample in enumerate(samples):
+            keys.append(key_of(sample))
+            if number % stride == 0 and isinstance(sample.image, Location):
+                probes.append(sample.image)
+                if len(probes) == 2 * PROBES:
+                    probes, stride = probes[::2], 2 * stride
+        ordered = np.frombuffer(keys, np.uint64)
+        ordered.sort()  # `np.unique` would need several times the memory.
+        distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+        return cls(distinct, len(keys) - len(distinct), list(dict.fromkeys(probes)))
+
+
+def key_of(sample: Sample) -> int:
+    """Identifies an image by its name and its place. One that has no file is hashed instead."""
+    region, image = sample.region, sample.image
+    outline = region and (region.outline, region.baseline, region.page_size, region.rotation)
+    digest = hashlib.blake2b(ascii((sample.name, outline)).encode(), digest_size=8)
+    digest.update(image if isinstance(image, bytes) else ascii(str(image)).encode())
+    return int.from_bytes(digest.digest())
+
+
+class Backlog:
+    """The images that have no result yet. Iterating it cuts them into parts, once.
+
+    Args:
+        samples: All images, as they were surveyed.
+        keys: The keys of the survey.
+    """
+
+    def __init__(self, samples: Iterable[Sample], keys: Keys) -> None:
+        self._samples, self._keys = samples, keys
+        self._waits = np.ones(len(keys), bool)
+        self._size, self.left = FEWEST, len(keys)
+
+    def remove(self, done: Keys) -> int:
+        """Removes images that have a result. Returns how many of them are not in the source."""
+        at = np.searchsorted(self._keys, done) % len(self._keys)
+        known = self._keys[at] == done
+        self.left -= int(self._waits[at[known]].sum())
+        self._waits[at[known]] = False
+        return len(done) - int(known.sum())
+
+    def parts(self, workers: int) -> Iterator[Part]:
+        samples, keys, held, first = list[Sample](), list[int](), 0, 0
+        for number, sample in enumerate(self._samples):
+            key = np.uint64(key_of(sample))
+            at = self._keys.searchsorted(key) % len(self._keys)
+            if self._keys[at] != key or not self._waits[at]:
+                continue
+            self._waits[at], self.left = False, self.left - 1
+            first = first if samples else number
+            samples.append(sample)
+            keys.append(int(key))
+            held += bytes_held(sample)
+            # The last parts are short, so that the workers end together.
+            size = min(self._size, max(self.left // workers, FEWEST) if workers > 1 else MOST)
+            if len(samples) >= size or held >= PART_BYTES or not self.left:
+                # The names sort in the order of the source. No two parts have the same first key.
+                yield Part(f"part-{first:010d}-{keys[0]:016x}", samples, np.array(keys, np.uint64))
+                samples, keys, held = [], [], 0
+            if not self.left:
+                return
+
+    def adapt(self, part: FinishedPart, workers: int) -> None:
+        """Sets the length of the next parts by the time and the size of a finished one."""
+        # One process writes all files, so a large cluster must not finish too many in a second.
+        seconds = max(PART_SECONDS, workers / 2)
+        factor = min(seconds / part.seconds, PART_BYTES / len(part.content), GROWTH)
+        self._size = min(max(int(part.images * factor), FEWEST), MOST)
