@@ -30,6 +30,7 @@ from raytrain_ocr import Reader
 
 ADDRESS, PORT = "127.0.0.1:6390", 6390
 RAY = str(Path(sys.executable).with_name("ray"))
+UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
 IN_OPEN, IN_QUEUE_OVERFLOW = 0x20, 0x4000
 
 
@@ -88,9 +89,6 @@ def node(log, *options):
         kill_tree(process)
 
 
-UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
-
-
 class Command:
     """A running `predict`, whose memory is sampled while it is waited for."""
 
@@ -137,7 +135,7 @@ def check(out, expected):
     assert not (repeated or lost or wrong or (out / "_UNFINISHED").exists())
 
 
-def main(model, lines, total, scratch):
+def main(model, lines, total, scratch, failures_only):
     images = scratch / "images"
     made = make_images(lines, images, total)
     originals = sorted(set(made.values()))
@@ -147,14 +145,17 @@ def main(model, lines, total, scratch):
     def speed(name, seconds):
         print(f"{name}: {seconds:.1f} s, {total / seconds:,.0f} images/s", flush=True)
 
-    began = time.monotonic()
-    plain = [sys.executable, "-m", "raytrain_ocr", "predict", model, images]
-    subprocess.run(plain, stdout=subprocess.DEVNULL, check=True)
-    speed("predict", time.monotonic() - began)
-    alone = Command(model, images, scratch / "alone")
-    speed("predict --out", alone.finish()[1])
-    check(alone.out, expected)
-    alone.print_memory(total)
+    def unbroken(name, command):
+        speed(name, command.finish()[1])
+        check(command.out, expected)
+        command.print_memory(total)
+
+    if not failures_only:
+        began = time.monotonic()
+        plain = [sys.executable, "-m", "raytrain_ocr", "predict", model, images]
+        subprocess.run(plain, stdout=subprocess.DEVNULL, check=True)
+        speed("predict", time.monotonic() - began)
+        unbroken("predict --out", Command(model, images, scratch / "alone"))
 
     subprocess.run([RAY, "get-auth-token", "--generate"], check=True, capture_output=True)
     with ExitStack() as stack:
@@ -167,10 +168,8 @@ def main(model, lines, total, scratch):
         def on_cluster(name):
             return Command(model, images, scratch / name, "--cluster", ADDRESS, nodes=nodes)
 
-        calm = on_cluster("calm")
-        speed("predict --out --cluster", calm.finish()[1])
-        check(calm.out, expected)
-        calm.print_memory(total)
+        if not failures_only:
+            unbroken("predict --out --cluster", on_cluster("calm"))
 
         opens, first = count_opens(images), on_cluster("broken")
         seconds = first.wait(until=total / 4)
@@ -200,6 +199,8 @@ if __name__ == "__main__":
     parser.add_argument("model")
     parser.add_argument("lines", type=Path, help="A folder that has only images of lines.")
     parser.add_argument("--images", type=int, default=200_000)
+    parser.add_argument("--failures-only", action="store_true", help="Skip the baselines.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        main(arguments.model, arguments.lines, arguments.images, Path(temporary))
+        model, lines, total, failures_only = vars(arguments).values()
+        main(model, lines, total, Path(temporary), failures_only)

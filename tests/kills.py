@@ -43,6 +43,8 @@ COMMANDS = {
     "eval": "eval ../runs/run ../labels.txt --report report.html --json",
     "predict": "predict ../runs/run ../images --csv",
     "label": "label ../runs/run ../many.txt out",
+    "parquet": "predict ../runs/run ../more/images --out out",
+    "cluster": "label ../runs/run ../more/images out --cluster local --pick 20",
     "export": "export ../runs/run out.onnx",
     "config": "import config ../peer.yml",
     "weights": "import weights ../peer.yml ../peer.pth out",
@@ -132,6 +134,11 @@ def result_of(name, folder):
         return json.loads(printed)["ok"]
     if name == "export":
         return Reader(folder / "out.onnx").evaluate(folder.parent / "labels.txt")
+    if name in ("parquet", "cluster"):  # The lengths of the parts depend on the clock.
+        assert not (folder / "out/_UNFINISHED").exists()
+        parts, key = ("out", "image") if name == "parquet" else ("out/labels", "origin")
+        table = pandas.read_parquet(folder / parts)
+        return sorted(zip(table[key], table["text"], strict=True))
     written = {name: file.read_bytes() for name, file in files_in(folder).items()}
     return written, printed if name in ("check", "eval", "predict", "config") else ""
 

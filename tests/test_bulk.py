@@ -136,11 +136,12 @@ def test_an_interrupted_job_resumes_and_takes_new_images(images, out, predicted)
 
 def test_results_of_different_commands_are_never_mixed(tmp_path, images, out):
     run("predict", EXPORT, images, "--out", out)
+    (tmp_path / "words.txt").write_text("abc\nbb\n")
     before = contents(out)
     for model, source, options, message in [
         (RUN, images, [], "differs in: the model"),
-        (EXPORT, images, ["--beam", 3], "differs in: model.beam"),
-        (EXPORT, images, ["--lexicon", STORED / "words.txt"], "differs in: the lexicon"),
+        (EXPORT, images, ["--beam", 7], "differs in: model.beam"),
+        (EXPORT, images, ["--lexicon", tmp_path / "words.txt"], "differs in: the lexicon"),
         (EXPORT, images, ["--characters"], "differs in: command"),
         (EXPORT, images / "1.png", [], "results for 59 images that this command does not have"),
     ]:
@@ -268,7 +269,7 @@ def test_a_killed_workers_parts_are_retried_and_lost_nodes_are_reported(
     answers = iter([prediction.node_resources()])
     monkeypatch.setattr(prediction, "node_resources", lambda: next(answers, []))
     with pytest.raises(RunError, match="lost every node"):
-        run_with(lambda *_: time.sleep(600), tmp_path / "other")
+        run_with(lambda *_: time.sleep(6), tmp_path / "other")
 
 
 def shown_on(folder):

@@ -65,10 +65,11 @@ class PartFolder:
 
     def check_is_ours(self) -> None:
         """Raises InputError unless the folder is new, empty, or from an earlier job."""
-        if not self.place.exists() or (self.state / SETTINGS).exists():
-            return
-        others = (child for child in self.place.children() if child != self.state)
-        if not self.place.is_folder() or not all(map(is_partial, others)):
+        if self.place.is_folder():
+            others = (child for child in self.place.children() if child != self.state)
+            if (self.state / SETTINGS).exists() or all(map(is_partial, others)):
+                return
+        if self.place.exists():
             raise InputError(f"{self.place} exists already. Give a new folder.")
 
     def claim(self, model: str, settings: Mapping[str, Any]) -> None:

@@ -1,29 +1,33 @@
 """Predicts parts on a Ray cluster, with a Ray Data pool of one actor for each GPU or CPU.
 
-Ray Data cannot read from an iterator of the driver, and a list of all parts would grow with the
-job. So the dataset's source is one task that empties a queue, which the driver keeps a few parts
-ahead of the actors.
+The parts and their results pass through two queues on the driver's node, for two reasons:
+
+- Ray Data cannot read from an iterator of the driver, and a list of all parts would grow with the
+  job. So the dataset's source is one task that empties a queue.
+- A large block stays on the node that made it. If that node died, the driver would wait for the
+  block, and the actor that can make it again would wait for a free CPU, for ever.
 """
 
 import logging
 import math
 import pickle
-import queue
 import threading
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import pyarrow as pa
 import ray
 import ray.data
-from ray.util.queue import Queue
+from ray.util.queue import Empty, Queue
 
 from raytrain_ocr.config import load_config
 from raytrain_ocr.config.schema import ClusterConfig
-from raytrain_ocr.errors import InputError, RunError, describe
+from raytrain_ocr.errors import InputError, RunError, describe, first_line
 from raytrain_ocr.inference.part_predictor import Layout, PortableModel, predict_part
 from raytrain_ocr.inference.parts import FEWEST, Backlog, FinishedPart
 from raytrain_ocr.inference.reader import Reader
@@ -44,6 +48,7 @@ log = logging.getLogger(__name__)
 PARTS_PER_ACTOR = 3
 POLL_SECONDS = 2
 QUIET_POLLS = 60  # After so many without a finished part, the user is told what may be wrong.
+_RESUME = "What is finished has been saved, and the same command resumes it."
 
 
 def predict_on_cluster(
@@ -52,37 +57,28 @@ def predict_on_cluster(
     """Yields each part of the backlog once, in any order. `probes` are files that nodes need."""
     with connected(address, for_ray_train=False):
         cluster = _cluster_settings(model)
-        pool = _allocate(cluster, backlog.left)
-        check_readers(pool, probes)
-        unit = "GPU" if pool.gpus else f"CPU{'s' * (pool.cpus > 1)}"
-        log.info(f"Starting {pool.concurrency} worker(s) of {pool.gpus or pool.cpus:g} {unit}.")
-        node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        on_driver = {"num_cpus": 0, "label_selector": node}
-        inbox, outbox = Queue(actor_options=on_driver), queue.SimpleQueue[object]()
-        dataset = _dataset(inbox, on_driver, ray.put((model, layout)), pool, cluster)
-        execution = threading.Thread(target=_execute, args=(dataset, outbox), daemon=True)
+        share = _allocate(cluster, backlog.left)
+        check_readers(share, probes)
+        workers, each = share.concurrency, "a GPU" if share.gpus else f"{share.cpus:g} CPU(s)"
+        log.info(f"Starting {workers} worker(s), each with {each}.")
+        pool, parts, unfinished = _Pool(share, cluster), backlog.parts(workers), set[str]()
         try:
-            with without_native_log():
-                inbox.put("start")
-                execution.start()
-                while execution.is_alive() and not inbox.empty():
-                    execution.join(0.1)
-            parts, unfinished = backlog.parts(pool.concurrency), 0
+            pool.start(model, layout)
             while True:
-                for part in islice(parts, PARTS_PER_ACTOR * pool.concurrency - unfinished):
-                    inbox.put(pickle.dumps(part))
-                    unfinished += 1
+                for part in islice(parts, PARTS_PER_ACTOR * workers - len(unfinished)):
+                    unfinished.add(part.name)
+                    pool.inbox.put(pickle.dumps(part))
                     if not backlog.left:
-                        inbox.put(None)  # Idle actors now end, and make room for lost ones.
+                        pool.inbox.put(None)  # Idle actors now end, and make room for lost ones.
                 if not unfinished:
-                    break
-                finished = _next_result(outbox, pool, cluster)
-                unfinished -= 1
-                backlog.adapt(finished, pool.concurrency)
-                yield finished
+                    return
+                finished = pool.next_result()
+                if finished.name in unfinished:  # Ray may retry a part that has been delivered.
+                    unfinished.remove(finished.name)
+                    backlog.adapt(finished, workers)
+                    yield finished
         finally:
-            inbox.shutdown(force=True)  # If the source still runs, it fails and stops the dataset.
-            execution.join(POLL_SECONDS)
+            pool.stop()
 
 
 def _cluster_settings(model: PortableModel) -> ClusterConfig:
@@ -99,59 +95,104 @@ def _allocate(cluster: ClusterConfig, images: int) -> Allocation:
         return allocate(cluster, nodes, trials=math.ceil(images / FEWEST))
     except InputError:
         kind = "GPU" if uses_gpu(cluster, nodes) else "CPU"
-        raise InputError(
-            f"The cluster's {len(nodes)} node(s) have no {kind} for a worker."
-        ) from None
+        raise InputError(f"No node of the cluster has a {kind} for a worker.") from None
 
 
-def _dataset(
-    inbox: Queue, on_driver: dict[str, Any], task: Any, pool: Allocation, cluster: ClusterConfig
-) -> ray.data.Dataset:
-    def source(_: object) -> Iterator[pa.Table]:
-        inbox.get()  # This tells the driver that the dataset has started.
-        yield from map(_block, iter(inbox.get, None))
+class _Pool:
+    """The dataset runs in a thread, because Ray Data waits for ever for nodes that are gone."""
 
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # We report failures ourselves.
-    warnings.filterwarnings("ignore", "`ray_remote_args`")  # The retries have no other setting.
-    start = ray.data.from_items([0])
-    context = start.context
-    context.target_max_block_size = 1  # Otherwise Ray holds parts back to make larger blocks.
-    context.enable_progress_bars = context.print_on_execution_start = False
-    context.execution_no_progress_timeout_s = -1
-    # A second attempt of the source would lack the parts that the first has taken from the queue.
-    parts = start.map_batches(source, batch_size=None, max_retries=0, **on_driver)
-    return parts.map_batches(
-        _Actor,
-        fn_constructor_args=([task], "gpu" if pool.gpus else "cpu"),
-        batch_size=None,
-        batch_format="pyarrow",
-        compute=ray.data.ActorPoolStrategy(size=pool.concurrency, max_tasks_in_flight_per_actor=2),
-        num_cpus=pool.cpus,
-        num_gpus=pool.gpus,
-        max_task_retries=cluster.max_failures,  # A part that kills every worker must end the job.
-    )
+    def __init__(self, share: Allocation, cluster: ClusterConfig) -> None:
+        self._share, self._cluster = share, cluster
+        node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        self._here: dict[str, Any] = {"num_cpus": 0, "label_selector": node}
+        self.inbox, self._outbox = (Queue(actor_options=self._here) for _ in range(2))
+        self._ended = Future[str]()  # With the reason.
 
+    def start(self, model: PortableModel, layout: Layout) -> None:
+        with without_native_log():
+            self.inbox.put("start")
+            dataset = self._dataset(ray.put((model, layout)))
+            threading.Thread(target=self._execute, args=[dataset], daemon=True).start()
+            while not self.inbox.empty() and not self._has_ended(within=0.1):
+                pass
 
-def _block(content: bytes) -> pa.Table:
-    return pa.table({"pickled": pa.array([content], pa.large_binary())})
+    def next_result(self) -> FinishedPart:
+        for polls in count(1):
+            has_ended = self._has_ended()
+            with suppress(Empty):
+                result: FinishedPart | Exception = self._outbox.get(timeout=POLL_SECONDS)
+                break
+            if has_ended:
+                raise RunError(f"The workers failed ({self._ended.result()}). {_RESUME}")
+            if not self._cluster.autoscale and not self._share.capacity(node_resources()):
+                raise RunError(f"The cluster has lost every node that can run a worker. {_RESUME}")
+            if polls == QUIET_POLLS:
+                log.warning("Still waiting for a worker. `ray status` shows what the cluster does.")
+        if isinstance(result, Exception):
+            raise result
+        return result
 
+    def stop(self) -> None:
+        """If the dataset still runs, it fails for want of its queues."""
+        self.inbox.shutdown(force=True)
+        self._outbox.shutdown(force=True)
+        self._has_ended(within=10)  # Ray must not be disconnected under the dataset.
 
-def _unpickled(block: pa.Table) -> Iterator[Any]:
-    return map(pickle.loads, block["pickled"].to_pylist())
+    def _dataset(self, task: Any) -> ray.data.Dataset:
+        inbox, share = self.inbox, self._share
+
+        def source(_: object) -> Iterator[pa.Table]:
+            inbox.get()  # This tells the driver that the dataset has started.
+            for part in iter(inbox.get, None):
+                yield pa.table({"part": pa.array([part], pa.large_binary())})
+
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # We report failures ourselves.
+        warnings.filterwarnings("ignore", "`ray_remote_args`")  # Retries have no other setting.
+        start = ray.data.from_items([0])
+        context = start.context
+        context.target_max_block_size = 1  # Otherwise Ray holds parts back to make larger blocks.
+        context.enable_progress_bars = context.print_on_execution_start = False
+        context.execution_no_progress_timeout_s = -1
+        # A second attempt of the source would lack the parts that the first took from the queue.
+        parts = start.map_batches(source, batch_size=None, max_retries=0, **self._here)
+        actors = ray.data.ActorPoolStrategy(size=share.concurrency, max_tasks_in_flight_per_actor=2)
+        return parts.map_batches(
+            _Actor,
+            fn_constructor_args=([task], "gpu" if share.gpus else "cpu", self._outbox),
+            batch_size=None,
+            batch_format="pyarrow",
+            compute=actors,
+            num_cpus=share.cpus,
+            num_gpus=share.gpus,
+            max_task_retries=self._cluster.max_failures,  # A part may kill every worker.
+        )
+
+    def _execute(self, dataset: ray.data.Dataset) -> None:
+        try:
+            for _ in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+                pass
+        except Exception as error:  # Ray has no class for all the ways in which a dataset fails.
+            self._ended.set_result(first_line(getattr(error, "cause", None) or error))
+        else:
+            self._ended.set_result("they ended before the last part")
+
+    def _has_ended(self, within: float = 0) -> bool:
+        return bool(wait([self._ended], within).done)
 
 
 class _Actor:
-    def __init__(self, task: list[Any], device: str) -> None:
+    def __init__(self, task: list[Any], device: str, outbox: Queue) -> None:
         reduce_gc_overhead()
-        (self._model, self._layout), self._device = ray.get(task[0]), device
+        self._model, self._layout = ray.get(task[0])
+        self._device, self._outbox = device, outbox
 
     @cached_property
     def _reader(self) -> Reader:
         return self._model.reader(self._device)
 
-    def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        """An error is returned as a value, because Ray Data would bury its message."""
-        for part in _unpickled(block):
+    def __call__(self, block: pa.Table) -> pa.Table:
+        """An error is sent as a result, because Ray Data would bury its message."""
+        for part in map(pickle.loads, block["part"].to_pylist()):
             result: FinishedPart | Exception
             try:
                 result = predict_part(self._reader, self._layout, part)
@@ -159,43 +200,5 @@ class _Actor:
                 result = error
             except Exception as error:
                 result = RunError(f"A worker failed: {describe(error)}")
-            yield _block(pickle.dumps(result))
-
-
-def _execute(dataset: ray.data.Dataset, outbox: "queue.SimpleQueue[object]") -> None:
-    """It runs in a thread, because Ray Data would wait for ever for nodes that are gone."""
-    try:
-        for block in dataset.iter_batches(
-            batch_size=None, batch_format="pyarrow", prefetch_batches=0
-        ):
-            for result in _unpickled(block):
-                outbox.put(result)
-        outbox.put(RunError("Ray Data ended before the last part. Repeat the command to resume."))
-    except Exception as error:  # Ray has no class for all the ways in which a dataset fails.
-        cause = first_line(getattr(error, "cause", None) or error)
-        outbox.put(RunError(f"The workers failed ({cause}). Repeat the command to resume."))
-
-
-def _next_result(
-    outbox: "queue.SimpleQueue[Any]", pool: Allocation, cluster: ClusterConfig
-) -> FinishedPart:
-    polls = 0
-    while True:
-        try:
-            result = outbox.get(timeout=POLL_SECONDS)
-        except queue.Empty:
-            polls += 1
-            if not cluster.autoscale and not pool.capacity(node_resources()):
-                raise RunError(
-                    "The cluster has lost every node that can run a worker. What is finished has "
-                    "been saved. Start the nodes again, and repeat the command."
-                ) from None
-            if polls == QUIET_POLLS:
-                log.warning(
-                    "Still waiting for a worker. `ray status` shows if the cluster is busy."
-                )
-            continue
-        if isinstance(result, Exception):
-            raise result
-        assert isinstance(result, FinishedPart)
-        return result
+            self._outbox.put(result)
+        return pa.table({"parts": [len(block)]})
