@@ -1,6 +1,7 @@
 """Finds the images that `predict` is given. It opens only pages, and files on S3."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
@@ -115,14 +116,16 @@ def _find(path: str, data: DataConfig) -> Images:
         if not data.format and is_image_folder(place, files):
             if not (names := list(filter(is_image, files))):
                 raise InputError(f"{path} holds no image ({', '.join(SUFFIXES)}).")
-            return Images(_Repeatable(lambda: _in_folder(path, place, names)), len(names))
+            joined = "\0".join(names)  # One string takes a fraction of the memory of a list.
+            return Images(_Repeatable(lambda: _in_folder(path, place, joined)), len(names))
     elif not data.format and not path.lower().endswith(_LISTING_SUFFIXES):
         return Images([Sample(path, "", image=place)], 1)
     source = open_unlabelled(SourceConfig(path=path, format=data.format), data)
     return Images(_Repeatable(lambda: _legible(source)), None)
 
 
-def _in_folder(path: str, folder: Location, names: list[str]) -> Iterator[Sample]:
+def _in_folder(path: str, folder: Location, joined: str) -> Iterator[Sample]:
+    names = (match[0] for match in re.finditer("[^\0]+", joined))
     return (Sample(os.path.join(path, name), "", image=folder / name) for name in names)
 
 

@@ -42,10 +42,11 @@ def folders_in(folder: Location) -> list[Location]:
 
 def _walk(folder: str, prefix: str = "") -> Iterator[str]:
     try:
-        for entry in list(os.scandir(folder)):
-            if not entry.is_dir():
-                yield prefix + entry.name
-            elif not entry.name.startswith("."):
-                yield from _walk(entry.path, f"{prefix}{entry.name}/")
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if not entry.is_dir():
+                    yield prefix + entry.name
+                elif not entry.name.startswith("."):
+                    yield from _walk(entry.path, f"{prefix}{entry.name}/")
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None

@@ -55,6 +55,8 @@ def read_unlabelled(source: Source) -> Iterator[Sample]:
 
 def is_image_folder(folder: Location, files: list[str]) -> bool:
     """Returns whether each image among its `files` is a line, and it is no other source."""
+    if files and all(map(is_image, files)):  # Detection would list a large folder again.
+        return True
     containers = [name for name in files if name.endswith((".parquet", ".mdb", ".arrow"))]
     if containers and not any(map(is_image, files)):
         return False
