@@ -88,6 +88,11 @@ def paddleocr_graph(
     empty = [constant(op, np.zeros(0, kind.numpy())) for kind in carried.values()]
     found = op.Loop(op.Squeeze(length(op, x)), True, *empty, body=body, _outputs=len(carried))
     output = _probabilities(op, x, classes, *found)
+    # ONNX Runtime shares memory between tensors whose axes have equal names. Those of the network
+    # and of the builder are not unique, so it must infer the shapes itself.
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            value.shape = None
     output.dtype, output.shape = FLOAT, ir.Shape(["batch", "frames", classes])
     builder.add_output(output, "probabilities")
     metadata = {
@@ -108,14 +113,12 @@ def _inline(op: OpBuilder, network: onnx.ModelProto, *arguments: Value) -> Value
     """Adds a copy of the network's nodes and weights, and returns its output."""
     source, target = ir.from_proto(add_prefix(network, "network/")).graph, op.builder.graph
     for parameter, argument in zip(source.inputs, arguments, strict=True):
-        argument.merge_shapes(parameter.shape)
         parameter.replace_all_uses_with(argument)
     nodes, output = list(source), source.outputs.pop()
     source.remove(nodes)
     target.extend(nodes)
     for name in list(source.initializers):
         target.register_initializer(source.initializers.pop(name))
-    output.shape = None  # It names the batch of the network, which is not that of the new graph.
     return output
 
 
