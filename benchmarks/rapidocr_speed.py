@@ -24,8 +24,9 @@ from raytrain_ocr.process import usable_cores
 ROUNDS = 3
 SINGLES = 200
 OURS = "Our Reader"
-# These were the fastest of RapidOCR's settings on two cores.
-BEST = {"Rec.rec_batch_num": 1, "EngineConfig.onnxruntime.enable_cpu_mem_arena": True}
+# These are the settings of RapidOCR that change its speed on a CPU.
+ARENA = {"EngineConfig.onnxruntime.enable_cpu_mem_arena": True}
+UNBATCHED = ARENA | {"Rec.rec_batch_num": 1}
 ONE_THREAD = {"EngineConfig.onnxruntime.intra_op_num_threads": 1}
 
 Side = Callable[[range], list[str]]  # Reads the images with these indices.
@@ -60,9 +61,10 @@ def compare(file: str, data: str, limit: str | None = None) -> None:
     sides: dict[str, Side] = {
         OURS: lambda rows: [found.text for found in reader.read([images[row] for row in rows])],
         "RapidOCR, default settings": rapidocr(file, images, {}),
-        "RapidOCR, best settings": rapidocr(file, images, BEST),
-        "RapidOCR, best settings, a thread of ours on each core": on_every_core(
-            rapidocr(file, images, BEST | ONE_THREAD)
+        "RapidOCR, memory arena": rapidocr(file, images, ARENA),
+        "RapidOCR, memory arena, batches of 1": rapidocr(file, images, UNBATCHED),
+        "The same, in a thread on each core": on_every_core(
+            rapidocr(file, images, UNBATCHED | ONE_THREAD)
         ),
     }
     whole = range(len(images))
