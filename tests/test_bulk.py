@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -24,6 +25,7 @@ from raytrain_ocr.inference.part_predictor import PortableModel, prediction_layo
 from raytrain_ocr.labelling import prelabel
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration import bulk
+from raytrain_ocr.orchestration.cluster import prediction
 from raytrain_ocr.orchestration.lock import locked
 
 EXPORT = STORED / "svtr.onnx"
@@ -225,6 +227,15 @@ def test_parts_follow_the_speed_of_the_model_and_the_size_of_their_files():
     assert max(lengths(0.001, 2**18)) == 64
 
 
+def test_a_wrong_address_is_refused_at_once(images, out):
+    command = ["predict", EXPORT, images, "--out", out, "--cluster"]
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        assert "Cannot reach" in run(*command, address, status=1).stderr
+        assert "HOST:PORT" in run(*command, f"ray://{address}", status=2).stderr
+
+
 def test_workers_need_no_file_of_the_model_but_must_see_the_images(
     cluster, monkeypatch, tmp_path, images, out
 ):
@@ -264,7 +275,9 @@ def test_a_killed_workers_parts_are_retried_and_lost_nodes_are_reported(
     run_with(dying_once, out)
     assert marker.exists() and texts_in(out) == texts_of(EXPORT, images)
 
-    from raytrain_ocr.orchestration.cluster import prediction
+    monkeypatch.setenv("RAYTRAIN_OCR_DEFAULTS", "cluster.max_failures=1")
+    with pytest.raises(RunError, match="The workers failed"):
+        run_with(lambda *_: os._exit(1), tmp_path / "hopeless")
 
     answers = iter([prediction.node_resources()])
     monkeypatch.setattr(prediction, "node_resources", lambda: next(answers, []))

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shlex
+import socket
 import sys
 import tempfile
 import threading
@@ -147,9 +148,24 @@ class Connection:
 
 @contextmanager
 def connected(address: str | None = None, for_ray_train: bool = True) -> Iterator[None]:
+    """`address` is auto, local or HOST:PORT. By default, it is found as for a run."""
+    if address not in (None, "auto", "local"):
+        _check_listens(str(address))
     with Connection(for_ray_train, address) as connection:
         connection.wait()
         yield
+
+
+def _check_listens(address: str) -> None:
+    """Ray would try a wrong address for many minutes, in silence."""
+    if not (found := re.fullmatch(r"\[?([\w.:-]+)\]?:(\d{1,5})", address)):
+        raise InputError(
+            "The cluster's address must be auto, local, or the HOST:PORT that `ray start` prints."
+        )
+    try:
+        socket.create_connection((found[1], int(found[2])), timeout=10).close()
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise RunError(f"Cannot reach a Ray cluster at {address}: {error}.") from None
 
 
 def _command_line_redacted() -> AbstractContextManager[object]:

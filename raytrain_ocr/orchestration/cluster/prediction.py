@@ -164,7 +164,9 @@ class _Pool:
             compute=actors,
             num_cpus=share.cpus,
             num_gpus=share.gpus,
-            max_task_retries=self._cluster.max_failures,  # A part may kill every worker.
+            # This ends a job in which a part kills every worker. A limit on the part's own retries
+            # would be used up before Ray has noticed that a node is dead.
+            max_restarts=self._cluster.max_failures,
         )
 
     def _execute(self, dataset: ray.data.Dataset) -> None:
