@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import onnx
 from onnxruntime import quantization
-from onnxscript import optimizer
 
 from raytrain_ocr.config import CtcConfig, ImageConfig, ModelConfig
 from raytrain_ocr.data.images import decode
@@ -77,9 +76,7 @@ def quantize(
         loss = max(before["accuracy"] - after["accuracy"], after["cer"] - before["cer"])
         if round(loss, 9) <= max_loss:
             if speedup < LEAST_SPEEDUP:
-                log.warning(
-                    "On this machine, int8 is not clearly faster. The file is only smaller."
-                )
+                log.warning("On this machine, int8 is not clearly faster.")
             return candidate, trial | {"rejected": rejected}
         log.warning(
             f"With {method} int8, the accuracy goes from {before['accuracy']:.2%} to "
@@ -97,17 +94,15 @@ def _dynamic(network: bytes) -> bytes:
 
     Convolutions are left out, because they are two to four times slower this way.
     """
+    model, options = onnx.load_from_string(network), {"EnableSubgraph": True}
     with _scratch_file() as file:
-        options = {"EnableSubgraph": True}
-        quantization.quantize_dynamic(
-            _folded(network), file, ["MatMul"], extra_options=options, **_WEIGHTS
-        )
+        quantization.quantize_dynamic(model, file, ["MatMul"], extra_options=options, **_WEIGHTS)
         return file.read_bytes()
 
 
 def _static(network: bytes, lines: list[LabelledLine], image: ImageConfig) -> bytes:
     """Quantises the convolutions and the linear layers, for the ranges that these lines reach."""
-    model = _folded(network)
+    model = onnx.load_from_string(network)
     shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
     # Depthwise convolutions and the first one have few inputs. They gain little, and lose much.
     layers = [
@@ -133,12 +128,6 @@ def _static(network: bytes, lines: list[LabelledLine], image: ImageConfig) -> by
             **_WEIGHTS,
         )
         return file.read_bytes()
-
-
-def _folded(network: bytes) -> onnx.ModelProto:
-    """Returns the graph with every weight as a constant, which only then can be quantised."""
-    model = onnx.load_from_string(network)
-    return optimizer.optimize(model, input_size_limit=2**31, output_size_limit=2**31)
 
 
 class _Inputs(quantization.CalibrationDataReader):

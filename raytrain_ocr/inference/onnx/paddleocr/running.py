@@ -46,7 +46,7 @@ class PaddleocrFile:
         """Raises RunError unless it agrees with the checkpoint on drawn lines, in one batch.
 
         The two round differently as they resize. So only the lines count of which the checkpoint
-        is sure, and most of them must agree.
+        is sure, and about half of them must agree.
         """
         lines = [_draw(text) for text in _PROBE_TEXTS]
         expected = Pipeline(checkpoint, checkpoint.build_decoder(LanguageModel()))(lines)
