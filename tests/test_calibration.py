@@ -38,7 +38,7 @@ def test_confidences_come_true_on_other_lines(truth):
     before, after = (
         calibration_error(np.array(c(lines)), correct) for c in (Calibration(), fitted)
     )
-    assert after < 0.04
+    assert after < 0.03
     assert (before > 0.1) == (truth != "right already")
 
 
@@ -52,7 +52,7 @@ def test_the_fit_is_scipys_even_if_every_line_is_right_or_wrong(share):
         prior = calibration._PRIOR @ (w - calibration._IDENTITY) ** 2 / 2
         return np.logaddexp(0, np.where(y, -1, 1) * (x @ w)).sum() + prior
 
-    ours, theirs = Calibration.fit(x, y).weights, minimize(loss, np.zeros(5)).x
+    ours, theirs = Calibration.fit(x, y).weights, minimize(loss, np.zeros(7)).x
     np.testing.assert_allclose(expit(x @ ours), expit(x @ theirs), atol=1e-3)
     assert Calibration.fit(x[::-1], y[::-1]).weights == ours
 
@@ -61,6 +61,13 @@ def test_a_few_lines_change_nothing_and_a_failed_prediction_stays_at_0():
     lines, correct = simulated("too modest", 500, seed=0)
     assert Calibration.fit(features(lines[:19]), correct[:19]) == Calibration()
     assert Calibration.fit(features(lines), correct)([Decoded("", 0.0)]) == [0]
+
+
+def test_stored_weights_keep_their_meaning():
+    """The terms are those of docs/export.md, worked out by hand."""
+    line, terms = Decoded("abc", 0.995, 0.999), [-0.0050, 5.2983, 2.9957, 0.6931, 0.0040, 1.3863, 1]
+    found = [Calibration(tuple(weights))([line])[0] for weights in np.eye(7)]
+    assert found == pytest.approx(expit(terms), abs=2e-5)
 
 
 def test_the_calibration_error_is_the_textbooks():

@@ -2,7 +2,7 @@
 
 This is beta calibration (Kull et al., 2017: https://proceedings.mlr.press/v54/kull17a.html): a
 logistic regression on log(p) and log(1 - p). It also sees the length of the text, and by how much
-a search has overruled the network.
+a search has overruled the network. Its curve may bend at p = 0.9 and at p = 0.99.
 """
 
 from collections.abc import Sequence
@@ -17,9 +17,9 @@ from raytrain_ocr.decoding.decoded import Decoded
 MIN_LINES = 20  # With fewer, the probability is left as it is.
 # Near 1, float32 probabilities are mostly rounding, which differs between devices.
 _LEAST_DOUBT, _LEAST_PROBABILITY = 1e-4, 1e-30
-_IDENTITY = np.array([1.0, 1.0, 0.0, 0.0, 0.0])  # These weights return the probability itself.
+_IDENTITY = np.array([1.0, 1, 0, 0, 0, 0, 0])  # These weights return the probability itself.
 # The precision of a Gaussian prior around them. It keeps a small validation set from deciding much.
-_PRIOR = np.array([3.0, 3.0, 3.0, 3.0, 0.3])
+_PRIOR = np.array([3.0, 3, 3, 3, 3, 3, 0.3])
 
 
 class Calibration(NamedTuple):
@@ -27,7 +27,7 @@ class Calibration(NamedTuple):
 
     @classmethod
     def fit(cls, inputs: ArrayLike, correct: ArrayLike) -> "Calibration":
-        """Fits the `features` of some lines, (lines, 5), to whether each is right, (lines,)."""
+        """Fits the `features` of some lines, (lines, 7), to whether each is right, (lines,)."""
         x, y = np.asarray(inputs), np.asarray(correct, float)
         if len(y) < MIN_LINES:
             return cls()
@@ -49,12 +49,9 @@ class Calibration(NamedTuple):
         return cls(tuple(weights.tolist()))
 
     @classmethod
-    def stored(cls, arrays: Arrays) -> "Calibration":
-        return cls(tuple(arrays["weights"].tolist()) if arrays else ())
-
-    @classmethod
     def from_checkpoint(cls, saved: Checkpoint) -> "Calibration":
-        return cls.stored(saved.arrays(CALIBRATION))
+        arrays = saved.arrays(CALIBRATION)
+        return cls(tuple(arrays["weights"].tolist()) if arrays else ())
 
     def arrays(self) -> Arrays:
         return {"weights": np.array(self.weights)} if self.weights else {}
@@ -69,13 +66,14 @@ class Calibration(NamedTuple):
 
 
 def features(lines: Sequence[Decoded]) -> NDArray[np.float64]:
-    """Returns (lines, 5)."""
+    """Returns (lines, 7). Checkpoints store their weights, so these columns must not change."""
     columns = np.array([(line.probability, line.overruled, len(line.text)) for line in lines])
     p, overruled, length = columns.reshape(-1, 3).T
     log_p = np.log(np.maximum(p, _LEAST_PROBABILITY))
-    log_doubt = np.log(np.maximum(1 - p, _LEAST_DOUBT))
+    sureness = -np.log(np.maximum(1 - p, _LEAST_DOUBT))
+    bends = (np.maximum(sureness - np.log(odds), 0) for odds in (10, 100))
     against = np.log(np.maximum(np.maximum(overruled, p), _LEAST_PROBABILITY)) - log_p
-    return np.stack([log_p, -log_doubt, against, np.log1p(length), np.ones(len(p))], 1)
+    return np.stack([log_p, sureness, *bends, against, np.log1p(length), np.ones(len(p))], 1)
 
 
 def _sigmoid(logits: NDArray) -> NDArray[np.float64]:
