@@ -48,7 +48,7 @@ def test_results_come_in_order_long_before_the_images_end(model):
     threads = threading.active_count()
     stream = Reader(model).stream(files[next(taken) % 6] for _ in itertools.count())
     assert [found.text for found in itertools.islice(stream, 3000)] == [*TEXTS, None] * 500
-    assert next(taken) < 3000 + 200 * pipeline.usable_cores() + 1500
+    assert next(taken) < 3000 + 256 * (2 * pipeline.usable_cores() + 4)
     stream.close()
     assert threading.active_count() == threads
 

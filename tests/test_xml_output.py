@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from command_line import run
 from lxml import etree
 from PIL import Image, ImageDraw, ImageFont
 from support import encoded, write_lines
-from test_pages import (  # noqa: F401
+from test_pages import (
     BOXES,
     LAYOUTS,
     LINES,
@@ -393,3 +394,15 @@ def test_what_cannot_work_is_refused_before_any_work(write, tmp_path, out):
         with pytest.raises(InputError, match=message):
             predicted(reader, [folder, source], place, "alto")
     assert not out.exists() and len(list(folder.iterdir())) == 2 and labels.exists()
+
+
+@pytest.mark.parametrize(("option", "root"), [("--alto", "alto"), ("--page-xml", "PcGts")])
+def test_the_command_prints_the_lines_and_writes_the_pages(tmp_path, out, option, root):
+    pages = tmp_path / "pages"
+    write(pages, {"p.png": PAGE, "Label.txt": label_txt("p.png")})
+    printed = run("predict", MODEL, pages, option, out).stdout.splitlines()
+    assert [row.split("\t")[1] for row in printed] == [line.label for line in read_back(out)] != []
+    assert etree.QName(etree.parse(out / "p.xml").getroot()).localname == root
+    assert "exists already" in run("predict", MODEL, pages, option, out, status=2).stderr
+    refusal = run("predict", MODEL, pages, option, out, "--out", tmp_path / "table", status=2)
+    assert f"Give --out or {option}, not both" in refusal.stderr

@@ -1,7 +1,9 @@
 """The commands that use a trained model: `eval`, `predict` and `label`."""
 
 import os
-from typing import Annotated
+from contextlib import closing
+from itertools import combinations
+from typing import Annotated, Final
 
 import typer
 
@@ -10,6 +12,11 @@ from raytrain_ocr.cli.arguments import Data, Json, Overrides
 from raytrain_ocr.errors import InputError
 
 app = typer.Typer()
+
+_EXCLUSIVE = [
+    *(("--csv", other) for other in ("--json", "--out")),
+    *combinations(("--out", "--alto", "--page-xml"), 2),
+]
 
 Model = Annotated[
     str,
@@ -93,33 +100,43 @@ def predict(
         ),
     ] = None,
     cluster: Cluster = None,
+    alto: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Write the pages as ALTO, with their text.")
+    ] = None,
+    page_xml: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Write the pages as PAGE XML.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Predict the text in images. Prints the file, text and confidence, separated by tabs."""
     with output.command(as_json) as out:
-        if as_csv and as_json:
-            raise InputError("Give --csv or --json, not both.")
+        given = {"--csv": as_csv, "--json": as_json, "--out": folder}
+        given |= {"--alto": alto, "--page-xml": page_xml}
+        for one, other in _EXCLUSIVE:
+            if given[one] and given[other]:
+                raise InputError(f"Give {one} or {other}, not both.")
         settings = {"model.beam": beam, "data.lexicon": lexicon}
         overrides = [f"{key}={value}" for key, value in settings.items() if value]
         if folder:
-            if as_csv:
-                raise InputError("Give --csv or --out, not both.")
             address = cluster or os.environ.get("RAY_ADDRESS")
             bulk_commands.predict(checkpoint, overrides, images, folder, characters, address, out)
             return
         if cluster:
             raise InputError("--cluster needs --out FOLDER, for the results.")
         from raytrain_ocr import Reader
-        from raytrain_ocr.inference.sources import cut_pages, find_images
 
         reader = Reader(checkpoint, overrides)
-        samples, total = find_images(images, reader.config.data)
         with prediction_output.progress() as watch:
-            lines = cut_pages(samples)
-            # The Reader gives a single image all cores, if it knows that there is only one.
-            inputs = list(lines) if total == 1 else lines
-            results = reader.stream(inputs, lambda done, _: watch(done, total or 0), characters)
-            predictions.print_results(results, out, reader.checkpoint, as_csv, characters)
+            if pages := alto or page_xml:
+                from raytrain_ocr.inference.xml_output import write_pages
+
+                xml_format: Final = "alto" if alto else "page_xml"
+                results = write_pages(reader, images, pages, xml_format, characters, watch)
+            else:
+                results = predictions.stream(reader, images, characters, watch)
+            # Closing the generator lets it clean up at once, if printing fails or is interrupted.
+            with closing(results):
+                predictions.print_results(results, out, reader.checkpoint, as_csv, characters)
 
 
 @app.command()

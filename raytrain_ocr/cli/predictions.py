@@ -1,8 +1,8 @@
-"""Prints the results of `predict` as they come."""
+"""Streams the results of `predict`, and prints them as they come."""
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TextIO
 
 from raytrain_ocr import spreadsheets
@@ -10,12 +10,25 @@ from raytrain_ocr.cli.output import Output
 from raytrain_ocr.errors import InputError
 
 if TYPE_CHECKING:
+    from raytrain_ocr.inference.reader import ProgressCallback, Reader
     from raytrain_ocr.inference.results import ImageResult
 
 log = logging.getLogger(__name__)
 
 COLUMNS = ("image", "text", "confidence")
 LOCATED_COLUMNS = (*COLUMNS, "level", "left", "top", "right", "bottom")
+
+
+def stream(
+    reader: "Reader", paths: list[str], characters: bool, watch: "ProgressCallback"
+) -> Generator["ImageResult"]:
+    from raytrain_ocr.inference.sources import cut_pages, find_images
+
+    samples, total = find_images(paths, reader.config.data)
+    lines = cut_pages(samples)
+    # The Reader gives a single image all cores, if it knows that there is only one.
+    images = list(lines) if total == 1 else lines
+    return reader.stream(images, lambda done, _: watch(done, total or 0), characters)
 
 
 def print_results(

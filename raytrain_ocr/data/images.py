@@ -5,15 +5,17 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import cv2
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from raytrain_ocr.location import Location, is_outage
 
 Pixels = NDArray[np.uint8]  # (height, width, channels), grey or RGB
+Side = int | NDArray[Any]
 
 MAX_PIXELS = 40_000_000
 MAX_FILE_BYTES = 128 * 2**20
@@ -124,13 +126,13 @@ def to_8_bits(image: Image.Image, channels: int) -> Pixels:
     return pixels.reshape(image.height, image.width, channels)
 
 
-def should_rotate(height: ArrayLike, width: ArrayLike, ratio: float | None) -> NDArray[np.bool_]:
+def should_rotate(height: Side, width: Side, ratio: float | None) -> Any:
     """Returns whether an image is tall enough to be rotated by 90 degrees for the model.
 
     `height` and `width` are numbers of pixels, or arrays of them with one shape. `ratio` is
     `ImageConfig.rotation_ratio`, and None rotates nothing.
     """
-    return np.asarray(height) >= (ratio or np.inf) * np.maximum(width, 1)
+    return (height >= ratio * width) & (width > 0) if ratio else height < 0
 
 
 def _remove_transparency(image: Image.Image) -> Image.Image:

@@ -61,7 +61,8 @@ class Pipeline:
         if length_hint(images) == 1:
             done = (self._read(chunk, alone=True) for chunk in chunks)
         elif self.engine.is_concurrent:
-            done = in_threads(self._read, chunks, cores)
+            # One more thread keeps the cores busy while another waits for the GIL.
+            done = in_threads(self._read, chunks, cores + (cores > 1))
         else:
             prepared = in_threads(self._prepare, chunks, min(max(cores - 1, 1), DECODING_THREADS))
             done = (self._recognise(chunk) for chunk in prepared)
@@ -105,7 +106,7 @@ class Pipeline:
             height, width, _ = line.pixels.shape
             canvas = config.sizes[assign_buckets([height], [width], config)[0]]
             pixels, extent = place(line.pixels, canvas, config)
-            rotated = bool(should_rotate(height, width, config.rotation_ratio))
+            rotated = should_rotate(height, width, config.rotation_ratio)
             geometry = Geometry((height, width), rotated, extent[1] / canvas[1], line.corners)
             by_canvas[canvas].append(_Placed(index, pixels, extent, geometry))
         batches = [

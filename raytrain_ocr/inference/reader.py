@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from operator import length_hint
 from typing import Any
 
@@ -98,7 +98,7 @@ class Reader:
         watch: ProgressCallback | None = None,
         characters: bool = False,
         on_batch: BatchCallback | None = None,
-    ) -> Iterator[ImageResult]:
+    ) -> Generator[ImageResult]:
         """Yields each image's result as soon as it is ready, in the order of `images`.
 
         It continues after an unreadable image, and its memory does not grow with their number.

@@ -24,10 +24,12 @@ _BLOCK = 2**14  # The images whose costs are in memory at once.
 
 def assign_buckets(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) -> NDArray[np.int16]:
     """Returns each image's index in `image.sizes`. All arrays have the shape (images,)."""
-    height, width = (np.maximum(np.asarray(side), 1) * image.scale for side in (heights, widths))
-    rotated = should_rotate(heights, widths, image.rotation_ratio)
-    height, width = np.where(rotated, width, height), np.where(rotated, height, width)
-    width = width * image.widen
+    heights, widths = np.asarray(heights), np.asarray(widths)
+    if image.rotation_ratio:
+        rotated = should_rotate(heights, widths, image.rotation_ratio)
+        heights, widths = np.where(rotated, widths, heights), np.where(rotated, heights, widths)
+    height = np.maximum(heights, 1) * image.scale
+    width = np.maximum(widths, 1) * image.scale * image.widen
     canvases = np.array(image.sizes).T
     blocks = (slice(start, start + _BLOCK) for start in range(0, max(len(height), 1), _BLOCK))
     costs = (_costs(height[b, None], width[b, None], canvases, image.fit) for b in blocks)

@@ -26,7 +26,7 @@ from raytrain_ocr.onnx_session import EXPORT_METADATA
 
 FORMAT_VERSION = 2
 SUFFIX = ".onnx"
-BATCH_PIXELS = 8 * 32 * 192  # A larger batch would no longer fit in a core's cache.
+BATCH_PIXELS = 16 * 32 * 192  # A larger batch would no longer fit in a core's cache.
 
 
 class ExportedEngine(OnnxEngine):

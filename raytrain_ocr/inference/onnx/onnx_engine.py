@@ -13,6 +13,9 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.onnx_session import open_session
 from raytrain_ocr.process import usable_cores
 
+# A chunk's images times the file's bytes. A small model gets longer chunks, which fill its batches.
+CHUNK_WORK = 2**29
+
 
 class OnnxEngine(Engine):
     """Runs a graph whose inputs are `pixels` and `extents`. A subclass first calls `_open`."""
@@ -22,6 +25,7 @@ class OnnxEngine(Engine):
     def _open(self, content: bytes, file: Location) -> None:
         self._content, self._file = content, file
         self._session = open_session(content, file, threads=1)
+        self.chunk_sizes = 1, min(max(CHUNK_WORK // len(content), 8), 256)
 
     def infer(self, pixels: Pixels, extents: NDArray[np.int64], alone: bool = False) -> Outputs:
         session = self._on_all_cores if alone else self._session

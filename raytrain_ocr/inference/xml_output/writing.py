@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -45,7 +45,7 @@ def write_pages(
     xml_format: XmlFormat,
     characters: bool = False,
     watch: ProgressCallback | None = None,
-) -> Iterator[ImageResult]:
+) -> Generator[ImageResult]:
     """Yields the result of each line of annotated pages, and writes the pages with their new text.
 
     Nothing is written until it is iterated. If it is not iterated to its end, nothing is kept.
