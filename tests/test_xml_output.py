@@ -397,9 +397,8 @@ def test_what_cannot_work_is_refused_before_any_work(write, tmp_path, out):
 
 
 @pytest.mark.parametrize(("option", "root"), [("--alto", "alto"), ("--page-xml", "PcGts")])
-def test_the_command_prints_the_lines_and_writes_the_pages(tmp_path, out, option, root):
-    pages = tmp_path / "pages"
-    write(pages, {"p.png": PAGE, "Label.txt": label_txt("p.png")})
+def test_the_command_prints_the_lines_and_writes_the_pages(write, tmp_path, out, option, root):
+    pages = write({"p.png": PAGE, "Label.txt": label_txt("p.png")})
     printed = run("predict", MODEL, pages, option, out).stdout.splitlines()
     assert [row.split("\t")[1] for row in printed] == [line.label for line in read_back(out)] != []
     assert etree.QName(etree.parse(out / "p.xml").getroot()).localname == root
