@@ -26,7 +26,6 @@ from test_pages import (
     page_xml,
     text_line,
     turned_page,
-    write,
 )
 from test_pretrained import published
 from test_s3 import s3  # noqa: F401

@@ -25,10 +25,7 @@ def stream(
     from raytrain_ocr.inference.sources import cut_pages, find_images
 
     samples, total = find_images(paths, reader.config.data)
-    lines = cut_pages(samples)
-    # The Reader gives a single image all cores, if it knows that there is only one.
-    images = list(lines) if total == 1 else lines
-    return reader.stream(images, lambda done, _: watch(done, total or 0), characters)
+    return reader.stream(cut_pages(samples), lambda done, _: watch(done, total or 0), characters)
 
 
 def print_results(

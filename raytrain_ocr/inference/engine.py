@@ -50,9 +50,7 @@ class Engine(ABC):
 
     # Whether each core runs batches of its own. If not, the caller's thread runs one at a time.
     is_concurrent = False
-    # The fewest and the most images that are sorted into batches together. The number grows as
-    # the work goes on, so that the first results come early.
-    chunk_sizes = (1, 32)
+    chunk_size = 32  # The most images that are sorted into batches together.
     has_tokens = True  # Whether its decoder can describe each token.
 
     @abstractmethod

@@ -27,6 +27,7 @@ from raytrain_ocr.inference.unlike_lines import describe_misfit
 from raytrain_ocr.process import usable_cores
 
 CHUNK_BYTES = 32 * 2**20  # The most pixels and file contents that a chunk holds as it is formed.
+FIRST_CHUNK = 64
 DECODING_THREADS = 4  # More would mostly wait for the GIL.
 
 # It is called with the indices of a batch's images, the network's outputs, and their texts.
@@ -52,11 +53,12 @@ class Pipeline:
     decoder: TextDecoder
     with_characters: bool = False
     on_batch: BatchCallback | None = None
+    early: bool = False  # Whether the first results should come early, at some cost in speed.
 
     def __call__(self, images: Iterable[ImageLike]) -> Iterator[ImageResult]:
         """Yields the result of each image."""
         cores = usable_cores()
-        chunks = self._chunks(images, cores if self.engine.is_concurrent else 1)
+        chunks = self._chunks(images, cores)
         done: Iterator[list[ImageResult]]
         if length_hint(images) == 1:
             done = (self._read(chunk, alone=True) for chunk in chunks)
@@ -68,8 +70,15 @@ class Pipeline:
             done = (self._recognise(chunk) for chunk in prepared)
         return chain.from_iterable(done)
 
-    def _chunks(self, images: Iterable[ImageLike], workers: int) -> Iterator[Chunk]:
-        chunk, held, (fewest, most) = Chunk(), 0, self.engine.chunk_sizes
+    def _chunk_size(self, before: int, cores: int) -> int:
+        """Returns the length of the chunk that follows so many images."""
+        most = self.engine.chunk_size
+        if self.engine.is_concurrent:  # With a short last chunk, the threads end together.
+            return min(max(before // (2 * cores), 1), most)
+        return min(max(8 * before, FIRST_CHUNK), most) if self.early else most
+
+    def _chunks(self, images: Iterable[ImageLike], cores: int) -> Iterator[Chunk]:
+        chunk, held, size = Chunk(), 0, self._chunk_size(0, cores)
         is_list = isinstance(images, Sequence | np.ndarray)
         for index, image in enumerate(images):
             # A generator may close, delete or overwrite an image when it is asked for the next.
@@ -79,10 +88,9 @@ class Pipeline:
             )
             chunk[index] = image if can_wait else self._load(image, index)
             held += bytes_held(chunk[index])
-            # The last chunk is a small part of the whole, so that the workers end together.
-            if len(chunk) >= min(max(index // (2 * workers), fewest), most) or held > CHUNK_BYTES:
+            if len(chunk) == size or held > CHUNK_BYTES:
                 yield chunk
-                chunk, held = Chunk(), 0
+                chunk, held, size = Chunk(), 0, self._chunk_size(index + 1, cores)
         if chunk:
             yield chunk
 

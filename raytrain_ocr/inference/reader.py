@@ -77,7 +77,7 @@ class Reader:
             InputError: If an image is unreadable.
         """
         predictions = []
-        for result in self.stream(images, watch):
+        for result in self._results(Pipeline(self.engine, self.decoder), images, watch):
             if result.error:
                 raise InputError(result.error)
             predictions.append(Prediction(result.text or "", result.confidence or 0.0))
@@ -90,7 +90,7 @@ class Reader:
         characters: bool = False,
     ) -> list[ImageResult]:
         """Returns the results of `stream` as a list."""
-        return list(self.stream(images, watch, characters))
+        return list(self._results(Pipeline(self.engine, self.decoder, characters), images, watch))
 
     def stream(
         self,
@@ -110,22 +110,8 @@ class Reader:
             on_batch: Is called with the indices, the network's outputs and the texts of each
                 batch, possibly from several threads.
         """
-        stacked = isinstance(images, np.ndarray) and images.ndim == 4
-        if isinstance(images, ImageLike) and not stacked:
-            raise TypeError("read takes a list of images; for one, write read([image])")
-        if characters and not self.engine.has_tokens:
-            raise InputError(f"{self.checkpoint} gives no characters. Export its checkpoint again.")
-        total, done, warnings = length_hint(images), 0, Messages()
-        for result in Pipeline(self.engine, self.decoder, characters, on_batch)(images):
-            warnings.add(result.warning)
-            done += 1
-            if watch and done % PROGRESS_EVERY == 0:
-                watch(done, total)
-            yield result
-        if watch and done % PROGRESS_EVERY:
-            watch(done, total)
-        if warnings.count:
-            log.warning(str(warnings))
+        pipeline = Pipeline(self.engine, self.decoder, characters, on_batch, early=True)
+        return self._results(pipeline, images, watch)
 
     def evaluate(
         self,
@@ -164,6 +150,26 @@ class Reader:
         return score_source(
             pipeline, source, protocol, intervals, report, watch, results, max_error
         )
+
+    def _results(
+        self, pipeline: Pipeline, images: Iterable[ImageLike], watch: ProgressCallback | None
+    ) -> Generator[ImageResult]:
+        stacked = isinstance(images, np.ndarray) and images.ndim == 4
+        if isinstance(images, ImageLike) and not stacked:
+            raise TypeError("read takes a list of images; for one, write read([image])")
+        if pipeline.with_characters and not self.engine.has_tokens:
+            raise InputError(f"{self.checkpoint} gives no characters. Export its checkpoint again.")
+        total, done, warnings = length_hint(images), 0, Messages()
+        for result in pipeline(images):
+            warnings.add(result.warning)
+            done += 1
+            if watch and done % PROGRESS_EVERY == 0:
+                watch(done, total)
+            yield result
+        if watch and done % PROGRESS_EVERY:
+            watch(done, total)
+        if warnings.count:
+            log.warning(str(warnings))
 
 
 class Messages:

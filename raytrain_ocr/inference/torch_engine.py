@@ -19,7 +19,6 @@ from raytrain_ocr.inference.engine import Engine, reader_config
 from raytrain_ocr.inference.evaluate import batch_pixels, batch_size
 from raytrain_ocr.models import build_decoder, load_model
 
-BATCHES_PER_CHUNK = 16  # The images of a chunk are spread over about this many buckets.
 LARGEST_CHUNK = 4096
 
 
@@ -30,10 +29,8 @@ class TorchEngine(Engine):
         super().__init__(str(saved.folder), config, saved.vocab, *stored, SeenImages.of(saved))
         self.model = load_model(saved, config.model).to(choose_device(config.cluster.device))
         self._device = self.model.device
-        sizes = config.model.image.sizes
-        usual = self.batch_size(sizes[len(sizes) // 2])
-        chunk = min(usual * min(len(sizes), BATCHES_PER_CHUNK), LARGEST_CHUNK)
-        self.chunk_sizes = min(max(usual, 64), chunk), chunk
+        # A chunk can fill a batch of each bucket.
+        self.chunk_size = min(sum(map(self.batch_size, config.model.image.sizes)), LARGEST_CHUNK)
 
     def batch_size(self, canvas: Size) -> int:
         return batch_size(self.model, canvas, batch_pixels(self._device))
