@@ -4,7 +4,10 @@ Do not move or rename this module or `_load_pyfunc`. Every logged model, includi
 releases, names this module as its loader.
 """
 
+import os
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib.metadata import requires, version
 from pathlib import Path
 from typing import Any
@@ -63,11 +66,21 @@ def _requirements(checkpoint: Checkpoint) -> list[str]:
     return [f"{n}=={version(n).split('+')[0]}" for n in names if n not in _NOT_FOR_CHECKPOINTS]
 
 
+@cache
+def _thread_of(process: int) -> ThreadPoolExecutor:
+    """Returns the one thread that runs the model. A forked process needs its own.
+
+    A server calls from several threads. Each would start OpenMP threads, which sleep between
+    operations once they outnumber the cores. That made a formula model five times slower.
+    """
+    return ThreadPoolExecutor(1)
+
+
 class ServedReader:
     """Gives a `Reader` the interface of an MLflow pyfunc model."""
 
     def __init__(self, checkpoint: str) -> None:
-        self._reader = Reader(checkpoint)
+        self._reader = _thread_of(os.getpid()).submit(Reader, checkpoint).result()
 
     def predict(self, table: Any, params: Any = None) -> Any:
         """Maps a DataFrame with the column `image` to one with `text` and `confidence`."""
@@ -77,7 +90,7 @@ class ServedReader:
         # The Reader treats a string as a path, and a client must not open files on the server.
         if not all(isinstance(image, bytes) for image in images):
             raise InputError("Each image must be the bytes of a file, or in JSON their base64.")
-        rows = [(found.text, found.confidence) for found in self._reader.read(images)]
+        rows = _thread_of(os.getpid()).submit(self._reader.read, images).result()
         return pandas.DataFrame(rows, table.index, ["text", "confidence"])
 
 
