@@ -87,6 +87,14 @@ class Location:
     def _key(self) -> str:
         return self.uri.removeprefix(S3)
 
+    @property
+    def real(self) -> "Location":
+        """The same place, without symbolic links."""
+        return self if self.remote else Location(os.path.realpath(self.uri))
+
+    def is_within(self, folder: "Location") -> bool:
+        return os.path.join(self.real.uri, "").startswith(os.path.join(folder.real.uri, ""))
+
     def info(self) -> fs.FileInfo:
         return self._with_retries(lambda filesystem: filesystem.get_file_info(self._key))
 

@@ -39,11 +39,12 @@ def check_file(file: Location, kind: FileKind) -> None:
 
 
 @contextmanager
-def new_folder(folder: Location, pattern: str) -> Iterator[None]:
+def new_folder(folder: Location, pattern: str = "(?!)") -> Iterator[None]:
     """Creates a folder for files whose relative paths match `pattern`, and cleans up on an error.
 
     Neither an S3 folder nor a mount point can be renamed into place, so a marker file shows that
     the folder is unfinished. Running the same command again clears what a killed one has left.
+    Other files are never deleted, and a folder that keeps any after an error stays marked.
     """
     marker, existed = folder / UNFINISHED, folder.exists()
     own_files = re.compile(rf"{pattern}|(.*/)?{re.escape(PARTIAL)}\w+|{re.escape(UNFINISHED)}")
@@ -59,13 +60,15 @@ def new_folder(folder: Location, pattern: str) -> Iterator[None]:
     if marker.exists() and all(map(own_files.fullmatch, folder.walk())):
         clear()
     elif existed and not (folder.is_folder() and all(map(is_partial, folder.children()))):
-        raise InputError(f"{folder} exists already. Give a new folder.")
+        state = ", and is unfinished" * marker.exists()
+        raise InputError(f"{folder} exists already{state}. Give a new folder.")
     marker.write(b"")
     try:
         yield
     except BaseException:
         clear()
-        marker.delete()
+        if folder.children() == [marker]:
+            marker.delete()
         if not existed and not folder.children():
             folder.delete()
         raise

@@ -6,7 +6,7 @@ The bidirectional algorithm is specified at https://www.unicode.org/reports/tr9/
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from bidi import get_display
@@ -65,15 +65,27 @@ def visual_indices(text: str, direction: Direction) -> list[int]:
     """Returns the indices of the characters from left to right as an image shows them.
 
     The library returns only text. So each character is replaced by one of two stand-ins of its
-    class, which spell one bit of its index at a time. Brackets count as other punctuation.
+    class, which spell one bit of its index at a time. A bracket must stay in order to be paired,
+    so it gets an accent as its stand-in.
     """
-    pairs = [_STAND_INS.get(kind, _STAND_INS["ON"]) for kind in _bidi_classes(text)]
-    ones, indices = {pair[1] for pair in pairs}, [0] * len(text)
+    pairs = [_stand_ins(*pair) for pair in zip(text, _bidi_classes(text), strict=True)]
+    brackets = dict.fromkeys(ord(c) for c in text + _flip(text) if _is_bracket(c))
+    ones, indices = {pair[1][-1] for pair in pairs}, [0] * len(text)
     for bit in range(len(text).bit_length()):
         spelled = "".join(pair[index >> bit & 1] for index, pair in enumerate(pairs))
-        shown = _display(spelled, direction)
+        shown = _display(spelled, direction).translate(brackets)
         indices = [n | (c in ones) << bit for n, c in zip(indices, shown, strict=True)]
     return indices
+
+
+def _stand_ins(character: str, kind: str) -> Sequence[str]:
+    if _is_bracket(character):
+        return [character + accent for accent in _STAND_INS["NSM"]]
+    return _STAND_INS.get(kind, _STAND_INS["ON"])
+
+
+def _is_bracket(character: str) -> bool:
+    return unicodedata.category(character) in ("Ps", "Pe")
 
 
 def logical_order(visual: str, if_mixed: Direction) -> str:

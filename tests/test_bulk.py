@@ -79,7 +79,7 @@ def test_the_table_has_what_predict_prints(images, out):
     summary = printed(EXPORT, images, "--characters", "--out", out, status=2)
     assert (summary["images"], summary["unreadable"]) == (60, 1)
     rows = printed(EXPORT, images, "--characters", status=2)["predictions"]
-    table = json.loads(pandas.read_parquet(out).to_json(orient="records"))
+    table = json.loads(pandas.read_parquet(out).sort_values("image").to_json(orient="records"))
     for stored, row in zip(table, rows, strict=True):
         assert stored["confidence"] == pytest.approx(row["confidence"], abs=1e-5)
         for key in ("image", "text", "error", "box"):
@@ -175,7 +175,39 @@ def test_a_missing_file_is_a_result_but_a_lost_disk_is_not(tmp_path, images, out
     predicted.before = None
     (tmp_path / "unmounted").rename(images)
     summary = printed(EXPORT, listed, "--out", out, status=2)
-    assert (summary["images"], summary["resumed"], summary["unreadable"]) == (60, 16, 1)
+    assert (summary["images"], summary["resumed"], summary["unreadable"]) == (60, 15, 1)
+
+
+def test_only_unreadable_images_are_tried_again(images, out, predicted):
+    broken = [images / name for name in ("0.png", "1.png", "is missing.png")]  # The first is too.
+    contents = broken[0].read_bytes()
+    for file in broken:
+        file.write_bytes(b"")
+    assert printed(EXPORT, images, "--out", out, status=2)["unreadable"] == 3
+    broken[0].write_bytes(contents)
+    broken[1].unlink()
+    predicted.clear()
+    assert printed(EXPORT, images, "--out", out, status=2)["resumed"] == 58
+    assert predicted == [str(broken[0]), str(broken[2])]
+    broken[2].unlink()
+    assert printed(EXPORT, images, "--out", out)["resumed"] == 59
+    assert texts_in(out) == texts_of(EXPORT, images)
+
+
+def test_two_lists_may_use_one_name(tmp_path, out, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:9")  # This is for `ray job submit`.
+    lists = [write_lines(tmp_path / text, [text]) for text in KNOWN[:2]]
+    run("predict", EXPORT, *lists, "--out", out)
+    assert pandas.read_parquet(out)[["location", "text"]].to_numpy().tolist() == [
+        [str(tmp_path / text / "images/0.png"), text] for text in KNOWN[:2]
+    ]
+
+
+def test_a_stored_folder_resumes(out, predicted):
+    shutil.copytree(STORED / "results", out)
+    summary = printed(EXPORT, STORED / "shards", "--out", out)
+    assert (summary["resumed"], predicted) == (summary["images"], [])
+    assert texts_in(out) == texts_of(EXPORT, STORED / "shards")
 
 
 @pytest.mark.parametrize("status", [503, 403])
@@ -217,9 +249,10 @@ def test_parts_follow_the_speed_of_the_model_and_the_size_of_their_files():
         backlog = parts.Backlog(samples, parts.Survey.of(samples).keys)
         for part in backlog.parts(workers=1):
             n = len(part.samples)
-            backlog.adapt(
-                parts.FinishedPart("", range(n * bytes_each), n, n * seconds_each, "", ()), 1
+            done = parts.FinishedPart(
+                "", range(n * bytes_each), None, [], n, n * seconds_each, "", ()
             )
+            backlog.adapt(done, 1)
             yield n
 
     assert list(lengths(0.001, 1)) == [16, 128, 1024, 1832]
@@ -298,7 +331,7 @@ def test_label_on_a_cluster_agrees_with_label_in_one_process(cluster, monkeypatc
     for number, options in enumerate([[], ["--pick", 5]]):
         done = run("label", RUN, images, out, *options, "--cluster", "auto", "--json")
         assert [json.loads(done.stdout)[key] for key in ("labelled", "unreadable")] == [59, 1]
-        assert ("Starting" in done.stderr) == (number == 0)
+        assert ("59 of 60 images are done" in done.stderr) == (number == 1)
         run("label", RUN, images, tmp_path / f"alone-{number}", *options)
         assert shown_on(out) == shown_on(tmp_path / f"alone-{number}")
     with open_dataset(str(out), small_config(tmp_path, out)) as dataset:

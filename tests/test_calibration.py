@@ -70,6 +70,11 @@ def test_stored_weights_keep_their_meaning():
     assert found == pytest.approx(expit(terms), abs=2e-5)
 
 
+def test_a_text_that_a_lexicon_forces_on_the_image_has_no_confidence():
+    of_a_nano = Calibration((0.63, 0.65, 0.3, 0.33, 0.75, -0.01, 0.85))
+    assert max(of_a_nano([Decoded("CASH", 10.0**-n, 0.99) for n in range(6, 60)])) < 0.02
+
+
 def test_the_calibration_error_is_the_textbooks():
     confidences, correct = np.array([0.95, 1.0, 0.91, 0.94, 0.2]), np.array([1, 1, 1, 0, 1], bool)
     assert calibration_error(confidences, correct) == pytest.approx(0.8 * 0.2 + 0.2 * 0.8)

@@ -5,15 +5,17 @@ import io
 import itertools
 import json
 import math
+import random
 from pathlib import Path
 
 import matplotlib
 import numpy as np
 import pytest
 import torch
+from bidi import get_display
 from command_line import run
 from PIL import Image, ImageDraw, ImageFont
-from support import SMALL_SVTR, draw
+from support import SMALL_SVTR, draw, write_lines
 from test_pretrained import published
 
 from raytrain_ocr import Reader, load_config
@@ -22,6 +24,7 @@ from raytrain_ocr.decoding.alignment import Lattice
 from raytrain_ocr.decoding.ctc import CtcDecoder
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.inference.characters import Geometry, locate
+from raytrain_ocr.unicode_text import visual_indices
 from raytrain_ocr.vocab import Vocabulary
 
 STORED = Path(__file__).parent / "stored"
@@ -97,6 +100,7 @@ def test_words_join_their_characters_and_leave_out_a_wide_gap():
         ("גבא", "אבג", [2, 1, 0]),
         ("1001 בא", "אב 1001", [6, 5, 4, 0, 1, 2, 3]),
         ("(ב) א", "א (ב)", [4, 3, 2, 1, 0]),
+        ("ab(c) בא", "אב ab(c)", [7, 6, 5, 0, 1, 2, 3, 4]),
         ("ab 12 בא", "אב ab 12", [7, 6, 5, 0, 1, 2, 3, 4]),
         ("ها\u200cب", "ب\u200cاه", [3, 2, 1, 0]),
     ],
@@ -107,6 +111,16 @@ def test_right_to_left_characters_come_in_reading_order(shown, text, places):
     )
     assert line.text == "".join(c.text for c in characters) == text
     assert [round((c.box[0] + c.box[2] - 10) / 40) for c in characters] == places
+
+
+@pytest.mark.parametrize("direction", ["ltr", "rtl"])
+def test_the_order_of_the_indices_is_that_of_the_bidi_algorithm(direction):
+    rng, unmirrored = random.Random(0), str.maketrans(")]", "([")
+    for _ in range(500):
+        text = "".join(rng.choices("אבجدab12٣ ,-%()[]!", k=rng.randint(1, 20)))
+        shown = get_display(text, base_dir=direction[0].upper())
+        ours = "".join(text[index] for index in visual_indices(text, direction))
+        assert ours.translate(unmirrored) == shown.translate(unmirrored), text
 
 
 def test_a_joined_accent_and_a_long_token_keep_their_places():
@@ -158,3 +172,15 @@ def test_the_command_prints_them_in_every_format(model, tmp_path):
     assert [row["level"] for row in rows] == ["line", "word", *["character"] * 4]
     cells = run(*command).stdout.splitlines()[-1].split("\t")
     assert (cells[1], cells[4:]) == ("1", list(map(str, line["characters"][3]["box"] or [""] * 4)))
+
+
+@pytest.mark.parametrize("model", ["v3/svtr.onnx", "v1/runs/vit"])
+@pytest.mark.parametrize(
+    ("name", "options"), [("p.txt", []), ("p.csv", ["--csv"]), ("p.json", ["--json"])]
+)
+def test_given_back_as_labels_only_the_lines_count(tmp_path, model, name, options):
+    images = write_lines(tmp_path / "lines", ["abc", "c1", "21a"]).parent / "images"
+    printed = run("predict", STORED / model, images, "--characters", *options).stdout
+    (tmp_path / name).write_text(printed)
+    scores = Reader(STORED / model).evaluate(tmp_path / name)
+    assert (scores["samples"], scores["accuracy"]) == (3, 1)

@@ -1,5 +1,6 @@
 """The Reader's stream: its order, its memory, and what it does not import."""
 
+import io
 import itertools
 import json
 import subprocess
@@ -98,3 +99,34 @@ def test_json_is_whole_after_an_unreadable_image(tmp_path):
         "bb",
     ]
     assert "2.png is an empty file" in result.stderr
+
+
+def test_predict_takes_overrides_and_follows_no_link_to_a_folder(tmp_path):
+    write_lines(tmp_path / "far/away", TEXTS)
+    (tmp_path / "list.txt").write_bytes("images/1.png\tcafé\n".encode("cp1252"))
+    settings = f"data.root={tmp_path}/far/away", "data.encoding=cp1252"
+    assert "\tc1\t" in run("predict", EXPORT, tmp_path / "list.txt", *settings).stdout
+    assert "at least one" in run("predict", EXPORT, *settings, status=2).stderr
+    (tmp_path / "far/away/images/self").symlink_to(".")
+    assert len(run("predict", EXPORT, tmp_path / "far/away/images").stdout.splitlines()) == 5
+
+
+@both_engines
+def test_no_result_is_lost_to_a_damaged_pillow_image_or_a_failing_source(model):
+    def images():
+        yield Image.open(io.BytesIO(encoded(draw("abc"), "JPEG")[:-30]))
+        yield from [draw("c1")] * 30
+        raise ConnectionError
+
+    found = []
+    with pytest.raises(ConnectionError):
+        found.extend(Reader(model).stream(images()))
+    assert "is damaged" in found[0].error
+    assert [result.text for result in found[1:]] == ["c1"] * 30
+
+
+@pytest.mark.parametrize("family", ["svtr", "vit"])
+def test_batches_that_are_filled_as_for_a_gpu_give_the_same_results(family):
+    reader, images = Reader(STORED / "v1/runs" / family), [draw(text) for text in TEXTS * 3]
+    plain, reader.engine.fills_batches = reader.read(images), True
+    assert reader.read(images) == [(text, pytest.approx(p, abs=1e-5)) for text, p in plain]

@@ -26,6 +26,7 @@ from test_pages import (
     page_xml,
     text_line,
     turned_page,
+    write,  # noqa: F401
 )
 from test_pretrained import published
 from test_s3 import s3  # noqa: F401
@@ -35,6 +36,7 @@ from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.formats import open_source, read_samples
 from raytrain_ocr.decoding.decoded import Decoded, Token
 from raytrain_ocr.inference.xml_output import write_pages
+from raytrain_ocr.inference.xml_output.tree import serialize
 from raytrain_ocr.unicode_text import visual_order
 
 MODEL = Path(__file__).parent / "stored/v3/svtr.onnx"
@@ -145,7 +147,7 @@ def test_real_pages_validate_and_read_back(real_pages, validate, out, source, xm
     assert len(list(map(validate, out.rglob("*.xml")))) == len({line.image for line in before})
     assert len(results) == len(before)
     for old, new in zip(before, after, strict=True):
-        assert (new.image, new.label, new.labelled_by) == (old.image, "one two", reader.checkpoint)
+        assert (new.image, new.label, new.labelled_by) == (old.image, "one two", MODEL.name)
         assert (new.region.outline, new.region.baseline) == (
             old.region.outline,
             old.region.baseline,
@@ -330,7 +332,7 @@ def test_a_corrected_line_is_no_longer_the_models(write, out, xml_format):
     )
     assert [(s.label, s.labelled_by) for s in read_back(out)] == [
         ("fixed", None),
-        ("abc", str(MODEL)),
+        ("abc", MODEL.name),
     ]
 
 
@@ -404,3 +406,22 @@ def test_the_command_prints_the_lines_and_writes_the_pages(write, tmp_path, out,
     assert "exists already" in run("predict", MODEL, pages, option, out, status=2).stderr
     refusal = run("predict", MODEL, pages, option, out, "--out", tmp_path / "table", status=2)
     assert f"Give --out or {option}, not both" in refusal.stderr
+
+
+def test_no_page_of_an_interrupted_command_is_ever_deleted(write, out, caplog):
+    pages = write(
+        {f"{n}{end}": c for n in "abc" for end, c in [(".png", PAGE), (".txt", box_rows())]}
+    )
+    results = write_pages(Reader(MODEL), [pages], out, "alto")
+    while not (out / "a.xml").exists():
+        next(results)
+    results.close()
+    assert "is unfinished. It has only 1 of the pages" in caplog.text
+    with pytest.raises(InputError, match="exists already, and is unfinished"):
+        predicted(Reader(MODEL), pages, out, "alto")
+    assert [file.name for file in out.glob("*.xml")] == ["a.xml"]
+
+
+def test_a_comment_inside_a_text_adds_no_spaces_to_it():
+    root = etree.fromstring("<a><b>pixel<!-- x --></b><c><?p?>1</c></a>")
+    assert ["".join(e.xpath("text()")) for e in etree.fromstring(serialize(root))] == ["pixel", "1"]

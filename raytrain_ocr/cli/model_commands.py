@@ -1,6 +1,7 @@
 """The commands that use a trained model: `eval`, `predict` and `label`."""
 
 import os
+import re
 from contextlib import closing
 from itertools import combinations
 from typing import Annotated, Final
@@ -79,7 +80,8 @@ def predict(
     images: Annotated[
         list[str],
         typer.Argument(
-            help="Images, folders of them, .npy arrays, a list of images, or annotated pages."
+            help="Images, folders of them, .npy arrays, a list of images, or annotated pages. "
+            "KEY=VALUE overrides, such as data.root=images, may follow."
         ),
     ],
     beam: Annotated[int | None, typer.Option(help="Beam width; 1 is the fastest.")] = None,
@@ -117,8 +119,12 @@ def predict(
                 raise InputError(f"Give {one} or {other}, not both.")
         settings = {"model.beam": beam, "data.lexicon": lexicon}
         overrides = [f"{key}={value}" for key, value in settings.items() if value]
+        overrides += filter(_is_override, images)
+        if not (images := [path for path in images if not _is_override(path)]):
+            raise InputError("Give at least one image, folder or list.")
         if folder:
-            address = cluster or os.environ.get("RAY_ADDRESS")
+            # An http:// address is for submitting jobs from outside the cluster.
+            address = cluster or re.sub(r"^\w+://.*", "", os.environ.get("RAY_ADDRESS", ""))
             bulk_commands.predict(checkpoint, overrides, images, folder, characters, address, out)
             return
         if cluster:
@@ -137,6 +143,12 @@ def predict(
             # Closing the generator lets it clean up at once, if printing fails or is interrupted.
             with closing(results):
                 predictions.print_results(results, out, reader.checkpoint, as_csv, characters)
+
+
+def _is_override(argument: str) -> bool:
+    return bool(re.match(r"(data|model|cluster)\.[\w.]+=", argument)) and not os.path.exists(
+        argument
+    )
 
 
 @app.command()

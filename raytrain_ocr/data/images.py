@@ -80,11 +80,18 @@ def opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
     """Opens an image file. If that or decoding it in the block fails, raises UnreadableImage."""
     if not data:
         raise UnreadableImage("is an empty file")
-    try:
+    with naming_damage(max_pixels):
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > max_pixels:
             raise Image.DecompressionBombError
         yield image
+
+
+@contextmanager
+def naming_damage(max_pixels: int = MAX_PIXELS) -> Iterator[None]:
+    """Turns Pillow's errors into UnreadableImage."""
+    try:
+        yield
     except Image.DecompressionBombError:
         raise UnreadableImage(f"is over the limit of {max_pixels:,} pixels") from None
     except UnidentifiedImageError:

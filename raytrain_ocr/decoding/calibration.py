@@ -73,6 +73,8 @@ def features(lines: Sequence[Decoded]) -> NDArray[np.float64]:
     sureness = -np.log(np.maximum(1 - p, _LEAST_DOUBT))
     bends = (np.maximum(sureness - np.log(odds), 0) for odds in (10, 100))
     against = np.log(np.maximum(np.maximum(overruled, p), _LEAST_PROBABILITY)) - log_p
+    # A lexicon overrules by far more than n-grams do. Unlimited, that would outweigh log(p).
+    against = np.minimum(against, np.log(100))
     return np.stack([log_p, sureness, *bends, against, np.log1p(length), np.ones(len(p))], 1)
 
 

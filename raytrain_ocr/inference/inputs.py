@@ -11,6 +11,7 @@ from raytrain_ocr.data.images import (
     Pixels,
     UnreadableImage,
     decode,
+    naming_damage,
     printable,
     read_image_file,
     to_pixels,
@@ -69,7 +70,10 @@ def to_array(image: ImageLike | Location, channels: int) -> Pixels:
         if image.dtype != np.uint8 or not shaped:
             raise UnreadableImage("must be a uint8 array of (height, width[, channels])")
         image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
-    return to_pixels(image, channels) if isinstance(image, Image.Image) else decode(image, channels)
+    if not isinstance(image, Image.Image):
+        return decode(image, channels)
+    with naming_damage():  # Pillow reads an image's file only now.
+        return to_pixels(image, channels)
 
 
 def _load_npy(data: bytes) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The folder of Parquet files that a job fills. Only the job's own command writes it.
 
 Readers of Parquet skip names that begin with `_` or a dot, so they see the parts as one table.
+Unreadable images have files of their own, and never count as done, so they are tried again.
 """
 
 import base64
@@ -18,7 +19,6 @@ from raytrain_ocr.data.parallel import in_threads
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.format_version import check_format
 from raytrain_ocr.inference.parts import FinishedPart, Keys
-from raytrain_ocr.inference.reader import MESSAGES_SHOWN
 from raytrain_ocr.location import Location
 from raytrain_ocr.outputs import is_partial
 
@@ -27,21 +27,20 @@ STATE, SETTINGS, UNFINISHED = "_job", "settings.json", "_UNFINISHED"
 READING_THREADS = 16
 GROUP_BYTES = 2**20  # So that a few images can be read without the rest of their file.
 _PART = re.compile(r"part-\d+-[0-9a-f]{16}\.parquet")
+_UNREADABLE = re.compile(r"unreadable-\d+\.parquet")
 _FOOTER_KEY = "raytrain_ocr"
 
 
 class Footer(NamedTuple):
     """What a part says of itself. It is in the same file as the rows, so the two always agree."""
 
-    keys: Keys  # Of all its images, also those that have no row.
-    unreadable: int
-    errors: list[str]  # The first few.
+    keys: Keys
     warnings: int
 
 
-def encode_part(table: pa.Table, keys: Keys, errors: list[str], warnings: int) -> bytes:
+def encode_part(table: pa.Table, keys: Keys, warnings: int) -> bytes:
     stored_keys = base64.b64encode(keys.astype("<u8").tobytes()).decode()
-    footer = [stored_keys, len(errors), errors[:MESSAGES_SHOWN], warnings]
+    footer = [stored_keys, warnings]
     file = pa.BufferOutputStream()
     with pq.ParquetWriter(file, table.schema, compression="zstd") as writer:
         writer.write_table(table, 1 + len(table) * GROUP_BYTES // max(table.nbytes, 1))
@@ -100,12 +99,17 @@ class PartFolder:
 
     def begin(self) -> None:
         (self.place / UNFINISHED).write(b"Repeat the command to finish this folder.\n")
-        for file in filter(is_partial, self.parts.children()):
-            file.delete()
+        for file in self.parts.children():
+            if is_partial(file) or _UNREADABLE.fullmatch(file.name):
+                file.delete()
 
     def add(self, part: FinishedPart) -> Footer:
-        (self.parts / f"{part.name}.parquet").write(part.content)
-        return _footer(pq.ParquetFile(pa.BufferReader(part.content)))
+        footer = _footer(pq.ParquetFile(pa.BufferReader(part.content)))
+        if len(footer.keys):  # No other file has this key, whichever command wrote it.
+            (self.parts / f"part-{part.name}-{footer.keys[0]:016x}.parquet").write(part.content)
+        if part.unreadable:
+            (self.parts / f"unreadable-{part.name}.parquet").write(part.unreadable)
+        return footer
 
     def finish(self) -> None:
         (self.place / UNFINISHED).delete()
@@ -121,5 +125,5 @@ def _stored_footer(file: Location) -> Footer:
 
 
 def _footer(part: pq.ParquetFile) -> Footer:
-    keys, *rest = json.loads(part.metadata.metadata[_FOOTER_KEY.encode()])
-    return Footer(np.frombuffer(base64.b64decode(keys), "<u8"), *rest)
+    keys, warnings = json.loads(part.metadata.metadata[_FOOTER_KEY.encode()])
+    return Footer(np.frombuffer(base64.b64decode(keys), "<u8"), warnings)

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from raytrain_ocr.checkpoint import OPTIMIZER, Checkpoint
 from raytrain_ocr.config import flatten, with_values
-from raytrain_ocr.data.images import CANNOT_OPEN, MISSING
+from raytrain_ocr.data.images import CANNOT_OPEN, MISSING, printable
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.inference.engine import OVERRIDABLE_KEYS, reader_config
@@ -27,6 +28,7 @@ _BOX = pa.list_(pa.int32())
 _PIECES = pa.list_(pa.struct({"text": pa.string(), "confidence": pa.float64(), "box": _BOX}))
 _COLUMNS = {
     "image": pa.string(),
+    "location": pa.string(),
     "text": pa.string(),
     "confidence": pa.float64(),
     "error": pa.string(),
@@ -35,8 +37,9 @@ _COLUMNS = {
 _LOCATED_COLUMNS = _COLUMNS | {"box": _BOX, "words": _PIECES, "characters": _PIECES}
 _ROWS_AT_ONCE = 256  # Python's objects take many times the memory of Arrow's.
 
+Row = dict[str, Any]
 # It yields a row for each image. A row has `error` and `warning` if the image has them.
-RowMaker = Callable[[Reader, list[Sample]], Iterator[dict[str, Any]]]
+RowMaker = Callable[[Reader, list[Sample]], Iterator[Row]]
 
 
 class Layout(NamedTuple):
@@ -48,9 +51,11 @@ class Layout(NamedTuple):
 
 
 def prediction_layout(characters: bool) -> Layout:
-    def rows(reader: Reader, samples: list[Sample]) -> Iterator[dict[str, Any]]:
+    def rows(reader: Reader, samples: list[Sample]) -> Iterator[Row]:
         results = Pipeline(reader.engine, reader.decoder, characters)(cut_pages(samples))
-        return (result.record() for result in results)
+        for sample, result in zip(samples, results, strict=True):
+            file = printable(sample.image.uri) if isinstance(sample.image, Location) else None
+            yield result.record() | {"location": file}
 
     schema = pa.schema(_LOCATED_COLUMNS if characters else _COLUMNS)
     return Layout("predict --characters" if characters else "predict", schema, rows)
@@ -96,20 +101,29 @@ class PortableModel:
 
 
 def predict_part(reader: Reader, layout: Layout, part: Part) -> FinishedPart:
-    began, errors, warnings, unopened = time.perf_counter(), list[str](), 0, set[Location]()
-    batches, rows = list[pa.RecordBatch](), list[dict[str, Any]]()
-    for sample, row in zip(part.samples, layout.rows(reader, part.samples), strict=True):
+    began, schema, warnings = time.perf_counter(), layout.schema, 0
+    failed, batches, rows = dict[int, Row](), list[pa.RecordBatch](), list[Row]()
+    for index, row in enumerate(layout.rows(reader, part.samples)):
+        if row.get("error"):
+            failed[index] = row
+            continue
         warnings += bool(row.get("warning"))
-        if error := row.get("error"):
-            errors.append(error)
-            if isinstance(sample.image, Location) and (MISSING in error or CANNOT_OPEN in error):
-                unopened.add(sample.image)
-        if not error or "error" in layout.schema.names:
-            rows.append(row)
+        rows.append(row)
         if len(rows) == _ROWS_AT_ONCE:
-            batches.append(pa.RecordBatch.from_pylist(rows, layout.schema))
+            batches.append(pa.RecordBatch.from_pylist(rows, schema))
             rows.clear()
-    table = pa.Table.from_batches([*batches, pa.RecordBatch.from_pylist(rows, layout.schema)])
-    content = encode_part(table, part.keys, errors, warnings)
-    seconds = time.perf_counter() - began
-    return FinishedPart(part.name, content, len(part.keys), seconds, socket.gethostname(), unopened)
+    table = pa.Table.from_batches([*batches, pa.RecordBatch.from_pylist(rows, schema)])
+    content, unreadable = encode_part(table, np.delete(part.keys, list(failed)), warnings), None
+    if failed and "error" in schema.names:
+        others = pa.Table.from_pylist(list(failed.values()), schema)
+        unreadable = encode_part(others, part.keys[list(failed)], 0)
+    errors = [row["error"] for row in failed.values()]
+    files = map(_unopened_file, (part.samples[index] for index in failed), errors)
+    work = len(part.keys), time.perf_counter() - began, socket.gethostname()
+    return FinishedPart(part.name, content, unreadable, errors, *work, set(filter(None, files)))
+
+
+def _unopened_file(sample: Sample, error: str) -> Location | None:
+    fault = error.removeprefix(f"The image {printable(sample.name)} ")
+    is_unopened = fault.startswith((MISSING, CANNOT_OPEN))
+    return sample.image if is_unopened and isinstance(sample.image, Location) else None

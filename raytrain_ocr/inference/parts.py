@@ -26,14 +26,16 @@ PROBES = 32
 
 
 class Part(NamedTuple):
-    name: str
+    name: str  # The number of its first image, so that the files sort in the order of the source.
     samples: list[Sample]
     keys: Keys
 
 
 class FinishedPart(NamedTuple):
     name: str
-    content: bytes  # The Parquet file.
+    content: bytes  # The Parquet file of its readable images.
+    unreadable: bytes | None  # That of the others, if the table has rows for them.
+    errors: list[str]
     images: int
     seconds: float
     node: str
@@ -107,8 +109,7 @@ class Backlog:
             # The last parts are short, so that the workers end together.
             size = min(self._size, max(self.left // workers, FEWEST) if workers > 1 else MOST)
             if len(samples) >= size or held >= PART_BYTES or not self.left:
-                # The names sort in the order of the source. No two parts have the same first key.
-                yield Part(f"part-{first:010d}-{keys[0]:016x}", samples, np.array(keys, np.uint64))
+                yield Part(f"{first:010d}", samples, np.array(keys, np.uint64))
                 samples, keys, held = [], [], 0
             if not self.left:
                 return

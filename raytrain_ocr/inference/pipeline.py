@@ -28,7 +28,7 @@ from raytrain_ocr.process import usable_cores
 
 CHUNK_BYTES = 32 * 2**20  # The most pixels and file contents that a chunk holds as it is formed.
 FIRST_CHUNK = 64
-DECODING_THREADS = 4  # More would mostly wait for the GIL.
+DECODING_THREADS = 2  # More would mostly wait for the GIL.
 
 # It is called with the indices of a batch's images, the network's outputs, and their texts.
 BatchCallback = Callable[[list[int], Outputs, list[Decoded]], None]
@@ -56,9 +56,9 @@ class Pipeline:
     early: bool = False  # Whether the first results should come early, at some cost in speed.
 
     def __call__(self, images: Iterable[ImageLike]) -> Iterator[ImageResult]:
-        """Yields the result of each image."""
-        cores = usable_cores()
-        chunks = self._chunks(images, cores)
+        """Yields the result of each image. If `images` raises, those before it come first."""
+        cores, errors = usable_cores(), list[Exception]()
+        chunks = self._chunks(images, cores, errors)
         done: Iterator[list[ImageResult]]
         if length_hint(images) == 1:
             done = (self._read(chunk, alone=True) for chunk in chunks)
@@ -68,7 +68,9 @@ class Pipeline:
         else:
             prepared = in_threads(self._prepare, chunks, min(max(cores - 1, 1), DECODING_THREADS))
             done = (self._recognise(chunk) for chunk in prepared)
-        return chain.from_iterable(done)
+        yield from chain.from_iterable(done)
+        if errors:
+            raise errors.pop()
 
     def _chunk_size(self, before: int, cores: int) -> int:
         """Returns the length of the chunk that follows so many images."""
@@ -77,10 +79,12 @@ class Pipeline:
             return min(max(before // (2 * cores), 1), most)
         return min(max(8 * before, FIRST_CHUNK), most) if self.early else most
 
-    def _chunks(self, images: Iterable[ImageLike], cores: int) -> Iterator[Chunk]:
+    def _chunks(
+        self, images: Iterable[ImageLike], cores: int, errors: list[Exception]
+    ) -> Iterator[Chunk]:
         chunk, held, size = Chunk(), 0, self._chunk_size(0, cores)
         is_list = isinstance(images, Sequence | np.ndarray)
-        for index, image in enumerate(images):
+        for index, image in enumerate(_until_error(images, errors)):
             # A generator may close, delete or overwrite an image when it is asked for the next.
             # And two threads cannot load one Pillow image.
             can_wait = isinstance(image, Sample | bytes) or (
@@ -149,3 +153,10 @@ class Pipeline:
         characters, words = locate(line, confidence, self.engine.vocab, geometry)
         (box,) = geometry.boxes(np.array([[0.0, 1.0]]))
         return result._replace(box=box, characters=characters, words=words)
+
+
+def _until_error(images: Iterable[ImageLike], errors: list[Exception]) -> Iterator[ImageLike]:
+    try:
+        yield from images
+    except Exception as error:
+        errors.append(error)

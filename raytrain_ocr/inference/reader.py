@@ -99,9 +99,10 @@ class Reader:
         characters: bool = False,
         on_batch: BatchCallback | None = None,
     ) -> Generator[ImageResult]:
-        """Yields each image's result as soon as it is ready, in the order of `images`.
+        """Yields the results in the order of `images`, while later images are still being read.
 
-        It continues after an unreadable image, and its memory does not grow with their number.
+        It continues after an unreadable image, and its memory does not grow with their number. It
+        takes up to a few thousand images ahead, so `images` must not wait for a result.
 
         Args:
             images: As for `read`.

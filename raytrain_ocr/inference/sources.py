@@ -110,7 +110,7 @@ def _find(path: str, data: DataConfig) -> Images:
     if is_image(path) and not os.path.isdir(path):  # This spares S3 a request for each file.
         return Images([Sample(path, "", image=place)], 1)
     if place.is_folder():
-        files = files_below(place)
+        files = files_below(place, links=False)
         if shards.MANIFEST in files:
             return _open_pack(place)
         if not data.format and is_image_folder(place, files):

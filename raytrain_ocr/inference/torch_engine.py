@@ -19,7 +19,7 @@ from raytrain_ocr.inference.engine import Engine, reader_config
 from raytrain_ocr.inference.evaluate import batch_pixels, batch_size
 from raytrain_ocr.models import build_decoder, load_model
 
-LARGEST_CHUNK = 4096
+LARGEST_CHUNK = 2048
 
 
 class TorchEngine(Engine):
@@ -29,6 +29,8 @@ class TorchEngine(Engine):
         super().__init__(str(saved.folder), config, saved.vocab, *stored, SeenImages.of(saved))
         self.model = load_model(saved, config.model).to(choose_device(config.cluster.device))
         self._device = self.model.device
+        # On a GPU, the first batch of each shape is slow, so a batch is filled to a power of two.
+        self.fills_batches = self._device.type == "cuda"
         # A chunk can fill a batch of each bucket.
         self.chunk_size = min(sum(map(self.batch_size, config.model.image.sizes)), LARGEST_CHUNK)
 
@@ -37,8 +39,13 @@ class TorchEngine(Engine):
 
     @torch.no_grad()
     def infer(self, pixels: Pixels, extents: NDArray[np.int64], alone: bool = False) -> Outputs:
+        count = len(pixels)
+        if self.fills_batches:
+            full = min(1 << (count - 1).bit_length(), self.batch_size(pixels.shape[1:3]))
+            repeated = np.arange(max(full, count)) % count
+            pixels, extents = pixels[repeated], extents[repeated]
         images = Images(torch.from_numpy(pixels), torch.from_numpy(extents))
-        return self.model.infer(images.to(self._device))
+        return tuple(output[:count] for output in self.model.infer(images.to(self._device)))
 
     def build_decoder(self, language: LanguageModel) -> TextDecoder:
         return build_decoder(self.model, language)

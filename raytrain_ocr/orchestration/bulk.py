@@ -31,12 +31,11 @@ class Tally:
     warnings: int = 0
     errors: Messages = field(default_factory=lambda: Messages(where=""))
 
-    def add(self, footer: Footer) -> None:
-        self.images += len(footer.keys)
+    def add(self, footer: Footer, errors: Sequence[str] = ()) -> None:
+        self.images += len(footer.keys) + len(errors)
         self.warnings += footer.warnings
-        for error in footer.errors:
+        for error in errors:
             self.errors.add(error)
-        self.errors.count += footer.unreadable - len(footer.errors)
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class BulkJob:
         folder = self.folder
         folder.check_is_ours()
         for place in map(Location.of, paths):
-            if f"{folder.place}/".startswith(f"{place}/"):
+            if folder.place.is_within(place):
                 raise InputError(f"{folder.place} is in {place}. Give a folder outside the images.")
         samples = find_images(paths, self.reader.config.data).samples
         survey = Survey.of(samples)
@@ -70,13 +69,13 @@ class BulkJob:
             folder.claim(self.reader.checkpoint, settings)
             backlog = Backlog(samples, survey.keys)
             tally = _resume(folder, backlog)
+            folder.begin()
             if backlog.left:
-                folder.begin()
                 watch(tally.images, len(survey.keys))
                 with closing(self._predict(backlog, probes)) as finished:
                     for part in finished:
                         _check_unopened(part, probes)
-                        tally.add(folder.add(part))
+                        tally.add(folder.add(part), part.errors)
                         watch(tally.images, len(survey.keys))
             if tally.images != len(survey.keys):
                 raise RunError("The images changed while they were read. Repeat the command.")
@@ -132,7 +131,7 @@ def _resume(folder: PartFolder, backlog: Backlog) -> Tally:
 
 
 def _check_unopened(part: FinishedPart, probes: Iterable[Location]) -> None:
-    """A result is kept for ever, so "is missing" must be true of the file and not of a machine."""
+    """The error "is missing" must be true of the file and not of a machine."""
     if not part.unopened:
         return
     if seen := openable(part.unopened):

@@ -52,7 +52,7 @@ def _parquet_rows(source: Source, file: Location) -> Iterator[Sample]:
     image, label = source.require_columns(table.schema_arrow.names)
     groups = map(table.metadata.row_group, range(table.num_row_groups))
     row_bytes = max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
-    marks = [name for name in table.schema_arrow.names if name in MARKS]
+    marks = MARKS if set(MARKS) <= set(table.schema_arrow.names) else ()
     batches = table.iter_batches(
         min(256, 1 + _READ_BYTES // (row_bytes or 1)), columns=[image, label, *marks]
     )

@@ -46,6 +46,8 @@ def _record_to_sample(source: Source, record: Any, where: str, line: int | None 
     instances = record.get("instances")  # mmocr nests the label in this list.
     if isinstance(instances, list) and len(instances) == 1 and isinstance(instances[0], dict):
         record = record | instances[0]
+    if isinstance(record.get("characters"), list):  # `predict --characters` has written it.
+        record = {key: value for key, value in record.items() if key != "words"}
     try:
         image, label = source.require_columns(list(record))
     except InputError as error:

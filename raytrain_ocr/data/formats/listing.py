@@ -17,12 +17,13 @@ _SYSTEM_FILE = re.compile(
 )
 
 
-def files_below(folder: Location, hidden: bool = False) -> list[str]:
+def files_below(folder: Location, hidden: bool = False, links: bool = True) -> list[str]:
     """Returns the sorted relative paths of the files in a folder and its subfolders.
 
-    With `hidden`, hidden files are included, except for system files such as `.DS_Store`.
+    With `hidden`, hidden files are included, except for system files such as `.DS_Store`. Without
+    `links`, a symbolic link to a folder is not followed.
     """
-    names = folder.walk() if folder.remote else _walk(folder.uri)
+    names = folder.walk() if folder.remote else _walk(folder.uri, links)
     unwanted = _SYSTEM_FILE if hidden else _HIDDEN
     return sorted(name for name in names if not unwanted.search(name))
 
@@ -40,13 +41,13 @@ def folders_in(folder: Location) -> list[Location]:
     return [folder / name for name in names if is_valid_text(name)]
 
 
-def _walk(folder: str, prefix: str = "") -> Iterator[str]:
+def _walk(folder: str, links: bool, prefix: str = "") -> Iterator[str]:
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
                 if not entry.is_dir():
                     yield prefix + entry.name
-                elif not entry.name.startswith("."):
-                    yield from _walk(entry.path, f"{prefix}{entry.name}/")
+                elif not entry.name.startswith(".") and (links or not entry.is_symlink()):
+                    yield from _walk(entry.path, links, f"{prefix}{entry.name}/")
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None

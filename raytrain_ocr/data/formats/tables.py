@@ -9,7 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from raytrain_ocr.data.formats.locate import count_nearby
-from raytrain_ocr.data.formats.predictions import is_predict_header
+from raytrain_ocr.data.formats.predictions import ONLY_LINES, is_piece, is_predict_header
 from raytrain_ocr.data.formats.source import Source, is_image
 from raytrain_ocr.data.formats.titles import TOP_ROWS, count_titles, log_title
 from raytrain_ocr.data.sample import Sample
@@ -158,6 +158,9 @@ def _read_rows(source: Source, quoted: bool) -> Iterator[Sample]:
                 continue
             if index < layout.skipped_rows:
                 log_title(source, first, cells)
+                continue
+            if escaped and is_piece(dict(zip(layout.header, cells, strict=False))):
+                source.log_once(ONLY_LINES.format(source.place))
                 continue
             values = [*map(unescape_cell, cells)] if escaped else cells
             sample = _row_to_sample(source, layout, values, first)

@@ -1,6 +1,5 @@
 """Finds the pages to write, and gives each a file of its own in the output folder."""
 
-import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -39,7 +38,7 @@ def open_pages(path: str, data: DataConfig, folder: Location, xml_format: str) -
             f"{source.place} has no annotated pages, so there is no XML to write. Give ALTO, PAGE "
             "XML, box files, or an export of PPOCRLabel or Label Studio."
         )
-    if f"{_real(folder)}/".startswith(f"{_real(source.place)}/"):
+    if folder.is_within(source.place):
         raise InputError(
             f"{folder} is inside {source.place}, where its files would be mixed up with the "
             "originals. Give a folder outside it."
@@ -72,8 +71,8 @@ def image_reference(page: SourcePage) -> str:
     """Returns the path of the image from the output's folder, or its full name if there is none."""
     if _store(page.image) != _store(page.output):
         return page.image.uri
-    image = posixpath.join(_real(page.image.parent), page.image.name)
-    return posixpath.relpath(image, _real(page.output.parent))
+    image = posixpath.join(_path(page.image.parent.real), page.image.name)
+    return posixpath.relpath(image, _path(page.output.parent.real))
 
 
 def _pages(source: Source) -> Iterator[tuple[Location, list[Sample], Page | None]]:
@@ -109,7 +108,3 @@ def _store(place: Location) -> str | None:
 def _path(place: Location) -> str:
     """Returns a plain absolute path, in which a bucket is the first folder."""
     return posixpath.normpath(posixpath.join("/", place.uri.removeprefix(S3)))
-
-
-def _real(place: Location) -> str:
-    return _path(place) if place.remote else os.path.realpath(place.uri)

@@ -92,6 +92,11 @@ def ids_in(root: Element) -> set[str]:
 
 
 def serialize(root: Element) -> bytes:
+    # Around a comment or an instruction inside a text, indenting would add to that text.
+    inside = root.xpath("//*[not(*)]/node()[self::comment() or self::processing-instruction()]")
+    texts = [(node, node.getparent().text, node.tail) for node in inside]
     etree.indent(root)
+    for node, text, tail in texts:
+        node.getparent().text, node.tail = text, tail
     data = etree.tostring(root.getroottree(), encoding="UTF-8", xml_declaration=True)
     return bytes(data) + b"\n"

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import re
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -48,7 +50,8 @@ def write_pages(
 ) -> Generator[ImageResult]:
     """Yields the result of each line of annotated pages, and writes the pages with their new text.
 
-    Nothing is written until it is iterated. If it is not iterated to its end, nothing is kept.
+    Nothing is written until it is iterated. If it stops early, the finished pages stay, in a folder
+    that is marked as unfinished.
 
     Args:
         reader: The model. Its `data` section says how to read the sources.
@@ -64,7 +67,8 @@ def write_pages(
     out = Location.of(folder)
     writer = _Writer(reader, xml_format, characters)
     sources = [open_pages(os.fspath(path), reader.config.data, out, xml_format) for path in paths]
-    with new_folder(out, r"(?s:.*)\.xml"):
+    # No page is ever deleted, because a person may have begun to correct it.
+    with new_folder(out), writer.reporting(out):
         total = sum(map(count_lines, sources))
 
         def lines() -> Iterator[Sample]:
@@ -78,7 +82,6 @@ def write_pages(
             writer.write_finished()
             yield result if characters else result._replace(box=None, characters=None, words=None)
         writer.write_finished()
-    log.info(f"Wrote {writer.written:,} of {writer.written + writer.failed:,} pages to {out}.")
 
 
 class _Page(NamedTuple):
@@ -102,6 +105,16 @@ class _Writer:
         self.waiting, self.results = deque[_Page](), deque[ImageResult]()
         self.written = self.failed = 0
 
+    @contextmanager
+    def reporting(self, folder: Location) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self.written:
+                log.warning(f"{folder} is unfinished. It has only {self.written:,} of the pages.")
+            raise
+        log.info(f"Wrote {self.written:,} of {self.written + self.failed:,} pages to {folder}.")
+
     def write_finished(self) -> None:
         while self.waiting and len(self.results) >= len(self.waiting[0].legible):
             page = self.waiting.popleft()
@@ -113,6 +126,8 @@ class _Writer:
                 self.written += 1
             else:
                 self.failed += 1
+                if not results:  # Otherwise the errors of its lines name it.
+                    log.warning(f"A blank page gets no file: {page.source.image} is unreadable.")
 
     def _render(self, page: _Page, results: dict[int, ImageResult]) -> bytes:
         source, parsed, size = page.source, page.source.parsed, page.cut.size
@@ -134,5 +149,7 @@ class _Writer:
         }
         document.replace_texts(texts)
         labelled = ((ids[index], line.text) for index, line in texts.items())
-        document.finish(image_reference(source), model_note(self.reader.checkpoint, labelled))
+        # These files are often published, so they do not say where the model is kept.
+        model = re.sub(r".*?/([^/]+(/checkpoints/step-\d+)?)$", r"\1", self.reader.checkpoint)
+        document.finish(image_reference(source), model_note(model, labelled))
         return serialize(document.root)

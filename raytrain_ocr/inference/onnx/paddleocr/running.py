@@ -1,5 +1,6 @@
 """Runs a file of PaddleOCR's format as PaddleOCR and RapidOCR do, to check it and to score it."""
 
+import logging
 import math
 import unicodedata
 
@@ -18,6 +19,8 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.onnx_session import open_session
 from raytrain_ocr.unicode_text import logical_order
 from raytrain_ocr.vocab import Vocabulary
+
+log = logging.getLogger(__name__)
 
 _PROBE_TEXTS = (
     "7",
@@ -55,6 +58,8 @@ class PaddleocrFile:
             for result, text in zip(expected, self._read(lines), strict=True)
             if (result.probability or 0) >= CONFIDENT
         ]
+        if len(agree) < 2:
+            log.warning("The model cannot read the test lines. To check the file, give --data.")
         if sum(agree) < len(agree) // 2:
             raise RunError(
                 f"In PaddleOCR's format, the model differs from the checkpoint on "
