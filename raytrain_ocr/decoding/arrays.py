@@ -14,14 +14,17 @@ def to_host(values: Array) -> NDArray:
 
 
 def softmax(logits: Array) -> Array:
-    """Returns float32 probabilities over the last dimension."""
+    """Returns float32 probabilities over the last dimension. A NumPy array is overwritten.
+
+    With thousands of classes, allocating another array would take longer than the arithmetic.
+    """
     if not isinstance(logits, np.ndarray):
         return logits.detach().float().softmax(-1)
     with np.errstate(invalid="ignore"):  # A diverged model gives NaN, as it does in PyTorch.
-        values = logits - logits.max(-1, keepdims=True)
-        np.exp(values, out=values)
-        values /= values.sum(-1, keepdims=True)
-    return values
+        logits -= logits.max(-1, keepdims=True)
+        np.exp(logits, out=logits)
+        logits /= logits.sum(-1, keepdims=True)
+    return logits
 
 
 def top_k(probabilities: Array, k: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
@@ -30,10 +33,12 @@ def top_k(probabilities: Array, k: int) -> tuple[NDArray[np.float64], NDArray[np
         values, indices = probabilities.topk(k)
         return to_host(values).astype(np.float64), to_host(indices)
     # For so small a k, repeating `argmax` is several times faster than `argpartition`.
-    left = probabilities.reshape(-1, probabilities.shape[-1]).copy()
-    rows, indices = np.arange(len(left)), np.zeros((len(left), k), np.int64)
+    left = probabilities.reshape(-1, probabilities.shape[-1])
+    rows = np.arange(len(left))
+    values, indices = np.zeros((len(left), k)), np.zeros((len(left), k), np.int64)
     for rank in range(k):
-        indices[:, rank] = left.argmax(1)
-        left[rows, indices[:, rank]] = -1
-    indices = indices.reshape(*probabilities.shape[:-1], k)
-    return np.take_along_axis(probabilities, indices, -1).astype(np.float64), indices
+        indices[:, rank] = best = left.argmax(1)
+        values[:, rank], left[rows, best] = left[rows, best], -1
+    left[rows[:, None], indices] = values  # Putting them back spares a copy.
+    shape = *probabilities.shape[:-1], k
+    return values.reshape(shape), indices.reshape(shape)

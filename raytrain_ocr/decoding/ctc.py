@@ -129,7 +129,8 @@ class CtcDecoder:
         if not current:
             return {}
         pruning = LEXICON_PRUNING if language.lexicon else DEFAULT_PRUNING
-        chosen, weight = probabilities[list(current)], self.config.ngram_weight
+        chosen = probabilities[list(current)] if len(probabilities) > 1 else probabilities
+        weight = self.config.ngram_weight
         results = n_best(chosen, self.beam_width, language, weight, pruning, keep=1)
         # If no word of the lexicon fits the image at all, nothing is found and the best path stays.
         changed = {

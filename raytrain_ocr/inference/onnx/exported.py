@@ -26,7 +26,8 @@ from raytrain_ocr.onnx_session import EXPORT_METADATA
 
 FORMAT_VERSION = 2
 SUFFIX = ".onnx"
-BATCH_PIXELS = 16 * 32 * 192  # A larger batch would no longer fit in a core's cache.
+# A batch's pixels times the file's bytes. A larger batch would no longer fit in a core's cache.
+BATCH_WORK = 2**38
 
 
 class ExportedEngine(OnnxEngine):
@@ -66,7 +67,7 @@ class ExportedEngine(OnnxEngine):
         super().__init__(str(file), config, vocab, LanguageModel.stored(arrays, vocab), calibration)
 
     def batch_size(self, canvas: Size) -> int:
-        return max(BATCH_PIXELS // math.prod(canvas), 1)
+        return max(BATCH_WORK // len(self._content) // math.prod(canvas), 1)
 
     def build_decoder(self, language: LanguageModel) -> TextDecoder:
         if isinstance(self.config.model, CtcConfig):

@@ -25,7 +25,7 @@ class OnnxEngine(Engine):
     def _open(self, content: bytes, file: Location) -> None:
         self._content, self._file = content, file
         self._session = open_session(content, file, threads=1)
-        self.chunk_size = min(max(CHUNK_WORK // len(content), 8), 256)
+        self.chunk_size = min(max(CHUNK_WORK // len(content), 4), 256)
 
     def infer(self, pixels: Pixels, extents: NDArray[np.int64], alone: bool = False) -> Outputs:
         session = self._on_all_cores if alone else self._session
