@@ -1,6 +1,7 @@
 """Gives each character and word of a text its confidence, and its box in the user's image."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -103,7 +104,7 @@ def _spans(tokens: Sequence[Token], counts: np.ndarray, geometry: Geometry) -> n
     middles = np.array([token.position for token in tokens], float) / geometry.filled
     middles = np.maximum.accumulate(middles)
     gaps = np.diff(middles)
-    reach = MAX_REACH * np.median(gaps) if len(gaps) else 1.0
+    reach = MAX_REACH * statistics.median(gaps.tolist()) if len(gaps) else 1.0
     halves = np.minimum(np.concatenate([[np.inf], gaps / 2, [np.inf]]), reach)
     starts, ends = (middles - halves[:-1]).clip(0, 1), (middles + halves[1:]).clip(0, 1)
     # A token of several characters is divided evenly among them.

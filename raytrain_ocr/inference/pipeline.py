@@ -63,8 +63,7 @@ class Pipeline:
         if length_hint(images) == 1:
             done = (self._read(chunk, alone=True) for chunk in chunks)
         elif self.engine.is_concurrent:
-            # One more thread keeps the cores busy while another waits for the GIL.
-            done = in_threads(self._read, chunks, cores + (cores > 1))
+            done = in_threads(self._read, chunks, cores)
         else:
             prepared = in_threads(self._prepare, chunks, min(max(cores - 1, 1), DECODING_THREADS))
             done = (self._recognise(chunk) for chunk in prepared)
