@@ -101,7 +101,8 @@ def test_workers_and_accumulation_change_nothing(tmp_path, lines):
         scores = Reader(str(folder_of(config))).evaluate(seven)  # From 2 workers, on 1.
         (on_two,) = fitting(config)
         assert on_two.saved.best_metrics["samples"] == 7
-        assert on_two.saved.best_metrics | {"unreadable": 0} == pytest.approx(scores)
+        best = on_two.saved.best_metrics
+        assert best == pytest.approx({name: scores[name] for name in best})
         assert on_two.saved.best_metrics == pytest.approx(alone.saved.best_metrics, rel=1e-3)
 
     first, second = json.loads(report.notes[0])

@@ -19,7 +19,8 @@ from support import draw, encoded
 from test_formats import WRITERS, saved, table, write_lmdb
 
 from raytrain_ocr import InputError
-from raytrain_ocr.cli.prediction_output import as_csv
+from raytrain_ocr.cli.output import Output
+from raytrain_ocr.cli.predictions import print_results
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.formats import open_source, read_samples
 from raytrain_ocr.data.images import UnreadableImage, read_image_file
@@ -27,6 +28,7 @@ from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.data.storage import scan as scanning
 from raytrain_ocr.data.storage.packing import cached_pack
 from raytrain_ocr.data.storage.shards import map_shards
+from raytrain_ocr.inference.results import ImageResult
 from raytrain_ocr.location import Location
 
 IMAGE = encoded(draw("a"))
@@ -83,6 +85,12 @@ def written(folder, kind, rows):
 
 def predicted(rows):
     return [{"image": name, "text": text, "confidence": 0.98765} for name, text in rows]
+
+
+def as_csv(records):
+    file = io.StringIO()
+    print_results([ImageResult(**r) for r in records], Output(False, file), "a", True, False)
+    return file.getvalue()
 
 
 MORE_WRITERS = {

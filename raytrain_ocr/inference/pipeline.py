@@ -71,18 +71,21 @@ class Pipeline:
         if errors:
             raise errors.pop()
 
-    def _chunk_size(self, before: int, cores: int) -> int:
-        """Returns the length of the chunk that follows so many images."""
+    def _chunk_size(self, before: int, total: int, cores: int) -> int:
+        """Returns the length of the chunk that follows so many images. `total` is 0 if unknown."""
         most = self.engine.chunk_size
-        if self.engine.is_concurrent:  # With a short last chunk, the threads end together.
-            return min(max(before // (2 * cores), 1), most)
-        return min(max(8 * before, FIRST_CHUNK), most) if self.early else most
+        if not self.engine.is_concurrent:
+            return min(max(8 * before, FIRST_CHUNK), most) if self.early else most
+        # The last chunks are short, so that the threads end together. In a stream, whose end is
+        # unknown, each chunk is a small part of what came before.
+        images = total - before if total > before and not self.early else before
+        return min(max(images // (2 * cores), 1), most)
 
     def _chunks(
         self, images: Iterable[ImageLike], cores: int, errors: list[Exception]
     ) -> Iterator[Chunk]:
-        chunk, held, size = Chunk(), 0, self._chunk_size(0, cores)
-        is_list = isinstance(images, Sequence | np.ndarray)
+        total, is_list = length_hint(images), isinstance(images, Sequence | np.ndarray)
+        chunk, held, size = Chunk(), 0, self._chunk_size(0, total, cores)
         for index, image in enumerate(_until_error(images, errors)):
             # A generator may close, delete or overwrite an image when it is asked for the next.
             # And two threads cannot load one Pillow image.
@@ -93,7 +96,7 @@ class Pipeline:
             held += bytes_held(chunk[index])
             if len(chunk) == size or held > CHUNK_BYTES:
                 yield chunk
-                chunk, held, size = Chunk(), 0, self._chunk_size(index + 1, cores)
+                chunk, held, size = Chunk(), 0, self._chunk_size(index + 1, total, cores)
         if chunk:
             yield chunk
 

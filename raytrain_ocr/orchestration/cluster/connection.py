@@ -135,7 +135,12 @@ class Connection:
             options = {"include_dashboard": None if self._for_ray_train else False}
         try:
             with without_native_log(), _command_line_redacted():
-                ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR, **options)
+                ray.init(
+                    address=self._address,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    **options,
+                )
             with suppress(InputError):  # The driver reports later that the run does not fit.
                 self.launcher = run_on and start_launcher(allocate(run_on, node_resources()))
         except BaseException as error:
