@@ -13,7 +13,7 @@ from rapidfuzz.distance import Levenshtein
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.data.sample import Outline, rectangle
 from raytrain_ocr.decoding.decoded import Decoded, Token
-from raytrain_ocr.inference.results import Box, Piece
+from raytrain_ocr.inference.results import Box, Piece, union
 from raytrain_ocr.unicode_text import has_right_to_left, visual_indices
 from raytrain_ocr.vocab import Vocabulary
 
@@ -116,8 +116,4 @@ def _spans(tokens: Sequence[Token], counts: np.ndarray, geometry: Geometry) -> n
 
 def _join(characters: list[Piece]) -> Piece:
     texts, confidences, boxes = zip(*characters, strict=True)
-    box = None
-    if boxes[0]:
-        left, top, right, bottom = zip(*boxes, strict=True)
-        box = min(left), min(top), max(right), max(bottom)
-    return Piece("".join(texts), math.prod(confidences), box)
+    return Piece("".join(texts), math.prod(confidences), union(boxes) if boxes[0] else None)

@@ -1,8 +1,14 @@
 """What the Reader returns."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 Box = tuple[int, int, int, int]  # Left, top, right and bottom, in the pixels of the user's image.
+
+
+def union(boxes: Sequence[Box]) -> Box:
+    left, top, right, bottom = zip(*boxes, strict=True)
+    return min(left), min(top), max(right), max(bottom)
 
 
 class Prediction(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from raytrain_ocr.data.splits import open_dataset
-from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.data.storage.dataset import Dataset, Split
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.decoding.decoded import Decoded
 from raytrain_ocr.errors import InputError
@@ -51,7 +51,8 @@ def score_source(
     with open_dataset(source, engine.config, validation=True) as dataset:
         if results is not None and str(Location.of(results)) == dataset.packs[0].source:
             raise InputError(f"{results} holds the labels. Give another name for the results.")
-        unreadable, seen = _count_unreadable(dataset), _check_independence(dataset, engine.seen)
+        unreadable = count_unreadable(dataset.whole(), "count as wrong")
+        seen = _check_independence(dataset, engine.seen)
         findings = Findings(dataset, engine.vocab, normalize)
         rates = _score(pipeline, findings, watch).rates()
         if report is not None:
@@ -103,13 +104,14 @@ def _score(
     return tally
 
 
-def _count_unreadable(dataset: Dataset) -> int:
+def count_unreadable(split: Split, consequence: str) -> int:
     """Warns of unreadable images, and raises InputError if all are."""
-    if len(unreadable := np.flatnonzero(~dataset.readable)):
+    dataset, rows = split
+    if len(unreadable := rows[~dataset.readable[rows]]):
         first = dataset.describe_fault(unreadable[0])
-        if len(unreadable) == len(dataset):
+        if len(unreadable) == len(rows):
             raise InputError(f"No image is readable. {first}. Is data.root needed?")
-        log.warning(f"{len(unreadable):,} unreadable images count as wrong. {first}.")
+        log.warning(f"{len(unreadable):,} unreadable images {consequence}. {first}.")
     return len(unreadable)
 
 

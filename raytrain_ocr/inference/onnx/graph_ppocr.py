@@ -8,7 +8,8 @@ import onnx
 from onnx import TensorProto, helper
 
 from raytrain_ocr.config.ppocr_graph import CLASSIFIER, ENCODER_WEIGHT, INPUT, Graph
-from raytrain_ocr.inference.onnx.ppocr_nodes import OPSET, Nodes
+from raytrain_ocr.inference.onnx.opset import OPSET
+from raytrain_ocr.inference.onnx.ppocr_nodes import Nodes
 
 
 def ppocr_graph(

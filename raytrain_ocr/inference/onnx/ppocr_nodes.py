@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-OPSET = 18
+from raytrain_ocr.inference.onnx.opset import OPSET, gelu
 
 
 class Nodes:
@@ -61,7 +61,7 @@ def _channel_affine(op: Nodes, x: str, factor: np.ndarray, term: np.ndarray) -> 
 _FUSED: dict[str, Callable[..., str]] = {
     "Attention": _attention,
     "ChannelAffine": _channel_affine,
-    "Gelu": lambda op, x: op.Mul(op.Mul(x, op.Add(op.Erf(op.Div(x, 2**0.5)), 1.0)), 0.5),
+    "Gelu": gelu,
     "Linear": lambda op, x, weight, bias: op.Add(op.MatMul(x, weight.T), bias),
     "Swish": lambda op, x: op.Mul(x, op.Sigmoid(x)),
 }

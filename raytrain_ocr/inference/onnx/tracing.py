@@ -1,7 +1,6 @@
 """Traces a PyTorch module to an ONNX graph with dynamic sizes."""
 
 import logging
-import math
 import warnings
 from typing import Any, NamedTuple
 
@@ -11,16 +10,14 @@ from onnxscript import opset18
 from torch import Tensor, nn
 
 from raytrain_ocr.config import ImageConfig
+from raytrain_ocr.inference.onnx.opset import OPSET, gelu
 
-OPSET = 18
 op: Any = opset18  # Its annotations are for scripts, and do not fit traced values.
 
 
 def _gelu(x: Any, approximate: str = "none") -> Any:
-    """Multiplies in the order in which ONNX Runtime recognises GELU, and runs it as one kernel."""
     assert approximate == "none"
-    root, one, half = (op.Constant(value_float=value) for value in (math.sqrt(2), 1.0, 0.5))
-    return op.Mul(op.Mul(x, op.Add(op.Erf(op.Div(x, root)), one)), half)
+    return gelu(op, x)
 
 
 def _power(x: Any, exponent: float) -> Any:

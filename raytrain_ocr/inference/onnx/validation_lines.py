@@ -16,6 +16,7 @@ from raytrain_ocr.data.splits import open_dataset, pack_data
 from raytrain_ocr.data.storage.dataset import Dataset, Split
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.inference.scoring import count_unreadable
 from raytrain_ocr.location import Location
 
 log = logging.getLogger(__name__)
@@ -59,11 +60,7 @@ def _sample(split: Split, seen: SeenImages) -> list[LabelledLine]:
     dataset, rows = split
     if not len(rows):
         raise InputError("It has no lines.")
-    if len(unreadable := rows[~dataset.readable[rows]]):
-        first = dataset.describe_fault(unreadable[0])
-        if len(unreadable) == len(rows):
-            raise InputError(f"No image is readable. {first}. Is data.root needed?")
-        log.warning(f"{len(unreadable):,} unreadable images are left out. {first}.")
+    count_unreadable(split, "are left out")
     rows = np.random.default_rng(0).permutation(rows[dataset.readable[rows]])[:MAX_HELD_OUT]
     if count := seen.count_trained_on(dataset.column("fingerprint")[rows]):
         log.warning(

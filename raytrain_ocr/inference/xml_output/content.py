@@ -11,7 +11,7 @@ import numpy as np
 from raytrain_ocr.data.images import UnreadableImage
 from raytrain_ocr.data.regions import Points, in_pixels
 from raytrain_ocr.data.sample import Outline, Region, Sample, rectangle
-from raytrain_ocr.inference.results import Box, ImageResult, Piece
+from raytrain_ocr.inference.results import Box, ImageResult, Piece, union
 from raytrain_ocr.inference.xml_output.tree import UniqueNames, as_id, xml_text
 from raytrain_ocr.vocab import Vocabulary
 
@@ -126,10 +126,6 @@ def _within(outline: Polygon, box: Box) -> Polygon:
 def bounds(points: Sequence[tuple[int, int]]) -> Box:
     xs, ys = zip(*points, strict=True)
     return min(xs), min(ys), max(xs), max(ys)
-
-
-def union(boxes: Sequence[Box]) -> Box:
-    return bounds([corner for box in boxes for corner in (box[:2], box[2:])])
 
 
 def _whole(points: Points) -> Polygon:

@@ -198,9 +198,7 @@ def _is_listable(folder: Location) -> bool:
 def _resolved(folder: Location) -> Location:
     """Removes each `..` from a path. After a link, it leads to the parent of the link's target."""
     plain = _normalized(folder)
-    if folder.remote or os.path.realpath(plain.uri) == (real := os.path.realpath(folder.uri)):
-        return plain
-    return Location(real)
+    return plain if folder.remote or plain.real == folder.real else folder.real
 
 
 def _normalized(place: Location) -> Location:
