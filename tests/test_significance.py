@@ -1,0 +1,60 @@
+"""The paired test, against SciPy's exact tests and against simulated models."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from raytrain_ocr.significance import paired_difference
+
+SIMULATION = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/significance.py"))
+
+
+def accuracy_changes(gained, lost, same):
+    return np.repeat([1, -1, 0], [gained, lost, same])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "counts", [(1, 0, 0), (5, 0, 9), (6, 0, 0), (3, 12, 99), (4, 4, 0), (300, 200, 10**5)]
+)
+def test_accuracy_gets_mcnemars_exact_test_and_an_interval_that_agrees(counts):
+    found = paired_difference(accuracy_changes(*counts))
+    assert found.p_value == pytest.approx(stats.binomtest(counts[0], sum(counts[:2])).pvalue)
+    low, high = found.interval
+    assert -1 <= low <= found.value <= high <= 1
+    assert found.is_real == (not low <= 0 <= high)
+
+
+def test_without_a_differing_line_the_interval_is_clopper_and_pearsons():
+    most = stats.binomtest(0, 200).proportion_ci().high
+    assert paired_difference(np.zeros(200)) == (0, pytest.approx((-most, most)), 1)
+
+
+def test_the_interval_is_that_of_drawn_weights():
+    rng = np.random.default_rng(0)
+    changes, sizes = np.append(rng.integers(-3, 5, 40), [-9, 9]), rng.integers(10, 30, 42)
+    weights = rng.dirichlet(np.ones(43), 100_000)
+    ends = [
+        np.quantile(weights @ [*changes, imagined] / (weights @ [*sizes, sizes.mean()]), share)
+        for imagined, share in [(-9, 0.025), (9, 0.975)]
+    ]
+    assert paired_difference(changes, sizes).interval == pytest.approx(ends, abs=0.001)
+
+
+def test_copies_add_no_evidence():
+    changes = accuracy_changes(7, 2, 20)
+    copied = paired_difference(np.tile(changes, 10), groups=np.tile(np.arange(29), 10))
+    assert copied.interval == pytest.approx(paired_difference(changes).interval)
+    assert paired_difference(np.tile(changes, 10)).is_real and not copied.is_real
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "cer"])
+def test_equal_models_on_pages_are_rarely_called_different(metric):
+    case = SIMULATION["Case"]("", metric, 600, 0.3, 0.3, 0.8, page=20)
+    shares = SIMULATION["measure"](case, 120)
+    assert shares["false positives"] <= 0.05 < 0.15 < shares["t-test's false positives"]
+    assert shares["coverage"] >= 0.95
+    assert shares["power"] > 0.9
