@@ -58,6 +58,9 @@ class Progress:
     best_metrics: dict[str, float] = field(default_factory=dict)
     # The scores of `train.init_from`, which is saved as the checkpoint of step 0.
     base_metrics: dict[str, float] = field(default_factory=dict)
+    # For `train.patience`: the run's own lowest error and loss, and the validations since then.
+    lowest: dict[str, float] = field(default_factory=dict)
+    without_gain: int = 0
 
 
 @dataclass(frozen=True)

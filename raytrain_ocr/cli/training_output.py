@@ -75,7 +75,8 @@ def _score_formats(config: Config) -> dict[str, str]:
 
 
 def describe_run(result: RunResult, config: Config) -> list[str]:
-    lines = [f"Finished after {result.step:,} steps."]
+    because = f": {result.reason}" if result.reason else ""
+    lines = [f"Finished after {result.step:,} steps{because}."]
     if result.status == "diverged":
         lines = [f"Diverged at step {result.step:,}: {result.reason}. Try a lower optim.lr."]
     return lines + _describe_best(result, config)

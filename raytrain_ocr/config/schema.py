@@ -134,6 +134,7 @@ class TrainConfig(Section):
     metric: Metric = "cer"
     log_every: PositiveInt = 20
     validate_every: PositiveInt | Auto = "auto"
+    patience: PositiveInt | None = None
     checkpoint_minutes: Positive = 10.0
 
     @property

@@ -83,7 +83,7 @@ def open_run(
             log.info(note)
         # The old packs go only now that the new ones are known to be usable.
         _remove_outdated_packs(config, packs.train + packs.val + unlabelled, folder)
-        if newest and newest.progress.step >= plan.steps:
+        if newest and plan.is_finished(newest.progress):
             newest, _ = latest_valid_checkpoint(folder)  # No worker will start to verify it.
         yield plan, newest.progress if newest else Progress()
 

@@ -24,6 +24,7 @@ from raytrain_ocr.orchestration.lease import lease_on
 from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunResult
 from raytrain_ocr.timing import CommandClock
+from raytrain_ocr.training.patience import plateau
 from raytrain_ocr.training.plan import WorkerCache
 
 log = logging.getLogger(__name__)
@@ -53,14 +54,17 @@ def run_training(
             recording.start(config.name, plan.config, from_scratch=not saved.step)
             key = recording.key
 
-            if has_steps_left := saved.step < plan.steps:
+            if has_steps_left := not plan.is_finished(saved):
                 with use_cluster(connection, plan, folder) as allocation:
                     cache, lease = WorkerCache(plan.data), lease_on(folder)
                     job = Job(plan.config, plan.packs, folder, allocation, cache, lease=lease)
                     _fit(job, connection.launcher, recording, outcome, clock, watch)
             else:
-                log.info(f"{folder} has finished already. For more, raise train.epochs or steps.")
-                outcome.status = "finished"
+                outcome.status, limit = "finished", "train.epochs or steps"
+                if saved.step < plan.steps:
+                    outcome.reason = plateau(saved, plan.config.train.patience)
+                    limit = "train.patience"
+                log.info(f"{folder} has finished already. For more, raise {limit}.")
 
             recording.end(outcome)
             recording.show_samples(outcome, plan.packs)
@@ -102,7 +106,9 @@ def _resumption(saved: Progress, steps: int) -> Resumption:
             f"{steps:,}. Raise train.epochs or train.steps, or start a new run with another name=."
         )
     more = _FOR_THE_STEPS_LEFT if steps > saved.step else ()
-    return Resumption(saved.step > 0, ("train.epochs", "train.steps", "tune", *more))
+    return Resumption(
+        saved.step > 0, ("train.epochs", "train.steps", "train.patience", "tune", *more)
+    )
 
 
 def _fit(

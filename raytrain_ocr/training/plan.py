@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from raytrain_ocr.checkpoint import Checkpoint
+from raytrain_ocr.checkpoint import Checkpoint, Progress
 from raytrain_ocr.config import Config, ModelConfig, PpocrConfig
 from raytrain_ocr.config.schema import TrainConfig
 from raytrain_ocr.data.layout import with_layout
@@ -23,6 +23,7 @@ from raytrain_ocr.models import build_model
 from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.finetune import initialize_from
+from raytrain_ocr.training.patience import plateau
 from raytrain_ocr.training.prepared_data import PreparedData, prepare_data
 
 if TYPE_CHECKING:
@@ -59,6 +60,9 @@ class Plan:
     @property
     def rehearses(self) -> bool:
         return isinstance(self.model_config, PpocrConfig) and self.model_config.rehearsal > 0
+
+    def is_finished(self, progress: Progress) -> bool:
+        return progress.step >= self.steps or bool(plateau(progress, self.config.train.patience))
 
     def loader(self, micro_batch_size: int, dist: DistributedContext) -> Loader:
         """Returns the loader of one rank's share of each batch."""

@@ -16,6 +16,6 @@ class Report:
     notes: tuple[str, ...] = ()  # For the user to read.
     settings: dict[str, str] = field(default_factory=dict)  # The value of each `auto`.
     status: LoopStatus = "running"
-    reason: str | None = None  # Why the run has diverged.
+    reason: str | None = None  # Why the run has diverged, or has finished early.
     saved: Progress | None = None  # It is set once this step's checkpoint has been written.
     seconds: dict[str, float] = field(default_factory=dict)  # By phase, since the last report.

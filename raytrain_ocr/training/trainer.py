@@ -36,6 +36,7 @@ from raytrain_ocr.training.hardware import (
 )
 from raytrain_ocr.training.health import Health
 from raytrain_ocr.training.optim import learning_rate
+from raytrain_ocr.training.patience import count_validation, plateau
 from raytrain_ocr.training.plan import Plan, WorkerCache, make_plan
 from raytrain_ocr.training.rehearsal import Rehearsal
 from raytrain_ocr.training.report import LoopStatus, Report
@@ -77,9 +78,11 @@ def fit(
 
     progress, stopwatch = trainer.progress, trainer.stopwatch
     notes = (*(f"Skipping a damaged checkpoint: {why}" for why in damaged), *trainer.take_notes())
-    status = _status(finished=progress.step >= plan.steps, stopped=False)
+    status = _status(finished=plan.is_finished(progress), stopped=False)
     stopwatch.lap("start_up")
     yield Report(progress.step, plan.steps, {}, notes, trainer.settings, status, saved=progress)
+    if status == "finished":
+        return
 
     base = None
     # With another tokenizer, the base's scores would count other things.
@@ -218,7 +221,9 @@ class Trainer:
                     yield from self._end_diverged(validator, saver, report, divergence)
                     return
 
-                report = replace(report, status=_status(done == steps, must_stop))
+                reason = plateau(self.progress, config.train.patience) if done < steps else None
+                status = _status(done == steps or bool(reason), must_stop)
+                report = replace(report, status=status, reason=reason)
                 if not must_save:
                     yield report
                     continue
@@ -228,7 +233,7 @@ class Trainer:
                     ready = saver.save(self.progress, validator.decoding_files, report)
                 stopwatch.lap("saving")
                 yield from ready
-                if must_stop:
+                if status != "running":
                     break
                 window = Window()  # The reported speed does not include validation.
             yield from saver.collect(wait=True)
@@ -299,6 +304,9 @@ class Trainer:
         self.stopwatch.lap("validation")
         if not are_finite(scores):
             return report, "the validation loss is NaN or infinite"
+        if validator.is_due(report.step):
+            share_done = report.step / self.steps
+            self.progress = count_validation(self.progress, scores, share_done, self.config)
         metrics = report.metrics | {f"val/{name}": value for name, value in scores.items()}
         notes = validator.take_notes() + health.warnings(scores, report.step / self.steps)
         return replace(report, metrics=metrics, notes=report.notes + notes), None

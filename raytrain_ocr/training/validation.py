@@ -33,6 +33,7 @@ VALIDATIONS = 8  # In a run with `train.validate_every: auto`.
 # Predicting a sample costs about a third of training on it.
 QUICK_SHARE = 0.125
 FEWEST_QUICK_SAMPLES = 256
+TRAINED_PER_VALIDATED = 4  # Samples, at least, where a run chooses how often to validate in full.
 
 
 class Candidate(NamedTuple):
@@ -106,9 +107,15 @@ class Validator:
             count = VALIDATIONS
             if train.steps == "auto" and rungs is None:
                 # Such a run may be short beside its validation, which must not take over.
-                count = min(max(steps * train.batch_size // (4 * len(self._rows)), 1), count)
+                affordable = steps * train.batch_size // (TRAINED_PER_VALIDATED * len(self._rows))
+                count = min(max(affordable, 1), count)
             self._interval = max(math.ceil(steps / count), train.log_every)
-            self._sample = self._quick_rows(self._interval * train.batch_size)
+            if train.patience:  # It needs more validations, and all of them full.
+                samples = max(len(data.audit.usable), TRAINED_PER_VALIDATED * len(self._rows))
+                epoch = max(math.ceil(samples / train.batch_size), train.log_every)
+                self._interval = min(self._interval, epoch)
+            else:
+                self._sample = self._quick_rows(self._interval * train.batch_size)
         else:
             self._interval = train.validate_every
         # A `best_step` above 0 means that there was a full validation. In a single run, the quick

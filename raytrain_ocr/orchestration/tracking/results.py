@@ -21,7 +21,7 @@ class RunResult:
         last_checkpoint: The folder of the newest checkpoint, if any.
         metrics: The validation metrics of the best checkpoint.
         mlflow_run_id: The id of its MLflow run, or None if MLflow could not be reached.
-        reason: Why it diverged, failed or was stopped.
+        reason: Why it diverged, failed, was stopped or finished early.
         name: The name of the run or trial.
         params: For a trial, the values of the searched keys.
         model_uri: The logged MLflow model of a finished run, or of the best trial of a search.
