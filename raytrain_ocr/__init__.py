@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raytrain_ocr.config import load_config
     from raytrain_ocr.errors import InputError, RunError
+    from raytrain_ocr.inference.comparison import compare
     from raytrain_ocr.inference.reader import Reader
     from raytrain_ocr.orchestration.entry import train, tune
 
-__all__ = ["InputError", "Reader", "RunError", "load_config", "train", "tune"]
+__all__ = ["InputError", "Reader", "RunError", "compare", "load_config", "train", "tune"]
 
 _HOMES = {
     "InputError": "errors",
     "Reader": "inference.reader",
     "RunError": "errors",
+    "compare": "inference.comparison",
     "load_config": "config",
     "train": "orchestration.entry",
     "tune": "orchestration.entry",

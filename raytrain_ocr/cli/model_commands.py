@@ -1,14 +1,21 @@
-"""The commands that use a trained model: `eval`, `predict` and `label`."""
+"""The commands that use a trained model: `eval`, `compare`, `predict` and `label`."""
 
 import os
 import re
 from contextlib import closing
+from dataclasses import asdict
 from itertools import combinations
 from typing import Annotated, Final
 
 import typer
 
-from raytrain_ocr.cli import bulk_commands, output, prediction_output, predictions
+from raytrain_ocr.cli import (
+    bulk_commands,
+    comparison_output,
+    output,
+    prediction_output,
+    predictions,
+)
 from raytrain_ocr.cli.arguments import Data, Json, Overrides
 from raytrain_ocr.errors import InputError
 
@@ -36,6 +43,14 @@ Cluster = Annotated[
     ),
 ]
 
+Protocol = Annotated[
+    str,
+    typer.Option(
+        help="How to compare texts: strict, paddleocr (ignores spaces), openocr (also ignores "
+        "case), or alphanumeric (also ignores everything but a-z and 0-9)."
+    ),
+]
+
 
 @app.command("eval")
 def evaluate(
@@ -49,13 +64,7 @@ def evaluate(
         str | None,
         typer.Option(metavar="FILE.csv", help="Write every sample's result, as .csv or .jsonl."),
     ] = None,
-    protocol: Annotated[
-        str,
-        typer.Option(
-            help="How to compare texts: strict, paddleocr (ignores spaces), openocr (also ignores "
-            "case), or alphanumeric (also ignores everything but a-z and 0-9)."
-        ),
-    ] = "strict",
+    protocol: Protocol = "strict",
     max_error: Annotated[
         float,
         typer.Option(metavar="SHARE", help="The error rate allowed among lines accepted unseen."),
@@ -69,9 +78,62 @@ def evaluate(
         reader = Reader(checkpoint, overrides or ())
         with prediction_output.progress() as watch:
             scores = reader.evaluate(data, protocol, True, report, watch, results, max_error)
-        scores |= {"protocol": protocol, "checkpoint": reader.checkpoint}
+        scores |= {"checkpoint": reader.checkpoint}
         scores |= {key: file for key, file in [("report", report), ("results", results)] if file}
         out.result(scores, prediction_output.score_lines(scores))
+
+
+@app.command()
+def compare(
+    first: Model,
+    second: Annotated[str, typer.Argument(help="The other model, of any of those kinds.")],
+    data: Data,
+    overrides: Overrides = None,
+    report: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.html", help="Write a page of the lines on which they differ."),
+    ] = None,
+    metric: Annotated[
+        str,
+        typer.Option(
+            help="Decides the verdict: accuracy, cer, edit_distance, bleu or token_accuracy."
+        ),
+    ] = "accuracy",
+    protocol: Protocol = "strict",
+    page_pattern: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REGEX", help="Images whose names give the same match are from one page."
+        ),
+    ] = None,
+    for_first: Annotated[
+        list[str] | None,
+        typer.Option("--first", metavar="KEY=VALUE", help="An override for the first model only."),
+    ] = None,
+    for_second: Annotated[
+        list[str] | None,
+        typer.Option("--second", metavar="KEY=VALUE", help="One for the second model only."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Score two models on the same lines, and test whether one is really better."""
+    with output.command(as_json) as out:
+        from raytrain_ocr import Reader, compare
+
+        with prediction_output.progress() as watch:
+            result = compare(
+                Reader(first, [*(overrides or ()), *(for_first or ())]),
+                Reader(second, [*(overrides or ()), *(for_second or ())]),
+                data,
+                metric=metric,
+                protocol=protocol,
+                page_pattern=page_pattern,
+                report=report,
+                watch=watch,
+            )
+        found = asdict(result) | {"verdict": result.verdict, "notes": result.notes}
+        found |= {"report": report} if report else {}
+        out.result(found, comparison_output.describe(result, report))
 
 
 @app.command()

@@ -137,8 +137,9 @@ class Reader:
             max_error: The share of wrong lines that is allowed among those accepted unseen.
 
         Returns:
-            The metrics by name, the number of `unreadable` images, and `intervals` if requested.
-            If the model has trained on some of the images, `trained_on` counts them.
+            The metrics by name, the number of `unreadable` images, the `protocol`, the
+            `data_digest`, and `intervals` if requested. If the model has trained on some of the
+            images, `trained_on` counts them.
 
         Raises:
             InputError: If no image is readable, or an argument cannot be used.

@@ -3,6 +3,7 @@
 import heapq
 import unicodedata
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,12 @@ from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 
 from raytrain_ocr.data.images import decode
+from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.inference.findings import Findings, Mistake
 from raytrain_ocr.metrics import Interval, share_interval
 from raytrain_ocr.outputs import FileKind
 from raytrain_ocr.pages import render, thumbnail
+from raytrain_ocr.vocab import Vocabulary
 
 SAMPLES_SHOWN = 40
 CONFUSIONS_SHOWN = 24
@@ -22,10 +25,17 @@ THUMBNAIL = (720, 96)
 CONFIDENT = 0.9
 RANGES = 7
 _CONFIDENCE_EDGES = np.array([0, 20, 40, 60, 80, 90, 99])  # In percent.
-_FOOTER = (
-    b'<small class="faint">Written by raytrain-ocr eval --report.</small>'  # From the template.
-)
-REPORT = FileKind("report", (".html", ".htm"), lambda page: _FOOTER in page)
+
+Pieces = list[tuple[str, bool]]  # The parts of a text, each with whether it is marked.
+
+
+def page_kind(command: str) -> FileKind:
+    """A command knows its own earlier reports by their footer."""
+    footer = f'<small class="faint">Written by raytrain-ocr {command} --report.</small>'.encode()
+    return FileKind("report", (".html", ".htm"), lambda page: footer in page)
+
+
+REPORT = page_kind("eval")
 
 
 class Bar(NamedTuple):
@@ -126,29 +136,46 @@ def _bar(findings: Findings, members: NDArray[np.bool_], name: str) -> Bar:
 
 def _describe_mistake(findings: Findings, sample: Mistake) -> dict[str, Any]:
     """Returns what the template shows for one wrong prediction."""
-    dataset, vocab = findings.dataset, findings.vocab
-    expected, predicted = vocab.split(findings.truth(sample.row)), vocab.split(sample.text)
-    opcodes = Levenshtein.opcodes(expected, predicted).as_list()
+    truth, (read,) = mark_differences(findings.truth(sample.row), [sample.text], findings.vocab)
+    return (
+        sample._asdict()
+        | describe_line(findings.dataset, sample.row)
+        | {"truth": truth, "read": read}
+    )
 
-    def mark(tokens: list[str], spans: list[tuple[str, int, int]]) -> list[tuple[str, bool]]:
-        """Returns the pieces of a text, each with whether it differs from the other text."""
-        pieces, offset = list[tuple[str, bool]](), 0
-        for kind, start, end in spans:
-            if start == end:
-                continue
-            text = vocab.join(tokens[:end])  # From the start, to keep the spaces between tokens.
-            pieces.append((text[offset:CHARACTERS_SHOWN], kind != "equal"))
-            if (offset := len(text)) > CHARACTERS_SHOWN:
-                return [*pieces, ("…", False)]
-        return pieces
 
-    line = dataset.value("line", sample.row)
-    return sample._asdict() | {
-        "image": thumbnail(decode(dataset.value("image", sample.row), channels=3), THUMBNAIL),
-        "place": dataset.value("name", sample.row)[-200:] + (f", line {line}" if line else ""),
-        "truth": mark(expected, [(kind, i, j) for kind, i, j, _, _ in opcodes]),
-        "read": mark(predicted, [(kind, i, j) for kind, _, _, i, j in opcodes]),
+def describe_line(dataset: Dataset, row: int) -> dict[str, str]:
+    """Returns a line's image, and the place where the user can find it."""
+    line = dataset.value("line", row)
+    return {
+        "image": thumbnail(decode(dataset.value("image", row), channels=3), THUMBNAIL),
+        "place": dataset.value("name", row)[-200:] + (f", line {line}" if line else ""),
     }
+
+
+def mark_differences(
+    truth: str, predictions: list[str], vocab: Vocabulary
+) -> tuple[Pieces, list[Pieces]]:
+    """Marks what any prediction misses in the label, and what each one has instead."""
+    expected, marked = vocab.split(truth), []
+    missed = set[int]()
+    for predicted in map(vocab.split, predictions):
+        edits = Levenshtein.editops(expected, predicted)
+        missed |= {edit.src_pos for edit in edits if edit.tag != "insert"}
+        wrong = {edit.dest_pos for edit in edits if edit.tag != "delete"}
+        marked.append(_pieces(predicted, wrong, vocab))
+    return _pieces(expected, missed, vocab), marked
+
+
+def _pieces(tokens: list[str], marked: set[int], vocab: Vocabulary) -> Pieces:
+    pieces, offset = Pieces(), 0
+    for is_marked, indices in groupby(range(len(tokens)), marked.__contains__):
+        # It is joined from the start, to keep the spaces between tokens.
+        text = vocab.join(tokens[: max(indices) + 1])
+        pieces.append((text[offset:CHARACTERS_SHOWN], is_marked))
+        if (offset := len(text)) > CHARACTERS_SHOWN:
+            return [*pieces, ("…", False)]
+    return pieces
 
 
 def _display_token(token: str) -> str:

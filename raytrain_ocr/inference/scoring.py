@@ -1,13 +1,16 @@
 """The `eval` command: scores a model on one source, and writes the report and the results."""
 
+import hashlib
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
 import numpy as np
 
+from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.data.storage.dataset import Dataset, Split
 from raytrain_ocr.data.trained_on import SeenImages
@@ -28,6 +31,7 @@ from raytrain_ocr.vocab import Vocabulary
 log = logging.getLogger(__name__)
 
 Place = str | os.PathLike[str]
+Watch = Callable[[int, int], None] | None
 
 
 def score_source(
@@ -36,43 +40,66 @@ def score_source(
     protocol: str,
     intervals: bool,
     report: Place | None,
-    watch: Callable[[int, int], None] | None,
+    watch: Watch,
     results: Place | None,
     max_error: float,
 ) -> dict[str, Any]:
     """`Reader.evaluate` describes the arguments and the result."""
     engine = pipeline.engine
-    normalize = _normalizer(protocol, engine.vocab)
+    normalize = normalizer(protocol, engine.vocab)
     if not 0 <= max_error < 1:
         raise InputError(f"The error rate cannot be {max_error}. For 1%, give 0.01.")
     for file, kind in ((report, REPORT), (results, RESULTS)):
         if file is not None:
             check_file(Location.of(file), kind)
-    with open_dataset(source, engine.config, validation=True) as dataset:
+    with open_labelled(source, engine.config) as dataset:
         if results is not None and str(Location.of(results)) == dataset.packs[0].source:
             raise InputError(f"{results} holds the labels. Give another name for the results.")
-        unreadable = count_unreadable(dataset.whole(), "count as wrong")
-        seen = _check_independence(dataset, engine.seen)
         findings = Findings(dataset, engine.vocab, normalize)
-        rates = _score(pipeline, findings, watch).rates()
+        scores = score_dataset(pipeline, findings, watch, max_error, intervals)
+        scores["protocol"] = protocol
         if report is not None:
-            page = render_report(findings, rates, engine.name, source, protocol)
+            page = render_report(findings, scores, engine.name, source, protocol)
             Location.of(report).write(page.encode(errors="replace"))
         if results is not None:
             write_results(findings, Location.of(results))
-        outcomes = findings.confidences[dataset.readable], findings.correct[dataset.readable]
-    accepted = acceptance(*outcomes, max_error, len(dataset))
-    scores: dict[str, Any] = rates | {"calibration_error": calibration_error(*outcomes)}
-    scores |= accepted.scores() | {"unreadable": unreadable}
-    scores |= {"trained_on": seen} if seen else {}
-    if intervals:
-        scores["intervals"] = findings.intervals | accepted.intervals()
     return scores
 
 
-def _score(
-    pipeline: Pipeline, findings: Findings, watch: Callable[[int, int], None] | None
-) -> Tally:
+@contextmanager
+def open_labelled(source: str, config: Config) -> Iterator[Dataset]:
+    """Opens the data to score, and warns of what is wrong with it."""
+    with open_dataset(source, config, validation=True) as dataset:
+        count_unreadable(dataset.whole(), "count as wrong")
+        for note in dataset.describe_marked():
+            log.warning(note)
+        yield dataset
+
+
+def score_dataset(
+    pipeline: Pipeline,
+    findings: Findings,
+    watch: Watch,
+    max_error: float,
+    intervals: bool = True,
+    subject: str = "This model",
+) -> dict[str, Any]:
+    """Fills the empty `findings`, and returns the scores. A warning calls the model `subject`."""
+    dataset = findings.dataset
+    seen = _count_trained_on(dataset, pipeline.engine.seen, subject)
+    scores: dict[str, Any] = _score(pipeline, findings, watch).rates()
+    outcomes = findings.confidences[dataset.readable], findings.correct[dataset.readable]
+    accepted = acceptance(*outcomes, max_error, len(dataset))
+    scores |= {"calibration_error": calibration_error(*outcomes)}
+    scores |= accepted.scores() | {"unreadable": int((~dataset.readable).sum())}
+    scores |= {"trained_on": seen} if seen else {}
+    if intervals:
+        scores["intervals"] = findings.intervals | accepted.intervals()
+    digest = hashlib.sha256(dataset.packs[0].digest().encode()).hexdigest()[:16]
+    return scores | {"data_digest": digest}
+
+
+def _score(pipeline: Pipeline, findings: Findings, watch: Watch) -> Tally:
     engine, dataset, done = pipeline.engine, findings.dataset, count(1)
 
     def record(row: int, prediction: Prediction | None, score: SampleScore) -> None:
@@ -115,21 +142,19 @@ def count_unreadable(split: Split, consequence: str) -> int:
     return len(unreadable)
 
 
-def _check_independence(dataset: Dataset, record: SeenImages) -> int:
-    """Warns of what inflates the scores. Returns how many of the images were trained on."""
-    for note in dataset.describe_marked():
-        log.warning(note)
+def _count_trained_on(dataset: Dataset, record: SeenImages, subject: str) -> int:
+    """Returns how many of the images were trained on, and warns that they inflate the scores."""
     seen = record.count_trained_on(dataset.column("fingerprint")[dataset.readable])
     if seen:
         log.warning(
-            f"This model has trained on {'about ' * record.is_sample}{seen:,} of these "
+            f"{subject} has trained on {'about ' * record.is_sample}{seen:,} of these "
             f"{len(dataset):,} images. The scores are too high for new images, and wrong "
             "labels stay hidden; `data suspects` finds those."
         )
     return seen
 
 
-def _normalizer(protocol: str, vocab: Vocabulary) -> Callable[[str], str]:
+def normalizer(protocol: str, vocab: Vocabulary) -> Callable[[str], str]:
     """Returns the function that normalises a text for this protocol."""
     if protocol not in PROTOCOLS:
         raise InputError(f"There is no protocol {protocol}. Use one of {', '.join(PROTOCOLS)}.")
