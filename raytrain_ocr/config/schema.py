@@ -163,6 +163,7 @@ class ClusterConfig(Section):
     gpus_per_worker: Annotated[float, Field(gt=0, le=1)] | Auto = "auto"
     autoscale: bool = False
     max_failures: NonNegativeInt = 3
+    wait_minutes: Positive | Auto = "auto"
 
 
 class TrackingConfig(Section):

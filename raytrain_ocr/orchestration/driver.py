@@ -10,12 +10,11 @@ from types import FrameType
 from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, Progress, latest_valid_checkpoint
 from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.data.splits import pack_data
-from raytrain_ocr.data.storage import shards
 from raytrain_ocr.data.storage.packing import Pack, cached_pack, delete_pack, outdated_packs
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.cluster.connection import Connection, node_resources
-from raytrain_ocr.orchestration.cluster.preflight import check_nodes
+from raytrain_ocr.orchestration.cluster.preflight import check_nodes, manifests
 from raytrain_ocr.orchestration.cluster.resources import Allocation, allocate, can_share_gpu
 from raytrain_ocr.orchestration.identity import (
     FILE,
@@ -156,8 +155,8 @@ def use_cluster(
     connection: Connection, plan: Plan, folder: Location, trials: int | None = None
 ) -> Iterator[Allocation]:
     """Waits for Ray and checks its nodes. Yields the resources of a run, or of each trial."""
-    config, packs = plan.config, plan.packs
-    needed = [pack.folder / shards.MANIFEST for pack in packs.train + packs.val]
+    config = plan.config
+    needed = manifests(plan.packs)
     if plan.base:
         needed.append(plan.base.folder / MANIFEST)
     connection.wait()

@@ -3,16 +3,20 @@
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raytrain_ocr.data.storage import shards
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.cluster.connection import live_nodes
 from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.version import code_version
+
+if TYPE_CHECKING:
+    from raytrain_ocr.data.splits import PackedData
 
 T = TypeVar("T")
 
@@ -20,12 +24,23 @@ ANSWER_SECONDS = 120
 _SHARE = "Mount it at the same path on every node, or use s3:// with credentials on every node."
 
 
-def check_nodes(run: Location, needed: list[Location], on_gpu: bool) -> None:
-    """Raises InputError unless every node has our code, the storage, `needed` and a working GPU."""
-    nodes = live_nodes()
+def check_nodes(
+    run: Location, needed: list[Location], on_gpu: bool, only: set[str] | None = None
+) -> None:
+    """Raises InputError unless every node has our code, the storage, `needed` and a working GPU.
+
+    Args:
+        only: The ids of the nodes to check, if not all.
+    """
+    nodes = [node for node in live_nodes() if only is None or node["NodeID"] in only]
     with probe_in(run) as probe:
         answers = on_nodes(nodes, on_gpu, _problem, probe, needed, code_version())
     _refuse(nodes, answers)
+
+
+def manifests(packs: "PackedData") -> list[Location]:
+    """Returns one file of each pack, by which a node can test that it sees the data."""
+    return [pack.folder / shards.MANIFEST for pack in packs.train + packs.val]
 
 
 def check_readers(pool: Allocation, images: list[Location]) -> None:

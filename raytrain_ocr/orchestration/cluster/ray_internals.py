@@ -6,7 +6,7 @@
 from contextlib import AbstractContextManager
 from unittest import mock
 
-from ray._private import accelerators, utils, worker
+from ray._private import accelerators, state, utils, worker
 
 HEAD_NODE = "node:__internal_head__"  # A resource that only the head node has.
 
@@ -20,6 +20,11 @@ def local_resources() -> dict[str, float]:
         "CPU": utils.get_num_cpus(),
         "GPU": gpus if visible is None else min(gpus, len(visible)),
     }
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """Returns the resources that nothing holds now, by the id of each live node."""
+    return dict(state.available_resources_per_node())
 
 
 def started_cluster_address() -> str | None:
