@@ -54,6 +54,7 @@ def test_ray_has_the_resources_that_we_predict(cluster):
     assert ray_internals.local_resources() == {k: resources.get(k, 0) for k in ("CPU", "GPU")}
     assert resources[ray_internals.HEAD_NODE] == 1
     assert ray_internals.has_core_worker()
+    assert ray_internals.free_resources()[ray.get_runtime_context().get_node_id()]["memory"] > 0
 
 
 def test_a_started_cluster_is_found_by_its_address_file(tmp_path, monkeypatch):

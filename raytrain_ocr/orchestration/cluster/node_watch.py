@@ -37,13 +37,13 @@ class NodeWatch:
         self._alive: set[str] = set()
         self._polled_at = self._lost_at = -math.inf
         self._gone_at: float | None = None
-        self._has_given_up = False
+        self.has_given_up = False
         self.capacity = allocation.workers  # How many workers the nodes could hold, if idle.
 
     def poll(self) -> None:
         """Reads the list of nodes, at most once a second. Logs when a wait begins or ends."""
         now = time.monotonic()
-        if self._has_given_up or now - self._polled_at < POLL_SECONDS:
+        if self.has_given_up or now - self._polled_at < POLL_SECONDS:
             return
         nodes = {node["NodeID"]: node["Resources"] for node in live_nodes()}
         if self._alive - nodes.keys():
@@ -62,14 +62,10 @@ class NodeWatch:
             awaited = "the autoscaler to add nodes" if self._autoscale else "a node to return"
             log.warning(f"{self._shortage}. Waiting{limit} for {awaited}.")
         else:
-            self._has_given_up = now - self._gone_at > 60 * self._minutes
-
-    def has_given_up(self) -> bool:
-        self.poll()
-        return self._has_given_up
+            self.has_given_up = now - self._gone_at > 60 * self._minutes
 
     def raise_if_given_up(self) -> None:
-        if self.has_given_up():
+        if self.has_given_up:
             raise RunError(
                 f"{self._shortage}, and none has joined in {self._minutes:g} min "
                 "(cluster.wait_minutes). When the nodes are back, the same command resumes."

@@ -153,6 +153,7 @@ def _attempt(
         while stop_by is None or time.monotonic() < stop_by:
             if job.lease:
                 job.lease.raise_if_lost()
+            nodes.poll()
             nodes.raise_if_given_up()
             if should_stop() and stop_by is None:
                 # Workers that have not begun have nothing to save.

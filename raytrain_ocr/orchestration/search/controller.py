@@ -10,6 +10,7 @@ from raytrain_ocr.checkpoint import keep_only, saved_steps
 from raytrain_ocr.config import flatten, with_values
 from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.orchestration.cluster.node_watch import NODE_LOST, NodeWatch
 from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.cluster.workers import Job
 from raytrain_ocr.orchestration.driver import Watcher, packs_folder
@@ -103,7 +104,8 @@ class Search:
             self.watch(trial.name, report)
         if report.saved and report.saved.best_metrics and "val/samples" in report.metrics:
             trial.curve.append((100 * report.step / report.steps, trial.error(self.metric)))
-            trial.store(self.folder)
+            if not trial.has_ended:
+                trial.store(self.folder)
         if trial.has_ended:
             self.end(number, trial.outcome.status, trial.outcome.reason)
 
@@ -113,12 +115,14 @@ class Search:
             return
         outcome, recording = trial.outcome, self.recording(trial)
         outcome.status, outcome.reason = status, reason
-        trial.store(self.folder)
         if trial.has_ended:
             keep_only(recording.run, {outcome.saved.step, outcome.saved.best_step})
         recording.end(outcome)
         if packs := self._packs.pop(number, None):
             recording.show_samples(outcome, packs)
+        trial.store(
+            self.folder
+        )  # This is last, so that the journal has every trial that has ended.
         because = f": {reason}" if reason else ""
         log.info(f"{trial.name} {status} at step {outcome.step:,}{because}".rstrip(".") + ".")
         if self.watch:  # However it has ended, the display must learn that it no longer runs.
@@ -137,7 +141,7 @@ class Search:
 
     def _new_trial(self) -> Trial:
         earlier = [
-            (trial.params, None if trial.number in self.running else trial.error(self.metric))
+            (trial.params, None if trial.is_undecided else trial.error(self.metric))
             for trial in self.trials
         ]
         number = self.trials[-1].number + 1 if self.trials else 0
@@ -171,8 +175,8 @@ class TrialSource(_Adapter, Searcher):
 
 
 class TrialListener(_Adapter, Callback):
-    def __init__(self, search: Search) -> None:
-        self.search = search
+    def __init__(self, search: Search, nodes: NodeWatch) -> None:
+        self.search, self._nodes = search, nodes
         # Tune stores a trial's exception only after it has told us of the failure.
         self._exceptions: dict[int, str | None] = {}
 
@@ -190,6 +194,17 @@ class TrialListener(_Adapter, Callback):
         # A trial that finished or diverged has ended already, so only a pruned one is left.
         self.search.end(trial.config["number"], "pruned", "it trailed the other trials")
 
+    def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        number = trial.config["number"]
+        cause = self._cause(number)
+        trial.max_failures += cause == NODE_LOST  # Tune counts failures over a trial's whole life.
+        log.info(f"trial-{number:03d}: Restarting the worker: {cause}")
+
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         number = trial.config["number"]
-        self.search.end(number, "failed", self._exceptions.get(number) or "its process died")
+        self.search.end(number, "failed", self._cause(number))
+
+    def _cause(self, number: int) -> str:
+        if exception := self._exceptions.pop(number, None):
+            return exception
+        return NODE_LOST if self._nodes.has_just_lost_a_node() else "its process died"

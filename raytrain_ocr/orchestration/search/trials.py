@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.location import Location
 from raytrain_ocr.metrics import error_of
+from raytrain_ocr.orchestration.cluster.node_watch import NODE_LOST
 from raytrain_ocr.orchestration.search.space import Params
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunResult
 
@@ -43,6 +44,11 @@ class Trial:
     def has_ended(self) -> bool:
         """A failed trial has not ended, because the next command tries it again."""
         return self.outcome.status in ("finished", "pruned", "diverged")
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether it says nothing about its values yet. A lost node is not their fault."""
+        return self.outcome.status == "running" or (self.outcome.reason or "").endswith(NODE_LOST)
 
     @property
     def scored(self) -> bool:

@@ -15,6 +15,7 @@ from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.cluster.connection import Connection
+from raytrain_ocr.orchestration.cluster.node_watch import NodeWatch
 from raytrain_ocr.orchestration.cluster.ray_files import ray_storage
 from raytrain_ocr.orchestration.cluster.ray_internals import HEAD_NODE
 from raytrain_ocr.orchestration.cluster.resources import Allocation
@@ -130,8 +131,9 @@ def _run(search: Search, plan: Plan, connection: Connection) -> None:
             f"{allocation.workers} worker(s) of {allocation.cpus:g} CPU and "
             f"{allocation.gpus:g} GPU."
         )
+        nodes = NodeWatch(allocation, plan.config.cluster)
         try:
-            _tuner(search, plan.data, allocation, interrupted).fit()
+            _tuner(search, plan.data, allocation, interrupted, nodes).fit()
         except ray.tune.TuneError as error:  # Its text is a whole traceback.
             raise RunError(
                 f"The search stopped with an error: {str(error).strip().splitlines()[-1]}"
@@ -143,10 +145,15 @@ def _run(search: Search, plan: Plan, connection: Connection) -> None:
         search.end(number, "interrupted")
     if interrupted.is_set():
         raise KeyboardInterrupt
+    nodes.raise_if_given_up()
 
 
 def _tuner(
-    search: Search, data: PreparedData, allocation: Allocation, interrupted: threading.Event
+    search: Search,
+    data: PreparedData,
+    allocation: Allocation,
+    interrupted: threading.Event,
+    nodes: NodeWatch,
 ) -> ray.tune.Tuner:
     config = search.config
     filesystem, path = ray_storage(search.folder)
@@ -168,8 +175,8 @@ def _tuner(
             storage_path=path,
             storage_filesystem=filesystem,
             failure_config=ray.tune.FailureConfig(config.cluster.max_failures),
-            callbacks=[TrialListener(search)],
-            stop=_Interruption(interrupted, search.lease),
+            callbacks=[TrialListener(search, nodes)],
+            stop=_Interruption(interrupted, search.lease, nodes),
             verbose=0,
         ),
     )
@@ -181,16 +188,18 @@ def _short_name(trial: Any) -> str:
 
 
 class _Interruption(ray.tune.Stopper):
-    """Stops the whole search after a signal, or if another process has taken its lease."""
+    """Stops the whole search after a signal, or if it has lost its lease or all of its nodes."""
 
-    def __init__(self, interrupted: threading.Event, lease: Lease | None) -> None:
-        self._interrupted, self._lease = interrupted, lease
+    def __init__(self, interrupted: threading.Event, lease: Lease | None, nodes: NodeWatch) -> None:
+        self._interrupted, self._lease, self._nodes = interrupted, lease, nodes
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
 
     def stop_all(self) -> bool:
-        return self._interrupted.is_set() or bool(self._lease and self._lease.lost)
+        self._nodes.poll()
+        taken_over = bool(self._lease and self._lease.lost)
+        return self._interrupted.is_set() or taken_over or self._nodes.has_given_up
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tune pickles it, though we never restore a Tuner.
