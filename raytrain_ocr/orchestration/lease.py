@@ -23,9 +23,12 @@ SETTLE_SECONDS = 1.0
 class RunInUse(InputError):
     """Another process holds the run's lock or its lease."""
 
-    def __init__(self, run: Location, where: str = "") -> None:
+    def __init__(self, run: Location, machine: str | None = None) -> None:
+        where = f", on {machine}," if machine else ""
+        expiry = f" If that machine is lost, try again in {LEASE_SECONDS} s." if machine else ""
         super().__init__(
-            f"Another process{where} is writing {run}. Wait for it, or give this one another name=."
+            f"Another process{where} is writing {run}. Wait for it, or give this one another "
+            f"name=.{expiry}"
         )
 
 
@@ -95,7 +98,7 @@ def hold_lease(run: Location) -> Iterator[None]:
 
     def refuse_if_taken() -> None:
         if (other := _current_holder(run)) not in (None, lease.holder):
-            raise RunInUse(run, f", on {other},")
+            raise RunInUse(run, other)
 
     def keep_renewing() -> None:
         with suppress(RunError):

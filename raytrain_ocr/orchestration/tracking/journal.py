@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from raytrain_ocr.orchestration.tracking.events import (
     ViewEvent,
     parse_event,
 )
-from raytrain_ocr.orchestration.tracking.journal_copy import merge_journals
+from raytrain_ocr.orchestration.tracking.journal_copy import merge_journals, read_copy
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +59,9 @@ class Journal:
         self.run = Location.of(str(folder))
         self.path = self.run.local / FILE
         self.path.touch()
-        if self.run.remote and (self.run / FILE).exists():
-            self._merge_with((self.run / FILE).read())
+        if self.run.remote:
+            self._merge_with(read_copy(self.run / FILE))
+        self.sync: Callable[[], None] = lambda: None  # Waits until the copy in S3 is complete.
         self._lease = lease_on(self.run)
         self._unwritten, self._lock = b"", threading.Lock()
         self.starts: dict[str, StartEvent] = {}  # The latest start of each run.
@@ -171,6 +172,9 @@ class Journal:
             except OSError as error:
                 if not already_failing:
                     log.warning(f"Cannot write {self.path} ({error.strerror}); will try again.")
+        # The run's folder must not get ahead of its journal, in case this machine is lost.
+        if not isinstance(event, LogEvent) or _mentions_checkpoint(event):
+            self.sync()
 
     def _update_state(self, event: Event) -> None:
         run = event.run

@@ -75,7 +75,8 @@ class Recording:
     def log(self, report: Report) -> None:
         """Logs a report's metrics, and its settings, checkpoint and last note as tags."""
         metrics = dict(report.metrics)
-        if report.saved and "val/samples" in metrics:
+        # A trial that resumes at its last step does not validate, and may never have sent scores.
+        if report.saved and ("val/samples" in metrics or report.status == "finished"):
             metrics |= {f"best/{name}": value for name, value in report.saved.best_metrics.items()}
         tags = {f"resolved.{name}": value for name, value in report.settings.items()}
         if report.saved and report.saved.step:

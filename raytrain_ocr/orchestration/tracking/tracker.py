@@ -58,6 +58,8 @@ class Tracker:
         if self._check_error:
             raise self._check_error
         self._copy = JournalCopy(run / FILE) if run.remote else None
+        if self._copy:
+            self.journal.sync = self._copy.sync
 
     @property
     def uri(self) -> str:
