@@ -9,15 +9,32 @@ if TYPE_CHECKING:
     from raytrain_ocr.inference.comparison import compare
     from raytrain_ocr.inference.reader import Reader
     from raytrain_ocr.orchestration.entry import train, tune
+    from raytrain_ocr.orchestration.managing.cleaning import clean_storage
+    from raytrain_ocr.orchestration.managing.listing import list_runs
+    from raytrain_ocr.orchestration.managing.removal import remove_run
 
-__all__ = ["InputError", "Reader", "RunError", "compare", "load_config", "train", "tune"]
+__all__ = [
+    "InputError",
+    "Reader",
+    "RunError",
+    "clean_storage",
+    "compare",
+    "list_runs",
+    "load_config",
+    "remove_run",
+    "train",
+    "tune",
+]
 
 _HOMES = {
     "InputError": "errors",
     "Reader": "inference.reader",
     "RunError": "errors",
+    "clean_storage": "orchestration.managing.cleaning",
     "compare": "inference.comparison",
+    "list_runs": "orchestration.managing.listing",
     "load_config": "config",
+    "remove_run": "orchestration.managing.removal",
     "train": "orchestration.entry",
     "tune": "orchestration.entry",
 }

@@ -37,7 +37,9 @@ OPTIMIZER = "optimizer.safetensors"
 LANGUAGE = "language.safetensors"  # It exists if the model has n-grams or a lexicon.
 CALIBRATION = "calibration.safetensors"  # It exists if the checkpoint has been validated.
 TRAINED_ON = "trained_on.safetensors"  # See `data/trained_on.py`.
+TENSOR_FILES = (WEIGHTS, OPTIMIZER, LANGUAGE, CALIBRATION, TRAINED_ON)
 WINNER = "best-trial.txt"  # It names the best trial, in the folder of a search.
+BASES = ".bases"  # The folder in the storage that holds the converted pretrained models.
 
 Arrays = dict[str, NDArray[Any]]
 # Maps a file name, such as WEIGHTS, to its tensors or arrays. A file with none is left out.

@@ -5,12 +5,13 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pyarrow import fs
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 S3 = "s3://"
 OUTAGE_SECONDS = 600  # How long an S3 call is retried.
+S3_THREADS = 32  # How many small requests are sent at once, since each is mostly waiting.
 PARTIAL = ".partial-"  # The prefix of a file or folder that is still being written.
 _DISK = fs.LocalFileSystem()
 # Every read starts with a HEAD request. Its response has no body, so Arrow gives only the status.
@@ -32,6 +34,13 @@ _OTHER_REGION = re.compile(r"the bucket is located in '([\w-]+)'")
 # The active `guard_writes` blocks, as (folder, check). This is process-wide because any code can
 # make a Location from a string, and a lost lease must stop the writes of all of them.
 _guards: list[tuple[str, Callable[[], None]]] = []
+
+
+class FileStat(NamedTuple):
+    size: int
+    modified: float  # Seconds since the Unix epoch.
+    identity: object  # It is the same for all hard links to one file.
+    links: int = 1
 
 
 @dataclass(frozen=True)
@@ -115,6 +124,26 @@ class Location:
         files = (entry.path for entry in self._entries(recursive=True) if entry.is_file)
         return [os.path.relpath(path, self._key) for path in files]
 
+    def files(self) -> dict[str, FileStat]:
+        """Returns every file in and below this folder, by its relative path.
+
+        A symbolic link inside the folder counts as a file, and is not followed.
+        """
+        if not self.remote:
+            return dict(_scan(self.uri, ""))
+        return {
+            entry.path.removeprefix(f"{self._key}/"): FileStat(
+                entry.size, entry.mtime_ns / 1e9, entry.path
+            )
+            for entry in self._entries(recursive=True)
+            if entry.is_file
+        }
+
+    def read_range(self, start: int, end: int) -> bytes:
+        return self._with_retries(
+            lambda filesystem: filesystem.open_input_file(self._key).read_at(end - start, start)
+        )
+
     def read(self) -> bytes:
         if not self.remote:
             return self.local.read_bytes()
@@ -167,6 +196,33 @@ class Location:
         elif self.exists():
             self._modify(lambda filesystem: filesystem.delete_file(self._key))
 
+    def delete_files(self, names: Iterable[str]) -> None:
+        """Deletes files by their relative paths. A symbolic link goes, and its target stays."""
+
+        def delete(name: str) -> None:
+            file = self / name
+            with suppress(FileNotFoundError):
+                file._modify(lambda filesystem: filesystem.delete_file(file._key))
+
+        if self.remote:
+            with ThreadPoolExecutor(S3_THREADS) as threads:
+                list(threads.map(delete, names))
+        else:
+            for name in names:
+                (self.local / name).unlink(missing_ok=True)
+
+    def delete_empty_folders(self) -> None:
+        """Deletes the folders that hold no file, this one included."""
+        if not self.remote:
+            for folder, _, _ in () if self.local.is_symlink() else os.walk(self.uri, False):
+                with suppress(OSError):
+                    os.rmdir(folder)
+        elif not self.files():
+            self.delete()
+        else:
+            for child in self.folders():
+                child.delete_empty_folders()
+
     def _entries(self, recursive: bool = False) -> list[fs.FileInfo]:
         selector = fs.FileSelector(self._key, allow_not_found=True, recursive=recursive)
         found = self._with_retries(lambda filesystem: filesystem.get_file_info(selector))
@@ -201,6 +257,21 @@ class Location:
                 if not (self.remote and is_outage(error)) or time.monotonic() > deadline:
                     raise
                 time.sleep(2)
+
+
+def _scan(folder: str, prefix: str) -> Iterator[tuple[str, FileStat]]:
+    # A run that is training deletes files and folders while they are being listed.
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                yield from _scan(entry.path, f"{prefix}{entry.name}/")
+                continue
+            try:
+                stat = entry.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            inode = (stat.st_dev, stat.st_ino)
+            yield prefix + entry.name, FileStat(stat.st_size, stat.st_mtime, inode, stat.st_nlink)
 
 
 def is_outage(error: Exception) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 
 from raytrain_ocr.config import load_config
@@ -29,6 +30,25 @@ def register_run_id(run_id: str, run: Location, storage: Location, key: str) -> 
         (Location.of(_THIS_MACHINE) / INDEX / run_id).write(os.fsencode(run.uri))
 
 
+def indexed_folder(home: Location, run_id: str) -> Location | None:
+    """Returns the folder that the index in `home` has for a run id, if it has one."""
+    try:
+        return home / os.fsdecode((home / INDEX / run_id).read())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def forget_run_ids(run_ids: Collection[str], run: Location, storage: Location) -> None:
+    """Deletes the entries of a run or search that is being removed."""
+    (storage / INDEX).delete_files(run_ids)
+    home = Location.of(_THIS_MACHINE)
+    for run_id in run_ids:
+        with suppress(OSError):
+            # It may lead to another copy of the storage.
+            if (folder := indexed_folder(home, run_id)) and folder.is_within(run):
+                (home / INDEX / run_id).delete()
+
+
 def resolve_run_folder(place: str | os.PathLike[str]) -> Location:
     """Returns the folder for `place`, which is a path, an MLflow run id or STORAGE/ID.
 
@@ -41,10 +61,9 @@ def resolve_run_folder(place: str | os.PathLike[str]) -> Location:
         return folder
     storage = Location.of(load_config().storage)
     for home in (folder.parent, Location.of(_THIS_MACHINE), storage):
-        if (home / INDEX / run_id).exists():
-            run = home / os.fsdecode((home / INDEX / run_id).read())
-            if (run / INDEX / run_id).exists():  # It may be deleted, or hold another run now.
-                return run
+        # The folder may be deleted, or hold another run now.
+        if (run := indexed_folder(home, run_id)) and (run / INDEX / run_id).exists():
+            return run
     raise InputError(
         f"No folder of the MLflow run {run_id} was found. If its storage is not {storage}, "
         f"write STORAGE/{run_id}. Otherwise give the path in the run's best_checkpoint tag, or "

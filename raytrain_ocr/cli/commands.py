@@ -21,6 +21,7 @@ from raytrain_ocr.cli import (
     import_commands,
     model_commands,
     output,
+    runs_command,
     training_output,
 )
 from raytrain_ocr.cli.arguments import ConfigFile, Json, Overrides
@@ -42,6 +43,7 @@ app.add_typer(model_commands.app)
 app.add_typer(export_command.app)
 app.add_typer(bench_command.app)
 app.add_typer(doctor_command.app)
+app.add_typer(runs_command.app, name="runs")
 app.add_typer(data_commands.app, name="data")
 app.add_typer(import_commands.app, name="import")
 

@@ -10,6 +10,7 @@ import torch
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.caches import using_caches
 from raytrain_ocr.orchestration.cluster.connection import connected
 from raytrain_ocr.orchestration.cluster.ray_internals import local_resources
 from raytrain_ocr.orchestration.cluster.resources import allocate
@@ -46,15 +47,16 @@ def bench_here(config: Config, seconds: float, trace: Location | None) -> dict[s
     """Returns the measured figures and advice. Writes a profiler trace to `trace`, if given."""
     if trace:
         check_file(trace, TRACE)
-    allocation, config = allocate(config.cluster, [local_resources()]), with_base(config)
-    packs, scratch = pack_data(config, packs_folder(config)), Location.of(config.storage) / ".bench"
-    job = BenchJob(config, packs, scratch, allocation, seconds=seconds, trace=trace is not None)
-    if allocation.workers == 1:
-        *_, last = job.fit_here(job.only_device)
-    else:
-        with connected(), closing(fit_on_workers(job)) as reports:
-            *_, last = reports
-        scratch.delete()
+    allocation = allocate(config.cluster, [local_resources()])
+    with using_caches(Location.of(config.storage)) as scratch:
+        config = with_base(config)
+        packs = pack_data(config, packs_folder(config))
+        job = BenchJob(config, packs, scratch, allocation, seconds=seconds, trace=trace is not None)
+        if allocation.workers == 1:
+            *_, last = job.fit_here(job.only_device)
+        else:
+            with connected(), closing(fit_on_workers(job)) as reports:
+                *_, last = reports
     assert isinstance(last, Measurement)
     if trace:
         trace.write(last.figures.pop("trace"))

@@ -13,6 +13,7 @@ from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.data.storage.packing import Pack, cached_pack, delete_pack, outdated_packs
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.caches import PACKS, begin_use, record_use
 from raytrain_ocr.orchestration.cluster.connection import Connection, node_resources
 from raytrain_ocr.orchestration.cluster.preflight import check_nodes, manifests
 from raytrain_ocr.orchestration.cluster.resources import Allocation, allocate, can_share_gpu
@@ -59,6 +60,7 @@ def open_run(
     config = with_values(config, {"tracking.uri": uri and redact(uri)})
     cache = packs_folder(config)
     with locked(folder):
+        begin_use(folder, Location.of(config.storage))
         config = with_defaults_of(folder, config)
         newest, _ = latest_valid_checkpoint(folder, verify=False)  # The workers verify it.
         if newest and newest.config.train.init_from and config.train.init_from:
@@ -115,7 +117,7 @@ def _check_destination(config: Config, folder: Location) -> None:
 
 
 def packs_folder(config: Config) -> Location:
-    return Location.of(config.storage) / ".packs"
+    return Location.of(config.storage) / PACKS
 
 
 def _remove_outdated_packs(config: Config, packs: list[Pack], folder: Location) -> None:
@@ -159,6 +161,9 @@ def use_cluster(
     needed = manifests(plan.packs)
     if plan.base:
         needed.append(plan.base.folder / MANIFEST)
+    # A trial that changes more than the optimizer may pack other data, or open another base.
+    complete = trials is None or all(key.startswith("optim.") for key in config.tune.space)
+    record_use(folder, [file.parent for file in needed], complete)
     connection.wait()
     small = can_share_gpu(config, plan.parameters)
     allocation = allocate(config.cluster, node_resources(), trials, config.tune.concurrency, small)

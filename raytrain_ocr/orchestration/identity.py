@@ -25,7 +25,10 @@ FILE = "run.json"
 SEARCH = "search"
 TEACHER_LABELS = "teacher-labels"
 # A run's folder may hold these files before it holds `run.json`.
-_BEFORE_THE_RECORD = (".lock", ".holder", "lease.json", TEACHER_LABELS)
+_BEFORE_THE_RECORD = (".lock", ".replay.lock", ".holder", "lease.json", TEACHER_LABELS)
+# `runs rm` leaves the first marker until it is done. It leaves the second if the user's own files
+# remain, so that a new run may still use the folder.
+REMOVING, REMOVED = ".raytrain-ocr-removing", ".raytrain-ocr-removed"
 
 # These keys say where and how a run is carried out, so they may change when it resumes. The paths
 # of the data are among them, because the data is compared by its content.
@@ -49,17 +52,19 @@ class Resumption:
 
 def check_folder(run: Location) -> None:
     """Refuses a folder that holds other files, because a run writes and deletes in its folder."""
+    if run.is_folder() and (run / REMOVING).exists():
+        raise InputError(f"{run} is half removed. Repeat its `runs rm`, or give another name=.")
     if not _is_ours(run):
         raise InputError(
             f"{run} exists already, and is not the folder of a run. Give another name= or storage=."
         )
-    _record(run)
+    read_record(run)
 
 
 def _is_ours(folder: Location) -> bool:
     if not folder.is_folder():
         return not folder.exists()
-    return (folder / FILE).exists() or all(
+    return any((folder / name).exists() for name in (FILE, REMOVED)) or all(
         child.name in _BEFORE_THE_RECORD
         or is_partial(child)
         or (child.name == SEARCH and _is_ours(child))
@@ -74,7 +79,7 @@ def claim(run: Location, config: Config, digests: dict[str, str], resumption: Re
         The run's id, which stays the same each time that it resumes.
     """
     run_id, began_in = uuid.uuid4().hex, FORMAT_VERSION
-    if stored := _record(run):
+    if stored := read_record(run):
         began_in = stored["began_in"]
         before, after = flatten(stored_config(stored["config"]).public()), flatten(config.public())
         changes = {
@@ -104,7 +109,7 @@ def claim(run: Location, config: Config, digests: dict[str, str], resumption: Re
 
 def with_defaults_of(run: Location, config: Config) -> Config:
     """Restores the defaults of the release that began the run, so that its command resumes it."""
-    stored = _record(run)
+    stored = read_record(run)
     if not stored or stored["began_in"] == FORMAT_VERSION:
         return config
     if config.model.name == "auto":  # Those releases did not take the network from the base.
@@ -122,17 +127,18 @@ def with_defaults_of(run: Location, config: Config) -> Config:
 
 def stored_model(run: Location) -> dict[str, Any]:
     """Returns the run's `model` section. Unlike a checkpoint's, it still has each `auto`."""
-    stored = _record(run)
+    stored = read_record(run)
     return stored_config(stored["config"]).public()["model"] if stored else {}
 
 
-def _record(run: Location) -> dict[str, Any] | None:
-    if not (run / FILE).exists():
-        return None
+def read_record(run: Location) -> dict[str, Any] | None:
+    """Returns the content of `run.json`, or None if it is missing."""
     try:
         stored = json.loads((run / FILE).read())
         check_format(stored, FORMAT_VERSION, run)
         return {"began_in": stored["format_version"], "id": stored["id"]} | stored
+    except FileNotFoundError:
+        return None
     except (ValueError, KeyError, TypeError):
         raise InputError(
             f"{run / FILE} is damaged, or is not that of a run. Restore it, or use another name=."

@@ -14,6 +14,7 @@ from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.location import Location, guard_writes
 
 LEASE = "lease.json"
+HOLDER = ".holder"  # This file, in the local mirror of a run, names this machine.
 LEASE_SECONDS = 60
 # If two machines write a lease at the same time, the later write wins. So each machine waits this
 # long after its write, and then reads the lease again.
@@ -84,6 +85,13 @@ def is_leased(run: Location) -> bool:
     return run.remote and _current_holder(run) is not None
 
 
+def is_leased_elsewhere(run: Location) -> bool:
+    """Returns whether another machine holds the lease. On this one, the file lock tells more."""
+    if not run.remote or (holder := _current_holder(run)) is None:
+        return False
+    return not (run.local / HOLDER).exists() or (run.local / HOLDER).read_text() != holder
+
+
 @contextmanager
 def hold_lease(run: Location) -> Iterator[None]:
     """Takes the lease on a run in S3, and renews it in a thread until the block ends.
@@ -91,7 +99,7 @@ def hold_lease(run: Location) -> Iterator[None]:
     Raises:
         RunInUse: Another machine holds the lease.
     """
-    holder_file = Location.of(run.local / ".holder")
+    holder_file = Location.of(run.local / HOLDER)
     if not holder_file.exists():
         holder_file.write(f"{socket.gethostname()} ({uuid.uuid4().hex[:8]})".encode())
     lease = Lease(run, holder_file.read().decode())

@@ -7,10 +7,16 @@ from contextlib import contextmanager, nullcontext, suppress
 from filelock import FileLock, Timeout
 
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.lease import RunInUse, hold_lease, is_leased
+from raytrain_ocr.orchestration.lease import (
+    HOLDER,
+    LEASE,
+    RunInUse,
+    hold_lease,
+    is_leased_elsewhere,
+)
 
 LOCK = ".lock"
-_REPLAY_LOCK = ".replay.lock"
+REPLAY_LOCK = ".replay.lock"
 WAIT_SECONDS = 1.0  # `is_in_use` holds the lock for an instant, so `locked` must wait a little.
 
 
@@ -29,11 +35,32 @@ def locked(run: Location) -> Iterator[None]:
     except Timeout:
         raise RunInUse(run) from None
     with lock:
-        if (run.local / _REPLAY_LOCK).exists():
-            with FileLock(run.local / _REPLAY_LOCK):
+        if (run.local / REPLAY_LOCK).exists():
+            with FileLock(run.local / REPLAY_LOCK):
                 pass  # This waits for a replay in progress. A later replay will see our lock.
         with hold_lease(run) if run.remote else nullcontext():
             yield
+
+
+@contextmanager
+def locked_briefly(folder: Location) -> Iterator[None]:
+    """Works like `locked`, for a folder that is deleted when the block ends."""
+    mirror = Location.of(folder.local)
+    try:
+        with locked(folder):
+            try:
+                yield
+            finally:
+                folder.delete_files(folder.files().keys() - {LOCK, LEASE})
+                delete_lock(folder)
+    finally:
+        for each in {folder, mirror}:
+            each.delete_empty_folders()
+
+
+def delete_lock(run: Location) -> None:
+    """Deletes the lock's files. Only its holder may, or two processes could each hold a file."""
+    Location.of(run.local).delete_files([HOLDER, LOCK])
 
 
 @contextmanager
@@ -43,13 +70,16 @@ def locked_for_replay(run: Location) -> Iterator[bool]:
     A run that starts in the meantime waits until the block ends.
     """
     run.local.mkdir(parents=True, exist_ok=True)
-    with FileLock(run.local / _REPLAY_LOCK):
+    with FileLock(run.local / REPLAY_LOCK):
         yield not _is_locked_locally(run)
 
 
 def is_in_use(run: Location) -> bool:
-    """Returns whether any process, this one included, holds the run's lock or its lease."""
-    return _is_locked_locally(run) or is_leased(run)
+    """Returns whether any process, this one included, holds the run's lock or its lease.
+
+    The lease of a process that was killed on another machine counts until it expires.
+    """
+    return _is_locked_locally(run) or is_leased_elsewhere(run)
 
 
 def _is_locked_locally(run: Location) -> bool:

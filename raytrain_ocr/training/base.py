@@ -4,7 +4,7 @@ import hashlib
 from contextlib import suppress
 from typing import Any
 
-from raytrain_ocr.checkpoint import LANGUAGE, MANIFEST, Checkpoint
+from raytrain_ocr.checkpoint import BASES, LANGUAGE, MANIFEST, Checkpoint
 from raytrain_ocr.config import (
     Config,
     InheritedConfig,
@@ -20,7 +20,6 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.pretrained import locate_pretrained, open_model
 from raytrain_ocr.pretrained.ppocr import for_training
 
-BASES = ".bases"  # The folder in the storage that holds the converted pretrained models.
 _NOT_INHERITED = ("freeze_encoder", "rehearsal")  # They say only how the base itself was trained.
 
 

@@ -73,12 +73,14 @@ def short(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
+def read_trial(folder: Location) -> Trial:
+    stored = json.loads((folder / FILE).read())
+    saved = Progress(**stored["outcome"]["saved"])
+    outcome = Outcome(**stored["outcome"] | {"saved": saved})
+    return Trial(**stored | {"outcome": outcome})
+
+
 def stored_trials(search: Location) -> list[Trial]:
-    trials = []
-    for folder in search.children():
-        if folder.name.startswith("trial-") and (folder / FILE).exists():
-            stored = json.loads((folder / FILE).read())
-            saved = Progress(**stored["outcome"]["saved"])
-            outcome = Outcome(**stored["outcome"] | {"saved": saved})
-            trials.append(Trial(**stored | {"outcome": outcome}))
+    folders = (folder for folder in search.children() if folder.name.startswith("trial-"))
+    trials = [read_trial(folder) for folder in folders if (folder / FILE).exists()]
     return sorted(trials, key=lambda trial: trial.number)

@@ -14,7 +14,6 @@ from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import sqlalchemy as sql
 from filelock import FileLock
@@ -30,6 +29,7 @@ from raytrain_ocr.orchestration.tracking.mlflow_client import (
     DATABASE,
     LOCK,
     REBUILDING,
+    local_path,
     sqlite_uri,
 )
 from raytrain_ocr.run_ids import INDEX
@@ -223,8 +223,7 @@ def _holds_run(storage: Location, run_id: str | None) -> bool:
 
 
 def _path(address: str) -> Path:
-    is_uri = address.startswith("file://")
-    return Path(unquote(address.removeprefix("file://")) if is_uri else address)
+    return local_path(address) or Path(address)
 
 
 def _replace_folder(

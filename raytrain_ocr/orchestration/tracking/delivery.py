@@ -83,7 +83,8 @@ class Delivery:
 def stored_runs(storage: Location) -> list[Location]:
     """Returns the folders of the storage's runs and searches."""
     folders = (run for folder in storage.folders() for run in (folder, folder / identity.SEARCH))
-    return [run for run in folders if (run / identity.FILE).exists()]
+    runs = (run for run in folders if (run / identity.FILE).exists())
+    return [run for run in runs if not (run / identity.REMOVING).exists()]
 
 
 def replay_storage(
@@ -102,7 +103,8 @@ def replay_storage(
     """
     for run in (run for run in stored_runs(storage) if run != own):
         with locked_for_replay(run) as free:
-            if not free:  # The process that is training it sends its events.
+            # The process that is training it sends its events. Or it has just been removed.
+            if not free or not (run / identity.FILE).exists():
                 continue
             try:
                 config = _stored_config(run)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration import identity
 from raytrain_ocr.orchestration.lease import lease_on
 from raytrain_ocr.orchestration.tracking.events import (
     EndEvent,
@@ -32,6 +34,7 @@ log = logging.getLogger(__name__)
 FILE = "journal.jsonl"
 BOOKMARK = "journal.sent"  # It says how much of the journal MLflow has. See `delivery`.
 _READ_BYTES = 256 * 1024
+_FIRST_BYTES_FROM_THE_END = 16 * 1024
 
 
 class Entry(NamedTuple):
@@ -42,6 +45,23 @@ class Entry(NamedTuple):
 def relocate(path: str, old: str, new: str) -> str:
     """Returns where `path` is after the folder `old` was moved to `new`."""
     return new + path.removeprefix(old) if f"{path}/".startswith(f"{old}/") else path
+
+
+def read_backwards(file: Location, size: int) -> Iterator[Event]:
+    """Yields the complete events in the first `size` bytes of a journal, the last one first.
+
+    It reads only as much as is asked for, and changes nothing.
+    """
+    end, length, rest, is_cut = size, _FIRST_BYTES_FROM_THE_END, b"", True
+    while end:
+        start = max(end - length, 0)
+        lines = (file.read_range(start, end) + rest).split(b"\n")
+        rest = lines.pop(0) if start else b""
+        if is_cut and lines:  # What follows the last newline is nothing, or half a line.
+            is_cut = False
+            lines.pop()
+        yield from map(parse_event, reversed(lines))
+        end, length = start, 4 * length
 
 
 class Journal:
@@ -58,6 +78,9 @@ class Journal:
     def __init__(self, folder: Location | Path, abandoned: bool = True) -> None:
         self.run = Location.of(str(folder))
         self.path = self.run.local / FILE
+        if self.run.remote and self._is_of_a_removed_run():
+            self.path.unlink()
+            self.path.with_name(BOOKMARK).unlink(missing_ok=True)
         self.path.touch()
         if self.run.remote:
             self._merge_with(read_copy(self.run / FILE))
@@ -144,6 +167,18 @@ class Journal:
         suffixes = (relocate(path, old, "") for old in self._past_locations.copy())
         suffix = min(suffixes, key=len, default=path)
         return path if suffix == path else self.run.uri + suffix
+
+    def _is_of_a_removed_run(self) -> bool:
+        """Returns whether S3 knows nothing of the run in this machine's file.
+
+        Another machine has then removed that run, and the folder holds a new one of the same name.
+        """
+        if not self.path.exists() or not (self.run / identity.FILE).exists():
+            return False
+        with self.path.open("rb") as file:
+            first = re.search(rb'"run": "([0-9a-f]{32})', file.readline())
+        stored = (self.run / name for name in (identity.FILE, FILE))
+        return bool(first and not any(f.exists() and first[1] in f.read() for f in stored))
 
     def _merge_with(self, stored: bytes) -> None:
         """Adds the events of the journal in S3 to this machine's file."""

@@ -8,7 +8,7 @@ import logging
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from filelock import FileLock
 
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 # Names in the storage folder.
 DATABASE, ARTIFACTS, LOCK = "mlflow.db", "mlflow-artifacts", ".mlflow.lock"
 REBUILDING = ".mlflow.rebuilding"  # It exists until a new database has the journals of all runs.
+
+# The folders that hold checkpoints, in the artifacts of a run and in those of a logged model.
+RUN_CHECKPOINTS, MODEL_CHECKPOINT = "checkpoints", "data/checkpoint"
 
 KEY_TAG = "raytrain_ocr.key"  # Holds our own key of a run or model, by which a replay finds it.
 ENVIRONMENT = {
@@ -43,6 +46,13 @@ def sqlite_uri(file: Path) -> str:
 
 def embedded_uri(storage: Location) -> str:
     return sqlite_uri(storage.local / DATABASE)
+
+
+def local_path(address: str) -> Path | None:
+    """Returns the path of one of MLflow's addresses, or None if it is not on this machine."""
+    if address.startswith("file://"):
+        return Path(unquote(address.removeprefix("file://")))
+    return Path(address) if address.startswith("/") else None
 
 
 def key_filter(key: str) -> str:

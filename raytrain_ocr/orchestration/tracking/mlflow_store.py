@@ -16,7 +16,9 @@ from filelock import FileLock
 from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, saved_steps, step_folder
 from raytrain_ocr.config import Config, flatten
 from raytrain_ocr.errors import RunError
+from raytrain_ocr.hard_links import TENSORS, link, share_tensors
 from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.caches import PACKS
 from raytrain_ocr.orchestration.tracking import views
 from raytrain_ocr.orchestration.tracking.events import (
     EndEvent,
@@ -34,8 +36,11 @@ from raytrain_ocr.orchestration.tracking.mlflow_client import (
     ARTIFACTS,
     KEY_TAG,
     LOCK,
+    MODEL_CHECKPOINT,
+    RUN_CHECKPOINTS,
     describe_mlflow_error,
     key_filter,
+    local_path,
 )
 from raytrain_ocr.orchestration.tracking.uploads import Uploader
 from raytrain_ocr.run_ids import register_run_id
@@ -178,7 +183,7 @@ class MlflowStore:
     def _locate_pack(self, folder: str) -> Location:
         """Returns where a pack is now. A pack inside the storage moves with the storage."""
         pack = Location.of(folder)
-        return self._storage / ".packs" / pack.name if pack.parent.name == ".packs" else pack
+        return self._storage / PACKS / pack.name if pack.parent.name == PACKS else pack
 
     def _publish(self, run_id: str, folder: Location, event: ModelEvent) -> None:
         checkpoint, key = Checkpoint.open(folder), f"{event.run}-{_digest(folder)}"
@@ -192,6 +197,11 @@ class MlflowStore:
             timestamp=event.time,
         )
         self.model_uris[event.run] = f"models:/{model_id}"
+        model = local_path(self.client.get_logged_model(model_id).artifact_location)
+        if model and (uploaded := self._local_copy(run_id, folder)):
+            # If the run is in S3 or on another disk, the model can still share MLflow's own copy.
+            for original in (uploaded, folder.local):
+                share_tensors(original, model / MODEL_CHECKPOINT)
 
     def _try_upload(self, run_id: str, what: str, upload: Callable[[], object]) -> None:
         """Only warns if `upload` fails, so that a store that refuses files still gets the rest."""
@@ -219,10 +229,22 @@ class MlflowStore:
         for folder in (step_folder(run, step) for step in saved_steps(run)):
             with suppress(FileNotFoundError):  # A run that is still training may delete it.
                 if self._uploaded.get((run_id, folder.name)) != (digest := _digest(folder)):
-                    for file in folder.children():
-                        name = f"checkpoints/{folder.name}/{file.name}"
-                        self._upload_files(run_id, {name: file.read()})
+                    self._upload_checkpoint(run_id, folder)
                     self._uploaded[run_id, folder.name] = digest
+
+    def _upload_checkpoint(self, run_id: str, folder: Location) -> None:
+        """Gives MLflow a hard link to each tensor file if it can, and otherwise a copy."""
+        copy = None if folder.remote else self._local_copy(run_id, folder)
+        # The manifest is first, because its upload creates the folder.
+        for file in sorted(folder.children(), key=lambda file: file.name != MANIFEST):
+            if not (copy and file.local.match(TENSORS) and link(file.local, copy / file.name)):
+                name = f"{RUN_CHECKPOINTS}/{folder.name}/{file.name}"
+                self._upload_files(run_id, {name: file.read()})
+
+    def _local_copy(self, run_id: str, checkpoint: Location) -> Path | None:
+        """Returns the folder of MLflow's copy of a checkpoint, if that is on this machine."""
+        artifacts = local_path(self.client.get_run(run_id).info.artifact_uri)
+        return artifacts and artifacts / RUN_CHECKPOINTS / checkpoint.name
 
     def _set_tags(self, run_id: str, tags: Tags) -> None:
         from mlflow.entities import RunTag

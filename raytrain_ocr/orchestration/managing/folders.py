@@ -1,0 +1,131 @@
+"""Finds the folders of a storage's runs and searches, and tells their files from a user's own."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+from raytrain_ocr import checkpoint
+from raytrain_ocr.config import load_config
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.location import PARTIAL, S3_THREADS, FileStat, Location
+from raytrain_ocr.orchestration import caches, identity
+from raytrain_ocr.orchestration.lease import HOLDER, LEASE
+from raytrain_ocr.orchestration.lock import LOCK, REPLAY_LOCK, is_in_use
+from raytrain_ocr.orchestration.search import trials
+from raytrain_ocr.orchestration.tracking import journal
+from raytrain_ocr.run_ids import INDEX
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+IN_THE_SEARCH = f"{identity.SEARCH}/"
+
+
+def _any_of(*names: str) -> str:
+    return f"({'|'.join(map(re.escape, names))})"
+
+
+# These patterns match relative paths. They match a folder's own name too, since it may be a link.
+_PARTIAL = rf"{re.escape(PARTIAL)}\w+(/.+)?"
+_IN_A_CHECKPOINT = _any_of(checkpoint.MANIFEST, *checkpoint.TENSOR_FILES)
+CHECKPOINT_FILES = rf"checkpoints(/{_PARTIAL}|/step-\d+(/{_IN_A_CHECKPOINT}|/{_PARTIAL})?)?"
+_IN_A_RUN_OR_TRIAL = (
+    rf"{CHECKPOINT_FILES}|{_PARTIAL}|{re.escape(INDEX)}/.+|predictions\.png"
+    r"|ray/.+|\.probe-\w+/.+"
+)
+_RECORDS = _any_of(
+    *(identity.FILE, identity.REMOVING, "config.yaml", journal.FILE, journal.BOOKMARK),
+    *(caches.FILE, LOCK, REPLAY_LOCK, LEASE, HOLDER),
+)
+_LABELS = rf"{identity.TEACHER_LABELS}(/(\d+-\w+\.arrow|shards\.json|made-from\.txt|{_PARTIAL}))?"
+_IN_A_RUN = rf"{_RECORDS}|{_LABELS}|{_IN_A_RUN_OR_TRIAL}"
+_IN_A_SEARCH = (
+    rf"{_IN_A_RUN}|{_any_of(trials.BEST_CONFIG, trials.SUMMARY, checkpoint.WINNER)}"
+    rf"|trial-\d+(/({_any_of(trials.FILE)}|{_IN_A_RUN_OR_TRIAL}))?"
+)
+
+
+class RunFolder(NamedTuple):
+    """The folder of a run or a search."""
+
+    name: str  # A search is NAME/search if NAME holds a run too, as in `Checkpoint.find`.
+    folder: Location
+    is_search: bool
+
+    @property
+    def kind(self) -> str:
+        return "search" if self.is_search else "run"
+
+    @property
+    def top(self) -> Location:
+        """The folder that is named after it, in the storage."""
+        return self.folder.parent if self.is_search else self.folder
+
+    def files(self) -> dict[str, FileStat]:
+        """Returns all its files. Those of a search that is inside a run's folder are left out."""
+        files = self.folder.files()
+        inside = {name: name.split("/")[1] for name in files if name.startswith(IN_THE_SEARCH)}
+        if self.is_search or not _is_run(self.folder / identity.SEARCH, set(inside.values())):
+            return files
+        return {name: stat for name, stat in files.items() if name not in inside}
+
+    def wrote(self, name: str) -> bool:
+        """Returns whether the file at this relative path is the run's, and not a user's."""
+        if not self.is_search and name.startswith(IN_THE_SEARCH):  # What a search has left behind.
+            return bool(re.fullmatch(_IN_A_SEARCH, name.removeprefix(IN_THE_SEARCH)))
+        return bool(re.fullmatch(_IN_A_SEARCH if self.is_search else _IN_A_RUN, name))
+
+    def is_linked(self) -> bool:
+        """Returns whether a symbolic link in the storage leads to its folder."""
+        return self.top.local.is_symlink() or self.folder.local.is_symlink()
+
+
+def open_storage(storage: str | os.PathLike[str] | None) -> Location:
+    """Returns the given storage, or the default one. It need not exist."""
+    folder = Location.of(storage or load_config().storage)
+    if folder.exists() and not folder.is_folder():
+        raise InputError(f"The storage {folder} is a file, and not a folder of runs.")
+    if (folder / identity.FILE).exists() and (folder / journal.FILE).exists():
+        raise InputError(f"{folder} is the folder of one run. Give the storage that holds it.")
+    return folder
+
+
+def run_folders(storage: Location) -> list[RunFolder]:
+    """Returns the storage's runs and searches, also those that are starting or are damaged."""
+    tops = [top for top in storage.folders() if not top.name.startswith(".")]
+    return [run for found in map_over(storage, runs_in, tops) for run in found]
+
+
+def runs_in(top: Location) -> list[RunFolder]:
+    """Returns the run and the search in one folder of a storage, or whichever it has."""
+    try:
+        names = _names(top)
+        found = [RunFolder(top.name, top, is_search=False)] if _is_run(top, names) else []
+        if identity.SEARCH in names and _is_run(search := top / identity.SEARCH, _names(search)):
+            name = f"{top.name}/{identity.SEARCH}" if found else top.name
+            found.append(RunFolder(name, search, is_search=True))
+    except PermissionError:  # For example `lost+found`.
+        return []
+    return found
+
+
+def map_over(storage: Location, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Returns `function` of each item. For S3 it uses threads, which on a disk would be slower."""
+    if not storage.remote:
+        return list(map(function, items))
+    with ThreadPoolExecutor(S3_THREADS) as threads:
+        return list(threads.map(function, items))
+
+
+def _names(folder: Location) -> set[str]:
+    if folder.remote:
+        return {child.name for child in folder.children()}
+    return set(os.listdir(folder.uri)) if os.path.isdir(folder.uri) else set()
+
+
+def _is_run(folder: Location, names: set[str]) -> bool:
+    if names & {identity.FILE, identity.REMOVING} or {journal.FILE, "config.yaml"} <= names:
+        return True
+    return bool(names & {LOCK, LEASE}) and is_in_use(folder)
