@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raytrain_ocr.config import load_config
+    from raytrain_ocr.config.augmentation import register_augmentation
+    from raytrain_ocr.config.plugin_models import register_model
+    from raytrain_ocr.data.formats import register_format
     from raytrain_ocr.errors import InputError, RunError
     from raytrain_ocr.inference.comparison import compare
     from raytrain_ocr.inference.reader import Reader
@@ -21,6 +24,9 @@ __all__ = [
     "compare",
     "list_runs",
     "load_config",
+    "register_augmentation",
+    "register_format",
+    "register_model",
     "remove_run",
     "train",
     "tune",
@@ -34,6 +40,9 @@ _HOMES = {
     "compare": "inference.comparison",
     "list_runs": "orchestration.managing.listing",
     "load_config": "config",
+    "register_augmentation": "config.augmentation",
+    "register_format": "data.formats",
+    "register_model": "config.plugin_models",
     "remove_run": "orchestration.managing.removal",
     "train": "orchestration.entry",
     "tune": "orchestration.entry",

@@ -9,9 +9,10 @@ import torch
 from PIL import Image, ImageOps
 from support import draw, encoded, stack
 
+from raytrain_ocr.config.augmentation import STRENGTHS
 from raytrain_ocr.config.presets import PRESETS
 from raytrain_ocr.data.images import UnreadableImage, decode, decode_checked
-from raytrain_ocr.data.loading.augment import DRAWS, STRENGTHS, _warp, augment
+from raytrain_ocr.data.loading.augment import DRAWS, _warp, augment
 from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.data.loading.canvas import assign_buckets, place
 
@@ -106,7 +107,7 @@ def test_lines_take_the_nearest_shape_or_are_padded():
     assert placed(config.model_copy(update={"fit": "pad"}), 20, 90) == ((32, 192), (32, 144))
 
 
-@pytest.mark.parametrize("preset", STRENGTHS)
+@pytest.mark.parametrize("preset", [name for name in STRENGTHS if name != "none"])
 def test_augmentation_keeps_the_ink_of_a_tight_crop_in_the_frame(preset):
     ink = torch.zeros(200, 4, 64, 160)
     ink[:, 0, :6, :6] = ink[:, 1, :6, 114:120] = ink[:, 2, 42:48, :6] = ink[
@@ -126,7 +127,9 @@ def test_a_sample_is_augmented_alike_in_any_batch():
         [place(decode(encoded(draw(t)), 1), (32, 96), config) for t in ("a", "bc", "12a")]
     )
     draws = 0.5 * torch.rand(3, DRAWS, generator=torch.Generator().manual_seed(0))
-    together = augment(images, draws, "strong").pixels
-    alone = augment(Images(images.pixels[1:2], images.extents[1:2]), draws[1:2], "strong").pixels
+    together = augment(images, draws, STRENGTHS["strong"]).pixels
+    alone = augment(
+        Images(images.pixels[1:2], images.extents[1:2]), draws[1:2], STRENGTHS["strong"]
+    ).pixels
     torch.testing.assert_close(alone[0], together[1])
     assert not torch.allclose(together * images.mask(), images.pixels.float(), atol=5)

@@ -22,6 +22,7 @@ from support import (
 
 from raytrain_ocr import Reader
 from raytrain_ocr.config import with_values
+from raytrain_ocr.config.augmentation import STRENGTHS
 from raytrain_ocr.data.loading import augment
 from raytrain_ocr.data.loading.batch import Images
 
@@ -98,12 +99,14 @@ def test_a_joined_image_shows_its_joined_label(tmp_path):
     assert sides == {("WWWWWW i", True), ("i WWWWWW", False)}
 
 
-@pytest.mark.parametrize("preset", augment.STRENGTHS)
+@pytest.mark.parametrize("preset", [name for name in STRENGTHS if name != "none"])
 def test_a_samples_augmentation_depends_on_its_own_draws_alone(preset):
     images = random_images(16, (20, 44), channels=3)
     draws = torch.rand(16, augment.DRAWS, generator=torch.Generator().manual_seed(0))
-    together = augment.augment(images, draws, preset).pixels
-    alone = augment.augment(Images(*(part[5:6] for part in images)), draws[5:6], preset).pixels
+    together = augment.augment(images, draws, STRENGTHS[preset]).pixels
+    alone = augment.augment(
+        Images(*(part[5:6] for part in images)), draws[5:6], STRENGTHS[preset]
+    ).pixels
     torch.testing.assert_close(alone[0], together[5], rtol=0, atol=0.01)
     assert ((together - images.pixels).abs().flatten(1).mean(1) > 0.5).sum() >= 14
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from raytrain_ocr.cli import output
-from raytrain_ocr.cli.arguments import ConfigFile, Json, Overrides
+from raytrain_ocr.cli.arguments import ConfigFile, Json, Overrides, Plugins
 
 app = typer.Typer()
 
@@ -19,6 +19,7 @@ def bench(
         str | None,
         typer.Option(metavar="FILE.json", help="Write a profiler trace to open in Perfetto."),
     ] = None,
+    plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
     """Measure training speed, and show the time of each phase of a step. No run is stored."""

@@ -24,7 +24,7 @@ from raytrain_ocr.cli import (
     runs_command,
     training_output,
 )
-from raytrain_ocr.cli.arguments import ConfigFile, Json, Overrides
+from raytrain_ocr.cli.arguments import ConfigFile, Json, Overrides, Plugins
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.process import reduce_gc_overhead
 from raytrain_ocr.timing import CommandClock
@@ -60,7 +60,9 @@ def init(
 
 
 @app.command()
-def train(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
+def train(
+    config: ConfigFile, overrides: Overrides = None, plugins: Plugins = None, as_json: Json = False
+) -> None:
     """Train one model on Ray. Run the same command again to resume."""
     clock = CommandClock()
     with output.command(as_json) as out:
@@ -81,7 +83,9 @@ def train(config: ConfigFile, overrides: Overrides = None, as_json: Json = False
 
 
 @app.command()
-def tune(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
+def tune(
+    config: ConfigFile, overrides: Overrides = None, plugins: Plugins = None, as_json: Json = False
+) -> None:
     """Search the hyperparameters in tune.space. Run the same command again to resume."""
     clock = CommandClock()
     with output.command(as_json) as out:
@@ -94,6 +98,7 @@ def tune(config: ConfigFile, overrides: Overrides = None, as_json: Json = False)
 def ui(
     storage: Annotated[str | None, typer.Option(help="The folder of runs (default: runs).")] = None,
     port: Annotated[int, typer.Option(help="The port to listen on.")] = 5000,
+    plugins: Plugins = None,
 ) -> None:
     """Serve MLflow's UI for the stored runs. It listens only on 127.0.0.1."""
     with output.command(as_json=False):

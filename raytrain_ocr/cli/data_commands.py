@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from raytrain_ocr.cli import output, prediction_output, training_output
-from raytrain_ocr.cli.arguments import Data, Json, NewFolder, Overrides
+from raytrain_ocr.cli.arguments import Data, Json, NewFolder, Overrides, Plugins
 from raytrain_ocr.errors import InputError
 
 app = typer.Typer(
@@ -19,7 +19,11 @@ ConfigOption = Annotated[
 
 @app.command()
 def check(
-    data: Data, overrides: Overrides = None, config: ConfigOption = None, as_json: Json = False
+    data: Data,
+    overrides: Overrides = None,
+    config: ConfigOption = None,
+    plugins: Plugins = None,
+    as_json: Json = False,
 ) -> None:
     """Count and list the samples that training would skip."""
     with output.command(as_json) as out:
@@ -39,6 +43,7 @@ def preview(
     config: ConfigOption = None,
     out: Annotated[str, typer.Option(help="The PNG file to write.")] = "preview.png",
     count: Annotated[int, typer.Option(min=1, max=500, help="The number of samples.")] = 48,
+    plugins: Plugins = None,
 ) -> None:
     """Draw a grid of samples exactly as the model sees them in training."""
     with output.command(as_json=False) as printer:
@@ -57,6 +62,7 @@ def suspects(
     config: ConfigOption = None,
     out: Annotated[str, typer.Option(help="The review page to write.")] = "suspects.html",
     folds: Annotated[int, typer.Option(min=2, max=20, help="How many models to train.")] = 2,
+    plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
     """Rank the labels that are probably wrong, and write a page on which to correct them."""
@@ -79,7 +85,13 @@ def suspects(
 
 
 @app.command()
-def pack(data: Data, out: NewFolder, overrides: Overrides = None, as_json: Json = False) -> None:
+def pack(
+    data: Data,
+    out: NewFolder,
+    overrides: Overrides = None,
+    plugins: Plugins = None,
+    as_json: Json = False,
+) -> None:
     """Pack data into shards, on a disk or in S3, that any run can use directly."""
     with output.command(as_json) as printer:
         from raytrain_ocr import load_config

@@ -11,6 +11,7 @@ from raytrain_ocr.config import Config
 from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.layout import find_layout, with_layout
 from raytrain_ocr.data.loading.augment import DRAWS, augment
+from raytrain_ocr.data.loading.plugin_augment import PluginAugmentations
 from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.data.storage.dataset import Dataset
@@ -84,9 +85,11 @@ def preview_data(path: str, config: Config, count: int, out: Location) -> None:
         if not len(found.usable):
             raise InputError(f"No sample is usable.\n{found.describe(found.problems)}")
         store = ImageStore(dataset, model.image)
-        for row in rng.permutation(found.usable)[:count]:
-            draws = torch.from_numpy(rng.random((1, DRAWS))).float()
-            seen = model.normalize(augment(store.gather(row[None]), draws, config.data.augment))[0]
+        plugins = PluginAugmentations(config)
+        for number, row in enumerate(rng.permutation(found.usable)[:count]):
+            draws = torch.from_numpy(np.hstack([rng.random((1, DRAWS)), *plugins.draws(number, 1)]))
+            images = plugins(store.gather(row[None]), draws[:, DRAWS:].float(), number)
+            seen = model.normalize(augment(images, draws.float(), config.data.strength))[0]
             shown = (seen / seen.abs().max().clamp(min=1) + 1) * 127.5  # 0 is mid-grey.
             tiles.append((shown.round().byte().numpy(), dataset.value("label", row)))
     file = io.BytesIO()

@@ -7,7 +7,7 @@ from rich.box import SIMPLE_HEAD
 from rich.table import Column, Table
 
 from raytrain_ocr.cli import output
-from raytrain_ocr.cli.arguments import Json, Overrides
+from raytrain_ocr.cli.arguments import Json, Overrides, Plugins
 
 app = typer.Typer()
 
@@ -18,6 +18,7 @@ def doctor(
         str | None, typer.Argument(metavar="[CONFIG]", help="An optional YAML config file.")
     ] = None,
     overrides: Overrides = None,
+    plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
     """Check that every node can train, and compare each fast path with eager PyTorch."""

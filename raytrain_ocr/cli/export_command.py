@@ -6,7 +6,7 @@ import typer
 from rich.table import Table
 
 from raytrain_ocr.cli import output
-from raytrain_ocr.cli.arguments import CheckpointPath, Json, Overrides
+from raytrain_ocr.cli.arguments import CheckpointPath, Json, Overrides, Plugins
 
 app = typer.Typer()
 
@@ -31,6 +31,7 @@ def export(
         float, typer.Option(help="By how much --int8 may lower the accuracy or raise the CER.")
     ] = 0.01,
     replace: Annotated[bool, typer.Option("--replace", help="Replace OUT if it exists.")] = False,
+    plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
     """Export a model as one ONNX file, and check its outputs against the checkpoint."""

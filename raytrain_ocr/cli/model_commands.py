@@ -16,7 +16,7 @@ from raytrain_ocr.cli import (
     prediction_output,
     predictions,
 )
-from raytrain_ocr.cli.arguments import Data, Json, Overrides
+from raytrain_ocr.cli.arguments import Data, Json, Overrides, Plugins
 from raytrain_ocr.errors import InputError
 
 app = typer.Typer()
@@ -69,6 +69,7 @@ def evaluate(
         float,
         typer.Option(metavar="SHARE", help="The error rate allowed among lines accepted unseen."),
     ] = 0.01,
+    plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
     """Evaluate a model, with confidence intervals. By default, case and spaces count."""
@@ -114,6 +115,7 @@ def compare(
         list[str] | None,
         typer.Option("--second", metavar="KEY=VALUE", help="One for the second model only."),
     ] = None,
+    plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
     """Score two models on the same lines, and test whether one is really better."""
@@ -170,6 +172,7 @@ def predict(
     page_xml: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="Write the pages as PAGE XML.")
     ] = None,
+    plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
     """Predict the text in images. Prints the file, text and confidence, separated by tabs."""
@@ -208,9 +211,9 @@ def predict(
 
 
 def _is_override(argument: str) -> bool:
-    return bool(re.match(r"(data|model|cluster)\.[\w.]+=", argument)) and not os.path.exists(
-        argument
-    )
+    return bool(
+        re.match(r"((data|model|cluster)\.[\w.]+|plugins)=", argument)
+    ) and not os.path.exists(argument)
 
 
 @app.command()
@@ -226,6 +229,7 @@ def label(
         typer.Option(min=1, max=5000, metavar="N", help="Label only the N most useful lines."),
     ] = None,
     cluster: Cluster = None,
+    plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
     """Label images with a model, and write a page on which to check and correct the labels."""

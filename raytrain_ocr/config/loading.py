@@ -6,17 +6,21 @@ import logging
 import os
 import shlex
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from raytrain_ocr.config.models import ModelConfig
+from raytrain_ocr.config.plugin_models import preset_of
 from raytrain_ocr.config.presets import PRESETS
-from raytrain_ocr.config.schema import DEFAULT_MODEL, Config
+from raytrain_ocr.config.schema import DEFAULT_MODEL, Config, Plugins
 from raytrain_ocr.config.yaml_text import MAX_DEPTH, Document
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location, read_text
+from raytrain_ocr.plugins.importing import import_plugins
 from raytrain_ocr.uris import redact
 
 log = logging.getLogger(__name__)
@@ -35,7 +39,7 @@ def load_config(
     source: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     overrides: Iterable[str] | Mapping[str, Any] = (),
 ) -> Config:
-    """Loads and validates a config.
+    """Loads and validates a config, after importing the modules that its `plugins` names.
 
     Later values win: the defaults, the environment variable RAYTRAIN_OCR_DEFAULTS, `source`, and
     then `overrides`.
@@ -60,8 +64,11 @@ def load_config(
     for key, value in _parse_overrides(defaults).items():
         _assign(values, key, value)
         origins[key] = DEFAULTS
+    beside = None
     if isinstance(source, str | os.PathLike):
-        document = Document.parse(read_text(Location.of(source)), os.fspath(source))
+        file = Location.of(source)
+        beside = None if file.remote else file.parent.local
+        document = Document.parse(read_text(file), os.fspath(source))
         if not isinstance(document.value, dict | None):
             raise InputError(f"{source} is not a config: expected keys such as `model:`, `data:`.")
         origins |= {".".join(key): f"{source}, line {n}" for key, n in document.lines.items()}
@@ -69,16 +76,17 @@ def load_config(
     for key, value in (source or {}).items():
         _assign(values, key, value)
 
-    if isinstance(overrides, Mapping):
-        return _apply_changes(values, overrides, origins, "The overrides")
-    return _apply_changes(values, _parse_overrides(overrides), origins, "The command line")
+    origin = "The overrides" if isinstance(overrides, Mapping) else "The command line"
+    changes = overrides if isinstance(overrides, Mapping) else _parse_overrides(overrides)
+    _import_plugins(values | dict(changes), beside)
+    return _apply_changes(values, changes, origins, origin, is_new=True)
 
 
 def build_config(values: Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> Config:
     """Builds a config from `values` and dotted `changes` alone.
 
     RAYTRAIN_OCR_DEFAULTS is not read, because it applies only to new configs and not to stored
-    ones.
+    ones. For the same reason, no plugin is imported.
     """
     nested: dict[str, Any] = {}
     for key, value in values.items():
@@ -87,8 +95,13 @@ def build_config(values: Mapping[str, Any], changes: Mapping[str, Any] | None = 
 
 
 def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
-    """Returns a copy of `config` with `key=value` strings applied."""
-    return with_values(config, _parse_overrides(overrides))
+    """Returns a copy of `config` with `key=value` strings applied.
+
+    A user wrote them, so the plugins that they name are imported. Those of `config` are not.
+    """
+    changes = _parse_overrides(overrides)
+    _import_plugins(changes)
+    return with_values(config, changes)
 
 
 def with_values(config: Config, changes: Mapping[str, Any]) -> Config:
@@ -98,7 +111,8 @@ def with_values(config: Config, changes: Mapping[str, Any]) -> Config:
 
 def changes_from_preset(model: ModelConfig) -> dict[str, Any]:
     """Returns the shortest form of the `model` section: its name and the keys that were changed."""
-    preset = flatten(PRESETS[model.name].model_dump(mode="json")) if model.name in PRESETS else {}
+    named = preset_of(model.name)
+    preset = flatten(named.model_dump(mode="json")) | {"name": None} if named else {}
     section: dict[str, Any] = {}
     for key, value in flatten(model.model_dump(mode="json")).items():
         if key != "definition" and (key not in preset or value != preset[key]):
@@ -117,8 +131,18 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _import_plugins(values: Mapping[str, Any], beside: Path | None = None) -> None:
+    if values.get("plugins"):
+        with suppress(ValidationError):  # It is reported with the rest of the config.
+            import_plugins(TypeAdapter(Plugins).validate_python(values["plugins"]), beside)
+
+
 def _apply_changes(
-    values: dict[str, Any], changes: Mapping[str, Any], origins: dict[str, str], origin: str
+    values: dict[str, Any],
+    changes: Mapping[str, Any],
+    origins: dict[str, str],
+    origin: str,
+    is_new: bool = False,
 ) -> Config:
     if "train.epochs" in changes:  # Otherwise the file's `train.steps` would take priority.
         _assign(values, "train.steps", None)
@@ -128,7 +152,7 @@ def _apply_changes(
         _assign(values, key, value)
         origins = {k: v for k, v in origins.items() if not f"{k}.".startswith(f"{key}.")}
         origins[key] = origin
-    return _validate(values, origins)
+    return _validate(values, origins, is_new)
 
 
 def _switch_model(section: Any, name: Any, origins: dict[str, str]) -> Any:
@@ -137,14 +161,14 @@ def _switch_model(section: Any, name: Any, origins: dict[str, str]) -> Any:
     The task's keys are kept. The sizes that were set for the previous network are dropped.
     """
     previous = section.get("name", DEFAULT_MODEL) if isinstance(section, dict) else name
-    if name == "auto" and isinstance(section, dict) and str(section.get("name")) in PRESETS:
+    if name == "auto" and isinstance(section, dict) and preset_of(section.get("name")):
         return {}  # Its keys were chosen for that network, and the base may be of any family.
-    if previous == name or not {str(previous), str(name)} <= PRESETS.keys():
+    if previous == name or not preset_of(previous) or not (preset := preset_of(name)):
         return section
     if "name" not in section and section.keys() - type(PRESETS[previous]).model_fields.keys():
         return section  # The section was written for the family that the override names.
     customised = changes_from_preset(_validate({"model": section}, origins).model)
-    keys = type(PRESETS[name]).model_fields
+    keys = type(preset).model_fields
     kept = {key: value for key, value in customised.items() if key in _TASK_KEYS and key in keys}
     if origins and (
         dropped := [f"model.{key}" for key in customised if key not in (*kept, "name")]
@@ -202,10 +226,10 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
         )
 
 
-def _validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
+def _validate(values: dict[str, Any], origins: dict[str, str], is_new: bool = False) -> Config:
     """Returns the config, or raises InputError for the first invalid key, with its origin."""
     try:
-        return Config.model_validate(values)
+        return Config.model_validate(values, context={"is_new": is_new})
     except ValidationError as failure:
         errors = failure.errors()
     key = _error_key(errors[0])
@@ -241,7 +265,7 @@ def _suggest(key: str, values: dict[str, Any]) -> str:
     if key.startswith(f"{SPACE}."):
         return "A searched key is written like `optim.lr: {loguniform: [1e-4, 1e-2]}`."
     model = values["model"] if isinstance(values.get("model"), dict) else {}
-    name = {"name": model["name"]} if str(model.get("name")) in PRESETS else {}
+    name = {"name": model["name"]} if preset_of(model.get("name")) else {}
     if "definition" in model:
         name = {key: model[key] for key in ("name", "definition")} | {"image": {"sizes": [(8, 8)]}}
     known = [*flatten(Config.model_validate({"model": name}).model_dump()), *Config.model_fields]

@@ -235,4 +235,12 @@ class TrocrConfig(PretrainedConfig):
         return SubwordVocabulary((), normalize=self.normalize_labels, definition=self.definition)
 
 
-ModelConfig = SvtrConfig | VitConfig | PpocrConfig | TrocrConfig | InheritedConfig
+class PluginConfig(CtcConfig):
+    """A plugin's model. The extra keys are its network's arguments. Reading it needs no plugin."""
+
+    model_config = ConfigDict(extra="allow")
+
+    plugin: Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]  # The module that registers it.
+
+
+ModelConfig = SvtrConfig | VitConfig | PpocrConfig | TrocrConfig | PluginConfig | InheritedConfig

@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from raytrain_ocr.config.augmentation import Strength, StrengthConfig
 from raytrain_ocr.config.models import (
     CtcConfig,
     InheritedConfig,
@@ -27,7 +28,9 @@ from raytrain_ocr.config.models import (
     Share,
     TrocrConfig,
 )
+from raytrain_ocr.config.plugin_models import plugin_section
 from raytrain_ocr.config.presets import PRESETS, PRETRAINED
+from raytrain_ocr.plugins.registry import MODELS, how_to_allow
 from raytrain_ocr.uris import redact, reject_credentials
 
 Auto = Literal["auto"]
@@ -61,6 +64,7 @@ class SourceConfig(Section):
 
 _ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Sources = Annotated[list[SourceConfig], Field(min_length=1), _ONE_OR_MORE]
+Plugins = Annotated[list[Place], _ONE_OR_MORE]
 
 
 class DataConfig(Section):
@@ -77,6 +81,7 @@ class DataConfig(Section):
     keep_dictionary: bool = True
     space: bool | Auto = "auto"
     augment: Literal["light", "strong", "document", "scene", "formula", "none"] = "light"
+    augment_strength: StrengthConfig = StrengthConfig()
     join: Annotated[float, Field(ge=0, le=1)] = 0.0
     cache_gib: Annotated[float, Field(ge=0)] = 2.0
     max_unreadable: Annotated[float, Field(ge=0, le=1)] = 0.05
@@ -88,6 +93,11 @@ class DataConfig(Section):
     synthetic_fonts: Annotated[list[Place], _ONE_OR_MORE] = Field(
         ["bundled", "system"], min_length=1
     )
+
+    @property
+    def strength(self) -> Strength:
+        """The strength of each built-in augmentation, with `auto` resolved."""
+        return self.augment_strength.over(self.augment)
 
     @field_validator("val")
     @classmethod
@@ -230,6 +240,7 @@ class Config(Section):
     name: str = "run"
     storage: Place = "runs"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    plugins: Plugins = Field(default_factory=list)  # Only `load_config` imports them.
     model: ModelConfig = Field(default={}, validate_default=True)
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
@@ -261,8 +272,13 @@ class Config(Section):
         if not isinstance(given, dict):
             raise ValueError("write the model as a section, such as `model: {name: svtrv2-tiny}`")
         name = given.get("name", DEFAULT_MODEL)
-        if name not in (names := [*PRESETS, *PRETRAINED, "auto"]):
-            raise ValueError(f"model.name {name!r} is not one of {', '.join(names)}")
+        if section := plugin_section(given):
+            return section
+        if name not in (names := [*PRESETS, *MODELS, *PRETRAINED, "auto"]):
+            raise ValueError(
+                f"model.name {name!r} is not one of {', '.join(names)}. If a plugin has it, "
+                f"{how_to_allow()}"
+            )
         if name in PRETRAINED and "definition" in given:
             return PRETRAINED[name].model_validate(given)
         if name not in PRESETS:

@@ -32,6 +32,7 @@ _TRAINING_FILE_KEYS = {
 OVERRIDABLE_KEYS = frozenset(
     {
         *_TRAINING_FILE_KEYS,
+        "plugins",
         *("model.beam", "model.ngram", "model.ngram_weight", "model.image.scale", "cluster.device"),
     }
 )

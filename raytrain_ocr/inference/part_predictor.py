@@ -4,7 +4,7 @@ import hashlib
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from raytrain_ocr.inference.pipeline import Pipeline
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.inference.sources import cut_pages
 from raytrain_ocr.location import Location
+from raytrain_ocr.plugins.shipping import Shipment
 
 _BOX = pa.list_(pa.int32())
 _PIECES = pa.list_(pa.struct({"text": pa.string(), "confidence": pa.float64(), "box": _BOX}))
@@ -69,6 +70,7 @@ class PortableModel:
     overrides: tuple[str, ...]
     language: LanguageModel  # It has the user's lexicon and corpus.
     device: str  # What `cluster.device` asks for.
+    plugins: Shipment = field(default_factory=Shipment.pack)
 
     @classmethod
     def open(cls, place: str, overrides: Iterable[str]) -> tuple["PortableModel", Reader]:
@@ -81,9 +83,12 @@ class PortableModel:
             device = reader_config(stored.config, overrides).cluster.device
             overrides += ("cluster.device=cpu",)
         reader = Reader(start_engine(stored, overrides))
+        # These have been imported, and another machine may not have their paths.
+        overrides = tuple(given for given in overrides if not given.startswith("plugins="))
         return cls(stored, overrides, reader.language, device), reader
 
     def reader(self, device: str) -> Reader:
+        self.plugins.install()
         engine = start_engine(self.stored, [*self.overrides, f"cluster.device={device}"])
         engine.language = self.language
         engine.config = with_values(engine.config, {"data.corpus": None, "data.lexicon": None})

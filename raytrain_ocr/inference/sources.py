@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.cutting import MAX_PAGE_BYTES, by_page, cut_lines
 from raytrain_ocr.data.formats.listing import files_below
+from raytrain_ocr.data.formats.plugin_formats import plugin_format_of
 from raytrain_ocr.data.formats.source import Source, is_image
 from raytrain_ocr.data.formats.unlabelled import (
     TEXT_SUFFIXES,
@@ -118,7 +119,7 @@ def _find(path: str, data: DataConfig) -> Images:
                 raise InputError(f"{path} holds no image ({', '.join(SUFFIXES)}).")
             joined = "\0".join(names)  # One string takes a fraction of the memory of a list.
             return Images(_Repeatable(lambda: _in_folder(path, place, joined)), len(names))
-    elif not data.format and not path.lower().endswith(_LISTING_SUFFIXES):
+    elif not (data.format or path.lower().endswith(_LISTING_SUFFIXES) or plugin_format_of(place)):
         return Images([Sample(path, "", image=place)], 1)
     source = open_unlabelled(SourceConfig(path=path, format=data.format), data)
     return Images(_Repeatable(lambda: _legible(source)), None)

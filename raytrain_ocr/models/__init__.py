@@ -4,11 +4,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
-from raytrain_ocr.config import ModelConfig, PpocrConfig, SvtrConfig, TrocrConfig, VitConfig
+from raytrain_ocr.config import (
+    ModelConfig,
+    PluginConfig,
+    PpocrConfig,
+    SvtrConfig,
+    TrocrConfig,
+    VitConfig,
+)
 from raytrain_ocr.decoding.ctc import CtcDecoder
 from raytrain_ocr.decoding.decoded import TextDecoder
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
+from raytrain_ocr.models.plugin import PluginRecognizer
 from raytrain_ocr.models.ppocr.model import Ppocr
 from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.models.svtr.model import Svtr
@@ -30,6 +38,7 @@ def _ctc_decoder(model: CtcRecognizer, language: LanguageModel) -> TextDecoder:
 _FAMILIES: dict[type, _Family] = {
     SvtrConfig: _Family(Svtr, _ctc_decoder),
     PpocrConfig: _Family(Ppocr, _ctc_decoder),
+    PluginConfig: _Family(PluginRecognizer, _ctc_decoder),
     TrocrConfig: _Family(Trocr, lambda trocr, _: trocr.generate),
     VitConfig: _Family(Vit, lambda vit, _: BeamSearchDecoder(vit.decoder, vit.config, vit.vocab)),
 }

@@ -80,6 +80,9 @@ class Recognizer(nn.Module, ABC):
     def uniform_loss(self, canvas: Size) -> float:
         """Returns the loss per target of a uniform guess. Divergence is measured against it."""
 
+    def check_trainable(self) -> None:
+        """Raises InputError if the network cannot be trained. Only a plugin's needs checking."""
+
     def forward(
         self, images: Images, labels: Labels, refine: bool = False, use_kernels: bool = False
     ) -> Loss:

@@ -14,6 +14,7 @@ from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.location import Location
+from raytrain_ocr.models import build_model
 from raytrain_ocr.orchestration.cluster import preflight
 from raytrain_ocr.orchestration.cluster.connection import connected, live_nodes, node_resources
 from raytrain_ocr.orchestration.cluster.resources import Allocation, allocate, uses_gpu
@@ -39,6 +40,7 @@ _NETWORK = (
 def doctor(config: Config) -> dict[str, Any]:
     """Returns `ok`, whether it can train, and `nodes`, each with `name`, `address` and `checks`."""
     config, storage = with_base(config), Location.of(config.storage)
+    build_model(config.model, config.model.vocabulary("0")).check_trainable()
     with connected():
         nodes = live_nodes()
         log.info(f"Checking {len(nodes)} node(s).")
@@ -171,7 +173,7 @@ def _check_workers(config: Config, storage: Location) -> dict[str, list[Check]]:
                     checks.setdefault(node, []).extend(found)
     except (InputError, RunError) as error:
         cause = str(error)
-        if checks:
+        if checks or isinstance(error, InputError):
             checks.setdefault(here, []).append(Check("workers", "failed", cause, "Fix that cause."))
     finally:
         scratch.delete()

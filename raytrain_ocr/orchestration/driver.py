@@ -9,6 +9,7 @@ from types import FrameType
 
 from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, Progress, latest_valid_checkpoint
 from raytrain_ocr.config import Config, with_values
+from raytrain_ocr.config.plugin_models import require_plugin
 from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.data.storage.packing import Pack, cached_pack, delete_pack, outdated_packs
 from raytrain_ocr.errors import InputError
@@ -63,6 +64,7 @@ def open_run(
         begin_use(folder, Location.of(config.storage))
         config = with_defaults_of(folder, config)
         newest, _ = latest_valid_checkpoint(folder, verify=False)  # The workers verify it.
+        require_plugin((newest.config if newest else config).model)
         if newest and newest.config.train.init_from and config.train.init_from:
             config = _with_base_of(newest, folder, config)
         else:

@@ -17,6 +17,7 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.format_version import check_format
 from raytrain_ocr.location import Location
 from raytrain_ocr.outputs import is_partial
+from raytrain_ocr.plugins.importing import findable
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ REMOVING, REMOVED = ".raytrain-ocr-removing", ".raytrain-ocr-removed"
 # These keys say where and how a run is carried out, so they may change when it resumes. The paths
 # of the data are among them, because the data is compared by its content.
 OPERATIONAL = (
-    *("name", "storage", "cluster", "tracking", "tune.concurrency", "tune.trials"),
+    *("name", "storage", "plugins", "cluster", "tracking", "tune.concurrency", "tune.trials"),
     *("data.train", "data.val", "data.root", "data.encoding", "data.dictionary", "data.space"),
     *("data.dictionary_encoding", "data.format", "data.columns", "data.max_unreadable"),
     *("data.cache_gib", "data.corpus", "data.lexicon", "data.synthetic_fonts", "train.graph"),
@@ -153,4 +154,5 @@ def under(key: str, sections: tuple[str, ...]) -> bool:
 def as_yaml(config: Config, brief: bool = False) -> str:
     """With `brief`, leaves out the preset's own values, so that `model.name` can be edited."""
     values = config.public() | ({"model": changes_from_preset(config.model)} if brief else {})
+    values["plugins"] = list(map(findable, config.plugins))
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)

@@ -13,18 +13,24 @@ from pathlib import Path
 from typing import Any
 
 from raytrain_ocr.checkpoint import MANIFEST, OPTIMIZER, Checkpoint
-from raytrain_ocr.config import TrocrConfig
+from raytrain_ocr.config import PluginConfig, TrocrConfig
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.orchestration.version import PACKAGE
+from raytrain_ocr.plugins.importing import import_plugin
+from raytrain_ocr.plugins.registry import MODELS, SCRIPT
+from raytrain_ocr.plugins.shipping import write_files
+from raytrain_ocr.plugins.sources import remember_sources
 
+PLUGIN = "plugin.txt"  # It names the plugin that is part of the model's code, if there is one.
 _NOT_FOR_CHECKPOINTS = ("huggingface-hub", "nvidia-ml-py", "onnx", "onnxruntime", "optuna", "ray")
 
 
 def save_model(checkpoint: Checkpoint, scratch: Path, **identity: Any) -> Path:
     """Writes a checkpoint as an MLflow model, without the optimizer's state.
 
-    Nothing is pickled. The model includes this package's code, which is in no package index.
+    Nothing is pickled. The model includes this package's code, which is in no package index. It
+    also includes the plugin of the network, if this process has imported that.
 
     Args:
         checkpoint: The checkpoint to write.
@@ -51,11 +57,21 @@ def save_model(checkpoint: Checkpoint, scratch: Path, **identity: Any) -> Path:
         scratch / "model",
         loader_module=__name__,
         data_path=str(data),
-        code_paths=[str(PACKAGE)],
+        code_paths=[str(PACKAGE), *_plugin_code(checkpoint, scratch / "plugin", data)],
         mlflow_model=Model(signature=signature, **identity),
         pip_requirements=_requirements(checkpoint),  # To infer them, MLflow would run the model.
     )
     return scratch / "model"
+
+
+def _plugin_code(checkpoint: Checkpoint, folder: Path, data: Path) -> list[str]:
+    """Writes the files of the network's plugin into `folder`, and returns their top level."""
+    model = checkpoint.config.model
+    if not isinstance(model, PluginConfig) or model.name not in MODELS or model.plugin == SCRIPT:
+        return []
+    write_files(remember_sources(model.plugin).files, folder)
+    (data / PLUGIN).write_text(model.plugin, encoding="utf-8")
+    return [str(path) for path in folder.glob("*")]
 
 
 def _requirements(checkpoint: Checkpoint) -> list[str]:
@@ -80,6 +96,9 @@ class ServedReader:
     """Gives a `Reader` the interface of an MLflow pyfunc model."""
 
     def __init__(self, checkpoint: str) -> None:
+        # Unlike a checkpoint, an MLflow model is code, which its user has chosen to run.
+        if (plugin := Path(checkpoint, PLUGIN)).exists():
+            import_plugin(plugin.read_text(encoding="utf-8"))
         self._reader = _thread_of(os.getpid()).submit(Reader, checkpoint).result()
 
     def predict(self, table: Any, params: Any = None) -> Any:

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 _FOR_THE_STEPS_LEFT = (
     *("train.precision", "data.augment", "optim.lr", "optim.momentum", "optim.beta2"),
     *("optim.weight_decay", "optim.clip", "optim.schedule", "optim.warmup"),
-    *("optim.decay_every", "optim.decay_factor"),
+    *("optim.decay_every", "optim.decay_factor", "data.augment_strength"),
 )
 
 

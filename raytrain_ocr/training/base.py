@@ -13,6 +13,7 @@ from raytrain_ocr.config import (
     build_config,
     with_values,
 )
+from raytrain_ocr.config.plugin_models import require_plugin
 from raytrain_ocr.config.presets import PRETRAINED
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
@@ -32,6 +33,7 @@ def with_base(config: Config) -> Config:
         return config
     base = open_model(source)
     config = inherit_model(config, base.config.model.model_dump())
+    require_plugin(base.config.model)
     if not base.contents:  # It is stored already.
         return with_values(config, {"train.init_from": str(base.folder), "train.converted": None})
     content = (base.checksums, base.vocab.tokens, base.config.model.model_dump())

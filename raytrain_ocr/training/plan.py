@@ -17,6 +17,7 @@ from raytrain_ocr.config.schema import TrainConfig
 from raytrain_ocr.data.layout import with_layout
 from raytrain_ocr.data.loading.joining import Joiner
 from raytrain_ocr.data.loading.loader import Loader
+from raytrain_ocr.data.loading.plugin_augment import PluginAugmentations, unused_augmentations
 from raytrain_ocr.data.loading.sampler import Sampler
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.models import build_model
@@ -78,6 +79,7 @@ class Plan:
             dist.rank,
             dist.world_size,
             self._rehearsal_lines() if self.rehearses else None,
+            PluginAugmentations(self.config),
         )
 
     def _rehearsal_lines(self) -> "RehearsalLines":
@@ -104,6 +106,7 @@ def make_plan(
     torch.manual_seed(config.seed)
     model_config = with_layout(config, packs.layout).model
     model = build_model(model_config, packs.vocab)
+    model.check_trainable()
     parameters = sum(parameter.numel() for parameter in model.parameters())
 
     cache = cache or WorkerCache()
@@ -126,6 +129,7 @@ def make_plan(
         f"validate; {steps:,} steps ({sampler.steps_per_epoch:,} per epoch)."
     )
     notes = [summary, *data.notes, *_layout_notes(config.model, model_config)]
+    notes += unused_augmentations(config)
     source = None if resuming else config.train.base
     if base := Checkpoint.find(source) if source else None:
         notes += [

@@ -54,7 +54,7 @@ class Step:
         """`refine_after` is the number of steps before the stage that `train.refine` sets."""
         self.model, self.precision, self.dist = model, precision, dist
         self._train, self._clip = config.train, config.optim.clip
-        self._seed, self._augmentation = config.seed, config.data.augment
+        self._seed, self._augmentation = config.seed, config.data.strength
         self._refine_after, self._rehearsal = refine_after, rehearsal
         self.use_ctc_kernels = False  # AcceleratedStep turns them on after it has checked them.
         self.lap: Callable[[str], None] = lambda phase: None  # `bench` times each phase with it.

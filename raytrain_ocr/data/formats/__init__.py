@@ -5,6 +5,8 @@ CONTRIBUTING.md explains how to add a format.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.formats import (
@@ -20,11 +22,25 @@ from raytrain_ocr.data.formats.detect import PAGE_FORMATS, detect, holds_pages
 from raytrain_ocr.data.formats.labels import clean_samples
 from raytrain_ocr.data.formats.locate import locate_images
 from raytrain_ocr.data.formats.pages import boxes, label_studio, ppocrlabel, xml_files
+from raytrain_ocr.data.formats.plugin_formats import (
+    PluginFormat,
+    open_plugin_source,
+    plugin_format_of,
+    read_with_plugin,
+)
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.plugins.registry import FORMATS, how_to_allow
 
-__all__ = ["PAGE_FORMATS", "Source", "holds_pages", "open_source", "read_samples"]
+__all__ = [
+    "PAGE_FORMATS",
+    "Source",
+    "holds_pages",
+    "open_source",
+    "read_samples",
+    "register_format",
+]
 
 # The reader for each value of `data.format`. docs/data.md describes the formats.
 _READERS: dict[str, Callable[[Source], Iterator[Sample]]] = {
@@ -52,6 +68,19 @@ _READERS: dict[str, Callable[[Source], Iterator[Sample]]] = {
 }
 
 
+def register_format(name: Any = None, /, *, suffix: str | None = None) -> Any:
+    """Registers a label format, which `data.format` can then select.
+
+    It decorates a function that takes a `Source`, and yields `(image, label)` for each sample. The
+    image is a path, or the bytes of an image file.
+
+    Args:
+        name: By default, that of the function.
+        suffix: A file whose name ends with it is read in this format without `data.format`.
+    """
+    return FORMATS.register(name, [*_READERS, "images"], lambda read: PluginFormat(read, suffix))
+
+
 def open_source(given: SourceConfig, data: DataConfig) -> Source:
     """Checks that a source exists, and detects its format unless the config names it.
 
@@ -63,8 +92,13 @@ def open_source(given: SourceConfig, data: DataConfig) -> Source:
         The source with its `format` set.
     """
     source = Source.of(given, data)
+    if (name := source.format or plugin_format_of(source.place)) in FORMATS:
+        return open_plugin_source(replace(source, format=name))
     if source.format not in (None, *_READERS):
-        raise InputError(f"data.format cannot be {source.format!r}. Use {', '.join(_READERS)}.")
+        raise InputError(
+            f"data.format cannot be {source.format!r}. Use {', '.join([*_READERS, *FORMATS])}. If "
+            f"a plugin has it, {how_to_allow()}."
+        )
     return detect(source)
 
 
@@ -79,6 +113,6 @@ def read_samples(source: Source) -> Iterator[Sample]:
         or as bytes.
     """
     assert source.format is not None, "open_source sets the format"
-    samples = _READERS[source.format](source)
+    samples = _READERS.get(source.format, read_with_plugin)(source)
     samples = clean_samples(samples, source)
     return locate_images(samples, source)

@@ -4,13 +4,13 @@ A sample's result depends only on its own random draws, and not on the rest of t
 """
 
 import math
-from dataclasses import dataclass
 from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from raytrain_ocr.config.augmentation import Strength
 from raytrain_ocr.data.loading.batch import Images
 
 # Random numbers per sample: 7 for the warp, 6 that turn the other changes on, 6 for their amounts,
@@ -20,53 +20,28 @@ _NOISE_VALUES = 1_000_003
 _BLOCK = 8  # The side of a JPEG block.
 
 
-@dataclass(frozen=True)
-class Strength:
-    """The largest amount of each augmentation. Each is applied to half of the samples."""
-
-    shrink: float  # As a fraction of the height.
-    slant: float  # Horizontal shear, as a fraction of the height.
-    tilt: float  # The rise from one end of the line to the other, as a fraction of the height.
-    blur: float  # 1 is a 3x3 mean filter. The image is sharpened as often as it is blurred.
-    gamma: float  # The logarithm of the exponent.
-    noise: float  # As a fraction of the image's own contrast.
-    ink: float = 0  # 1 makes strokes a pixel thicker or thinner.
-    fade: float = 0  # The fraction of its contrast that one end of the line loses.
-    compression: float = 0  # JPEG's quantisation step, as a fraction of the contrast.
-
-
-STRENGTHS = {
-    "light": Strength(shrink=0.2, slant=0.15, tilt=0.12, blur=0.9, gamma=0.6, noise=0.2),
-    "strong": Strength(shrink=0.3, slant=0.4, tilt=0.35, blur=1.0, gamma=0.9, noise=0.4),
-    "document": Strength(0.2, 0.15, 0.12, 0.9, 0.6, 0.2, ink=0.8, fade=0.6, compression=1.0),
-    "scene": Strength(0.3, 0.4, 0.35, 1.0, 0.9, 0.4, ink=0.8, fade=0.7, compression=1.5),
-    # This one is mild, because sizes and baselines carry meaning in a formula, and its strokes are
-    # one pixel wide.
-    "formula": Strength(0.1, 0.03, 0.03, 0.5, 0.4, 0.1, ink=0.3, fade=0.3, compression=0.5),
-}
-
-
-def augment(images: Images, draws: Tensor, preset: str) -> Images:
+def augment(images: Images, draws: Tensor, strength: Strength) -> Images:
     """Applies random geometric and photometric changes to each image.
 
     Args:
         images: Pixels of shape (batch, height, width, channels), from 0 to 255.
         draws: (batch, DRAWS) uniform random numbers from 0 to 1.
-        preset: The value of `data.augment`.
+        strength: The largest amount of each change. With 0, that change is left out.
 
     Returns:
-        Images with the same shape, range and extents, in float32. For the preset "none", the input
-        itself.
+        Images with the same shape, range and extents, in float32. If every strength is 0, the
+        input itself.
     """
-    if preset not in STRENGTHS:
+    if not any(strength):
         return images
-    strength = STRENGTHS[preset]
     mask = images.mask(torch.float32).permute(0, 3, 1, 2)
     pixels = images.pixels.permute(0, 3, 1, 2).float()
     background, contrast = _background_and_contrast(pixels, mask)
     # `ink` is the difference from the background, so padding it with 0 adds background. It has the
     # shape (batch, channels, height, width), and the amounts below are (batch, 1, 1, 1).
-    ink = _warp((pixels - background).mul_(mask), images.extents, draws[:, :7], strength)
+    ink = (pixels - background).mul_(mask)
+    if strength.shrink or strength.slant or strength.tilt:
+        ink = _warp(ink, images.extents, draws[:, :7], strength)
 
     chosen, amounts = draws[:, 7:19, None, None, None].unflatten(1, (2, 6)).unbind(1)
     amounts = (2 * amounts - 1) * (chosen < 0.5)
@@ -75,10 +50,14 @@ def augment(images: Images, draws: Tensor, preset: str) -> Images:
         ink = _thicken(ink, thickness * strength.ink)
     if strength.fade:
         ink = _fade(ink, images.extents, fade * strength.fade)
-    ink = ink.lerp_(_mean_3x3(ink), blur * strength.blur)
-    shade = ink.add_(background).div_(255).clamp_(1e-3, 1)
-    pixels = shade.log_().mul_((gamma * strength.gamma).exp()).exp_().mul_(255)
-    pixels = pixels.addcmul_(noise * strength.noise * contrast, _noise(pixels, draws[:, 19]))
+    if strength.blur:
+        ink = ink.lerp_(_mean_3x3(ink), blur * strength.blur)
+    pixels = ink.add_(background)
+    if strength.gamma:
+        shade = pixels.div_(255).clamp_(1e-3, 1)
+        pixels = shade.log_().mul_((gamma * strength.gamma).exp()).exp_().mul_(255)
+    if strength.noise:
+        pixels = pixels.addcmul_(noise * strength.noise * contrast, _noise(pixels, draws[:, 19]))
     if strength.compression:
         pixels = _compress(pixels, compression.abs() * strength.compression * contrast)
     return Images(pixels.clamp_(0, 255).permute(0, 2, 3, 1), images.extents)

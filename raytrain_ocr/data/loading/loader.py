@@ -1,8 +1,8 @@
-"""Builds the training batches. Start reading at `Loader.batch`.
+"""Builds the training batches. Start reading at `Loader._build`.
 
 Batch n depends only on the seed and n. So a resumed run, or a run on another number of workers,
 sees the same samples with the same augmentations. The augmentations themselves are applied later,
-on the device, by `augment.py`.
+on the device, by `augment.py`. Only those of plugins are applied here.
 """
 
 import math
@@ -23,6 +23,7 @@ from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.data.loading.decoding import Decoder, decode_in_process, decoding_processes
 from raytrain_ocr.data.loading.joining import JoinedLine, Joiner
+from raytrain_ocr.data.loading.plugin_augment import PluginAugmentations
 from raytrain_ocr.data.loading.sampler import Sampler
 from raytrain_ocr.data.loading.store import ImageStore, LabelStore
 from raytrain_ocr.data.storage.dataset import Rows
@@ -41,7 +42,8 @@ class MicroBatch(NamedTuple):
 
     images: Images  # pixels: (batch, height, width, channels); extents: (batch, 2)
     labels: Labels  # ids: (batch, length); lengths and weights: (batch,)
-    draws: Tensor  # (batch, DRAWS): uniform random numbers that decide each sample's augmentation
+    # (batch, DRAWS, or more with plugins): uniform random numbers for each sample's augmentation
+    draws: Tensor
     # With `model.rehearsal`: pixels, (lines, height, width, 3), and each line's weight, (lines,).
     rehearsal: tuple[Tensor, ...] = ()
 
@@ -82,9 +84,14 @@ class Loader:
     rank: int = 0
     ranks: int = 1  # The world size.
     rehearsal: "RehearsalLines | None" = None
+    plugins: PluginAugmentations | None = None
 
-    def batch(self, step: int, decoder: Decoder = decode_in_process) -> Batch:
-        """Builds the batch of one step.
+    def batch(self, step: int) -> Batch:
+        """Returns the batch of one step, counted from 0."""
+        return self._with_plugins(self._build(step, decode_in_process), step)
+
+    def _build(self, step: int, decoder: Decoder) -> Batch:
+        """Builds the batch of one step. It may run on any thread.
 
         Args:
             step: The step's number, counted from 0.
@@ -98,6 +105,8 @@ class Loader:
         bucket, rows = self.sampler.batch(step)
         rng = np.random.default_rng([self.sampler.seed, 1, step])
         draws = rng.random((len(rows), DRAWS), np.float32)
+        if self.plugins:
+            draws = np.hstack([draws, *self.plugins.draws(step, len(rows))])
         joined = self.joiner.join_some(rows, rng) if self.joiner else {}
         label_length = self._padded_label_length(rows, joined)
 
@@ -139,12 +148,23 @@ class Loader:
             decoding_processes(processes) as decoder,
             ThreadPoolExecutor(threads, "loader") as pool,
         ):
-            pending = deque(pool.submit(self.batch, step, decoder) for step in steps[: threads + 1])
-            for step in steps[threads + 1 :]:
-                pending.append(pool.submit(self.batch, step, decoder))
-                yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+            pending = deque(
+                pool.submit(self._build, step, decoder) for step in steps[: threads + 1]
+            )
+            for step in steps:
+                if (later := step + (threads + 1) * steps.step) in steps:
+                    pending.append(pool.submit(self._build, later, decoder))
+                yield self._with_plugins(pending.popleft().result(), step)
+
+    def _with_plugins(self, batch: Batch, step: int) -> Batch:
+        """Runs on the step's own thread, because a plugin may use the global random generators."""
+        if not self.plugins:
+            return batch
+        parts = [
+            p._replace(images=self.plugins(p.images, p.draws[:, DRAWS:], step, self.rank, index))
+            for index, p in enumerate(batch.parts)
+        ]
+        return batch._replace(parts=parts)
 
     def _with_rehearsal(
         self,

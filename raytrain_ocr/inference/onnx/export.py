@@ -137,10 +137,11 @@ def to_onnx(model: CtcRecognizer | Vit, language: LanguageModel, calibration: Ca
     from raytrain_ocr.inference.onnx.graph_vit import vit_graph
 
     graph = vit_graph(model) if isinstance(model, Vit) else ctc_graph(model)
+    # A plugin's own settings are left out, so that the file opens whatever becomes of the plugin.
     metadata = {
         "format_version": FORMAT_VERSION,
         "tokens": model.vocab.tokens,
-        "model": model.config.model_dump(mode="json"),
+        "model": model.config.model_dump(mode="json", exclude=set(model.config.model_extra or ())),
         "language": base64.b64encode(safetensors.numpy.save(language.arrays())).decode(),
         "calibration": calibration.weights,
     }

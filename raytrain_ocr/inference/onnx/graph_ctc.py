@@ -11,6 +11,7 @@ from raytrain_ocr.inference.onnx.graph_ppocr import ppocr_graph
 from raytrain_ocr.inference.onnx.tracing import image_inputs, trace
 from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.models.layers import Block, LocalAttention, attend, split_heads
+from raytrain_ocr.models.plugin import PluginRecognizer
 from raytrain_ocr.models.ppocr.model import Ppocr
 from raytrain_ocr.models.svtr.model import Svtr
 
@@ -20,8 +21,22 @@ def ctc_graph(model: CtcRecognizer) -> onnx.ModelProto:
     if isinstance(model, Ppocr):
         state = {name: weight.numpy() for name, weight in model.state_dict().items()}
         return ppocr_graph(model.config.definition, state)
+    if isinstance(model, PluginRecognizer):
+        return _plugin_graph(model)
     logits = _SvtrLogits(model) if isinstance(model, Svtr) else _Logits(model)
     return trace(logits, image_inputs(model.image), ["logits"])
+
+
+def _plugin_graph(model: PluginRecognizer) -> onnx.ModelProto:
+    # The example is narrow, because the tracer goes through a recurrent layer frame by frame.
+    narrow = max(min(width for _, width in model.image.sizes), 64)
+    sizes = [(height, min(width, narrow)) for height, width in model.image.sizes]
+    inputs = image_inputs(model.image.model_copy(update={"sizes": sizes}))
+    with model.blaming("cannot be traced by torch.onnx.export"):
+        try:
+            return trace(_Logits(model), inputs, ["logits"])
+        except torch.onnx.OnnxExporterError as error:  # Its own message is only advice.
+            raise error.__cause__ or error from None
 
 
 class _Logits(nn.Module):

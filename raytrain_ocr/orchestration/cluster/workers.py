@@ -21,6 +21,7 @@ from raytrain_ocr.orchestration.cluster.preflight import check_nodes, manifests
 from raytrain_ocr.orchestration.cluster.ray_internals import free_resources
 from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.lease import Lease
+from raytrain_ocr.plugins.shipping import Shipment
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.plan import WorkerCache
 from raytrain_ocr.training.report import Report
@@ -42,6 +43,7 @@ class Job:
     cache: WorkerCache = field(default_factory=WorkerCache)
     later_trials: float | None = None  # See `fit`.
     lease: Lease | None = None  # The driver's lease on S3. A worker checks it before each write.
+    plugins: Shipment = field(default_factory=Shipment.pack)
 
     @property
     def only_device(self) -> torch.device:
@@ -49,7 +51,8 @@ class Job:
         return torch.device("cuda", 0) if self.allocation.gpus else torch.device("cpu")
 
     def enter_worker(self, device: torch.device) -> DistributedContext:
-        """Limits this process to the job's threads, and returns its rank and share of a GPU."""
+        """Gives this process the job's plugins and threads. Returns its rank and share of a GPU."""
+        self.plugins.install()
         torch.set_num_threads(self.allocation.threads)
         return DistributedContext.current(device, gpu_share=self.allocation.gpus or 1)
 

@@ -17,13 +17,14 @@ from optuna.distributions import IntDistribution as Integers
 from raytrain_ocr.config import Config, Dimension, flatten, with_values
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.orchestration.identity import under
+from raytrain_ocr.plugins.registry import AUGMENTATIONS
 
 Params = dict[str, Any]
 
 # All trials must use the same cluster, storage, metric and teacher.
 _SHARED = (
     *("name", "storage", "cluster", "tracking", "tune", "train.metric", "data.unlabelled"),
-    *("train.teacher", "train.adapt_teacher", "train.teacher_confidence"),
+    *("train.teacher", "train.adapt_teacher", "train.teacher_confidence", "plugins"),
 )
 RANDOM_TRIALS = 5
 BEST_SHARE = 0.25
@@ -102,6 +103,7 @@ class Space:
 
     def _add(self, key: str, dimension: Dimension) -> None:
         known = [name for name in flatten(self.config.public()) if not under(name, _SHARED)]
+        known += [f"data.augment_strength.{name}" for name in AUGMENTATIONS]
         if under(key, _SHARED):
             raise InputError(f"tune.space: {key} cannot be searched, since all trials share it.")
         if key not in known:
