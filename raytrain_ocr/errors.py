@@ -4,6 +4,8 @@ import os
 import traceback
 from importlib.util import find_spec
 
+NODE_LOST = "a node has left the cluster."  # The end of a failure's reason.
+
 # MLflow imports these modules only for some stores. Their pip packages have other names.
 _PACKAGES = {
     "psycopg": "'psycopg[binary]'",

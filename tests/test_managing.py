@@ -40,6 +40,7 @@ from raytrain_ocr.orchestration.lock import locked
 from raytrain_ocr.orchestration.search.trials import Trial
 from raytrain_ocr.orchestration.tracking import journal as journals
 from raytrain_ocr.orchestration.tracking import mlflow_internals
+from raytrain_ocr.orchestration.tracking.events import LogEvent
 from raytrain_ocr.orchestration.tracking.journal import Journal
 from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome
@@ -475,6 +476,9 @@ def test_a_storage_in_s3_is_listed_cleaned_and_emptied(s3, tmp_path, lines, monk
         left_by_a_kill = s3.objects[LEASE]
     s3.objects[LEASE] = left_by_a_kill
     assert statuses(STORAGE)["run"] == "finished"
+    late = LogEvent(next(iter(Journal(RUN).starts)), 2**42, 301, {"train/loss": 1.0})
+    (RUN / "journal.jsonl.tail").write(late.to_line())
+    assert statuses(STORAGE)["run"] == "interrupted"
 
     clean_storage(STORAGE.uri)
     assert [key for key in s3.objects if "trial-001/" in key and "checkpoints" in key] == []

@@ -7,13 +7,13 @@ import time
 from typing import Any
 
 from raytrain_ocr.config.schema import ClusterConfig
+from raytrain_ocr.errors import NODE_LOST as NODE_LOST
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.orchestration.cluster.connection import live_nodes
 from raytrain_ocr.orchestration.cluster.resources import Allocation
 
 log = logging.getLogger(__name__)
 
-NODE_LOST = "a node has left the cluster."
 WAIT_MINUTES = 10
 POLL_SECONDS = 1.0
 BLAME_SECONDS = 30.0  # For this long after a node is lost, a dead worker is put down to that.

@@ -15,6 +15,7 @@ from raytrain_ocr.orchestration.lease import HOLDER, LEASE
 from raytrain_ocr.orchestration.lock import LOCK, REPLAY_LOCK, is_in_use
 from raytrain_ocr.orchestration.search import trials
 from raytrain_ocr.orchestration.tracking import journal
+from raytrain_ocr.orchestration.tracking.journal_copy import TAIL
 from raytrain_ocr.run_ids import INDEX
 
 T = TypeVar("T")
@@ -37,7 +38,7 @@ _IN_A_RUN_OR_TRIAL = (
 )
 _RECORDS = _any_of(
     *(identity.FILE, identity.REMOVING, "config.yaml", journal.FILE, journal.BOOKMARK),
-    *(caches.FILE, LOCK, REPLAY_LOCK, LEASE, HOLDER),
+    *(journal.FILE + TAIL, caches.FILE, LOCK, REPLAY_LOCK, LEASE, HOLDER),
 )
 _LABELS = rf"{identity.TEACHER_LABELS}(/(\d+-\w+\.arrow|shards\.json|made-from\.txt|{_PARTIAL}))?"
 _IN_A_RUN = rf"{_RECORDS}|{_LABELS}|{_IN_A_RUN_OR_TRIAL}"

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -22,9 +23,11 @@ from raytrain_ocr.orchestration.managing.folders import (
 from raytrain_ocr.orchestration.search import trials
 from raytrain_ocr.orchestration.tracking import journal
 from raytrain_ocr.orchestration.tracking.events import EndEvent, LogEvent, StartEvent
+from raytrain_ocr.orchestration.tracking.journal_copy import TAIL
 
 # What reading a file raises if it is missing, cut short, or has other content than was written.
 DAMAGE = (InputError, OSError, ValueError, LookupError, TypeError, AttributeError)
+_TRIAL_FILE = rf"trial-\d+/{re.escape(trials.FILE)}"
 _STATUS_OF = {"FINISHED": "finished", "FAILED": "failed", "KILLED": "interrupted"}
 
 
@@ -127,13 +130,17 @@ def _read(
         raise InputError(f"{identity.FILE} is missing")
     settings: dict[str, Any] = record["config"]["train"]
     metric = str(settings["metric"])
-    history = _history(run, files[journal.FILE].size) if journal.FILE in files else _History()
+    history = _history(run, files) if journal.FILE in files else _History()
 
     count = None
     if run.is_search:
-        count = sum(name.endswith(f"/{trials.FILE}") for name in files)
-        has_winner = WINNER in files and history.status == "finished" and not running
-        best = _best_trial(run.folder, metric, has_winner)
+        names = [name.split("/")[0] for name in files if re.fullmatch(_TRIAL_FILE, name)]
+        count = len(names)
+        if WINNER in files and history.status == "finished" and not running:
+            names = [(run.folder / WINNER).read().decode().strip()]  # The others need not be read.
+        found = map_over(run.folder, trials.read_trial, [run.folder / name for name in names])
+        scored = (trial for trial in found if trial.scored)
+        best = min(scored, key=lambda trial: (trial.error(metric), trial.number), default=None)
         step, saved = (best.outcome.step, best.outcome.saved) if best else (0, Progress())
         is_complete = WINNER in files
     else:
@@ -154,10 +161,11 @@ def _read(
     )
 
 
-def _history(run: RunFolder, size: int) -> _History:
+def _history(run: RunFolder, files: Mapping[str, FileStat]) -> _History:
     """Reads the journal backwards, only as far as the last event that shows training."""
     history, key = _History(), None
-    for event in journal.read_backwards(run.folder / journal.FILE, size):
+    size, has_tail = files[journal.FILE].size, journal.FILE + TAIL in files
+    for event in journal.read_backwards(run.folder / journal.FILE, size, has_tail):
         is_trial = run.is_search and "-" in event.run
         is_progress = isinstance(event, LogEvent) and any(
             name.startswith(("train/", "val/")) for name in event.metrics
@@ -175,13 +183,6 @@ def _history(run: RunFolder, size: int) -> _History:
         if isinstance(event, LogEvent):
             return history._replace(step=event.step)
     return history
-
-
-def _best_trial(search: Location, metric: str, has_winner: bool) -> trials.Trial | None:
-    if has_winner:  # Then the other trials need not be read.
-        return trials.read_trial(search / (search / WINNER).read().decode().strip())
-    scored = (trial for trial in trials.stored_trials(search) if trial.scored)
-    return min(scored, key=lambda trial: trial.error(metric), default=None)
 
 
 def _newest_progress(run: Location, files: Mapping[str, FileStat]) -> Progress:

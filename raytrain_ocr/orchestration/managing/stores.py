@@ -14,6 +14,7 @@ from raytrain_ocr.orchestration import identity
 from raytrain_ocr.orchestration.managing.listing import DAMAGE
 from raytrain_ocr.orchestration.tracking import journal
 from raytrain_ocr.orchestration.tracking.events import StartEvent, parse_event
+from raytrain_ocr.orchestration.tracking.journal_copy import read_copy
 from raytrain_ocr.orchestration.tracking.mlflow_client import DATABASE, describe_mlflow_error
 from raytrain_ocr.orchestration.tracking.stored_records import StoredRecords
 from raytrain_ocr.uris import check_tracking_uri, redact
@@ -41,7 +42,7 @@ class Tracking:
         with suppress(*DAMAGE):
             record: Any = identity.read_record(run)
             self._add(record["id"], record["config"])
-        for line in reversed(read_if_present(run / journal.FILE).splitlines()):
+        for line in reversed(read_copy(run / journal.FILE).splitlines()):
             with suppress(*DAMAGE):
                 if b'"start"' in line and isinstance(event := parse_event(line), StartEvent):
                     self._add(re.split("[~-]", event.run)[0], event.config)

@@ -5,9 +5,9 @@ import math
 from dataclasses import asdict, dataclass, field
 
 from raytrain_ocr.checkpoint import Progress
+from raytrain_ocr.errors import NODE_LOST
 from raytrain_ocr.location import Location
 from raytrain_ocr.metrics import error_of
-from raytrain_ocr.orchestration.cluster.node_watch import NODE_LOST
 from raytrain_ocr.orchestration.search.space import Params
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunResult
 

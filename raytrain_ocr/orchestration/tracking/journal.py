@@ -47,11 +47,15 @@ def relocate(path: str, old: str, new: str) -> str:
     return new + path.removeprefix(old) if f"{path}/".startswith(f"{old}/") else path
 
 
-def read_backwards(file: Location, size: int) -> Iterator[Event]:
+def read_backwards(file: Location, size: int, has_tail: bool = False) -> Iterator[Event]:
     """Yields the complete events in the first `size` bytes of a journal, the last one first.
 
-    It reads only as much as is asked for, and changes nothing.
+    It reads only as much as is asked for, and changes nothing. A journal in S3 that has a tail is
+    read whole. See `journal_copy`.
     """
+    if has_tail:
+        yield from map(parse_event, reversed(read_copy(file).splitlines()))
+        return
     end, length, rest, is_cut = size, _FIRST_BYTES_FROM_THE_END, b"", True
     while end:
         start = max(end - length, 0)
@@ -177,8 +181,8 @@ class Journal:
             return False
         with self.path.open("rb") as file:
             first = re.search(rb'"run": "([0-9a-f]{32})', file.readline())
-        stored = (self.run / name for name in (identity.FILE, FILE))
-        return bool(first and not any(f.exists() and first[1] in f.read() for f in stored))
+        stored = (self.run / identity.FILE).read() + read_copy(self.run / FILE)
+        return bool(first and first[1] not in stored)
 
     def _merge_with(self, stored: bytes) -> None:
         """Adds the events of the journal in S3 to this machine's file."""

@@ -15,6 +15,7 @@ from raytrain_ocr.location import Location
 
 log = logging.getLogger(__name__)
 
+TAIL = ".tail"  # The suffix of the tail's name.
 COPY_SECONDS = 2.0
 BYTES_PER_SECOND = 200_000  # The average rate at which whole copies are made.
 SYNC_SECONDS = 5.0
@@ -98,7 +99,7 @@ class JournalCopy:
 
 
 def _tail_of(file: Location) -> Location:
-    return Location(f"{file}.tail")
+    return Location(f"{file}{TAIL}")
 
 
 def _read(file: Location) -> bytes:
