@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from raytrain_ocr.orchestration.managing.cleaning import clean_storage
     from raytrain_ocr.orchestration.managing.listing import list_runs
     from raytrain_ocr.orchestration.managing.removal import remove_run
+    from raytrain_ocr.orchestration.tracking.evaluations import record_scores
 
 __all__ = [
     "InputError",
@@ -24,6 +25,7 @@ __all__ = [
     "compare",
     "list_runs",
     "load_config",
+    "record_scores",
     "register_augmentation",
     "register_format",
     "register_model",
@@ -40,6 +42,7 @@ _HOMES = {
     "compare": "inference.comparison",
     "list_runs": "orchestration.managing.listing",
     "load_config": "config",
+    "record_scores": "orchestration.tracking.evaluations",
     "register_augmentation": "config.augmentation",
     "register_format": "data.formats",
     "register_model": "config.plugin_models",

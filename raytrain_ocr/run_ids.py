@@ -49,6 +49,12 @@ def forget_run_ids(run_ids: Collection[str], run: Location, storage: Location) -
                 (home / INDEX / run_id).delete()
 
 
+def was_registered_here(run: Location) -> bool:
+    """Returns whether this user on this machine has sent the run or search to MLflow."""
+    index = Location.of(_THIS_MACHINE) / INDEX
+    return any((index / entry.name).exists() for entry in (run / INDEX).children())
+
+
 def resolve_run_folder(place: str | os.PathLike[str]) -> Location:
     """Returns the folder for `place`, which is a path, an MLflow run id or STORAGE/ID.
 

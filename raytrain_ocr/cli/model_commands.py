@@ -69,6 +69,12 @@ def evaluate(
         float,
         typer.Option(metavar="SHARE", help="The error rate allowed among lines accepted unseen."),
     ] = 0.01,
+    record: Annotated[
+        bool, typer.Option(help="Record the scores on the MLflow run that trained the model.")
+    ] = True,
+    tracking_uri: Annotated[
+        str | None, typer.Option(help="The run's tracking.uri with its password, if it has one.")
+    ] = None,
     plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
@@ -82,6 +88,10 @@ def evaluate(
         scores |= {"checkpoint": reader.checkpoint}
         scores |= {key: file for key, file in [("report", report), ("results", results)] if file}
         out.result(scores, prediction_output.score_lines(scores))
+        if record and reader.engine.stored_config:  # MLflow is slow to import, so this is last.
+            from raytrain_ocr import record_scores
+
+            record_scores(reader, data, scores, tracking_uri)
 
 
 @app.command()

@@ -48,6 +48,7 @@ class Engine(ABC):
     language: LanguageModel = field(default_factory=LanguageModel)
     calibration: Calibration = field(default_factory=Calibration)
     seen: SeenImages = field(default_factory=SeenImages)
+    stored_config: Config | None = None  # That of a checkpoint, without the overrides.
 
     # Whether each core runs batches of its own. If not, the caller's thread runs one at a time.
     is_concurrent = False

@@ -27,6 +27,7 @@ class TorchEngine(Engine):
         config = reader_config(saved.config, overrides)
         stored = LanguageModel.from_checkpoint(saved), Calibration.from_checkpoint(saved)
         super().__init__(str(saved.folder), config, saved.vocab, *stored, SeenImages.of(saved))
+        self.stored_config = saved.config
         self.model = load_model(saved, config.model).to(choose_device(config.cluster.device))
         self._device = self.model.device
         # On a GPU, the first batch of each shape is slow, so a batch is filled to a power of two.

@@ -41,7 +41,8 @@ _RECORDS = _any_of(
     *(journal.FILE + TAIL, caches.FILE, LOCK, REPLAY_LOCK, LEASE, HOLDER),
 )
 _LABELS = rf"{identity.TEACHER_LABELS}(/(\d+-\w+\.arrow|shards\.json|made-from\.txt|{_PARTIAL}))?"
-_IN_A_RUN = rf"{_RECORDS}|{_LABELS}|{_IN_A_RUN_OR_TRIAL}"
+_EVALUATIONS = rf"{journal.EVALUATIONS}(/([0-9a-f]{{16}}\.json|{_PARTIAL}))?"
+_IN_A_RUN = rf"{_RECORDS}|{_LABELS}|{_EVALUATIONS}|{_IN_A_RUN_OR_TRIAL}"
 _IN_A_SEARCH = (
     rf"{_IN_A_RUN}|{_any_of(trials.BEST_CONFIG, trials.SUMMARY, checkpoint.WINNER)}"
     rf"|trial-\d+(/({_any_of(trials.FILE)}|{_IN_A_RUN_OR_TRIAL}))?"

@@ -19,7 +19,7 @@ import sqlalchemy as sql
 from filelock import FileLock
 from mlflow import __version__ as mlflow_version
 
-from raytrain_ocr.errors import InputError
+from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.tracking import mlflow_internals as internals
 from raytrain_ocr.orchestration.tracking.events import PATH_TAGS
@@ -89,6 +89,18 @@ def prepare_external(uri: str, storage: Location) -> None:
                 "needs it, you can run `mlflow db upgrade` on it."
             )
     _follow_moved_storage(storage, uri, embedded=False)
+
+
+def require_ready(uri: str) -> None:
+    """Raises RunError if MLflow would have to create or change the tables of this database."""
+    url = sql.make_url(uri)
+    is_file = url.get_backend_name() == "sqlite" and "uri" not in url.query
+    if is_file and _is_missing_or_empty(Path(url.database or "")):
+        raise RunError(f"there is no database at {url.database}")
+    with _engine(uri) as engine:
+        if internals.schema_version(engine) != internals.latest_schema_version():
+            raise RunError(f"the database does not have the schema of MLflow {mlflow_version}")
+    internals.clear_caches(uri)
 
 
 def _replacement_for(file: Path) -> bytes | None:

@@ -14,7 +14,7 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration import identity
 from raytrain_ocr.orchestration.lease import is_leased
 from raytrain_ocr.orchestration.lock import locked_for_replay
-from raytrain_ocr.orchestration.tracking.events import Event, LogEvent
+from raytrain_ocr.orchestration.tracking.events import EvaluationEvent, Event, LogEvent
 from raytrain_ocr.orchestration.tracking.journal import BOOKMARK, Entry, Journal
 from raytrain_ocr.orchestration.tracking.mlflow_client import REBUILDING
 from raytrain_ocr.orchestration.tracking.mlflow_store import MlflowStore
@@ -132,10 +132,12 @@ def _is_delivered(client: "MlflowClient", journal: Journal) -> bool:
     from mlflow.exceptions import MlflowException
 
     offset, runs = _read_bookmark(journal)
-    if journal.read(offset):
-        return False
+    pending = journal.read(offset)
+    if not runs or not all(isinstance(entry.event, EvaluationEvent) for entry in pending):
+        return not pending
     try:
-        return not runs or bool(client.get_run(next(iter(runs.values()))))
+        run = client.get_run(next(iter(runs.values())))
+        return not pending or bool(run.info.lifecycle_stage == "deleted")
     except MlflowException:
         return False
 

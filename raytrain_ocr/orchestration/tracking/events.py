@@ -117,11 +117,23 @@ class FileEvent(Event):
     file: str
 
 
+@dataclass(frozen=True)
+class EvaluationEvent(Event):
+    """`eval` has scored the run's checkpoint of `step`."""
+
+    kind = "evaluation"
+
+    step: int
+    prefix: str  # The start of the metrics' names.
+    scores: dict[str, float]
+    name: str  # Of the data, as are the source and the digest.
+    source: str
+    digest: str
+    settings: str = ""  # The protocol and the decoding, where they are not the plain ones.
+
+
 TaggedEvent = StartEvent | LogEvent | EndEvent
-_TYPE_OF_KIND: dict[str, type[Event]] = {
-    cls.kind: cls
-    for cls in (StartEvent, LogEvent, EndEvent, SamplesEvent, ModelEvent, ViewEvent, FileEvent)
-}
+_TYPE_OF_KIND = {cls.kind: cls for cls in Event.__subclasses__()}
 
 
 def parse_event(line: bytes) -> Event:

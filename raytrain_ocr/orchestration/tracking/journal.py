@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from raytrain_ocr.orchestration import identity
 from raytrain_ocr.orchestration.lease import lease_on
 from raytrain_ocr.orchestration.tracking.events import (
     EndEvent,
+    EvaluationEvent,
     Event,
     FileEvent,
     LogEvent,
@@ -33,6 +35,7 @@ log = logging.getLogger(__name__)
 
 FILE = "journal.jsonl"
 BOOKMARK = "journal.sent"  # It says how much of the journal MLflow has. See `delivery`.
+EVALUATIONS = "evaluations"  # A folder of events from `eval`, one in each file.
 _READ_BYTES = 256 * 1024
 _FIRST_BYTES_FROM_THE_END = 16 * 1024
 
@@ -97,6 +100,7 @@ class Journal:
         self._replaced: set[str] = set()  # Runs whose folder now holds a later attempt.
         self._past_locations: set[str] = set()  # Every path at which this folder has been.
         self._runs_by_folder: dict[str, str] = {}
+        self._evaluations: set[bytes] = set()
         complete_bytes = 0
         for entry in self._entries():
             complete_bytes = entry.end
@@ -104,6 +108,7 @@ class Journal:
         os.truncate(self.path, complete_bytes)  # A killed process may have left half a line.
         if not complete_bytes:
             self.path.with_name(BOOKMARK).unlink(missing_ok=True)
+        self._add_evaluations()
         if abandoned:
             self.end_all("KILLED", {"status": "interrupted", "reason": "its process was killed"})
 
@@ -192,6 +197,13 @@ class Journal:
                 self.path.with_name(BOOKMARK).unlink(missing_ok=True)
             Location.of(self.path).write(merged)
 
+    def _add_evaluations(self) -> None:
+        for file in (self.run / EVALUATIONS).children():
+            with suppress(OSError, ValueError):  # It is damaged, or is being written.
+                event = parse_event(file.read())
+                if isinstance(event, EvaluationEvent) and event.to_line() not in self._evaluations:
+                    self._append(event)
+
     def _entries(self) -> Iterator[Entry]:
         offset = 0
         while entries := self.read(offset):
@@ -228,6 +240,8 @@ class Journal:
                 self._runs_by_folder[self._current_path(folder)] = run
         elif isinstance(event, EndEvent):
             self._running.discard(run)
+        elif isinstance(event, EvaluationEvent):
+            self._evaluations.add(event.to_line())
         if _mentions_checkpoint(event):
             parent = self.starts[run].parent if run in self.starts else None
             self.with_weights |= {run, parent or run}

@@ -67,8 +67,11 @@ def describe_mlflow_error(error: Exception, uri: str | None) -> str:
     return redact(str(error).strip(), uri).partition("\n")[0][:300] or type(error).__name__
 
 
-def mlflow_client(uri: str | None, storage: Location) -> "MlflowClient":
-    """Returns a client for `uri` or, if that is None, for the storage's embedded database."""
+def mlflow_client(uri: str | None, storage: Location, as_it_is: bool = False) -> "MlflowClient":
+    """Returns a client for `uri` or, if that is None, for the storage's embedded database.
+
+    With `as_it_is`, a database that would have to be created or upgraded raises RunError.
+    """
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     from mlflow import MlflowClient
@@ -81,7 +84,9 @@ def mlflow_client(uri: str | None, storage: Location) -> "MlflowClient":
 
     from raytrain_ocr.orchestration.tracking import database
 
-    if uri:
+    if as_it_is:
+        database.require_ready(percent_encode(uri) if uri else embedded_uri(storage))
+    elif uri:
         database.prepare_external(percent_encode(uri), storage)
     else:
         database.prepare_embedded(storage)

@@ -20,8 +20,10 @@ from raytrain_ocr.hard_links import TENSORS, link, share_tensors
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.caches import PACKS
 from raytrain_ocr.orchestration.tracking import views
+from raytrain_ocr.orchestration.tracking.evaluations import log_evaluation
 from raytrain_ocr.orchestration.tracking.events import (
     EndEvent,
+    EvaluationEvent,
     Event,
     FileEvent,
     LogEvent,
@@ -113,6 +115,8 @@ class MlflowStore:
                 self._log_metrics(run_id, [e for e in events if isinstance(e, LogEvent)])
             case EndEvent():
                 self._end_run(run_id, event)
+            case EvaluationEvent():
+                log_evaluation(self.client, run_id, event)
             case ViewEvent():
                 view = views.trials_view(run_id, event.keys, event.metric, event.time)
                 save = partial(self.client.set_experiment_tag, self._experiment_id, views.TAG, view)

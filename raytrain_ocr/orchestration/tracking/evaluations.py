@@ -1,0 +1,237 @@
+"""Records the scores of `eval` on the MLflow run that trained the model.
+
+Another process, even on another machine, may be writing the run's journal. So the event is first
+stored as a file of its own in the run's folder, and whoever opens the journal next adds it there.
+Only this one event is sent to MLflow, so nothing else about the run can change.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from raytrain_ocr.config import Config, flatten, load_config
+from raytrain_ocr.config.schema import SYNTHETIC
+from raytrain_ocr.data.images import printable
+from raytrain_ocr.data.text_files import read_corpus, read_lexicon
+from raytrain_ocr.errors import RunError
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration import identity
+from raytrain_ocr.orchestration.lock import locked_for_replay
+from raytrain_ocr.orchestration.tracking.events import EvaluationEvent, StartEvent, parse_event
+from raytrain_ocr.orchestration.tracking.journal import EVALUATIONS, FILE, Journal
+from raytrain_ocr.orchestration.tracking.journal_copy import read_copy
+from raytrain_ocr.orchestration.tracking.mlflow_client import (
+    describe_mlflow_error,
+    key_filter,
+    mlflow_client,
+)
+from raytrain_ocr.run_ids import was_registered_here
+from raytrain_ocr.uris import check_tracking_uri, redact
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+    from raytrain_ocr.inference.reader import Reader
+
+log = logging.getLogger(__name__)
+
+WAIT_SECONDS = 30.0
+
+
+class _Origin(NamedTuple):
+    """The run or trial that saved a checkpoint."""
+
+    folder: Location  # It holds the journal. For a trial, it is that of the search.
+    start: StartEvent
+    step: int
+
+
+def record_scores(
+    reader: "Reader",
+    data: str | os.PathLike[str],
+    scores: Mapping[str, Any],
+    tracking_uri: str | None = None,
+) -> bool:
+    """Records `test/` scores on the MLflow run of a checkpoint that is still in its run's folder.
+
+    Any failure is only a warning, since the scores themselves are good.
+
+    Args:
+        reader: The model.
+        data: The data that it was scored on.
+        scores: What `reader.evaluate` returned.
+        tracking_uri: The run's `tracking.uri` with its password, which the run does not store.
+
+    Returns:
+        Whether MLflow has the scores now.
+    """
+    stored, sent, errors = threading.Event(), threading.Event(), list[str]()
+    uri = tracking_uri
+
+    def record() -> None:
+        nonlocal uri
+        try:
+            if not (origin := _find_origin(reader.checkpoint)):
+                return
+            event = _store(_event(origin, reader, os.fspath(data), scores), origin.folder)
+            stored.set()
+            _add_to_journal(origin.folder)
+            uri = uri or origin.start.config.get("tracking", {}).get("uri")
+            if uri and not tracking_uri:
+                uri = _trusted(uri, origin.folder)
+            _send(event, origin, uri)
+            sent.set()
+            log.info(f"Recorded in MLflow as {event.prefix}/, at step {event.step:,}.")
+        except Exception as error:  # Each store and driver has its own exceptions.
+            errors.append(describe_mlflow_error(error, uri))
+
+    # On a thread, a server or an S3 that does not answer cannot hold the command for minutes.
+    thread = threading.Thread(target=record, name="mlflow", daemon=True)
+    thread.start()
+    thread.join(WAIT_SECONDS)
+    for cause in [f"no answer in {WAIT_SECONDS:.0f} s"] if thread.is_alive() else errors:
+        if not stored.is_set():
+            log.warning(f"The scores were not recorded with the run ({cause}).")
+            continue
+        log.warning(
+            f"The scores are kept in the run's folder, but MLflow lacks them ({cause}). To send "
+            f"them, repeat the command{'' if uri else ' or start `raytrain-ocr ui`'}."
+        )
+    return sent.is_set()
+
+
+def log_evaluation(client: "MlflowClient", run_id: str, event: EvaluationEvent) -> None:
+    """Writes the event to MLflow. Writing it a second time does no harm."""
+    from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, RunTag
+
+    metrics = [
+        Metric(f"{event.prefix}/{name}", value, event.time, event.step)
+        for name, value in event.scores.items()
+    ]
+    notes = {"data": event.source, "digest": event.digest, "settings": event.settings}
+    tags = [RunTag(f"{event.prefix}/{name}", text) for name, text in notes.items() if text]
+    client.log_batch(run_id, metrics=metrics, tags=tags)
+    dataset = Dataset(event.name, event.digest, "local", json.dumps({"uri": event.source}))
+    client.log_inputs(run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "test")])])
+
+
+def _find_origin(checkpoint: str) -> _Origin | None:
+    """Returns None for an export, a pretrained model, and a checkpoint outside of its run."""
+    given = Location(checkpoint)
+    for place in dict.fromkeys([given, given.real]):
+        step, run = re.fullmatch(r"step-(\d+)", place.name), place.parent.parent
+        if not step or place.parent.name != "checkpoints":
+            continue
+        is_trial = not (run / identity.FILE).exists()
+        folder = run.parent if is_trial else run
+        for start in reversed(_starts(folder)):  # The folder holds the latest attempt.
+            trial = start.parent and PurePath(start.tags.get("folder", "")).name
+            if trial == (run.name if is_trial else None):
+                return _Origin(folder, start, int(step[1]))
+    return None
+
+
+def _starts(folder: Location) -> list[StartEvent]:
+    """Reads the journal without `Journal`, which only the run's one writer may open."""
+    *lines, _unfinished = read_copy(folder / FILE).split(b"\n")
+    events = (parse_event(line) for line in lines if b'"start"' in line)
+    return [event for event in events if isinstance(event, StartEvent)]
+
+
+def _event(
+    origin: _Origin, reader: "Reader", data: str, scores: Mapping[str, Any]
+) -> EvaluationEvent:
+    """Names the metrics after the data, and after any setting that changes the scores."""
+    source = data if data == SYNTHETIC else printable(Location.of(data).uri)
+    name, digest = _as_name(PurePath(source).stem) or "data", scores["data_digest"]
+    settings = {} if scores["protocol"] == "strict" else {"protocol": scores["protocol"]}
+    settings |= _changed_decoding(reader.engine.stored_config, reader.config)
+    variant = "_".join(_as_name(f"{key.split('.')[-1]}-{value}") for key, value in settings.items())
+    numbers = {
+        name: float(value)
+        for name, value in scores.items()
+        # What can be accepted unseen depends on --max-error.
+        if isinstance(value, int | float) and not name.startswith("accepted_")
+    }
+    return EvaluationEvent(
+        run=origin.start.run,
+        time=int(time.time() * 1000),
+        step=origin.step,
+        prefix=f"test/{name}-{digest[:8]}/{variant}".rstrip("/"),
+        scores=numbers,
+        name=name,
+        source=source,
+        digest=digest,
+        settings=" ".join(f"{key}={value}" for key, value in settings.items()),
+    )
+
+
+def _changed_decoding(stored: Config | None, used: Config) -> dict[str, Any]:
+    """Returns the overrides that change predictions. A file is known by a hash of its content."""
+    assert stored
+    before, after = flatten(stored.public()), flatten(used.public())
+    changed = {k: v for k, v in after.items() if k.startswith("model.") and v != before.get(k)}
+    texts = {"data.lexicon": read_lexicon(used.data), "data.corpus": read_corpus(used.data)}
+    return changed | {key: _hash(lines)[:8] for key, lines in texts.items() if lines}
+
+
+def _as_name(text: str) -> str:
+    """Returns the text as part of a metric's name, in which MLflow allows few characters."""
+    return re.sub(r"[^\w.]+|\.\.+", "-", text)[:32].strip(".-")
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def _store(event: EvaluationEvent, folder: Location) -> EvaluationEvent:
+    """Writes the event, or returns an equal earlier one, whose time MLflow knows already."""
+    file = folder / EVALUATIONS / f"{_hash([event.run, event.prefix, event.step])}.json"
+    with suppress(FileNotFoundError, ValueError):
+        earlier = replace(event, time=parse_event(line := file.read()).time)
+        if earlier.to_line() == line:
+            return earlier
+    file.write(event.to_line())
+    return event
+
+
+def _add_to_journal(folder: Location) -> None:
+    if not folder.remote:  # In S3, only the holder of the lease may write the journal.
+        with locked_for_replay(folder) as free:
+            if free:
+                Journal(folder, abandoned=False)
+
+
+def _trusted(uri: str, run: Location) -> str:
+    """Returns a run's stored `tracking.uri`, with its password if the user's defaults have it.
+
+    A stranger's run could name any server, and MLflow would send it the user's token.
+    """
+    if (default := load_config().tracking.uri) and redact(default) == uri:
+        return default
+    if uri.startswith("sqlite:") or was_registered_here(run):
+        return uri
+    raise RunError(f"another machine sent the run to {redact(uri)}, so give --tracking-uri")
+
+
+def _send(event: EvaluationEvent, origin: _Origin, uri: str | None) -> None:
+    check_tracking_uri(uri)
+    top = origin.folder.parent if origin.start.parent else origin.folder
+    client = mlflow_client(uri, top.parent, as_it_is=True)
+    config = origin.start.config
+    wanted = config.get("tracking", {}).get("experiment") or config.get("name", "")
+    # An experiment whose name was taken by a deleted one has a number after that name.
+    experiments = client.search_experiments(max_results=50_000)
+    ids = [found.experiment_id for found in experiments if found.name.startswith(wanted)]
+    if not (runs := ids and client.search_runs(ids, key_filter(event.run))):
+        raise RunError("it does not have this run")
+    log_evaluation(client, runs[0].info.run_id, event)
