@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -345,6 +346,36 @@ def test_an_external_database_must_answer_before_anything_goes(tmp_path):
     remove_run("run", storage)
     assert names_in(client_of(database.parent)) == ["other"]
     assert not (storage / "mlflow.db").exists()
+
+
+def test_a_copy_that_shares_a_database_leaves_it_to_the_original(tmp_path):
+    first, copy = tmp_path / "first", tmp_path / "copy"
+    _, model = store_run(first, **{"tracking.uri": f"sqlite:///{tmp_path}/mlflow.db"})
+    shutil.copytree(first, copy)
+    assert "is a copy of" in remove_run("run", copy).notes[0]
+    assert not list(copy.rglob(WEIGHTS))
+    assert logged_weights(model, client_of(tmp_path).tracking_uri, tmp_path / "model")
+
+
+def test_a_server_is_asked_only_if_the_user_knows_it_and_keeps_its_password(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        uri = f"http://me:secret@127.0.0.1:{closed.getsockname()[1]}"
+        begin(tmp_path, "run", **{"tracking.uri": uri})
+        with pytest.raises(RunError, match="was not asked"):
+            remove_run("run", tmp_path)
+        options = ("--storage", tmp_path, "--yes", "--tracking-uri", uri)
+        message = run("runs", "rm", "run", *options, status=1).output
+    assert "failed" in message and "secret" not in message
+    run("runs", "rm", "run", *options, "--keep-mlflow")
+
+
+def test_a_run_whose_records_are_damaged_still_leaves_mlflow(tmp_path):
+    store_run(tmp_path)
+    for name in ("run.json", "journal.jsonl"):
+        (tmp_path / "run" / name).write_bytes(b"\xff\n")
+    remove_run("run", tmp_path)
+    assert (names_in(client_of(tmp_path)), list(tmp_path.rglob(WEIGHTS))) == ([], [])
 
 
 @pytest.mark.parametrize("where", [(mlflow_internals, "erase_run"), (Path, "unlink")])

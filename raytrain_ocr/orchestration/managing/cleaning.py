@@ -179,7 +179,7 @@ def _plan_for_copies(
     tracking, deletions = Tracking(search.folder), []
     for uri in tracking.uris:
         try:
-            if not (records := stores.connect(uri)):
+            if not (records := stores.connect(uri, search.folder)):
                 continue
             addresses, files = [], dict[str, FileStat]()
             with stores.asking(uri):

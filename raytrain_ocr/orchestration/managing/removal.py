@@ -1,7 +1,8 @@
 """Removes one run or search, from its folder and from MLflow.
 
 A marker is written first and deleted last. While it exists, the run is neither resumed nor sent to
-MLflow. So if the command is killed, the same command finishes the work.
+MLflow. It is empty until MLflow's records are gone. So if the command is killed, the same command
+finishes the work.
 """
 
 import json
@@ -78,7 +79,8 @@ def remove_run(
             if record != read_if_present(run.folder / identity.FILE):
                 raise InputError(f"{run.name} has changed since it was shown. Repeat the command.")
             plan = make_plan()
-            (run.folder / identity.REMOVING).write(b"")
+            if not (marker := run.folder / identity.REMOVING).exists():
+                marker.write(b"")
             for deletion in reversed(plan.deletions):  # MLflow's records are found by the folder's.
                 deletion.run()
             delete_lock(run.folder)
@@ -91,7 +93,7 @@ def remove_run(
         ) from None
     for folder in (run.folder, run.top):
         for each in {folder, Location.of(folder.local)}:
-            if not each.children():
+            if not each.files():
                 each.delete_empty_folders()
     return plan.describe(done=True)
 
@@ -127,9 +129,8 @@ def _plan(run: RunFolder, storage: Location, stores: Stores | None) -> Plan:
         plan.notes.append(f"{len(theirs):,} file(s) that it did not write will stay: {examples}.")
 
     ids = _indexed_ids(run, storage, ours)
-    if stores:
-        ids |= _plan_for_mlflow(plan, run, tracking, stores)
-        _plan_for_lost_artifacts(plan, storage, ids)
+    if stores and not (identity.REMOVING in files and files[identity.REMOVING].size):
+        _plan_for_mlflow(plan, run, tracking, stores, ids)
     delete = partial(_delete_folder, run, storage, ours, ids, bool(theirs))
     what = f"the {run.kind}'s files"
     plan.deletions.insert(0, Deletion(what, str(run.folder), by_path(run.folder, ours), delete))
@@ -170,12 +171,14 @@ def _notes_on_other_runs(run: RunFolder, storage: Location) -> list[str]:
     return notes
 
 
-def _plan_for_mlflow(plan: Plan, run: RunFolder, tracking: Tracking, stores: Stores) -> set[str]:
-    """Returns the ids of the MLflow runs that go."""
-    run_ids = set()
+def _plan_for_mlflow(
+    plan: Plan, run: RunFolder, tracking: Tracking, stores: Stores, run_ids: set[str]
+) -> None:
+    """Adds what MLflow holds to `plan`, and the ids of its runs to `run_ids`."""
+    all_answered = True
     for uri in tracking.uris:
         try:
-            if not (records := stores.connect(uri)):
+            if not (records := stores.connect(uri, run.folder)):
                 continue
             with stores.asking(uri):
                 runs = tracking.runs_in(records)
@@ -191,6 +194,7 @@ def _plan_for_mlflow(plan: Plan, run: RunFolder, tracking: Tracking, stores: Sto
         except MlflowFailed as error:
             if uri != tracking.uris[0]:  # The run may have left this address because it was wrong.
                 plan.notes.append(f"{error}. Any earlier records that it has will stay.")
+                all_answered = False
                 continue
             raise RunError(
                 f"{error}, so nothing was deleted. If it needs a password, give --tracking-uri. To "
@@ -206,7 +210,8 @@ def _plan_for_mlflow(plan: Plan, run: RunFolder, tracking: Tracking, stores: Sto
             delete = partial(stores.asking(uri)(records.delete), runs, models)
             plan.deletions.append(Deletion(what, stores.name(uri), files, delete))
             run_ids |= {each.info.run_id for each in runs}
-    return run_ids
+    if all_answered:
+        _plan_for_lost_artifacts(plan, stores.storage, run_ids)
 
 
 def _plan_for_lost_artifacts(plan: Plan, storage: Location, ids: Collection[str]) -> None:
@@ -240,6 +245,7 @@ def _delete_folder(
     run: RunFolder, storage: Location, files: Collection[str], ids: set[str], keep_folder: bool
 ) -> None:
     folder = run.folder
+    (folder / identity.REMOVING).write(b"Only the folder is left.")
     forget_run_ids(ids, folder, storage)
     folder.delete_files(set(files) - {LOCK, LEASE, identity.REMOVING})
     mirror = Location.of(folder.local)

@@ -1,13 +1,10 @@
 """Finds the MLflow servers and databases to which a stored run was sent, and connects to them."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote
 
-from raytrain_ocr.config import load_config
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration import identity
@@ -15,8 +12,13 @@ from raytrain_ocr.orchestration.managing.listing import DAMAGE
 from raytrain_ocr.orchestration.tracking import journal
 from raytrain_ocr.orchestration.tracking.events import StartEvent, parse_event
 from raytrain_ocr.orchestration.tracking.journal_copy import read_copy
-from raytrain_ocr.orchestration.tracking.mlflow_client import DATABASE, describe_mlflow_error
+from raytrain_ocr.orchestration.tracking.mlflow_client import (
+    DATABASE,
+    describe_mlflow_error,
+    trusted_uri,
+)
 from raytrain_ocr.orchestration.tracking.stored_records import StoredRecords
+from raytrain_ocr.run_ids import ATTEMPT, INDEX
 from raytrain_ocr.uris import check_tracking_uri, redact
 
 if TYPE_CHECKING:
@@ -45,7 +47,10 @@ class Tracking:
         for line in reversed(read_copy(run / journal.FILE).splitlines()):
             with suppress(*DAMAGE):
                 if b'"start"' in line and isinstance(event := parse_event(line), StartEvent):
-                    self._add(re.split("[~-]", event.run)[0], event.config)
+                    self._add(event.run, event.config)
+        for entry in (run / INDEX).children():  # It has the key, even if the rest is damaged.
+            with suppress(*DAMAGE):
+                self._add(entry.read().decode(), None)
         # The embedded database may have it in any case, and costs little to ask.
         self.uris = list(dict.fromkeys([*self.uris, None]))
 
@@ -64,9 +69,10 @@ class Tracking:
                         return folder
         return None
 
-    def _add(self, our_id: str, config: dict[str, Any]) -> None:
-        self.ids.add(str(our_id))
-        self.uris.append(config["tracking"]["uri"] or None)
+    def _add(self, key: str, config: dict[str, Any] | None) -> None:
+        self.ids.add(re.split(f"[{ATTEMPT}-]", key)[0])
+        if config:
+            self.uris.append(config["tracking"]["uri"] or None)
 
 
 class Stores:
@@ -78,26 +84,26 @@ class Stores:
     """
 
     def __init__(self, storage: Location, given: str | None) -> None:
-        given = given or load_config().tracking.uri
         check_tracking_uri(given)
-        self._storage, self._given = storage, given
+        self.storage, self._given = storage, given
+        self._with_secrets: dict[str | None, str | None] = {}
         self._open: dict[str | None, StoredRecords] = {}
         self._failures: dict[str | None, MlflowFailed] = {}
 
-    def connect(self, uri: str | None) -> StoredRecords | None:
+    def connect(self, uri: str | None, run: Location) -> StoredRecords | None:
         """Returns None if the storage has no embedded database. Raises MlflowFailed."""
         if uri in self._failures:  # Each attempt to reach a server may take a long time.
             raise self._failures[uri]
         if uri not in self._open:
-            if not uri and not (self._storage.local / DATABASE).exists():
+            if not uri and not (self.storage.local / DATABASE).exists():
                 return None
+            try:
+                self._with_secrets[uri] = full = uri and trusted_uri(uri, run, self._given)
+            except RunError as error:
+                raise MlflowFailed(f"MLflow was not asked ({error})") from None
             with self.asking(uri):
-                full = self._with_secrets(uri)
                 check_tracking_uri(full)
-                scheme, _, file = (uri or "").partition(":///")
-                if scheme == "sqlite" and not os.path.exists(unquote(file)):
-                    raise FileNotFoundError("there is no such file")  # MLflow would create it.
-                self._open[uri] = StoredRecords(full, self._storage)
+                self._open[uri] = StoredRecords(full, self.storage)
         return self._open[uri]
 
     @contextmanager
@@ -106,15 +112,12 @@ class Stores:
         try:
             yield
         except Exception as error:
-            cause = describe_mlflow_error(error, self._with_secrets(uri))
+            cause = describe_mlflow_error(error, self._with_secrets[uri])
             self._failures[uri] = MlflowFailed(f"MLflow at {self.name(uri)} failed ({cause})")
             raise self._failures[uri] from None
 
     def name(self, uri: str | None) -> str:
-        return redact(uri) if uri else str(self._storage.local / DATABASE)
-
-    def _with_secrets(self, uri: str | None) -> str | None:
-        return self._given if self._given and redact(self._given) == uri else uri
+        return redact(uri) if uri else str(self.storage.local / DATABASE)
 
 
 def read_if_present(file: Location) -> bytes:

@@ -18,7 +18,7 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from raytrain_ocr.config import Config, flatten, load_config
+from raytrain_ocr.config import Config, flatten
 from raytrain_ocr.config.schema import SYNTHETIC
 from raytrain_ocr.data.images import printable
 from raytrain_ocr.data.text_files import read_corpus, read_lexicon
@@ -33,9 +33,9 @@ from raytrain_ocr.orchestration.tracking.mlflow_client import (
     describe_mlflow_error,
     key_filter,
     mlflow_client,
+    trusted_uri,
 )
-from raytrain_ocr.run_ids import was_registered_here
-from raytrain_ocr.uris import check_tracking_uri, redact
+from raytrain_ocr.uris import check_tracking_uri
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -87,7 +87,7 @@ def record_scores(
             _add_to_journal(origin.folder)
             uri = uri or origin.start.config.get("tracking", {}).get("uri")
             if uri and not tracking_uri:
-                uri = _trusted(uri, origin.folder)
+                uri = trusted_uri(uri, origin.folder)
             _send(event, origin, uri)
             sent.set()
             log.info(f"Recorded in MLflow as {event.prefix}/, at step {event.step:,}.")
@@ -209,18 +209,6 @@ def _add_to_journal(folder: Location) -> None:
         with locked_for_replay(folder) as free:
             if free:
                 Journal(folder, abandoned=False)
-
-
-def _trusted(uri: str, run: Location) -> str:
-    """Returns a run's stored `tracking.uri`, with its password if the user's defaults have it.
-
-    A stranger's run could name any server, and MLflow would send it the user's token.
-    """
-    if (default := load_config().tracking.uri) and redact(default) == uri:
-        return default
-    if uri.startswith("sqlite:") or was_registered_here(run):
-        return uri
-    raise RunError(f"another machine sent the run to {redact(uri)}, so give --tracking-uri")
 
 
 def _send(event: EvaluationEvent, origin: _Origin, uri: str | None) -> None:

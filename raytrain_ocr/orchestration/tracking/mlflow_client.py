@@ -12,8 +12,10 @@ from urllib.parse import quote, unquote
 
 from filelock import FileLock
 
-from raytrain_ocr.errors import missing_package
+from raytrain_ocr.config import load_config
+from raytrain_ocr.errors import RunError, missing_package
 from raytrain_ocr.location import Location
+from raytrain_ocr.run_ids import was_registered_here
 from raytrain_ocr.uris import is_server, percent_encode, redact
 
 if TYPE_CHECKING:
@@ -65,6 +67,19 @@ def describe_mlflow_error(error: Exception, uri: str | None) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name:
         return f"it {missing_package(error.name)}"
     return redact(str(error).strip(), uri).partition("\n")[0][:300] or type(error).__name__
+
+
+def trusted_uri(uri: str, run: Location, given: str | None = None) -> str:
+    """Returns a run's stored `tracking.uri`, with its password if `given` or the defaults have it.
+
+    A stranger's run could name any server, and MLflow would send it the user's token.
+    """
+    for own in filter(None, (given, load_config().tracking.uri)):
+        if redact(own) == uri:
+            return own
+    if uri.startswith("sqlite:") or was_registered_here(run):
+        return uri
+    raise RunError(f"this machine has not sent the run to {redact(uri)}, so give --tracking-uri")
 
 
 def mlflow_client(uri: str | None, storage: Location, as_it_is: bool = False) -> "MlflowClient":

@@ -33,7 +33,8 @@ class StoredRecords:
 
     def __init__(self, uri: str | None, storage: Location) -> None:
         self.uri, self.storage = uri, storage
-        self._client = mlflow_client(uri, storage)
+        # If this storage is a copy, a shared database must go on pointing at the original.
+        self._client = mlflow_client(uri, storage, as_it_is=bool(uri))
 
     def runs(self, our_id: str) -> list["Run"]:
         """Returns the runs of every attempt and trial of a run, deleted ones included.
