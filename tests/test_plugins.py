@@ -160,6 +160,7 @@ def test_no_route_to_a_checkpoint_imports_its_plugin(trained, imported, lines, t
         ["predict", result.best_checkpoint, image],
         ["predict", folder, image, "--out", "results"],
         ["label", folder, image.parent, "labelled"],
+        ["compare", folder, result.best_checkpoint, lines],
         ["export", folder, "model.onnx"],
         ["data", "check", lines, f"train.init_from={folder}"],
         ["train", "empty.yaml", *data, f"storage={config.storage}", "name=crnn"],
@@ -172,6 +173,7 @@ def test_no_route_to_a_checkpoint_imports_its_plugin(trained, imported, lines, t
         assert "add --plugin my_plugin" in run(*arguments, status=2).output, arguments
     with pytest.raises(InputError, match="import it in Python"):
         Reader(str(folder))
+    assert "crnn" in run("runs", "--storage", config.storage).stdout
     assert Checkpoint.find(str(folder)).config.model.hidden == 32
     assert not imported()
 

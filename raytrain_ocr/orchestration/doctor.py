@@ -10,7 +10,7 @@ from typing import Any
 import ray
 import torch
 
-from raytrain_ocr.config import Config, with_values
+from raytrain_ocr.config import Config, PluginConfig, with_values
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.location import Location
@@ -40,7 +40,8 @@ _NETWORK = (
 def doctor(config: Config) -> dict[str, Any]:
     """Returns `ok`, whether it can train, and `nodes`, each with `name`, `address` and `checks`."""
     config, storage = with_base(config), Location.of(config.storage)
-    build_model(config.model, config.model.vocabulary("0")).check_trainable()
+    if isinstance(config.model, PluginConfig):  # Its faults are reported before Ray starts.
+        build_model(config.model, config.model.vocabulary("0")).check_trainable()
     with connected():
         nodes = live_nodes()
         log.info(f"Checking {len(nodes)} node(s).")
