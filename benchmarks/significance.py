@@ -1,6 +1,6 @@
 """Measures the test of `compare` on simulated models: false positives, coverage and power.
 
-    python benchmarks/significance.py [--pairs 2000]
+    python benchmarks/significance.py [--pairs 1000] [--rows N ...]
 
 Each row simulates pairs of equally good models, and pairs whose true difference is known. The
 paired t-test over the lines gets the same pairs, as a baseline.
@@ -105,11 +105,12 @@ def measure(case, pairs, seed=0):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=2000)
-    pairs = parser.parse_args().pairs
-    for number, case in enumerate(CASES):
-        shares = measure(case, pairs, number)
-        if not number:
+    parser.add_argument("--pairs", type=int, default=1000)
+    parser.add_argument("--rows", type=int, nargs="+", default=range(len(CASES)), help="From 0.")
+    options = parser.parse_args()
+    for number in options.rows:
+        shares = measure(case := CASES[number], options.pairs, number)
+        if number == options.rows[0]:
             print("| metric | case | lines | true difference |", " | ".join(shares), "|")
         cells = [case.metric, case.name, f"{case.lines:,}", f"{100 * true_difference(case):.2g}"]
         print("|", " | ".join(cells + [f"{s:.1%}" for s in shares.values()]), "|", flush=True)
