@@ -65,7 +65,9 @@ def _upper_end(value: float, changes: Values, sizes: Values) -> tuple[float, flo
 
     size = max(sizes.mean(), 1)
     imagined = _imagined_change(changes, size)
-    pairs = np.append(changes + 1j * sizes, imagined + 1j * max(size, imagined))
+    # It is made large enough that the interval of a share stays within 1.
+    imagined_size = max(size, imagined / max(value, 1))
+    pairs = np.append(changes + 1j * sizes, imagined + 1j * imagined_size)
     pairs, counts = np.unique(pairs, return_counts=True)  # As complex numbers, pairs sort quickly.
 
     def chance_above(difference: float) -> float:

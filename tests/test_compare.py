@@ -89,7 +89,7 @@ def test_copies_and_pages_count_once(labels):
     assert (found.groups, found.only_right, found.p_value) == (10, [0, 40], pytest.approx(0.5))
     by_tens = compare(first, second, labels, page_pattern=r"/(\d?)\d\.")
     assert (by_tens.groups, by_tens.better) == (4, None)
-    assert "fewer than 6 pages" in by_tens.notes[1]
+    assert "at least 6 pages or images, and it has 4" in by_tens.verdict
 
 
 def test_annotated_pages_are_groups_and_a_common_heading_does_not_join_them(tmp_path):

@@ -44,6 +44,11 @@ def test_the_interval_is_that_of_drawn_weights():
     assert paired_difference(changes, sizes).interval == pytest.approx(ends, abs=0.001)
 
 
+def test_the_interval_holds_a_difference_above_one():
+    found = paired_difference([30, 50, 40, 35, 45, 60])
+    assert 0 < found.interval[0] < found.value < found.interval[1]
+
+
 def test_copies_add_no_evidence():
     changes = accuracy_changes(7, 2, 20)
     copied = paired_difference(np.tile(changes, 10), groups=np.tile(np.arange(29), 10))

@@ -83,6 +83,11 @@ class Comparison(MetricTest):
                 f"explains. The true gap is likely from {self.format(low)} to "
                 f"{self.format(high)} points."
             )
+        if self.groups < FEWEST_GROUPS:
+            return (
+                f"This data cannot show a real difference of any size. That takes at least "
+                f"{FEWEST_GROUPS} pages or images, and it has {self.groups}."
+            )
         why = "chance can explain the gap" if self.difference else "the scores are equal"
         return (
             f"These lines show no real difference in {self.metric}: {why}. "
@@ -101,8 +106,8 @@ class Comparison(MetricTest):
                 "Lines of one page and copies of one image are not independent, so the test counts "
                 f"{self.groups:,} pages or images, not {self.samples:,} lines."
             )
-        if self.groups < FEWEST_GROUPS:
-            yield f"No difference can be shown with fewer than {FEWEST_GROUPS} pages or images."
+        if self.groups < min(self.samples, FEWEST_GROUPS):
+            yield "For a verdict that holds only for these pages, give --page-pattern '.+'."
         for ordinal, own in zip(ORDINALS, self.evaluations, strict=True):
             if "trained_on" in own:
                 yield (
