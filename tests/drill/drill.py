@@ -10,13 +10,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 from statistics import median
 
 from hosts import (
     ADDRESSES,
     KEY,
-    LAPTOP,
     PROJECT,
     ROOT,
     S3,
@@ -32,14 +32,21 @@ from hosts import (
 from mlflow import MlflowClient
 from pyarrow import fs
 
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.lease import LEASE_SECONDS
+from raytrain_ocr.orchestration.tracking.mlflow_client import KEY_TAG
+
 RAY = Path(sys.executable).with_name("ray")
 RUNS = SHARED / "runs"
 TINY = (
     "data.synthetic_samples=300 model.dims=[8,8,8,16] model.heads=[1,1,1,1] model.out_dim=16 "
     "model.image.widen=0.75 optim.name=adamw train.batch_size=8 train.log_every=10"
 )
-# Each host has two CPUs or more; at over half of them, it holds one worker.
-ACROSS_HOSTS = f"cluster.workers=2 cluster.cpus_per_worker={os.cpu_count() - 0.5}"
+CPUS = os.cpu_count()  # Two or more. The worker host claims one more than the head.
+ONE_PER_HOST = f"cluster.cpus_per_worker={CPUS - 0.4}"
+ACROSS_HOSTS = f"cluster.workers=2 {ONE_PER_HOST}"
+ON_S3 = "storage=s3://bucket/runs data.train=s3://bucket/lines/labels.txt"
+MIRROR = ".raytrain_ocr/s3/bucket/runs"  # Where a head keeps its journals and MLflow's database.
 SERVER = "tracking.uri=http://127.0.0.1:5000"
 EVERY = 100
 
@@ -88,10 +95,21 @@ class Run:
     def driver(self):
         return head.processes("bin/raytrain-ocr")[0]
 
-    def logs(self):
+    def events(self, kind):
         journal = self.folder / "journal.jsonl"
         lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
-        return [event for event in map(json.loads, lines) if event["kind"] == "log"]
+        return [event for event in map(json.loads, lines) if event["kind"] == kind]
+
+    def logs(self):
+        return self.events("log")
+
+    def starts(self):
+        """The first log of each start of the workers."""
+        return [event for event in self.logs() if "resolved.hosts" in event["tags"]]
+
+    def says(self, text):
+        wait_until(lambda: text in self.log.read_text() or self.process.poll() is not None)
+        assert text in self.log.read_text(), self.log.read_text()
 
     def step(self):
         return max((event["step"] for event in self.logs()), default=0)
@@ -114,7 +132,9 @@ class Run:
 
         index = wait_until(restarted)
         reached = max(event["step"] for event in self.logs()[seen - 3 : index])
-        record(fault, f"{reached - self.logs()[index]['step']} steps", time.monotonic() - began)
+        lost = reached - self.logs()[index]["step"]
+        record(fault, f"{lost} steps", time.monotonic() - began)
+        return lost
 
     def speed(self, seconds):
         seen = len(self.logs())
@@ -128,16 +148,17 @@ def workers():
 
 def launch():
     edits = {
-        "head_ip": ADDRESSES["head"],
+        "head_ip": head.address,
         "worker_ips": f"[{ADDRESSES['worker']}]",
         "ssh_user": "root",
         "ssh_private_key": KEY,
     }
-    text = (PROJECT / "cluster/gpu.yaml").read_text().replace("/shared/runs", str(RUNS))
+    original = Path(__file__).parents[2] / "cluster/gpu.yaml"
+    text = original.read_text().replace("/shared/runs", str(RUNS))
     for key, value in edits.items():
         text = re.sub(rf"{key}: .*# EDIT", f"{key}: {value}  #", text)
     (PROJECT / "cluster/gpu.yaml").write_text(text)
-    ray("up -y cluster/gpu.yaml", "up")
+    ray("up -y cluster/gpu.yaml", f"up-{head.name}")
 
 
 def search():
@@ -298,23 +319,27 @@ def many_trials():
     print(f"100 trials in {time.monotonic() - began:.0f} s; the driver's MiB by trial: {memory}.")
 
 
-def s3_and_node():
-    """Last, since the node stays lost."""
+@cache
+def bucket():
+    """Returns the S3 server, with a bucket that holds some lines."""
     server = s3_server()
-    keys = {"access_key": S3["AWS_ACCESS_KEY_ID"], "secret_key": S3["AWS_SECRET_ACCESS_KEY"]}
+    os.environ.update(S3)
     s3 = fs.S3FileSystem(
-        **keys,
-        region="us-east-1",
-        endpoint_override=f"http://{LAPTOP}:8333",
-        allow_bucket_creation=True,
+        region="us-east-1", endpoint_override=S3["AWS_ENDPOINT_URL"], allow_bucket_creation=True
     )
     s3.create_dir("bucket")
     shell(f"{sys.executable} -m raytrain_ocr data synth {ROOT}/lines --count 100")
-    fs.copy_files(f"{ROOT}/lines", "bucket/lines", destination_filesystem=s3)
+    for name in Location.of(ROOT / "lines").walk():  # These writes retry while the server starts.
+        Location(f"s3://bucket/lines/{name}").write((ROOT / "lines" / name).read_bytes())
+    return server
 
-    arguments = f"{ACROSS_HOSTS} train.steps=900 train.validate_every={EVERY} "
-    arguments += "storage=s3://bucket/runs data.train=s3://bucket/lines/labels.txt"
-    run = Run("on-s3", arguments, folder=head.home / ".raytrain_ocr/s3/bucket/runs/on-s3").start()
+
+def s3_and_node():
+    server = bucket()
+    # It is long, because a run does not grow near its end.
+    arguments = f"{ACROSS_HOSTS} {ON_S3} train.steps=1000000 train.validate_every={EVERY}"
+    run = Run("on-s3", f"{arguments} cluster.max_failures=1", folder=head.home / MIRROR / "on-s3")
+    run.start()
     run.advance()
     second = worker.start(run.command, subprocess.STDOUT)
     assert b"Another process, on head" in second.communicate()[0]
@@ -330,17 +355,112 @@ def s3_and_node():
     run.advance()
     worker.lose()
     run.recovers("Node lost, without a word")
-    assert run.end()["step"] == 900
-    assert [e["tags"]["resolved.hosts"] for e in run.logs() if "resolved.hosts" in e["tags"]][
-        -1
-    ] == "head"
+    run.advance()
+    worker.boot()
+    assert run.recovers("The node returns") == 0
+    run.says("Growing from 1 to 2 workers")
+    run.advance()
+    run.driver.terminate()
+    run.end(status=130)
+    hosts = [event["tags"]["resolved.hosts"] for event in run.starts()]
+    assert hosts == ["head, worker", "head", "head, worker"]
+    assert run.log.read_text().count("Restarting") == 1
     assert S3["AWS_SECRET_ACCESS_KEY"] not in (run.folder / "journal.jsonl").read_text()
-    copy = s3.open_input_file("bucket/runs/on-s3/journal.jsonl").read()
+    copy = Location("s3://bucket/runs/on-s3/journal.jsonl").read()
     assert copy == (run.folder / "journal.jsonl").read_bytes()
-    print("The run on S3 finished on the node that was left.")
+    print("The run on S3 shrank to the node that was left, and grew back without losing a step.")
 
 
-PARTS = [search, safety, doctor, job, faults, many_trials, s3_and_node]
+def nodes_gone():
+    """A search whose trials fit only on the worker host."""
+    arguments = f"cluster.cpus_per_worker={CPUS + 0.5} cluster.wait_minutes=0.1 tune.trials=2"
+    arguments += " train.steps=200 train.validate_every=20 tune.prune_after=1"
+    run = Run("gone", arguments, "tune", RUNS / "gone/search").start()
+    wait_until(lambda: any("last_checkpoint" in event["tags"] for event in run.logs()), every=0.05)
+    worker.crash()
+    began = time.monotonic()
+    run.says("No node is left that can hold a worker")
+    noticed = time.monotonic() - began
+    run.end(status=1)
+    assert "the same command resumes" in " ".join(run.log.read_text().split()[-12:])
+    assert sorted(r.info.status for r in mlflow_runs(RUNS, "gone")[1]) == ["FAILED", "KILLED"]
+
+    worker.boot()
+    wait_until(lambda: worker.processes("raylet"))
+    assert [trial["status"] for trial in run.start().end()["trials"]] == ["finished"] * 2
+    assert run.starts()[1]["step"] > 0
+    assert [r.info.status for r in mlflow_runs(RUNS, "gone")[1]] == ["FINISHED"] * 3
+    print(f"A search said after {noticed:.0f} s that its nodes were gone, ended, and was resumed.")
+
+
+def lost_head():
+    """Last, since the head stays lost."""
+    global head
+    bucket()
+    arguments = f"{ONE_PER_HOST} {ON_S3} train.steps=400 train.validate_every={EVERY} "
+    arguments += "'tune.space.optim.lr={grid: [0.002, 1e6, 0.003, 0.004]}' tune.trials=4 "
+    arguments += "tune.prune_after=1"
+
+    def search_on(host):
+        return Run("headless", arguments, "tune", host.home / MIRROR / "headless/search").start()
+
+    def saved_and_running():
+        ended = {event["run"] for event in old.events("end")}
+        saved = {event["run"] for event in old.logs() if "last_checkpoint" in event["tags"]}
+        return ended & saved and saved - ended
+
+    old = search_on(head)
+    wait_until(saved_and_running, every=0.05)
+    head.lose()
+    began = time.monotonic()
+    head = Host("spare", CPUS)
+    launch()
+    time.sleep(max(began + LEASE_SECONDS - time.monotonic(), 0))
+    new = search_on(head)
+    wait_until(lambda: len(new.starts()) > len(old.starts()) or new.process.poll() is not None)
+    seconds = time.monotonic() - began
+    result = new.end()
+
+    client, runs = mlflow_runs(head.home / MIRROR, "headless")
+    (parent,) = (run for run in runs if "mlflow.parentRunId" not in run.data.tags)
+    trials = {run.data.tags[KEY_TAG]: run for run in runs if run is not parent}
+    assert (len(runs), len(trials), parent.info.status) == (5, 4, "FINISHED")
+    assert sorted(run.info.status for run in trials.values()) == ["FAILED", *["FINISHED"] * 3]
+    assert {run.data.tags["mlflow.parentRunId"] for run in trials.values()} == {parent.info.run_id}
+    assert result["best"]["model_uri"]
+
+    def points(key, metric):
+        history = client.get_metric_history(trials[key].info.run_id, metric)
+        return sorted((point.step, point.value) for point in history)
+
+    def logged(key, metric):
+        events = (e for e in old.logs() if e["run"] == key and metric in e["metrics"])
+        return [(event["step"], event["metrics"][metric]) for event in events]
+
+    ended = {event["run"]: event["tags"]["status"] for event in old.events("end")}
+    lost = 0
+    for key, run in trials.items():
+        starts = [event["step"] for event in new.starts() if event["run"] == key]
+        if key in ended:
+            assert (run.data.tags["status"], starts) == (ended[key], [0])
+        elif validated := logged(key, "val/cer"):
+            assert starts[-1] >= validated[-1][0] > 0
+            lost = max(lost, logged(key, "train/loss")[-1][0] - starts[-1])
+        if run.info.status == "FINISHED":
+            for metric in ("train/loss", "val/cer"):
+                assert key not in ended or points(key, metric) == logged(key, metric)
+                assert points(key, metric)[-1][0] == 400
+            assert points(key, "val/cer")[: len(logged(key, "val/cer"))] == logged(key, "val/cer")
+            files = head.home / MIRROR / "mlflow-artifacts" / run.info.run_id / "artifacts"
+            for name in ("config.yaml", "predictions.png", "checkpoints/step-00000400"):
+                assert (files / name).exists(), files / name
+    record("Head lost, and a new one launched", f"{lost} steps", seconds)
+    print(
+        f"A new head finished the search, with the history of {len(ended)} trials that had ended."
+    )
+
+
+PARTS = [search, safety, doctor, job, faults, many_trials, s3_and_node, nodes_gone, lost_head]
 
 if __name__ == "__main__":
     if os.getppid() != 1 or shell("ip route", capture_output=True).stdout:
@@ -348,7 +468,7 @@ if __name__ == "__main__":
     folder = Path(tempfile.mkdtemp(prefix="drill-"))
     print(f"Logs are in {folder}.", flush=True)
     build_network(folder)
-    head, worker = Host("head"), Host("worker")
+    head, worker = Host("head", CPUS), Host("worker", CPUS + 1)
     launch()
     for part in PARTS:
         if part.__name__ in (sys.argv[1:] or [part.__name__]):

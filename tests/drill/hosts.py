@@ -1,4 +1,4 @@
-"""Two hosts with their own network, processes and home, joined to this one by a bridge.
+"""Hosts with their own network, processes and home, joined to this one by a bridge.
 
 This must itself run in `.ci/sealed`, so nothing here has a way out or outlives the drill.
 """
@@ -21,7 +21,7 @@ import psutil
 ROOT = Path("/mnt")
 SHARED, PROJECT, KEY = ROOT / "shared", ROOT / "project", ROOT / "key"
 LAPTOP = "10.77.0.1"
-ADDRESSES = {"head": "10.77.0.2", "worker": "10.77.0.3"}
+ADDRESSES = {"head": "10.77.0.2", "worker": "10.77.0.3", "spare": "10.77.0.4"}
 S3 = {
     "AWS_ENDPOINT_URL": f"http://{LAPTOP}:8333",
     "AWS_ACCESS_KEY_ID": "drill",
@@ -69,12 +69,13 @@ def build_network(folder):
 
 
 class Host:
-    def __init__(self, name):
+    def __init__(self, name, cpus):
         self.name, self.address, folder = name, ADDRESSES[name], ROOT / name
         self.home = folder / "home"
         (folder / "tmp").mkdir(parents=True)
         self._provide_libraries()
         variables = S3 | {"RAY_TMPDIR": "/mnt/tmp"} | {k: os.environ[k] for k in _PASSED_ON}
+        variables["RAY_OVERRIDE_RESOURCES"] = f'{{\\"CPU\\":{cpus}}}'
         (folder / "sshd").write_text(
             f"HostKey {KEY}\nAuthorizedKeysFile {KEY}.pub\nStrictModes no\nPidFile none\n"
             f"SetEnv {' '.join(f'{key}={value}' for key, value in variables.items())}\n"
@@ -82,10 +83,16 @@ class Host:
         shell(f"""
             ip netns add {name}
             ip link add to-{name} type veth peer name eth0 netns {name}
-            ip link set to-{name} master lan up
+            ip link set to-{name} master lan
             ip -n {name} addr add {self.address}/24 dev eth0
             ip -n {name} link set eth0 up; ip -n {name} link set lo up
         """)
+        self.boot()
+
+    def boot(self):
+        """Starts the host, with whatever its disk holds. Only sshd runs on it."""
+        name, folder = self.name, ROOT / self.name
+        shell(f"ip link set to-{name} up")
         boot = f"""
             hostname {name}; mount --bind {ROOT}/passwd /etc/passwd
             mount --bind {self.home} /mnt/home; mount --bind {folder}/tmp /mnt/tmp
@@ -118,7 +125,11 @@ class Host:
     def lose(self):
         """The cable first, so that nothing on it gets to say goodbye."""
         shell(f"ip link set to-{self.name} down")
+        self.crash()
+
+    def crash(self):
         self._init.kill()
+        self._init.wait()
 
     def _provide_libraries(self):
         """There is no network to install from, so the host sees this machine's libraries."""
@@ -173,7 +184,10 @@ def s3_server():
         "actions": ["Admin", "Read", "Write", "List"],
     }
     (ROOT / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    command = [shutil.which("weed"), "server", "-dir=.", f"-ip={LAPTOP}", "-master.telemetry=false"]
+    # Its parts talk through sockets of fixed names in /tmp, which another SeaweedFS may be using.
+    own_tmp = ["unshare", "--mount", "bash", "-ec", 'mount -t tmpfs tmpfs /tmp; exec "$@"', "weed"]
+    weed = shutil.copy(shutil.which("weed"), ROOT)
+    command = [*own_tmp, weed, "server", "-dir=.", f"-ip={LAPTOP}", "-master.telemetry=false"]
     command += [
         "-master.volumeSizeLimitMB=256",
         "-volume.max=40",
