@@ -22,6 +22,7 @@ from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.cluster.workers import Job
 from raytrain_ocr.orchestration.identity import Resumption, claim
 from raytrain_ocr.orchestration.lock import locked
+from raytrain_ocr.orchestration.tracking import journal_copy
 from raytrain_ocr.orchestration.tracking.tracker import Tracker
 from raytrain_ocr.orchestration.tracking.ui import close_abandoned_runs
 
@@ -188,3 +189,39 @@ def test_the_history_outlives_the_head(s3, tmp_path, lines, monkeypatch):
     client = close_abandoned_runs(STORAGE)
     assert steps_on("laptop") == [1, 2, 3, 4]
     assert len(client.search_logged_models(["1"])) == 1
+
+
+def test_a_lease_that_is_renewed_during_a_read_is_not_lost(s3):
+    class Renewed(dict):
+        def __getitem__(self, key):  # Arrow asks for the size, and then for that many bytes.
+            before = super().__getitem__(key)
+            self[key] = before.replace(b"1.5}", b"1.25}")
+            return before
+
+    lease = leases.Lease(RUN, "this head")
+    record = {"holder": lease.holder, "token": lease.token, "until": 1.5}
+    s3.objects = Renewed({LEASE: json.dumps(record).encode()})
+    lease.check()
+
+
+def test_a_head_that_is_lost_has_copied_every_checkpoint_and_end(s3, lines, monkeypatch):
+    monkeypatch.setattr(journal_copy, "COPY_SECONDS", 3600)  # So only the first copy is whole.
+    RUN.local.mkdir(parents=True)
+    tracker = Tracker(small_config(STORAGE, lines), RUN)
+    journal = tracker.journal
+
+    def on_a_new_head():
+        return journal_copy.read_copy(RUN / "journal.jsonl")
+
+    journal.start("key", "run", None, {}, {})
+    whole = s3.objects["team/runs/run/journal.jsonl"]
+    journal.log("key", 1, {"loss": 1.0}, {})
+    journal.log("key", 2, {"loss": 1.0}, {"last_checkpoint": "step-2"})
+    assert on_a_new_head() == journal.path.read_bytes()
+    journal.end("key", "FINISHED", {}, None)
+    assert on_a_new_head() == journal.path.read_bytes()
+    assert s3.objects["team/runs/run/journal.jsonl"] == whole
+
+    tracker.close()
+    copies = {key: text for key, text in s3.objects.items() if "journal" in key}
+    assert copies == {"team/runs/run/journal.jsonl": journal.path.read_bytes()}

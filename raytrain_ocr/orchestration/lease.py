@@ -135,10 +135,15 @@ def hold_lease(run: Location) -> Iterator[None]:
 
 
 def _read_lease(run: Location) -> dict[str, Any]:
-    try:
-        return dict(json.loads((run / LEASE).read()))
-    except (FileNotFoundError, ValueError):
-        return {}
+    # A read asks for the size first, so a renewal in between can cut the text short.
+    for _ in range(3):
+        try:
+            return dict(json.loads((run / LEASE).read()))
+        except FileNotFoundError:
+            break
+        except ValueError:
+            continue
+    return {}
 
 
 def _current_holder(run: Location) -> str | None:

@@ -104,7 +104,7 @@ def _tail_of(file: Location) -> Location:
 
 def _read(file: Location) -> bytes:
     try:
-        return file.read()
+        return _complete_lines(file.read())
     except FileNotFoundError:
         return b""
 
