@@ -407,12 +407,12 @@ def lost_head():
     def saved_and_running():
         ended = {event["run"] for event in old.events("end")}
         saved = {event["run"] for event in old.logs() if "last_checkpoint" in event["tags"]}
-        return ended & saved and saved - ended
+        return saved - ended and "finished at step" in old.log.read_text()
 
     old = search_on(head)
     wait_until(saved_and_running, every=0.05)
     head.lose()
-    began = time.monotonic()
+    began, printed = time.monotonic(), old.log.read_text()
     head = Host("spare", CPUS)
     launch()
     time.sleep(max(began + LEASE_SECONDS - time.monotonic(), 0))
@@ -434,10 +434,13 @@ def lost_head():
         return sorted((point.step, point.value) for point in history)
 
     def logged(key, metric):
-        events = (e for e in old.logs() if e["run"] == key and metric in e["metrics"])
+        # The head may have been lost before it could copy its very last record.
+        copied = old.logs() if key in ended else old.logs()[:-1]
+        events = (e for e in copied if e["run"] == key and metric in e["metrics"])
         return [(event["step"], event["metrics"][metric]) for event in events]
 
-    ended = {event["run"]: event["tags"]["status"] for event in old.events("end")}
+    told = re.findall(r"trial-(\d+) (finished|diverged) at step", printed)
+    ended = {f"{parent.data.tags[KEY_TAG]}-{int(number)}": status for number, status in told}
     lost = 0
     for key, run in trials.items():
         starts = [event["step"] for event in new.starts() if event["run"] == key]
