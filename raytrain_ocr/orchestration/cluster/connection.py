@@ -74,6 +74,7 @@ class Connection:
         self._thread: threading.Thread | None = None
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
+        logging.getLogger("ray.tune.execution.tune_controller").addFilter(_is_not_a_dead_actor)
 
     def __enter__(self) -> Self:
         return self
@@ -171,6 +172,11 @@ def _check_listens(address: str) -> None:
         socket.create_connection((found[1], int(found[2])), timeout=10).close()
     except (OSError, OverflowError, UnicodeError) as error:
         raise RunError(f"Cannot reach a Ray cluster at {address}: {error}.") from None
+
+
+def _is_not_a_dead_actor(record: logging.LogRecord) -> bool:
+    """Tune logs a traceback of its own code for a lost trial. We give the cause in one line."""
+    return not (record.exc_info and isinstance(record.exc_info[1], ray.exceptions.RayActorError))
 
 
 def _command_line_redacted() -> AbstractContextManager[object]:
