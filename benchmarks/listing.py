@@ -26,7 +26,7 @@ from raytrain_ocr.orchestration.tracking.events import EndEvent, LogEvent, Start
 from raytrain_ocr.orchestration.tracking.results import Outcome
 
 SAMPLE = Path(__file__).parents[1] / "tests/stored/v3/runs/svtr"
-LOGS, REPEATS = 600, 5
+LOGS = 600
 
 
 def store(folder: Location, trials: int, finished: bool) -> None:
@@ -59,9 +59,9 @@ def store(folder: Location, trials: int, finished: bool) -> None:
             (folder / name).local.write_bytes(content)
 
 
-def show(what: str, work: Callable[[], object]) -> None:
+def show(what: str, work: Callable[[], object], repeats: int = 5) -> None:
     seconds = []
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         start = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - start)
@@ -94,7 +94,7 @@ def main() -> None:
     show("raytrain-ocr runs", lambda: command("runs", "--storage", storage.uri))
     show("list_runs", lambda: list_runs(storage.uri))
     show("the command on an empty storage", lambda: command("runs", "--storage", f"{storage}/none"))
-    show("only opening each best checkpoint", lambda: [Checkpoint.find(f.uri) for f in trials])
+    show("only opening each best checkpoint", lambda: [Checkpoint.find(f.uri) for f in trials], 1)
 
 
 if __name__ == "__main__":
