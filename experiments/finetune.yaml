@@ -11,5 +11,5 @@ train:
 tune:
   trials: 6
   space:
-    optim.lr: {loguniform: [5.0e-4, 5.0e-3]}
+    optim.lr: auto  # A range that suits the base and the optimizer.
     optim.momentum: {uniform: [0.8, 0.95]}

@@ -121,6 +121,7 @@ def test_a_search_whose_trials_all_diverge_says_so_and_exits_1(trained, tmp_path
     space = "tune.space={optim.lr: {grid: [1e6, 1e9]}}"
     result = program(
         "tune", trained / "config.yaml", "storage=my runs", "train.log_every=8", space, "--json",
+        "tune.trials=2",
         cwd=tmp_path, env=environment,
     )  # fmt: skip
     assert result.returncode == 1, result.stderr

@@ -38,5 +38,5 @@ def test_a_scripts_search_for_a_gpu_is_valid(monkeypatch, script):
     given = {}
     monkeypatch.setattr("raytrain_ocr.cli.run_search", given.update)
     runpy.run_path(str(EXPERIMENTS / script), run_name="__main__")
-    params = Space(load_config(given["on_gpu"])).suggest(0, [])
+    params = Space(load_config(given["on_gpu"])).own
     assert set(params) == {"optim.lr", "optim.momentum"}

@@ -1,6 +1,5 @@
 """What is decided before Ray is involved: resources, the search space and a folder's identity."""
 
-import math
 import subprocess
 import sys
 
@@ -14,7 +13,6 @@ from raytrain_ocr.orchestration.cluster.resources import Allocation, allocate, c
 from raytrain_ocr.orchestration.identity import Resumption, claim
 from raytrain_ocr.orchestration.lease import RunInUse
 from raytrain_ocr.orchestration.lock import locked
-from raytrain_ocr.orchestration.search.space import Space
 from raytrain_ocr.orchestration.version import code_version
 
 LAPTOP = [{"CPU": 8}]
@@ -74,61 +72,6 @@ def test_a_trial_is_small_only_if_its_size_is_known():
 def test_a_gpu_that_is_not_there_is_refused_with_the_numbers():
     with pytest.raises(InputError, match="has 8 CPUs and 0 GPUs"):
         allocate(ClusterConfig(device="gpu"), LAPTOP)
-
-
-def space(trials=16, **dimensions):
-    dimensions = {key.replace("__", "."): value for key, value in dimensions.items()}
-    return Space(load_config({"tune": {"trials": trials, "space": dimensions}}))
-
-
-def search(space, error=lambda params: 0.0):
-    earlier = []
-    for number in range(space.trials):
-        params = space.suggest(number, earlier)
-        earlier.append((params, error(params)))
-    return [params for params, _ in earlier]
-
-
-@pytest.mark.parametrize(
-    ("dimensions", "message"),
-    [
-        ({"optim__lrr": {"uniform": [1, 2]}}, r"Did you mean `optim\.lr`"),
-        ({"optim__momentum": {"uniform": [0.5, 2]}}, r"optim\.momentum 2\.0, but"),
-        ({"cluster__workers": {"grid": [1, 2]}}, "cannot be searched"),
-        ({"seed": {"grid": list(range(17))}}, r"17 points, but tune\.trials is 16"),
-    ],
-)
-def test_a_mistake_in_the_space_is_refused(dimensions, message):
-    with pytest.raises(InputError, match=message):
-        space(**dimensions)
-
-
-def test_a_grid_runs_each_point_once_and_choices_are_not_repeated():
-    grid = space(optim__lr={"grid": ["1e-3", "2"]}, model__name={"grid": ["vit", "svtr-tiny"]})
-    assert [tuple(params.values()) for params in search(grid)] == [
-        (0.001, "vit"), (0.001, "svtr-tiny"), (2, "vit"), (2, "svtr-tiny")
-    ]  # fmt: skip
-    assert {params["seed"] for params in search(space(4, seed={"choice": [1, 2, 3, 4]}))} == {
-        1,
-        2,
-        3,
-        4,
-    }
-
-
-def test_an_integer_key_gets_integers():
-    sizes = [
-        p["train.batch_size"] for p in search(space(4, train__batch_size={"uniform": [8, 64]}))
-    ]
-    assert all(type(size) is int and 8 <= size <= 64 for size in sizes)
-
-
-def test_the_search_learns_from_good_and_from_diverged_trials():
-    def error(params):
-        return math.inf if params["optim.lr"] > 0.1 else abs(math.log10(params["optim.lr"]) + 3)
-
-    late = search(space(40, optim__lr={"loguniform": [1e-6, 100]}), error)[20:]
-    assert sum(error(params) < 1 for params in late) >= 10  # Chance would give 5.
 
 
 def test_a_changed_config_is_applied_or_refused_out_loud(tmp_path, caplog):

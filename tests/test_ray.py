@@ -3,12 +3,14 @@
 import json
 import math
 import os
+import shlex
 import signal
 import subprocess
 import sys
 import time
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from subprocess import PIPE
 from unittest import mock
 
@@ -201,11 +203,34 @@ def test_a_search_tells_a_sane_rate_from_a_wild_one(tmp_path, lines, searched, w
     assert_cluster_becomes_idle()
 
 
+def test_a_search_begins_with_the_run_and_ends_with_a_command(tmp_path, lines, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # The second rate is almost the config's own, and the third learns nothing.
+    space = {"optim.lr": {"grid": [0.0200001, 1e-7]}}
+    config = small_config(
+        "my $runs", lines, tune={"space": space, "prune_after": 1, "concurrency": 1},
+        train__steps=120, train__log_every=60, optim__lr=0.02, cluster__cpus_per_worker=1,
+    )  # fmt: skip
+    result = tune(config)
+    own, twin, idle = sorted(result.trials, key=lambda trial: trial.name)
+    assert own.params == result.own_params == {"optim.lr": 0.02}
+    assert own.metrics == list(fitting(config))[-1].saved.best_metrics
+    assert idle.status == "finished"
+    assert {result.best.name, *result.tied} == {own.name, twin.name}
+    assert "by less than the 40 validation lines can tell" in Path(result.summary).read_text()
+
+    _, _, best, *overrides = shlex.split(result.continue_command)
+    further = train(load_config(best, overrides))
+    assert (further.status, further.step) == ("finished", 360)
+    assert further.base_metrics == result.best.metrics
+    assert further.metrics["cer"] < result.best.metrics["cer"]
+
+
 def test_a_search_resumes_extends_and_prunes(tmp_path, lines):
     space = {"optim.lr": {"grid": [0.02, 1e-6]}, "optim.momentum": {"uniform": [0.8, 0.9]}}
     config = small_config(
         tmp_path, lines, tune={"space": space, "trials": 3, "concurrency": 1},
-        train={"steps": 160, "validate_every": 40}, optim__name="muon",
+        train={"steps": 160, "validate_every": 40}, optim={"name": "muon", "lr": 0.02},
     )  # fmt: skip
 
     def interrupt(name, report):

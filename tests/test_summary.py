@@ -2,6 +2,7 @@
 
 import base64
 import math
+import random
 import re
 from xml.etree import ElementTree
 
@@ -11,6 +12,8 @@ from raytrain_ocr import load_config
 from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.search.controller import Search
+from raytrain_ocr.orchestration.search.result import SearchResult
+from raytrain_ocr.orchestration.search.sampler import Sampler
 from raytrain_ocr.orchestration.search.space import Space
 from raytrain_ocr.orchestration.search.summary import edge_notes, write_summary
 from raytrain_ocr.orchestration.search.trials import Trial
@@ -24,6 +27,7 @@ from raytrain_ocr.orchestration.tracking.results import Outcome
     [
         ({"loguniform": [1e-4, 1e-2]}, 1.2e-4, "low"),
         ({"loguniform": [1e-4, 1e-2]}, 5e-4, None),  # At the edge only on a linear scale.
+        ({"loguniform": [1e-4, 1e-2]}, 0.1, "high"),
         ({"uniform": [0.1, 0.9]}, 0.88, "high"),
         ({"grid": ["1e-2", "1e-4", "1e-3"]}, 1e-2, "high"),
         ({"grid": ["1e-2", "1e-4", "1e-3"]}, 1e-3, None),
@@ -36,15 +40,21 @@ def test_a_best_value_at_an_edge_is_pointed_out(dimension, best, end):
 
 
 def test_a_key_that_decides_who_diverges_matters_most():
-    space = Space(load_config())
-    drawn = [space.suggest(number, []) for number in range(16)]
-    for key, limit in (("optim.lr", 1e-3), ("optim.momentum", 0.89)):
-        shares = space.importance([(p, math.inf if p[key] > limit else 0.1) for p in drawn])
+    sampler, rng = Sampler(Space(load_config())), random.Random(0)
+    drawn = [
+        {"optim.lr": 10 ** rng.uniform(-3, -2), "optim.momentum": rng.uniform(0.8, 0.95)}
+        for _ in range(16)
+    ]
+    for key, limit in (("optim.lr", 3e-3), ("optim.momentum", 0.89)):
+        shares = sampler.importance([(p, math.inf if p[key] > limit else 0.1) for p in drawn])
         assert shares[key] > 0.7
-    assert space.importance([(params, math.inf) for params in drawn]) == {}
+    assert sampler.importance([(params, math.inf) for params in drawn]) == {}
 
 
-@pytest.mark.parametrize("more", [{}, {"train.batch_size": {"uniform": [8, 64]}}])
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"train.batch_size": {"uniform": [8, 64]}}, {"optim.weight_decay": {"uniform": [0, 1]}}],
+)
 def test_a_searched_value_stays_text(tmp_path, more):
     names = ["<script>$\\no$", "字典"]
     dimensions = {"data.dictionary": {"grid": names}} | more
@@ -52,13 +62,15 @@ def test_a_searched_value_stays_text(tmp_path, more):
     config = load_config({"tune": {"space": dimensions, "trials": 2}, "tracking": tracking})
     space, saved = Space(config), Progress(8, None, 8, {"cer": 0.1, "accuracy": 0.5})
     trials = [
-        Trial(0, space.suggest(0, []), Outcome("finished", None, 8, saved), [(100, 0.1)]),
-        Trial(1, space.suggest(1, []), Outcome("failed", "<script>", 0)),
+        Trial(0, space.own, Outcome("finished", None, 8, saved), [(100, 0.1)]),
+        Trial(1, dict.fromkeys(more, 1) | space.grid[0], Outcome("failed", "<script>", 0)),
     ]
     parent = Recording(Journal(tmp_path), "key", Location.of(tmp_path))
     search = Search(space, None, trials, parent, None, None)
     (tmp_path / "best.yaml").write_text("name: <script>")
-    write_summary(search, trials, trials[0])
+    results = [trial.result(parent.run) for trial in trials]
+    result = SearchResult(results[0], results, "cer", None, "", continue_command="<script>")
+    write_summary(search, trials, result)
     page = (parent.run / "summary.html").read().decode()
     assert "<script" not in page
     assert "secret" not in page

@@ -4,13 +4,11 @@ import itertools
 import math
 
 import pytest
-from ray.tune.schedulers import ASHAScheduler
 from support import fitting, folder_of, small_config, write_lines
 
 from raytrain_ocr import Reader
 from raytrain_ocr.checkpoint import LANGUAGE, Checkpoint, saved_steps, step_folder
 from raytrain_ocr.config import with_values
-from raytrain_ocr.config.schema import TuneConfig
 from raytrain_ocr.decoding.ctc import CtcDecoder
 from raytrain_ocr.decoding.decoded import Decoded
 from raytrain_ocr.training import validation
@@ -108,13 +106,6 @@ def test_a_trial_has_a_full_score_wherever_it_may_be_pruned(config, monkeypatch)
     reports = [r for r in fitting(config, later_trials=0) if "val/samples" in r.metrics]
     assert sizes(reports) == [25, 120, 25, 120, 25, 25, 25, 120]
     assert [r.saved.best_step for r in reports] == [None, 40, 40, 80, 80, 80, 80, 160]
-
-
-@pytest.mark.parametrize(("after", "factor"), [(0.25, 2), (0.1, 3), (0.07, 1.5), (1, 2)])
-def test_the_rungs_are_those_of_rays_pruner(after, factor):
-    pruner = ASHAScheduler("percent", "error", "min", 100, round(100 * after), factor)
-    theirs = [milestone for milestone, _ in reversed(pruner._brackets[0]._rungs)]
-    assert TuneConfig(prune_after=after, prune_factor=factor).rungs() == theirs
 
 
 def test_a_resumed_trial_keeps_a_peak_between_its_rungs(config, monkeypatch):

@@ -162,7 +162,7 @@ def _search(config: "Config", out: output.Output, clock: CommandClock) -> None:
             clock=clock,
         )
     records = training_output.describe_records(result.best, result.seconds, config, result.summary)
-    out.result(asdict(result), records)
+    out.result(asdict(result), records + training_output.describe_continuation(result))
     if result.best is None:
         statuses = " or ".join(sorted({trial.status for trial in result.trials}))
         raise RunError(f"All {len(result.trials)} trials {statuses}, so there is no best one.")

@@ -20,7 +20,7 @@ from raytrain_ocr.cli.output import LINE_EVERY_SECONDS, format_value, messages
 
 if TYPE_CHECKING:
     from raytrain_ocr.config import Config
-    from raytrain_ocr.orchestration.search.tune import SearchResult
+    from raytrain_ocr.orchestration.search.result import SearchResult
     from raytrain_ocr.orchestration.tracking.results import RunResult
     from raytrain_ocr.training.report import Report
 
@@ -96,7 +96,14 @@ def describe_search(result: SearchResult, config: Config) -> list[str | Table]:
             str(trial.step),
             trial.status if ranked else f"{trial.status}: {trial.reason}",
         )
-    return [table, *(_describe_best(result.best, config) if result.best else ())]
+    return [table, *result.notes(), *(_describe_best(result.best, config) if result.best else ())]
+
+
+def describe_continuation(result: SearchResult) -> list[str]:
+    if not result.continue_command:
+        return []
+    command = result.continue_command.replace("raytrain-ocr", _program(), 1)
+    return ["To train the winner further, from its weights:", command]
 
 
 def describe_starter(written: dict[Path, bool], folder: Path) -> list[str]:

@@ -197,22 +197,31 @@ class Dimension(Section):
     def options(self) -> list[Any] | None:
         return self.choice or self.grid
 
+    @property
+    def is_auto(self) -> bool:
+        """Whether it was written as `auto`, so that the search chooses the range."""
+        return not (self.bounds or self.options)
+
     @model_serializer(mode="wrap")
     def _serialize_one_kind(self, serialize: Any) -> Any:
-        return {kind: values for kind, values in serialize(self).items() if values}
+        return {kind: values for kind, values in serialize(self).items() if values} or "auto"
 
-    @model_validator(mode="after")
-    def _check_one_kind(self) -> Self:
-        if [self.uniform, self.loguniform, self.choice, self.grid].count(None) != 3:
+    @model_validator(mode="wrap")
+    @classmethod
+    def _check_one_kind(cls, given: Any, validate: Any) -> Any:
+        if given == "auto":
+            return cls.model_construct()
+        made = validate(given)
+        if [made.uniform, made.loguniform, made.choice, made.grid].count(None) != 3:
             raise ValueError("give exactly one of uniform, loguniform, choice and grid")
-        if self.bounds and self.bounds[0] >= self.bounds[1]:
+        if made.bounds and made.bounds[0] >= made.bounds[1]:
             raise ValueError("write the range as [low, high], with low below high")
-        return self
+        return made
 
 
 def _default_search_space() -> dict[str, Dimension]:
     return {
-        "optim.lr": Dimension(loguniform=(1e-4, 1e-2)),
+        "optim.lr": Dimension.model_validate("auto"),
         "optim.momentum": Dimension(uniform=(0.8, 0.99)),
     }
 

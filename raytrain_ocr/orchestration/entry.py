@@ -14,7 +14,7 @@ from raytrain_ocr.timing import CommandClock
 
 if TYPE_CHECKING:
     from raytrain_ocr.orchestration.driver import Watcher
-    from raytrain_ocr.orchestration.search.tune import SearchResult
+    from raytrain_ocr.orchestration.search.result import SearchResult
     from raytrain_ocr.orchestration.tracking.results import RunResult
 
 

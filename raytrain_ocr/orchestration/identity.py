@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from raytrain_ocr.config import Config, build_config, flatten, with_values
+from raytrain_ocr.config import Config, Dimension, build_config, flatten, with_values
 from raytrain_ocr.config.loading import changes_from_preset
 from raytrain_ocr.config.presets import PRESETS
 from raytrain_ocr.config.schema import DEFAULT_MODEL
@@ -130,6 +130,11 @@ def stored_model(run: Location) -> dict[str, Any]:
     """Returns the run's `model` section. Unlike a checkpoint's, it still has each `auto`."""
     stored = read_record(run)
     return stored_config(stored["config"]).public()["model"] if stored else {}
+
+
+def stored_space(search: Location) -> dict[str, Dimension]:
+    stored = read_record(search)
+    return stored_config(stored["config"]).tune.space if stored else {}
 
 
 def read_record(run: Location) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ import torch
 
 from raytrain_ocr.config import Config, build_config
 from raytrain_ocr.config.presets import FINE_TUNING
-from raytrain_ocr.config.schema import SYNTHETIC
+from raytrain_ocr.config.schema import SYNTHETIC, TrainConfig
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.storage.packing import Pack
@@ -26,6 +26,10 @@ log = logging.getLogger(__name__)
 MADE_FROM = "made-from.txt"  # It is written last, and holds a hash of what decided the labels.
 # The teacher learns from the same files as its student.
 _SHARED_KEYS = ("val", "root", "format", "columns", "encoding", "corrections", "max_unreadable")
+
+
+def teacher_of(train: TrainConfig) -> str:
+    return train.teacher or train.init_from or FINE_TUNING["train.init_from"]
 
 
 def taught_pack(
@@ -47,7 +51,6 @@ def taught_pack(
         train: Trains another run on the same cluster.
     """
     folder, settings = run / TEACHER_LABELS, config.train
-    source = settings.teacher or settings.init_from or FINE_TUNING["train.init_from"]
     decided_by = (
         [pack.digest() for pack in (*labelled.train, *labelled.val, *unlabelled)],
         (settings.teacher, settings.adapt_teacher, settings.teacher_confidence),
@@ -61,7 +64,7 @@ def taught_pack(
                 "another name=."
             )
         lines = new_lines(Dataset(unlabelled), labelled, config.data.max_unreadable)
-        teacher, name = _open_teacher(source, config, labelled, train)
+        teacher, name = _open_teacher(teacher_of(settings), config, labelled, train)
         folder.delete()
         log.info(f"Labelling {len(lines.rows):,} lines with {teacher.checkpoint}.")
         write_pseudo_labels(

@@ -30,6 +30,7 @@ def import_plugins(plugins: Iterable[str], beside: Path | None = None) -> None:
         importlib.invalidate_caches()
         name, folder = _locate(given, [*filter(None, [beside]), Path.cwd()])
         import_plugin(name, folder)
+        _paths[given] = given
         if folder and "." not in name and (folder != Path.cwd() or given != name):
             is_package = hasattr(sys.modules[name], "__path__")
             _paths[given] = str(folder / (name if is_package else f"{name}.py"))
@@ -37,6 +38,11 @@ def import_plugins(plugins: Iterable[str], beside: Path | None = None) -> None:
             remember_sources(module)
         if not any(m.split(".")[0] == name.split(".")[0] for m in registering_modules()):
             log.warning(f"The plugin {given} itself registers no model, augmentation or format.")
+
+
+def imported_plugins() -> list[str]:
+    """Returns each plugin that this process was given, as it was named."""
+    return list(_paths)
 
 
 def findable(plugin: str) -> str:

@@ -18,4 +18,6 @@ class Report:
     status: LoopStatus = "running"
     reason: str | None = None  # Why the run has diverged, or has finished early.
     saved: Progress | None = None  # It is set once this step's checkpoint has been written.
+    # In a trial with a new best checkpoint: its text for each validation image, by fingerprint.
+    predictions: dict[int, str] = field(default_factory=dict, repr=False)
     seconds: dict[str, float] = field(default_factory=dict)  # By phase, since the last report.

@@ -294,7 +294,9 @@ class Trainer:
             saver.save_base(base, self.progress)
         scores = self.progress.base_metrics.items()
         metrics = {f"{kind}/{name}": value for kind in ("val", "base") for name, value in scores}
-        return Report(0, self.steps, metrics, saved=self.progress)
+        return Report(
+            0, self.steps, metrics, saved=self.progress, predictions=validator.take_predictions()
+        )
 
     def _validate(
         self, validator: Validator, health: Health, report: Report
@@ -309,7 +311,8 @@ class Trainer:
             self.progress = count_validation(self.progress, scores, share_done, self.config)
         metrics = report.metrics | {f"val/{name}": value for name, value in scores.items()}
         notes = validator.take_notes() + health.warnings(scores, report.step / self.steps)
-        return replace(report, metrics=metrics, notes=report.notes + notes), None
+        notes, predictions = report.notes + notes, validator.take_predictions()
+        return replace(report, metrics=metrics, notes=notes, predictions=predictions), None
 
     def _end_diverged(
         self, validator: Validator, saver: Saver, report: Report, reason: str

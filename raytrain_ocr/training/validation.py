@@ -1,9 +1,11 @@
 """Validation during a run: on a sample while the model keeps improving, and then in full."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -44,11 +46,18 @@ class Candidate(NamedTuple):
     quick_error: float | None  # After a resume it is None, and is computed when needed.
 
 
+class Line(NamedTuple):
+    fingerprint: int
+    decoded: Decoded
+    correct: bool
+
+
 class Validation(NamedTuple):
     """The result of one decoder."""
 
     scores: Scores
     calibration: Calibration
+    predictions: dict[int, str]  # By the image's fingerprint.
 
 
 class Validator:
@@ -100,6 +109,9 @@ class Validator:
         self._comparison = ""  # The two scores behind that choice, in words.
         self._announced: LanguageModel | None = None
         self._notes: list[str] = []
+        self._is_trial = rungs is not None
+        self._predictions: dict[int, str] = {}  # Those of the latest validation.
+        self._best_predictions: dict[int, str] = {}
 
         self._steps, self._full_at = steps, [100, *(rungs or ())]  # In percent of the steps.
         self._sample: Rows | None = None
@@ -146,6 +158,11 @@ class Validator:
         taken, self._notes = tuple(self._notes), []
         return taken
 
+    def take_predictions(self) -> dict[int, str]:
+        """Returns a trial's best predictions, if they are new. A search compares its trials so."""
+        taken, self._best_predictions = self._best_predictions, {}
+        return taken if self._is_trial else {}
+
     def validate(self, progress: Progress, done: int) -> tuple[Scores, Progress]:
         """Returns the scores after `done` steps, and `progress` with the best checkpoint so far."""
         last, now = (100 * step / self._steps for step in (progress.step, done))
@@ -165,7 +182,8 @@ class Validator:
         model = load_model(base).to(self._dist.device)
         decoder = build_decoder(model, LanguageModel.from_checkpoint(base))
         images = ImageStore(self._images.dataset, model.image)
-        ((scores, calibration),) = self._evaluate(model, [decoder], images, self._rows, "fp32")
+        (found,) = self._evaluate(model, [decoder], images, self._rows, "fp32")
+        scores, calibration, self._best_predictions = found
         calibrated = base.with_files({CALIBRATION: calibration.arrays()})
         return calibrated, replace(progress, best_step=0, best_metrics=scores, base_metrics=scores)
 
@@ -218,6 +236,7 @@ class Validator:
             choice = "keeps them" if self.language.ngrams else "leaves them out"
             self._notes.append(f"At step {step:,}, {self._comparison}, so the model {choice}.")
             self._announced = self.language
+        self._best_predictions = self._predictions
         return replace(progress, best_step=step, best_metrics=scores)
 
     def _scores(self, quick: bool) -> Scores:
@@ -234,7 +253,7 @@ class Validator:
                 f"{metric} is {scores[metric]:.4f} with n-grams and {plain[metric]:.4f} without"
             )
             chosen = found[0 if helps else 1]
-        self._calibration = chosen.calibration
+        self._calibration, self._predictions = chosen.calibration, chosen.predictions
         return chosen.scores
 
     def _evaluate(
@@ -246,11 +265,12 @@ class Validator:
         precision: str,
     ) -> list[Validation]:
         """The model runs uncompiled, so that a full validation gives the scores of `eval`."""
-        dist, outcomes = self._dist, [list[tuple[Decoded, bool]]() for _ in decoders]
+        dist, outcomes = self._dist, [list[Line]() for _ in decoders]
+        fingerprints = images.dataset.column("fingerprint")
 
-        def on_sample(decoder: int, _: int, decoded: Decoded | None, score: SampleScore) -> None:
+        def on_sample(decoder: int, row: int, decoded: Decoded | None, score: SampleScore) -> None:
             if decoded:
-                outcomes[decoder].append((decoded, score.correct))
+                outcomes[decoder].append(Line(int(fingerprints[row]), decoded, score.correct))
 
         with autocast(precision, dist.device), torch.compiler.set_stance("force_eager"):
             share = dist.rank, dist.world_size
@@ -259,13 +279,15 @@ class Validator:
             )
         return list(map(self._over_all_ranks, tallies, outcomes))
 
-    def _over_all_ranks(self, own: Tally, outcomes: list[tuple[Decoded, bool]]) -> Validation:
-        part = own.counts, features([line for line, _ in outcomes]), [ok for _, ok in outcomes]
-        tally, (counts, inputs, correct) = Tally(), zip(*self._dist.all_gather(part), strict=True)
+    def _over_all_ranks(self, own: Tally, lines: list[Line]) -> Validation:
+        texts = {line.fingerprint: line.decoded.text for line in lines}
+        own_inputs = features([line.decoded for line in lines])
+        parts = self._dist.all_gather((own.counts, own_inputs, [x.correct for x in lines], texts))
+        tally, (counts, inputs, correct, predictions) = Tally(), zip(*parts, strict=True)
         for of_one_rank in counts:
             tally.add(**of_one_rank)
         calibration = Calibration.fit(np.concatenate(inputs), np.concatenate(correct))
-        return Validation(tally.rates(), calibration)
+        return Validation(tally.rates(), calibration, reduce(operator.or_, predictions))
 
     @contextmanager
     def _weights_loaded(self, weights: Weights) -> Iterator[None]:

@@ -45,7 +45,7 @@ _EVALUATIONS = rf"{journal.EVALUATIONS}(/([0-9a-f]{{16}}\.json|{_PARTIAL}))?"
 _IN_A_RUN = rf"{_RECORDS}|{_LABELS}|{_EVALUATIONS}|{_IN_A_RUN_OR_TRIAL}"
 _IN_A_SEARCH = (
     rf"{_IN_A_RUN}|{_any_of(trials.BEST_CONFIG, trials.SUMMARY, checkpoint.WINNER)}"
-    rf"|trial-\d+(/({_any_of(trials.FILE)}|{_IN_A_RUN_OR_TRIAL}))?"
+    rf"|trial-\d+(/({_any_of(trials.FILE, trials.PREDICTIONS)}|{_IN_A_RUN_OR_TRIAL}))?"
 )
 
 

@@ -38,6 +38,8 @@ def space_chart(space: Space, trials: list[Trial], winner: Trial | None) -> str:
     """Plots the score over one or two searched keys, preferring learning rate and momentum."""
     dimensions, metric = space.config.tune.space, space.config.train.metric
     keys = sorted(dimensions, key=lambda key: (key != "optim.lr", key != "optim.momentum"))[:2]
+    # The config's own values may have no place on the axes.
+    trials = [t for t in trials if all(_has_position(space, key, t.params[key]) for key in keys)]
     scored = [trial for trial in trials if trial.scored]
 
     def draw(axes: Axes) -> None:
@@ -46,7 +48,7 @@ def space_chart(space: Space, trials: list[Trial], winner: Trial | None) -> str:
             return found[0], found[1] if len(keys) == 2 else [t.score(metric) for t in some]
 
         for name, key in zip("xy", keys, strict=False):
-            _lay_out_axis(axes, name, space, key)
+            _lay_out_axis(axes, name, space, key, [trial.params[key] for trial in trials])
         if scored:
             scores = [trial.score(metric) for trial in scored]
             wide = _spans_decades(metric, scores)
@@ -63,7 +65,7 @@ def space_chart(space: Space, trials: list[Trial], winner: Trial | None) -> str:
             # Trials of similar rank are often close, so labels alternate between two positions.
             offset, side = ((9, -3), "left") if rank % 2 else ((0, 13), "center")
             axes.annotate(label, (x, y), offset, textcoords="offset points", ha=side, size=9)
-        if winner:
+        if winner and winner in trials:
             ring: Any = {"facecolors": "none", "edgecolors": _COLOURS["best"], "linewidths": 2}
             axes.scatter(*points([winner]), s=340, label="best", clip_on=False, **ring)
         for status, marker in (("diverged", "x"), ("failed", "+")):
@@ -125,19 +127,31 @@ def _spans_decades(metric: str, scores: list[float]) -> bool:
     return metric not in HIGHER_IS_BETTER and 0 < 10 * min(scores or [0]) < max(scores)
 
 
+def _has_position(space: Space, key: str, value: Any) -> bool:
+    is_log = space.config.tune.space[key].loguniform
+    return key in space.options or (type(value) in (int, float) and (value > 0 or not is_log))
+
+
+def _listed(space: Space, key: str) -> list[Any]:
+    options, own = space.options[key], space.own[key]
+    return options if own in options else [own, *options]
+
+
 def _position(space: Space, key: str, value: Any) -> Any:
-    return space.options[key].index(value) if key in space.options else value
+    return _listed(space, key).index(value) if key in space.options else value
 
 
-def _lay_out_axis(axes: Axes, name: str, space: Space, key: str) -> None:
+def _lay_out_axis(axes: Axes, name: str, space: Space, key: str, values: list[Any]) -> None:
     """Spans the whole range of the search, so that a value at its edge is easy to see."""
-    dimension = space.config.tune.space[key]
-    if dimension.loguniform:
+    if space.config.tune.space[key].loguniform:
         _log_scale(axes, name)
-    labels = [short(option)[-30:] for option in space.options.get(key, ())]
-    if labels:
+    if key in space.options:
+        labels = [short(option)[-30:] for option in _listed(space, key)]
         getattr(axes, f"{name}axis").set_ticks(range(len(labels)), labels)
-    axes.set(**{f"{name}label": key, f"{name}lim": dimension.bounds or (-0.5, len(labels) - 0.5)})
+        ends = [-0.5, len(labels) - 0.5]
+    else:
+        ends = [*space.bounds[key], *values]
+    axes.set(**{f"{name}label": key, f"{name}lim": (min(ends), max(ends))})
 
 
 def _log_scale(axes: Axes, name: str) -> None:

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from ray.tune import Callback
+from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from raytrain_ocr.checkpoint import keep_only, saved_steps
@@ -15,7 +16,10 @@ from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.cluster.workers import Job
 from raytrain_ocr.orchestration.driver import Watcher, packs_folder
 from raytrain_ocr.orchestration.lease import lease_on
-from raytrain_ocr.orchestration.search.space import Space
+from raytrain_ocr.orchestration.search.pruning import should_prune
+from raytrain_ocr.orchestration.search.sampler import Sampler
+from raytrain_ocr.orchestration.search.space import Params, Space
+from raytrain_ocr.orchestration.search.ties import store_predictions
 from raytrain_ocr.orchestration.search.trials import Trial
 from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunStatus
@@ -33,8 +37,12 @@ _DATA_KEYS = (
 _SHARE_NOT_PRUNED = 0.5  # With the default rungs, a trial runs half of its steps on average.
 
 
+def _changes_packs(key: str) -> bool:
+    return key.startswith(_DATA_KEYS) and not key.startswith("data.augment")
+
+
 class Search:
-    """The state of a search. Ray Tune drives it through `TrialSource` and `TrialListener`."""
+    """The state of a search. Ray Tune drives it through the three classes below."""
 
     def __init__(
         self,
@@ -54,10 +62,14 @@ class Search:
         self._unfinished = [trial for trial in trials if not trial.has_ended]
         self.running: dict[int, Trial] = {}
         self._packs: dict[int, PackedData] = {}
+        self.sampler = Sampler(space)
+        self._new = self.sampler.total(trials) - len(trials)  # How many more may begin.
+        if trials and self._new and not self._unfinished:
+            self._suggest()  # If nothing is left to try, Ray Tune need not start.
 
     @property
     def remaining(self) -> int:
-        return len(self._unfinished) + self.space.trials - len(self.trials)
+        return len(self._unfinished) + self._new
 
     def ranked(self) -> list[Trial]:
         """Returns the trials, best first."""
@@ -65,8 +77,7 @@ class Search:
 
     def begin_next(self, allocation: Allocation) -> tuple[int, Job] | None:
         """Returns the number and the job of the next trial, or None if none is left."""
-        while self.remaining:
-            trial = self._unfinished.pop(0) if self._unfinished else self._new_trial()
+        while trial := self._unfinished.pop(0) if self._unfinished else self._new_trial():
             if from_scratch := not any(saved_steps(self.folder / trial.name)):
                 trial.outcome, trial.curve = Outcome(), []
             trial.outcome.status, trial.outcome.reason = "running", None
@@ -76,7 +87,7 @@ class Search:
             try:
                 config = with_values(config, trial.params)
                 config = with_base(config) if "train.init_from" in trial.params else config
-                if any(key.startswith(_DATA_KEYS) for key in flatten(trial.params)):
+                if any(map(_changes_packs, flatten(trial.params))):
                     packs = pack_data(config, packs_folder(config), taught=packs.taught)
             except InputError as error:  # Values that are valid alone may conflict.
                 recording.start(trial.title, config, self.parent.key, from_scratch)
@@ -98,6 +109,7 @@ class Search:
         self.clock.add(report.seconds)
         trial.outcome.update(report)
         self.recording(trial).log(report)
+        store_predictions(self.folder / trial.name, report)
         for note in report.notes:
             log.info(f"{trial.name}: {note}")
         if self.watch:
@@ -120,9 +132,8 @@ class Search:
         recording.end(outcome)
         if packs := self._packs.pop(number, None):
             recording.show_samples(outcome, packs)
-        trial.store(
-            self.folder
-        )  # This is last, so that the journal has every trial that has ended.
+        # This is last, so that the journal has every trial that has ended.
+        trial.store(self.folder)
         because = f": {reason}" if reason else ""
         log.info(f"{trial.name} {status} at step {outcome.step:,}{because}".rstrip(".") + ".")
         if self.watch:  # However it has ended, the display must learn that it no longer runs.
@@ -139,14 +150,21 @@ class Search:
                 return
             trial.outcome, trial.curve = Outcome(), []
 
-    def _new_trial(self) -> Trial:
-        earlier = [
-            (trial.params, None if trial.is_undecided else trial.error(self.metric))
-            for trial in self.trials
-        ]
-        number = self.trials[-1].number + 1 if self.trials else 0
-        self.trials.append(Trial(number, self.space.suggest(number, earlier)))
+    def _new_trial(self) -> Trial | None:
+        if not (self._new and (params := self._suggest())):
+            return None
+        self._new -= 1
+        self.trials.append(Trial(self.trials[-1].number + 1 if self.trials else 0, params))
         return self.trials[-1]
+
+    def _suggest(self) -> Params | None:
+        if not (params := self.sampler.suggest(self.trials)):
+            self._new = 0
+            log.info(
+                f"The search needs only {len(self.trials)} trials. All other values have been "
+                "tried, or have a learning rate above one that diverged."
+            )
+        return params
 
 
 class _Adapter:
@@ -172,6 +190,19 @@ class TrialSource(_Adapter, Searcher):
 
     def save(self, checkpoint_path: str) -> None:
         """Does nothing, because each trial's folder holds its state."""
+
+
+class Pruner(_Adapter, FIFOScheduler):
+    def __init__(self, search: Search) -> None:
+        super().__init__()
+        self.search = search
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        """Tune asks before `TrialListener` has added this score to the trial's curve."""
+        search, score = self.search, (result["percent"], result["error"])
+        ours = search.running.get(trial.config["number"])
+        stops = ours and should_prune(ours, score, search.trials, search.space)
+        return self.STOP if stops else self.CONTINUE
 
 
 class TrialListener(_Adapter, Callback):

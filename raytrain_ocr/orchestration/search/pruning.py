@@ -7,25 +7,23 @@ The path from a score to a pruned trial:
 
 1. `Validator.validate` updates the best score, and `Saver` yields the report with its checkpoint.
 2. `score_of` turns that report into a score, and `trial_function._run` reports it to Tune.
-3. The scheduler from `make_pruner` stops the trial.
-4. `TrialListener.on_trial_complete` calls `Search.end`, in `controller.py`. That records the status
+3. `Pruner`, in `controller.py`, stops the trial if `should_prune` says so.
+4. `TrialListener.on_trial_complete` calls `Search.end`. That records the status
    `pruned` in `trial.json` and in the journal. MLflow shows the run as KILLED.
 """
 
-from collections.abc import Iterable
-from types import SimpleNamespace
-from typing import Any
+import math
+from collections.abc import Sequence
 
-from ray.tune.schedulers import ASHAScheduler
+import numpy as np
 
-from raytrain_ocr.config.schema import TuneConfig
 from raytrain_ocr.metrics import error_of
+from raytrain_ocr.orchestration.search.space import LR, Space
 from raytrain_ocr.orchestration.search.trials import Trial
 from raytrain_ocr.training.report import Report
 
-# A trial reports this until its first full validation. The error is finite, because ASHA never
-# stops a NaN, and an inf can disable a rung.
-NO_SCORE = {"percent": 0.0, "error": 1e9}
+NO_SCORE = {"percent": 0.0, "error": 1e9}  # A trial reports this until its first full validation.
+LARGEST_ALLOWANCE = 2.0
 
 
 def score_of(report: Report, metric: str) -> dict[str, float] | None:
@@ -37,21 +35,37 @@ def score_of(report: Report, metric: str) -> dict[str, float] | None:
     return {"percent": percent, "error": error_of(report.saved.best_metrics, metric)}
 
 
-def make_pruner(tune: TuneConfig, earlier: Iterable[Trial]) -> ASHAScheduler:
-    """Returns a scheduler that also knows the scores of `earlier`, for a search that resumes."""
-    pruner = ASHAScheduler(
-        time_attr="percent",
-        metric="error",
-        mode="min",
-        max_t=100,
-        grace_period=int(tune.rungs()[0]),
-        reduction_factor=tune.prune_factor,
-        stop_last_trials=False,
-    )
-    for trial in earlier:
-        if trial.has_ended:
-            stand_in: Any = SimpleNamespace(trial_id=trial.name)
-            pruner.on_trial_add(stand_in, stand_in)
-            for percent, error in trial.curve:
-                pruner.on_trial_result(stand_in, stand_in, {"percent": percent, "error": error})
-    return pruner
+def should_prune(
+    trial: Trial, score: tuple[float, float], trials: Sequence[Trial], space: Space
+) -> bool:
+    """Returns whether a trial has just passed a rung, and trails the others that have reached it.
+
+    The trial with the config's own values always finishes, so that the winner is no worse.
+
+    Args:
+        score: The percentage of its steps and its error. Its curve does not have them yet.
+    """
+    (percent, error), tune = score, space.config.tune
+    before = trial.curve[-1][0] if trial.curve else 0
+    rung = max((rung for rung in tune.rungs() if before < rung <= percent < 100), default=None)
+    if rung is None or trial.params == space.own:
+        return False
+    rivals = [
+        _with_allowance(theirs, trial, other)
+        for other in trials
+        if other is not trial and (theirs := other.error_at(rung)) is not None
+    ]
+    return bool(rivals and error > np.quantile(rivals, 1 / tune.prune_factor))
+
+
+def _with_allowance(error: float, trial: Trial, rival: Trial) -> float:
+    """Returns the error at which `trial` is level with a rival that has this error.
+
+    A higher learning rate trails for most of a run, and gains more when the rate decays. So the
+    rival's odds of an error are multiplied by the root of the ratio between the rates.
+    """
+    ours, theirs = trial.params.get(LR), rival.params.get(LR)
+    if not (isinstance(ours, float) and isinstance(theirs, float) and ours > theirs and error < 1):
+        return error
+    factor = min(math.sqrt(ours / theirs), LARGEST_ALLOWANCE)
+    return error * factor / (1 + error * (factor - 1))

@@ -1,42 +1,56 @@
-"""The search space. It is checked against the config, and sampled with Optuna's TPE."""
+"""The search space: the values that each searched key may take, checked against the config."""
 
 import difflib
 import json
 import math
 import operator
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import reduce
 from itertools import product
 from typing import Any
 
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
-from optuna.distributions import IntDistribution as Integers
-
-from raytrain_ocr.config import Config, Dimension, flatten, with_values
+from raytrain_ocr.config import Config, Dimension, TrocrConfig, flatten, with_values
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.orchestration.identity import under
 from raytrain_ocr.plugins.registry import AUGMENTATIONS
 
 Params = dict[str, Any]
 
+LR = "optim.lr"
+_STRENGTHS = "data.augment_strength"
 # All trials must use the same cluster, storage, metric and teacher.
 _SHARED = (
     *("name", "storage", "cluster", "tracking", "tune", "train.metric", "data.unlabelled"),
     *("train.teacher", "train.adapt_teacher", "train.teacher_confidence", "plugins"),
 )
-RANDOM_TRIALS = 5
-BEST_SHARE = 0.25
+# What `optim.lr: auto` searches with each optimizer. docs/searches.md has the measurements.
+_FROM_SCRATCH = {"muon": (1e-3, 3e-2), "adamw": (3e-4, 1e-2), "sgd": (3e-3, 0.1)}
+_FINE_TUNING = {"muon": (4e-4, 1e-2), "adamw": (3e-4, 5e-3), "sgd": (2e-3, 0.05)}
+_TROCR_SCALE = 0.015  # This centres its range on TrOCR's own default rate.
 
 
 class Space:
-    def __init__(self, config: Config) -> None:
+    """
+    Attributes:
+        config: The config, with a range in place of `optim.lr: auto`.
+        own: The config's own value of each searched key. It may lie outside the space.
+        options: The listed values of each `choice` and `grid`.
+        bounds: The ends of each range.
+        grid: Every combination of the `grid` keys. Without such keys, it has one empty point.
+    """
+
+    def __init__(self, config: Config, before: Mapping[str, Dimension] | None = None) -> None:
+        """`before` is the space of a search that has begun, which keeps its range for `auto`."""
+        if LR in config.tune.space and config.tune.space[LR].is_auto:
+            rates = (before or {}).get(LR) or Dimension(loguniform=_rates(config))
+            config = with_values(config, {f"tune.space.{LR}": rates.model_dump()})
         self.config = config
         self.options: dict[str, list[Any]] = {}
-        self._distributions: dict[str, BaseDistribution] = {}
+        self.bounds: dict[str, tuple[Any, Any]] = {}
         for key, dimension in config.tune.space.items():
             self._add(key, dimension)
+        self.own = {key: _value(config, key) for key in config.tune.space}
+
         grids = [key for key, dimension in config.tune.space.items() if dimension.grid]
         points = math.prod(len(self.options[key]) for key in grids)
         if points > config.tune.trials:
@@ -44,66 +58,18 @@ class Space:
                 f"tune.space has a grid of {points:,} points, but tune.trials is "
                 f"{config.tune.trials}. Raise it, or make the grid smaller."
             )
-        indices = product(*(range(len(self.options[key])) for key in grids))
-        self._grid = [dict(zip(grids, point, strict=True)) for point in indices]
-        # A point of a pure grid would give the same result a second time.
-        self.trials = points if len(grids) == len(config.tune.space) else config.tune.trials
+        values = product(*(self.options[key] for key in grids))
+        self.grid = [dict(zip(grids, point, strict=True)) for point in values]
 
-    def suggest(self, number: int, earlier: Sequence[tuple[Params, float | None]]) -> Params:
-        """Returns the values of a new trial.
-
-        Optuna's study is rebuilt each time, so a resumed search proposes the same values.
-
-        Args:
-            earlier: The values and the error of each earlier trial. The error is inf if the trial
-                has no score, and None while it runs.
-        """
-        seed = (self.config.seed * 1_000_003 + number) % 2**32
-        study, tried = self._study(earlier), [params for params, _ in earlier]
-        study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
-        for _ in range(50):  # With few choices, draw again until the values are new.
-            study.enqueue_trial(self._grid[number % len(self._grid)])
-            drawn = study.ask(self._distributions).params
-            params = {k: self.options[k][v] if k in self.options else v for k, v in drawn.items()}
-            if params not in tried:
-                break
-            study.sampler = optuna.samplers.RandomSampler(seed := seed + 1)
-        return params
-
-    def importance(self, ended: Sequence[tuple[Params, float]]) -> dict[str, float]:
-        """Returns each key's importance by PED-ANOVA (https://arxiv.org/abs/2304.10255).
-
-        The result is empty if there are too few trials, or if the best are no better than the rest.
-        """
-        errors = sorted(error for _, error in ended)
-        if len(self._distributions) < 2 or len(ended) < RANDOM_TRIALS:
-            return {}
-        if errors[math.ceil(BEST_SHARE * len(errors)) - 1] == errors[-1]:
-            return {}
-        # Ranks replace the errors, because Optuna would drop the inf of a diverged trial.
-        study = self._study([(params, errors.index(error)) for params, error in ended])
-        with warnings.catch_warnings(action="ignore"):
-            evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=BEST_SHARE)
-            return optuna.importance.get_param_importances(study, evaluator=evaluator)
-
-    def _study(self, trials: Sequence[tuple[Params, float | None]]) -> optuna.Study:
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        study = optuna.create_study(direction="minimize")
-        for params, error in trials:
-            state = optuna.trial.TrialState["RUNNING" if error is None else "COMPLETE"]
-            drawn = {
-                k: self.options[k].index(v) if k in self.options else v for k, v in params.items()
-            }
-            study.add_trial(
-                optuna.trial.create_trial(
-                    state=state, value=error, params=drawn, distributions=self._distributions
-                )
-            )
-        return study
+    def holds(self, key: str, value: Any) -> bool:
+        if key in self.options:
+            return value in self.options[key]
+        low, high = self.bounds[key]
+        return isinstance(value, int | float) and low <= value <= high
 
     def _add(self, key: str, dimension: Dimension) -> None:
         known = [name for name in flatten(self.config.public()) if not under(name, _SHARED)]
-        known += [f"data.augment_strength.{name}" for name in AUGMENTATIONS]
+        known += [f"{_STRENGTHS}.{name}" for name in AUGMENTATIONS]
         if under(key, _SHARED):
             raise InputError(f"tune.space: {key} cannot be searched, since all trials share it.")
         if key not in known:
@@ -111,18 +77,37 @@ class Space:
             raise InputError(f"tune.space: unknown key `{key}`. Did you mean `{close[0]}`?")
         if dimension.options:
             self.options[key] = [self._typed(key, option) for option in dimension.options]
-            self._distributions[key] = CategoricalDistribution(range(len(dimension.options)))
-            return
-        assert dimension.bounds
-        low, high = (self._typed(key, bound) for bound in dimension.bounds)
-        kind = Integers if isinstance(low, int) else FloatDistribution
-        self._distributions[key] = kind(low, high, log=dimension.loguniform is not None)
+        elif dimension.bounds:
+            low, high = (self._typed(key, bound) for bound in dimension.bounds)
+            self.bounds[key] = low, high
+        else:
+            raise InputError(f"tune.space: only {LR} can be `auto`. Give {key} a range or a list.")
 
     def _typed(self, key: str, value: Any) -> Any:
         """Validates the value, and returns it in the type that the config would give it."""
         try:
-            values = with_values(self.config, {key: value}).model_dump(mode="json")
-            return reduce(operator.getitem, key.split("."), values)
+            return _value(with_values(self.config, {key: value}), key)
         except InputError as error:
             cause = str(error).removeprefix("The overrides: ")
             raise InputError(f"tune.space gives {key} {json.dumps(value)}, but {cause}") from None
+
+
+def _value(config: Config, key: str) -> Any:
+    section, _, name = key.rpartition(".")
+    if section == _STRENGTHS:  # A built-in one may be `auto`, and a plugin's may be missing.
+        strengths = config.data.strength._asdict() | config.data.augment_strength.of_plugins
+        return float(strengths.get(name, 0))
+    return reduce(operator.getitem, key.split("."), config.model_dump(mode="json"))
+
+
+def _rates(config: Config) -> tuple[float, float]:
+    """Returns the range of learning rates that suits the config's optimizers and its base."""
+    table = _FINE_TUNING if config.train.init_from else _FROM_SCRATCH
+    searched = config.tune.space.get("optim.name")
+    names = (searched and searched.options) or [config.optim.name]
+    scale = _TROCR_SCALE if isinstance(config.model, TrocrConfig) else 1
+    rates = [scale * rate for name in names for rate in table.get(str(name), table["muon"])]
+    # A rate that the user has chosen says more about their task than the table does.
+    if config.optim.lr not in ("auto", config.model.OPTIM.get("lr")):
+        rates += [float(config.optim.lr) / 2, float(config.optim.lr) * 2]
+    return min(rates), max(rates)

@@ -8,6 +8,7 @@ from typing import Any
 
 from raytrain_ocr.orchestration.search.charts import curves_chart, loss_chart, space_chart
 from raytrain_ocr.orchestration.search.controller import Search
+from raytrain_ocr.orchestration.search.result import SearchResult
 from raytrain_ocr.orchestration.search.space import Params, Space
 from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, SUMMARY, Trial, short
 from raytrain_ocr.pages import render
@@ -15,8 +16,8 @@ from raytrain_ocr.pages import render
 EDGE = 0.1  # The outer share of a range, on the scale on which it is sampled.
 
 
-def write_summary(search: Search, ranked: list[Trial], winner: Trial | None) -> None:
-    config, folder = search.config, search.folder
+def write_summary(search: Search, ranked: list[Trial], result: SearchResult) -> None:
+    config, folder, winner = search.config, search.folder, ranked[0] if result.best else None
     metric, best = search.metric, folder / BEST_CONFIG
     losses = search.journal.curves("train/loss")
     page = render(
@@ -26,8 +27,9 @@ def write_summary(search: Search, ranked: list[Trial], winner: Trial | None) -> 
         trials=ranked,
         winner=winner,
         short=short,
-        edges=list(edge_notes(search.space, winner.params)) if winner else [],
-        importance=search.space.importance([(t.params, t.error(metric)) for t in ranked]),
+        own=search.space.own,
+        notes=[*result.notes(), *edge_notes(search.space, winner.params)] if winner else [],
+        importance=search.sampler.importance([(t.params, t.error(metric)) for t in ranked]),
         space_chart=space_chart(search.space, ranked, winner),
         curves_chart=curves_chart(metric, ranked, winner),
         loss_chart=loss_chart(
@@ -35,6 +37,7 @@ def write_summary(search: Search, ranked: list[Trial], winner: Trial | None) -> 
         ),
         best_config=best.read().decode() if winner else "",
         best_path=shlex.quote(best.uri.removeprefix(os.getcwd() + os.sep)),
+        command=result.continue_command,
     )
     (folder / SUMMARY).write(page.encode())
 
@@ -45,8 +48,9 @@ def edge_notes(space: Space, best: Params) -> Iterator[str]:
         share = _share_of_range(space, key, value)
         if share is not None and not EDGE < share < 1 - EDGE:
             end, beyond = ("low", "below") if share < 0.5 else ("high", "above")
+            where = "at" if 0 <= share <= 1 else "beyond"
             yield (
-                f"The best {key}, {short(value)}, lies at the {end} end of its range. "
+                f"The best {key}, {short(value)}, lies {where} the {end} end of its range. "
                 f"A better value may lie {beyond} it: search a wider range under another name."
             )
 
@@ -55,6 +59,8 @@ def _share_of_range(space: Space, key: str, value: Any) -> float | None:
     """Returns where the value lies in its range, from 0 to 1, or None if there is no order."""
     dimension = space.config.tune.space[key]
     if dimension.bounds:
+        if type(value) not in (int, float) or (dimension.loguniform and value <= 0):
+            return None  # The config's own value may be `auto`, null or 0.
         scale = math.log if dimension.loguniform else float
         low, high = map(scale, dimension.bounds)
         return (scale(value) - low) / (high - low)

@@ -12,6 +12,7 @@ from raytrain_ocr.orchestration.search.space import Params
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunResult
 
 FILE = "trial.json"
+PREDICTIONS = "predictions.json"
 BEST_CONFIG = "best.yaml"
 SUMMARY = "summary.html"
 
@@ -61,6 +62,10 @@ class Trial:
     def error(self, metric: str) -> float:
         """Returns what trials are ranked by: the lowest validation error, or inf without one."""
         return error_of(self.outcome.saved.best_metrics, metric) if self.scored else math.inf
+
+    def error_at(self, percent: float) -> float | None:
+        """Returns its error at its first full validation from there on, if it has come so far."""
+        return next((error for reached, error in self.curve if reached >= percent), None)
 
     def result(self, search: Location) -> RunResult:
         return self.outcome.result(search / self.name, None, name=self.name, params=self.params)

@@ -1,11 +1,11 @@
-"""Runs a search on Ray Tune. Optuna proposes the trials, and ASHA prunes them."""
+"""Runs a search on Ray Tune. `sampler.py` proposes the trials, and `pruning.py` stops them."""
 
 import logging
 import math
 import threading
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import ray.tune
@@ -27,15 +27,16 @@ from raytrain_ocr.orchestration.driver import (
     open_tracker,
     use_cluster,
 )
-from raytrain_ocr.orchestration.identity import SEARCH, Resumption, as_yaml, claim
+from raytrain_ocr.orchestration.identity import SEARCH, Resumption, as_yaml, claim, stored_space
 from raytrain_ocr.orchestration.lease import Lease
-from raytrain_ocr.orchestration.search.controller import Search, TrialListener, TrialSource
-from raytrain_ocr.orchestration.search.pruning import make_pruner
+from raytrain_ocr.orchestration.search.controller import Pruner, Search, TrialListener, TrialSource
+from raytrain_ocr.orchestration.search.result import SearchResult, continuation
 from raytrain_ocr.orchestration.search.space import Space
+from raytrain_ocr.orchestration.search.ties import tied_trials
 from raytrain_ocr.orchestration.search.trial_function import TrialFunction
 from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, SUMMARY, Trial, stored_trials
 from raytrain_ocr.orchestration.tracking.recording import Recording
-from raytrain_ocr.orchestration.tracking.results import Outcome, RunResult
+from raytrain_ocr.orchestration.tracking.results import Outcome
 from raytrain_ocr.orchestration.train import side_runs
 from raytrain_ocr.timing import CommandClock
 from raytrain_ocr.training.plan import Plan
@@ -46,18 +47,6 @@ log = logging.getLogger(__name__)
 # A trial with several workers holds no CPU itself. Otherwise two such trials could each hold a CPU
 # that the other's workers need.
 _ON_THE_HEAD = {"CPU": 0, HEAD_NODE: 0.001}
-
-
-@dataclass(frozen=True)
-class SearchResult:
-    """What `tune` returns."""
-
-    best: RunResult | None  # None if every trial diverged or failed.
-    trials: list[RunResult]  # Best first.
-    metric: str
-    mlflow_run_id: str | None
-    summary: str  # An HTML file.
-    seconds: dict[str, float] = field(default_factory=dict, compare=False)  # Wall time by phase.
 
 
 def run_search(
@@ -74,18 +63,20 @@ def run_search(
     with open_run(config, folder, side_runs(config, connection, clock, watch)) as (plan, _):
         # If the base is searched, each trial takes its network and its optimizer from its own.
         own = ("model", "optim") if "train.init_from" in config.tune.space else ()
-        space = Space(plan.config.model_copy(update={key: getattr(config, key) for key in own}))
+        searched = plan.config.model_copy(update={key: getattr(config, key) for key in own})
         trials = stored_trials(folder)
-        if len(trials) > space.trials:
+        space = Space(searched, stored_space(folder) if trials else {})
+        if len(trials) > config.tune.trials:
             raise InputError(
                 f"{folder} holds {len(trials)} trials already, and the config asks for "
-                f"{space.trials}. Raise tune.trials, or start a new search with another name=."
+                f"{config.tune.trials}. Raise tune.trials, or start a search with another name=."
             )
-        key = claim(folder, plan.config, plan.packs.digests(), Resumption(begun=bool(trials)))
+        resolved = plan.config.model_copy(update={"tune": space.config.tune})
+        key = claim(folder, resolved, plan.packs.digests(), Resumption(begun=bool(trials)))
         with open_tracker(config, folder) as tracker:
             parent = Recording(tracker.journal, key, folder)
             search = Search(space, plan.packs, trials, parent, watch, clock)
-            parent.start(f"{config.name} search", plan.config, from_scratch=not trials)
+            parent.start(f"{config.name} search", resolved, from_scratch=not trials)
             key = parent.key
             tracker.journal.compare(key, list(config.tune.space), metric)
 
@@ -99,12 +90,17 @@ def run_search(
             _record_winner(search, winner)
             results = [trial.result(folder) for trial in ranked]
             best, summary = results[0] if winner else None, str(folder / SUMMARY)
+            tied = tied_trials(folder, ranked, plan.packs, metric) if winner else []
+            command = continuation(search, winner) if winner else None
+            result = SearchResult(
+                best, results, metric, None, summary, {}, [t.name for t in tied], space.own, command
+            )
             if on_result:
-                on_result(SearchResult(best, results, metric, None, summary))
+                on_result(result)
             # This import is late because it loads matplotlib.
             from raytrain_ocr.orchestration.search.summary import write_summary
 
-            write_summary(search, ranked, winner)
+            write_summary(search, ranked, result)
             tracker.journal.attach(key, summary)
             if has_trials_left:
                 log_wall_time(tracker, key, len(search.trials), clock)
@@ -117,11 +113,13 @@ def run_search(
             results[index], mlflow_run_id=tracker.run_id(trial_key), model_uri=model_uri
         )
     best = results[0] if winner else None
-    return SearchResult(best, results, metric, tracker.run_id(key), summary, clock.breakdown())
+    return replace(result, best=best, mlflow_run_id=tracker.run_id(key), seconds=clock.breakdown())
 
 
 def _run(search: Search, plan: Plan, connection: Connection) -> None:
     """Runs the remaining trials. Raises KeyboardInterrupt if a signal has stopped them."""
+    if not (search.trials or search.sampler.first):
+        log.info("The grid needs every trial. To try the config's own values, raise tune.trials.")
     with (
         use_cluster(connection, plan, search.folder, search.remaining) as allocation,
         interruptible() as interrupted,
@@ -163,7 +161,7 @@ def _tuner(
         ray.tune.with_resources(trial, ray.tune.PlacementGroupFactory([resources])),
         tune_config=ray.tune.TuneConfig(
             search_alg=TrialSource(search, allocation),
-            scheduler=make_pruner(config.tune, search.trials),
+            scheduler=Pruner(search),
             num_samples=search.remaining,
             max_concurrent_trials=allocation.concurrency,
             reuse_actors=True,

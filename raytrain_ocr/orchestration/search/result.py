@@ -1,0 +1,78 @@
+"""The result of a search, and the command that trains its winner further."""
+
+import os
+import shlex
+from dataclasses import dataclass, field
+
+from raytrain_ocr.checkpoint import step_folder
+from raytrain_ocr.orchestration.search.controller import Search
+from raytrain_ocr.orchestration.search.space import Params
+from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, Trial
+from raytrain_ocr.orchestration.teacher import teacher_of
+from raytrain_ocr.orchestration.tracking.results import RunResult
+from raytrain_ocr.plugins.importing import findable, imported_plugins
+
+FURTHER = 3  # The winner trains further for so many times the steps of its trial.
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """What `tune` returns.
+
+    Attributes:
+        best: The winner, or None if every trial diverged or failed.
+        trials: Every trial, best first.
+        metric: What they are ranked by.
+        mlflow_run_id: The id of the parent run, or None if MLflow could not be reached.
+        summary: An HTML file.
+        seconds: The wall time by phase.
+        tied: The names of the trials that the validation set cannot tell from the winner.
+        own_params: The config's own values of the searched keys.
+        continue_command: The command that trains the winner further, from its weights.
+    """
+
+    best: RunResult | None
+    trials: list[RunResult]
+    metric: str
+    mlflow_run_id: str | None
+    summary: str
+    seconds: dict[str, float] = field(default_factory=dict, compare=False)
+    tied: list[str] = field(default_factory=list)
+    own_params: Params = field(default_factory=dict)
+    continue_command: str | None = None
+
+    def notes(self) -> list[str]:
+        """Returns sentences on how far the ranking can be trusted."""
+        if not self.best:
+            return []
+        notes, own = [], next((t.name for t in self.trials if t.params == self.own_params), None)
+        if self.tied:
+            notes.append(
+                f"{self.best.name} leads {', '.join(self.tied)} by less than the "
+                f"{self.best.metrics['samples']:,.0f} validation lines can tell."
+            )
+        if own in (self.best.name, *self.tied):
+            notes.append(
+                f"No trial is clearly better than {own}, which has the config's own values."
+            )
+        return notes
+
+
+def continuation(search: Search, winner: Trial) -> str:
+    """The new run is named after the trial, so that another winner does not resume it."""
+    checkpoint = step_folder(search.folder / winner.name, winner.outcome.saved.best_step or 0)
+    best, base = (
+        place.uri.removeprefix(os.getcwd() + os.sep)
+        for place in (search.folder / BEST_CONFIG, checkpoint)
+    )
+    name = f"{search.config.name[:70]}-{winner.name}"
+    overrides = {
+        "name": name,
+        "train.init_from": base,
+        "train.steps": FURTHER * winner.outcome.step,
+    }
+    if search.config.data.unlabelled:  # By default, the new base would be the teacher.
+        overrides["train.teacher"] = teacher_of(search.config.train)
+    words = ["raytrain-ocr", "train", best, *(f"{k}={v}" for k, v in overrides.items())]
+    others = [plugin for plugin in imported_plugins() if plugin not in search.config.plugins]
+    return shlex.join(words + [f"--plugin={findable(plugin)}" for plugin in others])
