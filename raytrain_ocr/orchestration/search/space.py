@@ -24,7 +24,7 @@ _SHARED = (
     *("train.teacher", "train.adapt_teacher", "train.teacher_confidence", "plugins"),
 )
 # What `optim.lr: auto` searches with each optimizer. docs/searches.md has the measurements.
-_FROM_SCRATCH = {"muon": (1e-3, 3e-2), "adamw": (3e-4, 1e-2), "sgd": (3e-3, 0.1)}
+_FROM_SCRATCH = {"muon": (1e-3, 3e-2), "adamw": (2e-4, 5e-3), "sgd": (3e-3, 0.1)}
 _FINE_TUNING = {"muon": (4e-4, 1e-2), "adamw": (3e-4, 5e-3), "sgd": (2e-3, 0.05)}
 _TROCR_SCALE = 0.015  # This centres its range on TrOCR's own default rate.
 
