@@ -36,6 +36,7 @@ from raytrain_ocr.cli import runs_command
 from raytrain_ocr.config import with_values
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration import caches
+from raytrain_ocr.orchestration.driver import open_run
 from raytrain_ocr.orchestration.identity import Resumption, check_folder, claim
 from raytrain_ocr.orchestration.lock import locked
 from raytrain_ocr.orchestration.search.trials import Trial
@@ -295,10 +296,10 @@ def test_a_run_and_a_search_in_one_folder_go_separately(tmp_path, name, left):
     assert listed == {"run": (None, 0), "run/search": (1, 0.25)}
     assert list_runs(tmp_path).bytes == disk_usage(tmp_path / "run")
     remove_run(name, tmp_path)
-    client = client_of(tmp_path)
-    assert (statuses(tmp_path), names_in(client)) == ({"run": "finished"}, left)
+    client, other = client_of(tmp_path), "run/search" if name == "run" else "run"
+    assert (statuses(tmp_path), names_in(client)) == ({other: "finished"}, left)
     assert any("View" in tag for tag in client.get_experiment("1").tags) == (name == "run")
-    remove_run("run", tmp_path)
+    remove_run(other, tmp_path)
     assert not (tmp_path / "run").exists()
     assert not disk_usage(tmp_path / "mlflow-artifacts")
 
@@ -524,3 +525,65 @@ def test_a_storage_in_s3_is_listed_cleaned_and_emptied(s3, tmp_path, lines, monk
     monkeypatch.setenv("HOME", str(other_head))
     store_run(STORAGE)
     assert len(Journal(RUN).starts) == 1
+
+
+def refuse(_):
+    return False
+
+
+def test_no_base_goes_while_a_run_is_starting(tmp_path, lines):
+    store_search(tmp_path, [("finished", 0.0), ("pruned", 0.5)], "search")
+    base = tmp_path / "search/search/trial-001/checkpoints" / CHECKPOINT.name
+    config = small_config(tmp_path, lines, train__init_from=str(base))
+    with open_run(config, folder_of(config), None):
+        clean_storage(tmp_path)
+        with pytest.raises(InputError, match="run is starting"):
+            remove_run("search", tmp_path)
+    assert (base / WEIGHTS).exists()
+
+
+def test_a_moved_storage_still_protects_a_base(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    store_search(old, [("finished", 0.0), ("pruned", 0.5)])
+    base = Path("run/search/trial-001/checkpoints", CHECKPOINT.name)
+    store_run(old, "next", **{"train.init_from": str(old / base)})
+    old.rename(new)
+    clean_storage(new)
+    assert (new / base / WEIGHTS).exists()
+
+
+def test_trials_stay_if_their_registry_cannot_be_asked(tmp_path, monkeypatch):
+    (tmp_path / "db").mkdir()
+    monkeypatch.setenv("RAYTRAIN_OCR_DEFAULTS", f"tracking.uri=sqlite:///{tmp_path}/db/team.db")
+    store_search(tmp_path / "runs", [("finished", 0.0), ("pruned", 0.5)])
+    assert clean_storage(tmp_path / "runs", confirm=refuse).items
+    (tmp_path / "db").rename(tmp_path / "away")
+    clean_storage(tmp_path / "runs")
+    assert (tmp_path / "runs/run/search/trial-001/checkpoints" / CHECKPOINT.name / WEIGHTS).exists()
+
+
+def test_packs_that_another_storage_shares_stay(tmp_path, lines):
+    (pack,) = packed(small_config(tmp_path / "a", lines)).train
+    (tmp_path / "b").mkdir()
+    (tmp_path / "b/.packs").symlink_to(tmp_path / "a/.packs")
+    clean_storage(tmp_path / "b")
+    assert pack.folder.files()
+
+
+def test_a_backup_goes_without_the_originals_records_after_a_rebuild(tmp_path):
+    store_run(tmp_path)
+    shutil.copytree(tmp_path / "run", tmp_path / "run-backup")
+    (tmp_path / "mlflow.db").unlink()
+    close_abandoned_runs(Location.of(tmp_path))
+    remove_run("run-backup", tmp_path)
+    assert names_in(client_of(tmp_path)) == ["run"]
+
+
+def test_repeating_rm_does_not_take_the_search_of_that_name(tmp_path):
+    store_run(tmp_path)
+    store_search(tmp_path, [("finished", 0.0)])
+    remove_run("run", tmp_path)
+    with pytest.raises(InputError, match="no run or search named"):
+        remove_run("run", tmp_path)
+    remove_run("run/search", tmp_path)
+    assert not (tmp_path / "run").exists()

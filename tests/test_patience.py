@@ -1,12 +1,16 @@
 """`train.patience` ends a run that no longer gains."""
 
 import itertools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
-from support import fitting, small_config
+from support import fitting, packed, small_config
 
+from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.config import with_values
+from raytrain_ocr.orchestration.train import _resumption
+from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.validation import Validator
 
 
@@ -35,6 +39,13 @@ def test_a_run_ends_after_so_many_validations_without_a_gain(config):
     assert (again.status, again.step) == ("finished", 5)
     more = last_report(with_values(config, {"train.patience": 3}), [4, 4, 4, 4, 1])
     assert (more.status, more.step) == ("finished", 9)
+
+
+def test_a_run_that_has_ended_early_takes_no_other_learning_rate(config):
+    plan = make_plan(config, packed(config))
+    ended = Progress(step=5, without_gain=2)
+    assert "optim.lr" not in _resumption(ended, plan).may_change
+    assert "optim.lr" in _resumption(replace(ended, without_gain=1), plan).may_change
 
 
 def test_the_count_survives_a_resume(config):

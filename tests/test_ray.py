@@ -26,6 +26,8 @@ from support import FAMILIES, fitting, folder_of, packed, small_config, weights_
 from raytrain_ocr import InputError, Reader, load_config, train, tune
 from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
 from raytrain_ocr.config import with_values
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration import caches
 from raytrain_ocr.orchestration.cluster import workers
 from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
@@ -197,6 +199,9 @@ def test_a_search_tells_a_sane_rate_from_a_wild_one(tmp_path, lines, searched, w
     assert [run.info.status for run in (parent, good, bad)] == ["FINISHED", "FINISHED", "FAILED"]
     assert {run.data.tags["mlflow.parentRunId"] for run in (good, bad)} == {parent.info.run_id}
     assert (bad.data.tags["status"], bad.data.tags["reason"]) == ("diverged", wild.reason)
+    use = caches.read_use(Location.of(storage) / "run/search")
+    assert use.complete
+    assert use.entries == [f".packs/{pack.name}" for pack in (storage / ".packs").glob("?" * 24)]
     assert good.data.tags["resolved.workers"] == str(workers)
     assert parent.data.tags["best_checkpoint"] == sane.best_checkpoint
     assert Reader(storage / "run/search").evaluate(lines)["cer"] == sane.metrics["cer"]

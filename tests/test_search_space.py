@@ -125,6 +125,18 @@ def test_a_search_ends_if_every_rate_would_diverge():
     assert len(search(space(optim__lr={"uniform": [1, 2]}), lambda _: math.inf)) == 1
 
 
+def test_other_keys_are_still_searched_after_the_lowest_rate_diverged():
+    tried = search(Space(load_config()), lambda p: math.inf if p["optim.momentum"] >= 0.9 else 0.1)
+    assert len(tried) == 16
+    assert tried[1]["optim.lr"] == tried[0]["optim.lr"]
+
+
+def test_the_own_trial_keeps_its_steps_when_epochs_are_searched():
+    epochs = space(16, ["train.steps=600"], train__epochs={"grid": [10, 30]})
+    lengths = [epochs.config_of(params).train for params in search(epochs)]
+    assert [train.steps or train.epochs for train in lengths] == [600, 10, 30]
+
+
 def test_a_divergence_below_a_finished_rate_sets_no_limit():
     earlier = [ended(0, {"optim.lr": 3}, 0.1), ended(1, {"optim.lr": 1}, math.inf)]
     assert len(search(space(optim__lr={"uniform": [1, 4]}), trials=earlier)) == 16

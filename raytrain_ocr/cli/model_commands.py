@@ -114,7 +114,7 @@ def compare(
     page_pattern: Annotated[
         str | None,
         typer.Option(
-            metavar="REGEX", help="Images whose names give the same match are from one page."
+            metavar="REGEX", help="Images whose paths give the same match are from one page."
         ),
     ] = None,
     for_first: Annotated[

@@ -83,6 +83,8 @@ def claim(run: Location, config: Config, digests: dict[str, str], resumption: Re
     if stored := read_record(run):
         began_in = stored["began_in"]
         before, after = flatten(stored_config(stored["config"]).public()), flatten(config.public())
+        # A plugin's augmentation has a key only while it is set.
+        after = {key: 0 for key in before if under(key, ("data.augment_strength",))} | after
         changes = {
             key: f"{key} was {before.get(key)} and is now {value}"
             for key, value in after.items()
@@ -103,6 +105,7 @@ def claim(run: Location, config: Config, digests: dict[str, str], resumption: Re
             for change in changes.values():
                 log.info(f"Applying a change: {change}.")
     record = {"format_version": FORMAT_VERSION, "began_in": began_in, "id": run_id, "data": digests}
+    record["storage"] = str(Location.of(config.storage))  # The config's may be a relative path.
     (run / FILE).write(json.dumps(record | {"config": config.public()}, indent=1).encode())
     (run / "config.yaml").write(as_yaml(config).encode())
     return run_id

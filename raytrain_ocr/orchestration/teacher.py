@@ -28,7 +28,19 @@ MADE_FROM = "made-from.txt"  # It is written last, and holds a hash of what deci
 _SHARED_KEYS = ("val", "root", "format", "columns", "encoding", "corrections", "max_unreadable")
 
 
-def teacher_of(train: TrainConfig) -> str:
+def same_teacher(config: Config) -> dict[str, str]:
+    """Returns the overrides that give another run this run's teacher, without training it again."""
+    adapted = Location.of(config.storage) / _run_name(config)
+    if adapted.exists():
+        return {"train.teacher": str(adapted), "train.adapt_teacher": "false"}
+    return {"train.teacher": _teacher_of(config.train)}
+
+
+def _run_name(student: Config) -> str:
+    return f"{student.name[:72]}-teacher"
+
+
+def _teacher_of(train: TrainConfig) -> str:
     return train.teacher or train.init_from or FINE_TUNING["train.init_from"]
 
 
@@ -64,7 +76,7 @@ def taught_pack(
                 "another name=."
             )
         lines = new_lines(Dataset(unlabelled), labelled, config.data.max_unreadable)
-        teacher, name = _open_teacher(teacher_of(settings), config, labelled, train)
+        teacher, name = _open_teacher(_teacher_of(settings), config, labelled, train)
         folder.delete()
         log.info(f"Labelling {len(lines.rows):,} lines with {teacher.checkpoint}.")
         write_pseudo_labels(
@@ -93,7 +105,7 @@ def _open_teacher(
         adapts = bool(labelled.has_real_labels and not is_export and locate_pretrained(source))
     if not adapts:
         return teacher, source
-    name = f"{config.name[:72]}-teacher"
+    name = _run_name(config)
     log.info(f"First, the run {name} adapts the teacher to your labels.")
     try:
         result = train(_teachers_config(config, name, source))

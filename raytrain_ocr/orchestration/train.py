@@ -25,7 +25,7 @@ from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunResult
 from raytrain_ocr.timing import CommandClock
 from raytrain_ocr.training.patience import plateau
-from raytrain_ocr.training.plan import WorkerCache
+from raytrain_ocr.training.plan import Plan, WorkerCache
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def run_training(
     """The body of `raytrain_ocr.train`, which documents the arguments."""
     folder = Location.of(config.storage) / config.name
     with open_run(config, folder, side_runs(config, connection, clock, watch)) as (plan, saved):
-        key = claim(folder, plan.config, plan.packs.digests(), _resumption(saved, plan.steps))
+        key = claim(folder, plan.config, plan.packs.digests(), _resumption(saved, plan))
         outcome = Outcome(step=saved.step, saved=saved)
         with open_tracker(config, folder) as tracker:
             recording = Recording(tracker.journal, key, folder)
@@ -98,14 +98,15 @@ def side_runs(
     return train
 
 
-def _resumption(saved: Progress, steps: int) -> Resumption:
+def _resumption(saved: Progress, plan: Plan) -> Resumption:
     """Returns which keys may change, now that the run has come this far."""
+    steps = plan.steps
     if steps < saved.step or (steps == saved.step and not saved.best_metrics):
         raise InputError(
             f"This run has trained {saved.step:,} steps already, and the config asks for "
             f"{steps:,}. Raise train.epochs or train.steps, or start a new run with another name=."
         )
-    more = _FOR_THE_STEPS_LEFT if steps > saved.step else ()
+    more = () if plan.is_finished(saved) else _FOR_THE_STEPS_LEFT
     return Resumption(
         saved.step > 0, ("train.epochs", "train.steps", "train.patience", "tune", *more)
     )

@@ -31,9 +31,9 @@ def import_plugins(plugins: Iterable[str], beside: Path | None = None) -> None:
         name, folder = _locate(given, [*filter(None, [beside]), Path.cwd()])
         import_plugin(name, folder)
         _paths[given] = given
-        if folder and "." not in name and (folder != Path.cwd() or given != name):
+        if folder and (folder != Path.cwd() or given != name):
             is_package = hasattr(sys.modules[name], "__path__")
-            _paths[given] = str(folder / (name if is_package else f"{name}.py"))
+            _paths[given] = str(folder.joinpath(*name.split("."))) + ("" if is_package else ".py")
         for module in (name, *registering_modules()):
             remember_sources(module)
         if not any(m.split(".")[0] == name.split(".")[0] for m in registering_modules()):
@@ -78,8 +78,11 @@ def _locate(given: str, folders: list[Path]) -> tuple[str, Path | None]:
         if not (path := next((Path(os.path.abspath(p)) for p in paths if p.exists()), None)):
             raise InputError(f"The plugin {given} does not exist.")
         path = path.parent if path.name == "__init__.py" else path
-        name, folders = path.name.removesuffix(".py"), [path.parent]
-        if not name.isidentifier():
+        name, root = path.name.removesuffix(".py"), path.parent
+        while (root / "__init__.py").is_file():  # A module in a package may import its neighbours.
+            name, root = f"{root.name}.{name}", root.parent
+        folders = [root]
+        if not all(part.isidentifier() for part in name.split(".")):
             raise InputError(f"The plugin {given} needs a name that Python can import. Rename it.")
     elif not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"A plugin is a module's name or a .py file, and {given!r} is neither.")

@@ -15,7 +15,7 @@ from raytrain_ocr.orchestration.caches import CLEANING, PACKS
 from raytrain_ocr.orchestration.lease import RunInUse
 from raytrain_ocr.orchestration.lock import is_in_use, locked_briefly
 from raytrain_ocr.orchestration.managing.deletions import Confirm, Deletion, Plan, Removal, by_path
-from raytrain_ocr.orchestration.managing.dependants import sources_of
+from raytrain_ocr.orchestration.managing.dependants import is_starting, sources_of
 from raytrain_ocr.orchestration.managing.duplicates import plan_for_duplicates
 from raytrain_ocr.orchestration.managing.folders import (
     CHECKPOINT_FILES,
@@ -78,7 +78,10 @@ def _plan(storage: Location, stores: Stores) -> Plan:
     idle = [run for run in runs if run not in running and not run.is_linked()]
     plan.notes += [f"{run.name} is running, so its files will stay." for run in running]
     _plan_for_caches(plan, storage, runs, running)
-    if searches := [run for run in idle if run.is_search]:
+    searches = [run for run in idle if run.is_search]
+    if searches and (starting := next(filter(is_starting, running), None)):
+        plan.notes.append(f"All trials will stay, because {starting.name} may begin from one.")
+    elif searches:
         sources = [source for each in sources_of(storage, runs).values() for source in each]
         for search in searches:
             try:
@@ -99,6 +102,9 @@ def _plan_for_caches(
         return
     used = set().union(*map_over(storage, _entries_named_by, runs))
     for cache, what, delete in ((PACKS, "pack", delete_pack), (BASES, "base", _delete_base)):
+        if (storage / cache).local.is_symlink():
+            plan.notes.append(f"{storage / cache} is a link, so other storages may be using it.")
+            continue
         for folder in (storage / cache).folders():
             entry = f"{cache}/{folder.name}"
             if entry in used or not re.fullmatch(_CACHE_ENTRY, entry) or folder.local.is_symlink():
@@ -196,6 +202,10 @@ def _plan_for_copies(
                         addresses.append(address)
                         files |= found
         except MlflowFailed as error:
+            if uri == tracking.uris[0]:  # Only it can tell which trials are registered.
+                plan.notes.append(f"{error}. The trials of {search.name} will stay.")
+                names.clear()
+                return []
             plan.notes.append(f"{error}. Its copies of the checkpoints of {search.name} will stay.")
             continue
         if addresses:

@@ -52,7 +52,7 @@ _IN_A_SEARCH = (
 class RunFolder(NamedTuple):
     """The folder of a run or a search."""
 
-    name: str  # A search is NAME/search if NAME holds a run too, as in `Checkpoint.find`.
+    name: str  # A search is NAME/search if NAME holds a run too, or has held one.
     folder: Location
     is_search: bool
 
@@ -106,7 +106,9 @@ def runs_in(top: Location) -> list[RunFolder]:
         names = _names(top)
         found = [RunFolder(top.name, top, is_search=False)] if _is_run(top, names) else []
         if identity.SEARCH in names and _is_run(search := top / identity.SEARCH, _names(search)):
-            name = f"{top.name}/{identity.SEARCH}" if found else top.name
+            name = (
+                f"{top.name}/{identity.SEARCH}" if found or identity.REMOVED in names else top.name
+            )
             found.append(RunFolder(name, search, is_search=True))
     except PermissionError:  # For example `lost+found`.
         return []

@@ -20,7 +20,7 @@ from raytrain_ocr.orchestration import identity
 from raytrain_ocr.orchestration.lease import HOLDER, LEASE, RunInUse
 from raytrain_ocr.orchestration.lock import LOCK, delete_lock, is_in_use, locked
 from raytrain_ocr.orchestration.managing.deletions import Confirm, Deletion, Plan, Removal, by_path
-from raytrain_ocr.orchestration.managing.dependants import sources_of
+from raytrain_ocr.orchestration.managing.dependants import is_starting, sources_of
 from raytrain_ocr.orchestration.managing.folders import (
     IN_THE_SEARCH,
     RunFolder,
@@ -91,6 +91,8 @@ def remove_run(
             f"{error}. {run.name} is half removed. Repeat the command, with --keep-mlflow if "
             "MLflow will not recover."
         ) from None
+    if run.is_search and set(run.top.files()) == {identity.REMOVED}:
+        run.top.delete_files([identity.REMOVED])
     for folder in (run.folder, run.top):
         for each in {folder, Location.of(folder.local)}:
             if not each.files():
@@ -103,7 +105,7 @@ def _find(name: str, storage: Location) -> RunFolder:
     top, _, rest = name.rstrip("/").partition("/")
     exists = not top.startswith(".") and storage / top in storage.folders()
     for run in runs_in(storage / top) if exists else ():
-        if not rest or (rest == identity.SEARCH and run.is_search):
+        if (run.is_search and rest == identity.SEARCH) or (not rest and run.name == top):
             if run.is_linked():
                 raise InputError(
                     f"{run.folder} is a link to {run.folder.real}. Delete the link yourself, or "
@@ -131,7 +133,9 @@ def _plan(run: RunFolder, storage: Location, stores: Stores | None) -> Plan:
     ids = _indexed_ids(run, storage, ours)
     if stores and not (identity.REMOVING in files and files[identity.REMOVING].size):
         _plan_for_mlflow(plan, run, tracking, stores, ids)
-    delete = partial(_delete_folder, run, storage, ours, ids, bool(theirs))
+    # The search keeps the name NAME/search, so that repeating this command cannot remove it.
+    keep_folder = bool(theirs) or (not run.is_search and len(runs_in(run.top)) > 1)
+    delete = partial(_delete_folder, run, storage, ours, ids, keep_folder)
     what = f"the {run.kind}'s files"
     plan.deletions.insert(0, Deletion(what, str(run.folder), by_path(run.folder, ours), delete))
     return plan
@@ -155,8 +159,10 @@ def _notes_on_other_runs(run: RunFolder, storage: Location) -> list[str]:
     others = [other for other in run_folders(storage) if other.folder != run.folder]
     top, search, notes = run.top, run.top / identity.SEARCH, []
     for other, sources in sources_of(storage, others).items():
+        if is_starting(other):
+            raise InputError(f"{other.name} is starting, and may begin from {run.name}. Try later.")
         if other.folder in (top, search):
-            notes.append(f"The {other.kind} in the same folder will stay, named {top.name}.")
+            notes.append(f"The {other.kind} in the same folder will stay, named {other.name}.")
         elif other.name == f"{top.name}-teacher":
             notes.append(f"Its teacher, the run {other.name}, will stay.")
         inside = (source for source in sources if source.is_within(run.folder))

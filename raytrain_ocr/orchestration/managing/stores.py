@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration import identity
+from raytrain_ocr.orchestration.managing.folders import run_folders
 from raytrain_ocr.orchestration.managing.listing import DAMAGE
 from raytrain_ocr.orchestration.tracking import journal
 from raytrain_ocr.orchestration.tracking.events import StartEvent, parse_event
@@ -60,7 +61,9 @@ class Tracking:
     def original_of(self, runs: list["Run"], records: StoredRecords) -> Location | None:
         """Returns the folder that these MLflow runs belong to, if this one is only a copy of it."""
         tags = [run.data.tags for run in runs if "mlflow.parentRunId" not in run.data.tags]
-        for folder in {Location(each["folder"]) for each in tags if each.get("folder")}:
+        tagged = [Location(each["folder"]) for each in tags if each.get("folder")]
+        # After a rebuild, the tag may name the copy.
+        for folder in [*tagged, *(run.folder for run in run_folders(records.storage) if tags)]:
             # A copy of a whole storage has an embedded database of its own.
             if folder.real != self.run.real and (records.uri or folder.is_within(records.storage)):
                 with suppress(*DAMAGE):

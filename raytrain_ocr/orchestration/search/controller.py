@@ -8,7 +8,7 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from raytrain_ocr.checkpoint import keep_only, saved_steps
-from raytrain_ocr.config import flatten, with_values
+from raytrain_ocr.config import flatten
 from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.orchestration.cluster.node_watch import NODE_LOST, NodeWatch
@@ -85,7 +85,7 @@ class Search:
             self.running[trial.number] = trial
             recording, config, packs = self.recording(trial), self.config, self.packs
             try:
-                config = with_values(config, trial.params)
+                config = self.space.config_of(trial.params)
                 config = with_base(config) if "train.init_from" in trial.params else config
                 if any(map(_changes_packs, flatten(trial.params))):
                     packs = pack_data(config, packs_folder(config), taught=packs.taught)
@@ -210,6 +210,7 @@ class TrialListener(_Adapter, Callback):
         self.search, self._nodes = search, nodes
         # Tune stores a trial's exception only after it has told us of the failure.
         self._exceptions: dict[int, str | None] = {}
+        self._losses: set[tuple[int, int]] = set()  # A trial, and its checkpoint at the time.
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
@@ -228,7 +229,10 @@ class TrialListener(_Adapter, Callback):
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         number = trial.config["number"]
         cause = self._cause(number)
-        trial.max_failures += cause == NODE_LOST  # Tune counts failures over a trial's whole life.
+        # A lost node is not counted, unless the trial keeps losing nodes before its next checkpoint.
+        if cause == NODE_LOST and (ours := self.search.running.get(number)):
+            trial.max_failures += (loss := (number, ours.outcome.saved.step)) not in self._losses
+            self._losses.add(loss)
         log.info(f"trial-{number:03d}: Restarting the worker: {cause}")
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:

@@ -8,7 +8,7 @@ from raytrain_ocr.checkpoint import step_folder
 from raytrain_ocr.orchestration.search.controller import Search
 from raytrain_ocr.orchestration.search.space import Params
 from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, Trial
-from raytrain_ocr.orchestration.teacher import teacher_of
+from raytrain_ocr.orchestration.teacher import same_teacher
 from raytrain_ocr.orchestration.tracking.results import RunResult
 from raytrain_ocr.plugins.importing import findable, imported_plugins
 
@@ -66,13 +66,11 @@ def continuation(search: Search, winner: Trial) -> str:
         for place in (search.folder / BEST_CONFIG, checkpoint)
     )
     name = f"{search.config.name[:70]}-{winner.name}"
-    overrides = {
-        "name": name,
-        "train.init_from": base,
-        "train.steps": FURTHER * winner.outcome.step,
-    }
+    # A trial that `train.patience` has ended did not reach 100% of its steps.
+    steps = round(winner.outcome.step * 100 / winner.curve[-1][0])
+    overrides = {"name": name, "train.init_from": base, "train.steps": FURTHER * steps}
     if search.config.data.unlabelled:  # By default, the new base would be the teacher.
-        overrides["train.teacher"] = teacher_of(search.config.train)
+        overrides |= same_teacher(search.config)
     words = ["raytrain-ocr", "train", best, *(f"{k}={v}" for k, v in overrides.items())]
     others = [plugin for plugin in imported_plugins() if plugin not in search.config.plugins]
     return shlex.join(words + [f"--plugin={findable(plugin)}" for plugin in others])

@@ -58,7 +58,7 @@ class Sampler:
         study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=random_trials)
         fixed = point | self._probe(len(trials))
         fallback = optuna.samplers.RandomSampler((seed + 1) % 2**32)
-        for _ in range(DRAWS):
+        for draw in range(DRAWS):
             study.enqueue_trial(self._encoded(fixed))
             drawn, options = study.ask(self._distributions).params, self._space.options
             params = {
@@ -67,6 +67,8 @@ class Sampler:
             if params not in tried and not self._would_diverge(params, trials):
                 return params
             study.sampler, fixed = fallback, point
+            if draw > DRAWS / 2 and LR in self._space.bounds:  # Perhaps only the lowest is left.
+                fixed = point | {LR: self._space.bounds[LR][0]}
         return None
 
     def importance(self, ended: Sequence[tuple[Params, float]]) -> dict[str, float]:
@@ -95,7 +97,7 @@ class Sampler:
         return {LR: rates[number - 1]} if 0 < number <= len(rates) else {}
 
     def _would_diverge(self, params: Params, trials: Sequence[Trial]) -> bool:
-        """Returns whether a trial with the same choices has diverged at this rate or a lower one.
+        """Returns whether a trial with the same choices has diverged at a lower rate.
 
         If an even higher rate has finished, the rate was not the cause. A grid is always run whole.
         """
@@ -108,7 +110,7 @@ class Sampler:
             if trial.params[LR] != "auto" and all(trial.params[k] == params[k] for k in choices)
         ]
         safe = max((lr for lr, status in alike if status == "finished"), default=0)
-        return any(safe < lr <= params[LR] for lr, status in alike if status == "diverged")
+        return any(safe < lr < params[LR] for lr, status in alike if status == "diverged")
 
     def _study(self, trials: Sequence[tuple[Params, float | None]]) -> optuna.Study:
         """The error of a trial is inf if it has no score, and None while it runs."""

@@ -50,6 +50,8 @@ class Space:
         for key, dimension in config.tune.space.items():
             self._add(key, dimension)
         self.own = {key: _value(config, key) for key in config.tune.space}
+        if "train.epochs" in self.own and config.train.steps:
+            self.own["train.epochs"] = None  # The config's length is in steps.
 
         grids = [key for key, dimension in config.tune.space.items() if dimension.grid]
         points = math.prod(len(self.options[key]) for key in grids)
@@ -60,6 +62,9 @@ class Space:
             )
         values = product(*(self.options[key] for key in grids))
         self.grid = [dict(zip(grids, point, strict=True)) for point in values]
+
+    def config_of(self, params: Params) -> Config:
+        return self.config if params == self.own else with_values(self.config, params)
 
     def holds(self, key: str, value: Any) -> bool:
         if key in self.options:

@@ -11,7 +11,7 @@ from typing import Any
 import ray.tune
 
 from raytrain_ocr.checkpoint import WINNER
-from raytrain_ocr.config import Config, with_values
+from raytrain_ocr.config import Config
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.cluster.connection import Connection
@@ -66,6 +66,8 @@ def run_search(
         searched = plan.config.model_copy(update={key: getattr(config, key) for key in own})
         trials = stored_trials(folder)
         space = Space(searched, stored_space(folder) if trials else {})
+        if own:  # The plan has resolved the base's name, but the options are as they were written.
+            space.own["train.init_from"] = config.train.init_from
         if len(trials) > config.tune.trials:
             raise InputError(
                 f"{folder} holds {len(trials)} trials already, and the config asks for "
@@ -119,7 +121,7 @@ def run_search(
 def _run(search: Search, plan: Plan, connection: Connection) -> None:
     """Runs the remaining trials. Raises KeyboardInterrupt if a signal has stopped them."""
     if not (search.trials or search.sampler.first):
-        log.info("The grid needs every trial. To try the config's own values, raise tune.trials.")
+        log.info("The grid needs all of tune.trials, so the config's own values are not tried.")
     with (
         use_cluster(connection, plan, search.folder, search.remaining) as allocation,
         interruptible() as interrupted,
@@ -209,7 +211,7 @@ def _record_winner(search: Search, winner: Trial | None) -> None:
     if winner is None:
         parent.end(Outcome("failed", "every trial diverged or failed"))
         return
-    best = with_values(search.config, winner.params)
+    best = search.space.config_of(winner.params)
     (parent.run / BEST_CONFIG).write(as_yaml(best, brief=True).encode())
     (parent.run / WINNER).write(winner.name.encode())
     saved = winner.outcome.saved

@@ -79,6 +79,8 @@ def trusted_uri(uri: str, run: Location, given: str | None = None) -> str:
             return own
     if uri.startswith("sqlite:") or was_registered_here(run):
         return uri
+    if given:
+        raise RunError(f"--tracking-uri is not the run's own address, {redact(uri)}")
     raise RunError(f"this machine has not sent the run to {redact(uri)}, so give --tracking-uri")
 
 
