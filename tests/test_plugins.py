@@ -35,6 +35,8 @@ from raytrain_ocr.data.loading.augment import DRAWS, augment
 from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.inference.part_predictor import PortableModel
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.identity import Resumption, as_yaml, claim
 from raytrain_ocr.orchestration.search.space import Space
 from raytrain_ocr.plugins import importing, registry, sources
 from raytrain_ocr.plugins.shipping import Shipment
@@ -478,3 +480,33 @@ def test_a_strength_changes_only_the_samples_that_its_own_draw_chooses(name):
 def test_a_strength_overrides_one_value_of_the_preset():
     data = load_config(None, ["data.augment=scene", "data.augment_strength.blur=0.5"]).data
     assert data.strength == (0.3, 0.4, 0.35, 0.5, 0.9, 0.4, 0.8, 0.7, 1.5)
+
+
+AUGMENTATION = (
+    HEADER
+    + """
+@register_augmentation("streak")
+def streak(images, strength, draws):
+    return images
+"""
+)
+
+
+def test_a_stored_config_finds_a_module_of_a_package_beside_the_first_config():
+    write("exp/pkg/__init__.py", "")
+    write("exp/pkg/aug.py", AUGMENTATION)
+    write("exp/config.yaml", "plugins: [pkg.aug]")
+    write("runs/best.yaml", as_yaml(load_config("exp/config.yaml")))
+    forget()
+    sys.path.remove(str(Path("exp").absolute()))
+    load_config("runs/best.yaml")
+    assert registry.registering_modules() == ["pkg.aug"]
+
+
+def test_a_run_does_not_lose_a_plugins_augmentation_unnoticed(tmp_path):
+    write("aug.py", AUGMENTATION)
+    folder, config = Location.of(tmp_path / "run"), load_config({"plugins": ["aug"]})
+    streaked = load_config({"plugins": ["aug"]}, ["data.augment_strength.streak=0.8"])
+    claim(folder, streaked, {}, Resumption(begun=False))
+    with pytest.raises(InputError, match=r"streak was 0\.8"):
+        claim(folder, config, {}, Resumption(begun=True))

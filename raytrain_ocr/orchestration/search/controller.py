@@ -229,7 +229,7 @@ class TrialListener(_Adapter, Callback):
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         number = trial.config["number"]
         cause = self._cause(number)
-        # A lost node is not counted, unless the trial keeps losing nodes before its next checkpoint.
+        # Only a second loss at one checkpoint counts. Then the trial may be killing its nodes.
         if cause == NODE_LOST and (ours := self.search.running.get(number)):
             trial.max_failures += (loss := (number, ours.outcome.saved.step)) not in self._losses
             self._losses.add(loss)
