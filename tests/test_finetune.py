@@ -97,6 +97,7 @@ def test_a_pretrained_base_scores_as_in_eval_and_trains_on_fewer_buckets(tmp_pat
     config, reader = from_base(tmp_path, lines, ppocr, {}), Reader(ppocr)
     assert config.model.image.sizes[:2] == [(48, 320), (48, 384)]
     assert reader.config.model.image.sizes[0] < (48, 320)
+    assert "model.image.sizes" not in " ".join(make_plan(config, packed(config)).notes)
     with closing(fitting(config)) as reports:
         first = next(report for report in reports if report.metrics)
     assert first.metrics["base/cer"] == reader.evaluate(lines)["cer"]

@@ -37,7 +37,9 @@ from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.inference.part_predictor import PortableModel
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.identity import Resumption, as_yaml, claim
+from raytrain_ocr.orchestration.search.sampler import Sampler
 from raytrain_ocr.orchestration.search.space import Space
+from raytrain_ocr.orchestration.search.trials import Trial
 from raytrain_ocr.plugins import importing, registry, sources
 from raytrain_ocr.plugins.shipping import Shipment
 from raytrain_ocr.training.plan import make_plan
@@ -344,7 +346,8 @@ def test_settings_are_typed_keys_that_a_change_of_model_drops():
     config = load_config({"model": {"name": "svtr-tiny", "out_dim": 8}}, given)
     assert config.model.model_extra == {"depth": 2, "kernel": [1, 5]}
     searched = with_values(config, {"tune.space": {"model.depth": {"uniform": [1, 9]}}})
-    assert type(Space(searched).suggest(1, [])["model.depth"]) is int
+    sampler = Sampler(Space(searched))
+    assert type(sampler.suggest([Trial(0, sampler.first)])["model.depth"]) is int
     built_in = load_config({"model": {"name": "svtr-tiny", "beam": 3}})
     assert with_values(config, {"model.name": "svtr-tiny"}).model == built_in.model
 

@@ -8,6 +8,7 @@ from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
 from raytrain_ocr.config import ModelConfig, flatten
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.models.recognizer import PER_CLASS, Recognizer
+from raytrain_ocr.pretrained.ppocr import for_training
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
 # These keys do not change what the network computes.
@@ -38,6 +39,8 @@ def initialize_from(model: Recognizer, config: ModelConfig, source: Checkpoint) 
 
     notes = []
     before, after = (flatten(c.model_dump(), "model.") for c in (source.config.model, config))
+    # PP-OCR always trains on fewer sizes than it predicts with, so that is not worth a note.
+    before["model.image.sizes"] = for_training(source.config.model.image.model_dump())["sizes"]
     shaping = {key: value for key, value in before.items() if not key.startswith(_NOT_SHAPING)}
     differing = {key: value for key, value in shaping.items() if after.get(key) != value}
     if changed := [f"{key}={value}" for key, value in differing.items() if value != "auto"]:
