@@ -58,16 +58,19 @@ class SearchResult:
         return notes
 
 
-def continuation(search: Search, winner: Trial) -> str:
-    """The new run is named after the trial, so that another winner does not resume it."""
+def continuation(search: Search, winner: Trial, steps: int) -> str:
+    """The new run is named after the trial, so that another winner does not resume it.
+
+    Args:
+        steps: The length of a run with the config's own values.
+    """
     checkpoint = step_folder(search.folder / winner.name, winner.outcome.saved.best_step or 0)
     best, base = (
         place.uri.removeprefix(os.getcwd() + os.sep)
         for place in (search.folder / BEST_CONFIG, checkpoint)
     )
     name = f"{search.config.name[:70]}-{winner.name}"
-    # A trial that `train.patience` has ended did not reach 100% of its steps.
-    steps = round(winner.outcome.step * 100 / winner.curve[-1][0])
+    steps = max(steps, winner.outcome.step)  # The length may have been searched.
     overrides = {"name": name, "train.init_from": base, "train.steps": FURTHER * steps}
     if search.config.data.unlabelled:  # By default, the new base would be the teacher.
         overrides |= same_teacher(search.config)

@@ -93,7 +93,7 @@ def run_search(
             results = [trial.result(folder) for trial in ranked]
             best, summary = results[0] if winner else None, str(folder / SUMMARY)
             tied = tied_trials(folder, ranked, plan.packs, metric) if winner else []
-            command = continuation(search, winner) if winner else None
+            command = continuation(search, winner, plan.steps) if winner else None
             result = SearchResult(
                 best, results, metric, None, summary, {}, [t.name for t in tied], space.own, command
             )
