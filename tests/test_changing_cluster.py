@@ -13,12 +13,14 @@ from ray._private.parameter import RayParams
 from support import fitting, folder_of, packed, small_config, weights_at
 
 from raytrain_ocr import RunError, tune
+from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.config.schema import ClusterConfig
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.cluster import growth, node_watch, workers
 from raytrain_ocr.orchestration.cluster.node_watch import NODE_LOST, NodeWatch
 from raytrain_ocr.orchestration.cluster.ray_internals import free_resources
 from raytrain_ocr.orchestration.cluster.resources import Allocation
+from raytrain_ocr.orchestration.search.controller import TrialListener
 from raytrain_ocr.orchestration.search.trials import Trial, stored_trials
 from raytrain_ocr.orchestration.tracking.results import Outcome
 from raytrain_ocr.training.report import Report
@@ -149,6 +151,17 @@ def test_a_trial_that_was_lost_with_its_node_is_not_a_bad_one():
     reasons = NODE_LOST, f"Workers failed 4 time(s) in a row: {NODE_LOST}", "its process died"
     undecided = [Trial(0, {}, Outcome("failed", reason)).is_undecided for reason in reasons]
     assert undecided == [True, True, False]
+
+
+def test_only_a_second_lost_node_at_one_checkpoint_counts_against_a_trial():
+    running, tune_trial = {}, SimpleNamespace(config={"number": 0}, max_failures=3)
+    nodes = SimpleNamespace(has_just_lost_a_node=lambda: True)
+    listener, allowed = TrialListener(SimpleNamespace(running=running), nodes), []
+    for step in (0, 0, 40, 40, 40, 80):
+        running[0] = Trial(0, {}, Outcome("running", saved=Progress(step=step)))
+        listener.on_trial_recover(0, [], tune_trial)
+        allowed.append(tune_trial.max_failures)
+    assert allowed == [4, 4, 5, 5, 5, 6]
 
 
 def seconds_until_growth(run, world, steps=10**6, during=lambda second: None):

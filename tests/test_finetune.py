@@ -335,8 +335,10 @@ def test_a_search_over_bases_gives_each_its_own_network(
 
     space = {"train.init_from": {"grid": [trained, str(trocr)]}}
     config = small_config(tmp_path, lines, {}, train__init_from=trocr, tune={"space": space})
-    trials = tune(with_values(config, {"tune.prune_after": 1})).trials
-    configs = [Checkpoint.find(trial.last_checkpoint).config for trial in trials]
+    search = tune(with_values(config, {"tune.prune_after": 1}))
+    own = min(search.trials, key=lambda trial: trial.name)
+    assert own.params == search.own_params == {"train.init_from": str(trocr)}
+    configs = [Checkpoint.find(trial.last_checkpoint).config for trial in search.trials]
     assert [(c.model.name, c.optim.name) for c in configs] == [
         ("svtrv2-nano", "muon"),
         ("trocr", "adamw"),

@@ -1,5 +1,6 @@
 """`data.unlabelled`: a teacher labels lines, and the sure ones join the training on real Ray."""
 
+import shlex
 import shutil
 from pathlib import Path
 
@@ -75,7 +76,7 @@ def test_a_pretrained_teacher_is_adapted_in_a_run_of_its_own(cluster, tmp_path, 
         train__teacher_confidence=0,
         tune__space=space,
     )
-    best = tune(config).best
+    result = tune(config)
     teacher = Reader(tmp_path / "runs/run-teacher")
     last, _ = latest_valid_checkpoint(Location.of(tmp_path / "runs/run-teacher"))
     assert last.config.model.name == "ppocr" and len(SeenImages.of(last).trained_on) == 4
@@ -83,7 +84,14 @@ def test_a_pretrained_teacher_is_adapted_in_a_run_of_its_own(cluster, tmp_path, 
     assert {model for *_, model in labels} == {"run-teacher"}
     read = teacher.read([unlabelled / name for name, *_ in labels])
     assert [label for _, label, _ in labels] == [prediction.text for prediction in read]
-    assert len(Reader(best.best_checkpoint).engine.seen.trained_on) > 4
+    assert len(Reader(result.best.best_checkpoint).engine.seen.trained_on) > 4
+
+    # The winner trains further with the same teacher, and no other is trained for it.
+    _, _, best, *overrides = shlex.split(result.continue_command)
+    further = load_config(best, overrides)
+    train(further)
+    assert [row[:2] for row in taught(further)] == [row[:2] for row in labels]
+    assert [run.name for run in (tmp_path / "runs").glob("*-teacher")] == ["run-teacher"]
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from raytrain_ocr.orchestration.identity import (
     FILE,
     SEARCH,
     check_folder,
+    possible_runs,
     stored_model,
     with_defaults_of,
 )
@@ -126,7 +127,7 @@ def _remove_outdated_packs(config: Config, packs: list[Pack], folder: Location) 
     """Removes nothing while another run in the storage is active, since it may be using them."""
     if not (outdated := outdated_packs(packs_folder(config), packs)):
         return
-    runs = (f for top in Location.of(config.storage).folders() for f in (top, top / SEARCH))
+    runs = possible_runs(Location.of(config.storage))
     if not any(is_in_use(other) for other in runs if other != folder):
         for pack in outdated:
             delete_pack(pack)

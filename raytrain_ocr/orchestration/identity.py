@@ -51,6 +51,11 @@ class Resumption:
     may_change: tuple[str, ...] = ()  # In addition to the OPERATIONAL keys.
 
 
+def possible_runs(storage: Location) -> list[Location]:
+    """Returns each folder of the storage where a run or a search may be. It need not exist."""
+    return [run for top in storage.folders() for run in (top, top / SEARCH)]
+
+
 def check_folder(run: Location) -> None:
     """Refuses a folder that holds other files, because a run writes and deletes in its folder."""
     if run.is_folder() and (run / REMOVING).exists():

@@ -82,8 +82,7 @@ class Delivery:
 
 def stored_runs(storage: Location) -> list[Location]:
     """Returns the folders of the storage's runs and searches."""
-    folders = (run for folder in storage.folders() for run in (folder, folder / identity.SEARCH))
-    runs = (run for run in folders if (run / identity.FILE).exists())
+    runs = (run for run in identity.possible_runs(storage) if (run / identity.FILE).exists())
     return [run for run in runs if not (run / identity.REMOVING).exists()]
 
 
