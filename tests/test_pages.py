@@ -545,6 +545,16 @@ def test_whole_pages_are_held_out(write, tmp_path):
     assert held_out.any() and not set(pages[held_out]) & set(pages[~held_out])
 
 
+@pytest.mark.parametrize("long_page", [0, 1])  # One of the two has the lower hash.
+def test_the_page_with_most_of_the_lines_is_trained_on(write, tmp_path, long_page):
+    noise = np.random.default_rng(0).integers(0, 256, (2, 260, 550), np.uint8)
+    folder = write({f"{n}.bmp": Image.fromarray(pixels) for n, pixels in enumerate(noise)})
+    write({f"{long_page}.txt": box_rows(), f"{1 - long_page}.txt": box_rows().splitlines()[0]})
+    dataset = Dataset([pack_into(str(folder), DataConfig(), Location.of(tmp_path / "pack"))])
+    held_out = dataset.texts("name").filter(hold_out(dataset))
+    assert held_out.to_pylist() == [f"{1 - long_page}.bmp#1"]
+
+
 def test_real_pages_and_exports_give_all_their_lines(real_data, tmp_path):
     for name in ("pages", "cases"):
         with tarfile.open(real_data / f"{name}.tar.gz") as archive:

@@ -74,18 +74,21 @@ def hold_out(dataset: Dataset) -> NDArray[np.bool_]:
 
     The choice depends on a hash of each line's pixels. So copies and variants of a line stay in one
     split, and the order of the rows does not matter. Lines of pages are held out a page at a time,
-    unless there is only one page. A label that a model has made is never held out.
+    unless there is only one page. A page that has most of the lines is never held out, and neither
+    is a label that a model has made.
     """
     eligible = dataset.readable & dataset.real() & ~dataset.by_model()
     fingerprints, pages = line_fingerprints(dataset, eligible), dataset.pages()
     by_page = np.where(pages > 0, pages, fingerprints)
     if len(np.unique(by_page[eligible])) > 1:
         fingerprints = by_page
-    distinct = np.unique(fingerprints[eligible])
+    distinct, sizes = np.unique(fingerprints[eligible], return_counts=True)
     if len(distinct) < 2:
         return np.zeros(len(dataset), bool)
     limit = np.uint64(min(HELD_OUT_FRACTION, MAX_HELD_OUT / len(distinct)) * 2**64)
-    return eligible & (fingerprints <= np.clip(limit, distinct[0], distinct[-2]))
+    spare = distinct[(2 * sizes <= sizes.sum()) | ~np.isin(distinct, pages, kind="sort")]
+    chosen = spare[spare <= max(min(limit, distinct[-2]), spare[0])]
+    return eligible & np.isin(fingerprints, chosen, kind="sort")
 
 
 def line_fingerprints(dataset: Dataset, eligible: NDArray[np.bool_]) -> NDArray[np.uint64]:
