@@ -104,7 +104,7 @@ class Comparison(MetricTest):
         if self.groups < self.samples:
             yield (
                 "Lines of one page and copies of one image are not independent, so the test counts "
-                f"{self.groups:,} pages or images, not {self.samples:,} lines."
+                f"these {self.samples:,} lines as {self.groups:,}."
             )
         if self.groups < min(self.samples, FEWEST_GROUPS):
             yield "For a verdict that holds only for these pages, give --page-pattern '.+'."
