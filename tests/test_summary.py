@@ -11,6 +11,7 @@ import pytest
 from raytrain_ocr import load_config
 from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.search import charts
 from raytrain_ocr.orchestration.search.controller import Search
 from raytrain_ocr.orchestration.search.result import SearchResult
 from raytrain_ocr.orchestration.search.sampler import Sampler
@@ -37,6 +38,14 @@ def test_a_best_value_at_an_edge_is_pointed_out(dimension, best, end):
     config = load_config({"tune": {"space": {"optim.lr": dimension}}})
     notes = " ".join(edge_notes(Space(config), {"optim.lr": best}))
     assert re.findall(r"the (\w+) end", notes) == ([end] if end else [])
+
+
+def test_a_curve_joins_the_gains_and_reaches_the_trials_end(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(charts, "_draw_curve", lambda axes, curve, *_: drawn.append(curve))
+    curve = [(25, 0.5), (37.5, 0.5), (50, 0.25), (62.5, 0.25), (75, 0.125), (100, 0.125)]
+    charts.curves_chart("accuracy", [Trial(0, {}, curve=curve)], None)
+    assert drawn == [{25: 0.5, 50: 0.75, 75: 0.875, 100: 0.875}]
 
 
 def test_a_key_that_decides_who_diverges_matters_most():

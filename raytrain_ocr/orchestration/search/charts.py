@@ -5,6 +5,7 @@ import io
 import math
 import warnings
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 from matplotlib import rc_context
@@ -84,8 +85,10 @@ def space_chart(space: Space, trials: list[Trial], winner: Trial | None) -> str:
 def curves_chart(metric: str, trials: list[Trial], winner: Trial | None) -> str:
     def draw(axes: Axes) -> None:
         for trial in reversed(trials):
+            # A quick validation repeats the best score so far, which would look like a plateau.
+            gains = [next(same) for _, same in groupby(trial.curve, lambda point: point[1])]
             # `error_of` is its own inverse, so this turns the error back into the score.
-            curve = {percent: error_of({metric: error}, metric) for percent, error in trial.curve}
+            curve = {x: error_of({metric: error}, metric) for x, error in gains + trial.curve[-1:]}
             _draw_curve(axes, curve, trial, winner)
         axes.set(xlabel="% of the run", ylabel=f"best validation {metric} so far")
         if _spans_decades(metric, [error for trial in trials for _, error in trial.curve]):
