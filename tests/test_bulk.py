@@ -1,5 +1,6 @@
 """`predict --out` and `label --cluster`: every image gets one row, whatever happens on the way."""
 
+import gc
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pandas
 import pytest
+import ray
 from command_line import run
 from support import small_config, write_lines
 from test_labelling import KNOWN, RUN, STORED, contents, pages, records_in  # noqa: F401
@@ -269,8 +271,20 @@ def test_a_wrong_address_is_refused_at_once(images, out):
         assert "HOST:PORT" in run(*command, f"ray://{address}", status=2).stderr
 
 
+@pytest.fixture
+def frees_its_cpus(cluster):
+    """Jobs must end their actors themselves, and not leave that to a later garbage collection."""
+    gc.disable()
+    yield
+    deadline, total = time.monotonic() + 30, ray.cluster_resources()["CPU"]
+    while (free := ray.available_resources().get("CPU")) != total and time.monotonic() < deadline:
+        time.sleep(0.1)
+    gc.enable()
+    assert free == total
+
+
 def test_workers_need_no_file_of_the_model_but_must_see_the_images(
-    cluster, monkeypatch, tmp_path, images, out
+    frees_its_cpus, monkeypatch, tmp_path, images, out
 ):
     monkeypatch.chdir(tmp_path)
     shutil.copy(EXPORT, tmp_path)
@@ -288,7 +302,7 @@ def test_workers_need_no_file_of_the_model_but_must_see_the_images(
 
 
 def test_a_killed_workers_parts_are_retried_and_lost_nodes_are_reported(
-    cluster, monkeypatch, tmp_path, images, out
+    frees_its_cpus, monkeypatch, tmp_path, images, out
 ):
     layout, marker = prediction_layout(characters=False), tmp_path / "killed"
 

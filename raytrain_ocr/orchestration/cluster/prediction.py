@@ -8,8 +8,10 @@ The parts and their results pass through two queues on the driver's node, for tw
   block, and the actor that can make it again would wait for a free CPU, for ever.
 """
 
+import gc
 import logging
 import math
+import os
 import pickle
 import threading
 import warnings
@@ -107,12 +109,14 @@ class _Pool:
         self._here: dict[str, Any] = {"num_cpus": 0, "label_selector": node}
         self.inbox, self._outbox = (Queue(actor_options=self._here) for _ in range(2))
         self._ended = Future[str]()  # With the reason.
+        self._thread: threading.Thread | None = None
 
     def start(self, model: PortableModel, layout: Layout) -> None:
         with without_native_log():
             self.inbox.put("start")
             dataset = self._dataset(ray.put((model, layout)))
-            threading.Thread(target=self._execute, args=[dataset], daemon=True).start()
+            self._thread = threading.Thread(target=self._execute, args=[dataset], daemon=True)
+            self._thread.start()
             while not self.inbox.empty() and not self._has_ended(within=0.1):
                 pass
 
@@ -134,9 +138,13 @@ class _Pool:
 
     def stop(self) -> None:
         """If the dataset still runs, it fails for want of its queues."""
+        os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # Ray would print those failures.
         self.inbox.shutdown(force=True)
         self._outbox.shutdown(force=True)
-        self._has_ended(within=10)  # Ray must not be disconnected under the dataset.
+        if self._thread:
+            self._thread.join(10)  # Ray must not be disconnected under the dataset.
+        # A failed dataset leaves actors in a reference cycle, where they would keep their CPUs.
+        gc.collect()
 
     def _dataset(self, task: Any) -> ray.data.Dataset:
         inbox, share = self.inbox, self._share
