@@ -14,7 +14,7 @@ demo: install
 	@$(BIN)/raytrain-ocr tune experiments/quickstart.yaml name=demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --max-worker-restart 0
 
 lint: install
 	$(BIN)/ruff check .
