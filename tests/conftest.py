@@ -2,6 +2,7 @@ import logging
 import os
 import shutil
 import tarfile
+import time
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,15 @@ def cluster():
 
     with connected():
         yield
+
+
+def assert_cluster_becomes_idle(seconds=60):
+    import ray
+
+    deadline = time.monotonic() + seconds
+    while ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"]:
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pandas
 import pytest
-import ray
 from command_line import run
+from conftest import assert_cluster_becomes_idle
 from support import small_config, write_lines
 from test_labelling import KNOWN, RUN, STORED, contents, pages, records_in  # noqa: F401
 from test_s3 import s3  # noqa: F401
@@ -272,15 +272,12 @@ def test_a_wrong_address_is_refused_at_once(images, out):
 
 
 @pytest.fixture
-def frees_its_cpus(cluster):
+def frees_its_cpus(cluster, request):
     """Jobs must end their actors themselves, and not leave that to a later garbage collection."""
     gc.disable()
+    request.addfinalizer(gc.enable)
     yield
-    deadline, total = time.monotonic() + 30, ray.cluster_resources()["CPU"]
-    while (free := ray.available_resources().get("CPU")) != total and time.monotonic() < deadline:
-        time.sleep(0.1)
-    gc.enable()
-    assert free == total
+    assert_cluster_becomes_idle(30)
 
 
 def test_workers_need_no_file_of_the_model_but_must_see_the_images(

@@ -16,10 +16,9 @@ from unittest import mock
 
 import command_line
 import pytest
-import ray
 import torch
 import yaml
-from conftest import sane_and_wild
+from conftest import assert_cluster_becomes_idle, sane_and_wild
 from mlflow import MlflowClient
 from support import FAMILIES, fitting, folder_of, packed, small_config, weights_at, write_lines
 
@@ -43,13 +42,6 @@ def mlflow_runs(storage):
     client = MlflowClient(f"sqlite:///{storage}/mlflow.db")
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
     return client, {run.info.run_id: run for run in client.search_runs(experiments)}
-
-
-def assert_cluster_becomes_idle():
-    deadline = time.monotonic() + 60
-    while ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"]:
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
 
 
 def assert_same_weights(one, other, step=8):
