@@ -21,7 +21,6 @@ from raytrain_ocr.checkpoint import (
 )
 from raytrain_ocr.config import Config
 from raytrain_ocr.errors import RunError
-from raytrain_ocr.hard_links import share_tensors
 from raytrain_ocr.location import Location
 from raytrain_ocr.training.report import Report
 from raytrain_ocr.training.step import Step
@@ -68,12 +67,6 @@ class Saver:
         folder = checkpoint.step_folder(self._run, 0)
         with _writing(folder, base):
             base.write(folder, progress)
-        storage = self._run.parent  # For a trial, it is two folders further up.
-        if self._run.name != self._config.name:
-            storage = storage.parent.parent
-        # A user may overwrite a base that is outside the storage, and that must not change the run.
-        if not folder.remote and base.folder.is_within(storage):
-            share_tensors(base.folder.local, folder.local)
 
     def amend(self, step: int, decoding: Files) -> None:
         """Writes that step's checkpoint again, with another language model and calibration."""
