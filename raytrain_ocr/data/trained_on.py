@@ -1,9 +1,10 @@
-"""Records in a checkpoint which images its run has used, so that `eval` and `label` know them.
+"""Records in a checkpoint or an export which images its run has used, for `eval` and `label`.
 
 A record holds the smallest fingerprints. They are a uniform sample of the images, and show exactly
 whether any image with a fingerprint in their range was among them (a bottom-k sketch).
 """
 
+import base64
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,14 @@ class SeenImages(NamedTuple):
         """They are empty for a pretrained model and for an old checkpoint."""
         stored = saved.arrays(TRAINED_ON) if saved else {}
         return cls(**{name: array.view(np.uint64) for name, array in stored.items()})
+
+    @classmethod
+    def from_text(cls, text: str) -> "SeenImages":
+        return cls(np.frombuffer(base64.b64decode(text), "<u8"))
+
+    def as_text(self) -> str:
+        """Returns the training images, for the metadata of an export."""
+        return base64.b64encode(self.trained_on.astype("<u8").tobytes()).decode()
 
     def joined(self, other: "SeenImages") -> "SeenImages":
         pairs = zip(self, other, strict=True)
