@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
@@ -43,6 +43,7 @@ def score_source(
     watch: Watch,
     results: Place | None,
     max_error: float,
+    earlier_warnings: Sequence[str] = (),
 ) -> dict[str, Any]:
     """`Reader.evaluate` describes the arguments and the result."""
     engine = pipeline.engine
