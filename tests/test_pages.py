@@ -499,7 +499,6 @@ def test_xml_expands_no_entity_and_opens_no_connection(write, encoding):
         {"a.png": PAGE, "a.txt": "12,345,678,901,234"},
         {"a.png": PAGE, "a.txt": "3,17,22,9,41,8,5,33,12"},
         {"a.png": PAGE, "a.gt.txt": box_rows().splitlines()[0]},
-        {"a.png": PAGE, "list.csv": "x1,y1,x2,y2,image,text\n1,2,90,40,a.png,b"},
         {"a.png": PAGE, "list.json": '[{"image": "a.png", "text": "b", "original_width": 1}]'},
         {"crop_img/a.png": PAGE, "rec_gt.txt": "crop_img/a.png\tb", "Cache.cach": label_txt()},
         {"a.png": PAGE, "list.txt": "a.png\tb", "pages/p.xml": page_xml(), "pages/p.png": PAGE},

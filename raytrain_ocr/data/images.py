@@ -3,14 +3,15 @@
 import io
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from raytrain_ocr.location import Location, is_outage
 
@@ -24,10 +25,13 @@ BAD_NAME = "has a name that is not valid UTF-8. Rename the file"
 SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".pgm", ".ppm"),
     *(".jfif", ".jpe", ".jif", ".pjpeg", ".pjp", ".mpo", ".apng", ".dib", ".pbm", ".pnm"),
+    *(".jp2", ".j2k", ".j2c", ".jpf", ".jpx"),
 )
 # Only these formats are allowed, because Pillow runs external programs for some others.
-_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000")
 _JPEG, _METADATA_MARKERS = b"\xff\xd8\xff", (b"Exif", b"Orientation", b"Adobe")
+_SUBFILE_TYPE, _THUMBNAIL_OR_MASK = 254, 0b101  # A TIFF tag, and its bits.
+_MIN_CONTRAST = 1 / 8  # Of the range from black to white.
 
 # This warning adds nothing, because `opened` applies a limit of its own.
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -65,12 +69,15 @@ def read_image_file(file: Location, max_bytes: int = MAX_FILE_BYTES) -> bytes:
         raise UnreadableImage(f"{CANNOT_OPEN} ({str(error)[-200:]})") from None
 
 
-def decode(data: bytes, channels: int) -> Pixels:
+def decode(data: bytes, channels: int, first_of_several: bool = False) -> Pixels:
     """Decodes an image file to (height, width, channels), or raises UnreadableImage.
 
     `channels` is 1 for grey or 3 for RGB.
     """
     with opened(data, MAX_PIXELS) as image:
+        if not first_of_several and (count := len(frames_of(image))) > 1:
+            raise UnreadableImage(f"has {count:,} frames. Save each as a file of its own")
+        load(image, MAX_PIXELS)
         ImageOps.exif_transpose(image, in_place=True)
         return to_8_bits(image, channels)
 
@@ -82,9 +89,35 @@ def opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
         raise UnreadableImage("is an empty file")
     with naming_damage(max_pixels):
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if image.width * image.height > max_pixels:
-            raise Image.DecompressionBombError
+        _require_size(image, max_pixels)
         yield image
+
+
+def frames_of(image: Image.Image) -> Sequence[int]:
+    """Returns the indices of the frames that are pictures of their own, and not previews."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return [0]
+    if not isinstance(image, TiffImageFile):
+        return range(getattr(image, "n_frames", 1))
+    kinds = [frame.getexif().get(_SUBFILE_TYPE, 0) for frame in ImageSequence.Iterator(image)]
+    frames = [index for index, kind in enumerate(kinds) if not kind & _THUMBNAIL_OR_MASK] or [0]
+    image.seek(frames[0])
+    return frames
+
+
+def load(image: Image.Image, max_pixels: int) -> None:
+    """Decodes the current frame of an image, within `opened`."""
+    _require_size(image, max_pixels)
+    is_deep_colour = image.mode.startswith("RGB") and ";16" in str(getattr(image, "tile", ""))
+    image.load()
+    # Pillow keeps only the high byte of such a file, so the text cannot be recovered here.
+    if is_deep_colour and np.asarray(image)[..., :3].max() < 255 * _MIN_CONTRAST:
+        raise UnreadableImage("has 16 bits a colour, and is nearly black. Save it in 8 bits")
+
+
+def _require_size(image: Image.Image, max_pixels: int) -> None:
+    if image.width * image.height > max_pixels:
+        raise Image.DecompressionBombError
 
 
 @contextmanager
@@ -96,7 +129,7 @@ def naming_damage(max_pixels: int = MAX_PIXELS) -> Iterator[None]:
         raise UnreadableImage(f"is over the limit of {max_pixels:,} pixels") from None
     except UnidentifiedImageError:
         raise UnreadableImage(f"is not one of {', '.join(_FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, KeyError) as error:
         raise UnreadableImage(f"is damaged ({error})") from None
 
 
@@ -108,7 +141,7 @@ def decode_checked(data: bytes, channels: int) -> Pixels:
     Pillow.
     """
     if not data.startswith(_JPEG) or any(mark in data for mark in _METADATA_MARKERS):
-        return decode(data, channels)
+        return decode(data, channels, first_of_several=True)  # Older packs hold such files.
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None:
         return decode(data, channels)
@@ -125,12 +158,31 @@ def to_pixels(image: Image.Image, channels: int) -> Pixels:
 
 def to_8_bits(image: Image.Image, channels: int) -> Pixels:
     """Converts a Pillow image of any mode to (height, width, channels), as it is stored."""
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    image = without_depth(image)
     if image.has_transparency_data:
         image = _remove_transparency(image.convert("RGBA"))
     pixels = np.asarray(image.convert("L" if channels == 1 else "RGB"))
     return pixels.reshape(image.height, image.width, channels)
+
+
+def without_depth(image: Image.Image) -> Image.Image:
+    """Scales grey values of 16 or 32 bits to 8, which Pillow would clip. Other modes stay.
+
+    Such a file does not say which value is white. If the usual ones leave too little contrast, as
+    for a camera of 12 bits, the image's own darkest and lightest values become black and white.
+    """
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.array(image, np.float32)
+    finite = np.isfinite(values)
+    low, high = values.min(initial=np.inf, where=finite), values.max(initial=0, where=finite)
+    white = next((white for white in (1, 256, 65536) if high <= white), np.inf)
+    if low < high and (low < 0 or high - low < white * _MIN_CONTRAST):
+        values -= low
+        white = high - low
+    values *= 256 / white
+    np.nan_to_num(values, copy=False, nan=255)
+    return Image.fromarray(values.clip(0, 255, out=values).astype(np.uint8))
 
 
 def should_rotate(height: Side, width: Side, ratio: float | None) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
 from raytrain_ocr.config import Config, flatten, with_values
 from raytrain_ocr.data.images import should_rotate
@@ -15,6 +16,10 @@ from raytrain_ocr.unicode_text import main_direction
 # data, because an upright 1 or I is often taller than that.
 ROTATION_RATIOS = (1.5, 2.0, 3.0)
 LABELS_SAMPLED = 10_000
+TURNED_ADVICE = (
+    "its first corner counts as the top left of the text. If the crop is not upright in "
+    "`data preview`, begin the box at that corner"
+)
 
 
 def find_layout(dataset: Dataset | None, texts: Sequence[str], tokenizer: str) -> dict[str, Any]:
@@ -39,10 +44,19 @@ def with_layout(config: Config, layout: dict[str, Any]) -> Config:
 
 
 def vertical_lines(dataset: Dataset) -> Rows:
-    """Returns the rows whose image is too tall for its label to be written horizontally."""
+    """Returns the rows whose image is too tall for its label to be written horizontally.
+
+    A line with a baseline is horizontal, however tall. So is perhaps one that its corners turned.
+    """
     ratios = dataset.column("height") / np.maximum(dataset.column("width"), 1)
     tall = np.flatnonzero(ratios >= ROTATION_RATIOS[0])
+    tall = tall[np.asarray(dataset.texts("orientation").is_null())[tall]]
     return tall[[_is_vertical(dataset.value("label", row), ratios[row]) for row in tall.tolist()]]
+
+
+def turned_by_corners(dataset: Dataset) -> Rows:
+    """Returns the rows that are turned only because of the corner at which their outline begins."""
+    return np.flatnonzero(pc.equal(dataset.texts("orientation"), "by_corners").fill_null(False))
 
 
 def _is_vertical(label: str, ratio: float) -> bool:

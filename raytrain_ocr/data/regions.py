@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from raytrain_ocr.data.images import MAX_PIXELS, Pixels, UnreadableImage, to_8_bits
-from raytrain_ocr.data.sample import Region, rectangle
+from raytrain_ocr.data.sample import Orientation, Region, rectangle
 
 Points = NDArray[np.float64]  # (n, 2), as x and y
 
@@ -19,11 +19,13 @@ MAX_SIDE = 32_000  # OpenCV warps nothing much longer.
 MARGIN = 0.1  # Around a polygon, as a share of its thickness. Outlines often touch the ink.
 _MAX_COORDINATE = 1e7
 _TOLERANCE = 0.03  # How much the proportions of a page may differ from the declared ones.
+_SLIGHT_SKEW = np.cos(np.radians(5))  # Models read such a line as it is.
 
 
 class Crop(NamedTuple):
     pixels: Pixels
     corners: Points  # (4, 2): where its corners are on the page, clockwise from its top left.
+    orientation: Orientation | None = None
 
 
 def fits_page(size: tuple[int, int], declared: tuple[float, float]) -> bool:
@@ -36,16 +38,33 @@ def cut(page: Image.Image, region: Region) -> Crop:
     outline, baseline = in_pixels(region, page.size)
     hull = cv2.convexHull(outline.astype(np.float32)) if len(outline) > 2 else None
     if hull is None or min(cv2.minAreaRect(hull)[1]) < 1:
+        if len(baseline) > 1:
+            raise UnreadableImage(
+                "has a baseline but no outline around its text. Let your editor compute the "
+                "outlines (the lines' polygons or masks), and export again"
+            )
         raise UnreadableImage("has an outline without an area")
     inside, _ = cv2.intersectConvexConvex(hull, _rectangle(0, 0, *page.size).astype(np.float32))
     if inside < cv2.contourArea(hull) / 2:
         raise UnreadableImage(f"lies outside its page of {page.width} x {page.height} pixels")
-    has_baseline = len(baseline) > 1 and np.linalg.norm(baseline[-1] - baseline[0]) >= 1
-    if len(outline) == len(hull) == 4 and not has_baseline:
-        corners = _order_corners(outline, region.ordered)
-        return Crop(_warp(page, corners), corners)
-    along = _baseline_direction(baseline, outline) if has_baseline else _long_side(hull)
-    return _cut_polygon(page, outline, along)
+    declared = np.array([np.cos(angle := np.radians(region.turn)), -np.sin(angle)])
+    if len(baseline) > 1 and np.linalg.norm(baseline[-1] - baseline[0]) >= 1:
+        along = _baseline_direction(baseline, outline, declared)
+        return _cut_polygon(page, outline, along)._replace(orientation="level")
+    orientation: Orientation | None = "level" if region.is_level else None
+    # An upright box says nothing of the slant of its text, as any other outline does.
+    is_box = all(len(set(axis)) == 2 for axis in outline.T)
+    if is_box and np.abs(declared).max() < _SLIGHT_SKEW:
+        return _cut_polygon(page, outline, declared)._replace(orientation=orientation)
+    if not len(outline) == len(hull) == 4:
+        along = _long_side(hull, declared)
+        return _cut_polygon(page, outline, along)._replace(orientation=orientation)
+    corners = _order_corners(outline, declared)
+    if region.ordered and (np.diff(_clockwise(outline)) % 4 == 1).all():
+        if not region.rotation and (corners[0] != outline[0]).any():
+            orientation = "by_corners"
+        corners = outline
+    return Crop(_warp(page, corners), corners, orientation)
 
 
 def in_pixels(region: Region, size: tuple[int, int]) -> tuple[Points, Points]:
@@ -61,7 +80,7 @@ def in_pixels(region: Region, size: tuple[int, int]) -> tuple[Points, Points]:
             )
         scale = np.divide(size, region.page_size)
     points = np.reshape(region.outline + region.baseline, (-1, 2))
-    if not (np.abs([*points.flat, region.rotation]) < _MAX_COORDINATE).all():
+    if not (np.abs([*points.flat, region.rotation, region.turn]) < _MAX_COORDINATE).all():
         raise UnreadableImage(f"has a coordinate that is no number below {_MAX_COORDINATE:,.0f}")
     outline, baseline = np.split(points * scale, [len(region.outline)])
     if region.rotation:
@@ -72,23 +91,27 @@ def in_pixels(region: Region, size: tuple[int, int]) -> tuple[Points, Points]:
     return outline, baseline
 
 
-def _order_corners(corners: Points, ordered: bool) -> Points:
-    """Returns the corners clockwise from the text's top left."""
+def _clockwise(corners: Points) -> NDArray[np.intp]:
+    """Returns the indices that sort the corners clockwise."""
     x, y = (corners - corners.mean(axis=0)).T
-    order = np.argsort(np.arctan2(y, x))
-    if ordered and (np.diff(order) % 4 == 1).all():
-        return corners
-    # Nothing says where the text begins, so the crop is turned as little as possible.
-    corners = corners[order]
+    return np.argsort(np.arctan2(y, x))
+
+
+def _order_corners(corners: Points, declared: Points) -> Points:
+    """Returns the corners clockwise, so that the first edge is nearest to this direction (2,)."""
+    corners = corners[_clockwise(corners)]
     edges = np.roll(corners, -1, axis=0) - corners
     across = edges - np.roll(edges, 2, axis=0)
-    return np.roll(corners, -np.argmax(across[:, 0] / np.linalg.norm(across, axis=1)), axis=0)
+    return np.roll(corners, -np.argmax(across @ declared / np.linalg.norm(across, axis=1)), axis=0)
 
 
-def _baseline_direction(baseline: Points, outline: Points) -> Points:
+def _baseline_direction(baseline: Points, outline: Points, declared: Points) -> Points:
     """Returns the unit vector (2,) that becomes the crop's x axis."""
     along = np.linalg.svd(baseline - baseline.mean(axis=0), full_matrices=False)[2][0]
     along *= np.copysign(1, along @ (baseline[-1] - baseline[0]))
+    # A declared turn says at which end of the baseline the text begins.
+    if abs(along @ declared) > np.sqrt(0.5) > declared[0]:
+        return np.asarray(along * np.sign(along @ declared))
     down = (outline - baseline.mean(axis=0)) @ _axes(*along)[1]
     # A baseline that runs leftwards may only have been drawn that way, as is usual for Arabic. The
     # text is upside down only if it also stands on the baseline when seen from that side.
@@ -96,12 +119,16 @@ def _baseline_direction(baseline: Points, outline: Points) -> Points:
     return -along if is_reversed else along
 
 
-def _long_side(hull: NDArray) -> Points:
+def _long_side(hull: NDArray, declared: Points) -> Points:
     """Returns the crop's x axis for a polygon without a baseline. A vertical line stays tall."""
     _, sides, degrees = cv2.minAreaRect(hull)
     # The tightest rectangle around a short word follows its letters, not its direction.
-    angle = np.radians((degrees + 45) % 90 - 45) if max(sides) > 3 * min(sides) else 0.0
-    return np.array([np.cos(angle), np.sin(angle)])
+    is_long = max(sides) > 3 * min(sides)
+    if not is_long and np.abs(declared).max() < _SLIGHT_SKEW:
+        return declared
+    angle = np.radians((degrees + 45) % 90 - 45) if is_long else 0.0
+    axes = _axes(np.cos(angle), np.sin(angle))
+    return np.asarray(max([*axes, *-axes], key=declared.dot))
 
 
 def _cut_polygon(page: Image.Image, outline: Points, along: Points) -> Crop:

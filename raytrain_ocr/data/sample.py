@@ -11,6 +11,10 @@ RENDERED = b"Rendered by raytrain-ocr"
 # Why a source itself says that a line is no sample. That is not a fault of the data.
 LeftOut = Literal["illegible", "untranscribed"]
 
+# What is known of a crop's direction. "level": a baseline shows that its text runs from side to
+# side. "by_corners": it was turned only because its outline begins at another corner than usual.
+Orientation = Literal["level", "by_corners"]
+
 Outline = tuple[tuple[float, float], ...]  # Points, as x and y.
 
 
@@ -28,6 +32,9 @@ class Region:
     ordered: bool = False  # Whether four corners run clockwise from the text's own top left.
     in_percent: bool = False  # Whether the points are percentages of the page's width and height.
     rotation: float = 0.0  # Degrees clockwise around the first point, applied in pixels.
+    turn: float = 0.0  # Degrees anticlockwise by which the text is turned within its outline.
+    is_level: bool = False  # Whether it has a baseline that is not given as points.
+    frame: int | None = None  # The page's number from 1. It counts only in a file of several.
 
 
 class Review(NamedTuple):
@@ -53,3 +60,4 @@ class Sample:
     region: Region | None = None  # If set, `image` is a page, and the line is this part of it.
     # Once a line is cut out: where its image's corners were on the page, from the top left on.
     corners: Outline | None = None
+    orientation: Orientation | None = None

@@ -20,6 +20,7 @@ from raytrain_ocr.location import Location
 CHUNK = 500
 CHUNK_BYTES = 4 * 2**20
 S3_THREADS = 16
+_COPIED = ("name", "line", "label", "labelled_by", "page", "orientation")
 
 
 def scan(samples: Iterator[Sample], keep_images: bool) -> Iterator[pa.RecordBatch]:
@@ -91,7 +92,7 @@ def _scan_chunk(samples: list[Sample], keep_images: bool) -> tuple[pa.RecordBatc
 
 def scan_sample(sample: Sample, keep_images: bool) -> dict[str, Any]:
     """Returns the sample's values for the columns of `shards.SCHEMA`. It leaves out null ones."""
-    row = {key: getattr(sample, key) for key in ("name", "line", "label", "labelled_by", "page")}
+    row = {key: getattr(sample, key) for key in _COPIED}
     try:
         if sample.fault:
             raise UnreadableImage(sample.fault)

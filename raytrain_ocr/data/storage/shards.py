@@ -29,9 +29,10 @@ SCHEMA = pa.schema(
         "fault": pa.string(),  # Why the image is unreadable, if it is.
         "page": pa.uint64(),  # A hash of the page's file, for a line that was cut from a page.
         "labelled_by": pa.string(),  # The model that made the label, if no person has checked it.
+        "orientation": pa.string(),  # See `sample.Orientation`.
     }
 )
-_ADDED_IN_VERSION_2 = ("page", "labelled_by")
+_OPTIONAL = ("page", "labelled_by", "orientation")  # Older packs lack these columns.
 
 
 @dataclass
@@ -84,7 +85,7 @@ def map_shards(folder: Location) -> pa.Table:
         table = pa.concat_tables(pa.ipc.open_file(pa.memory_map(str(f))).read_all() for f in files)
     except (FileNotFoundError, ValueError, KeyError) as error:
         raise InputError(f"{folder} is damaged ({error}). Delete it, and pack it again.") from None
-    for added in map(SCHEMA.field, _ADDED_IN_VERSION_2):
+    for added in map(SCHEMA.field, _OPTIONAL):
         if added.name not in table.column_names:
             table = table.append_column(added, pa.nulls(len(table), added.type))
     return table

@@ -1,8 +1,11 @@
 """Reads a page in ALTO, versions 2 to 4: https://www.loc.gov/standards/alto/."""
 
+import re
+
 from lxml.etree import _Element as Element
 
 from raytrain_ocr.data.formats.pages.elements import (
+    inherited_angle,
     only_page,
     points_of,
     size_of,
@@ -11,11 +14,13 @@ from raytrain_ocr.data.formats.pages.elements import (
 )
 from raytrain_ocr.data.formats.pages.files import Page
 from raytrain_ocr.data.formats.pages.lines import ILLEGIBLE_TAG, Line
-from raytrain_ocr.data.formats.pages.model_note import checksum, models_by_checksum
+from raytrain_ocr.data.formats.pages.model_note import checksum, models_by_checksum, noted_image
+from raytrain_ocr.data.formats.pages.words import Word, join_words, with_visible_hyphen
 from raytrain_ocr.data.sample import Outline, Region, rectangle
 from raytrain_ocr.location import Location
 
 _BOX = ("HPOS", "VPOS", "WIDTH", "HEIGHT")
+_HYPHENS = tuple("-\u00ad\u2010\u2011\u2e17\u2e40¬=")
 
 
 def parse_page(file: Location, root: Element) -> Page:
@@ -28,18 +33,31 @@ def parse_page(file: Location, root: Element) -> Page:
     tags = root.iterfind("{*}Tags/*")
     illegible_tags = {tag.get("ID") for tag in tags if ILLEGIBLE_TAG.search(tag.get("LABEL", ""))}
     steps = root.iterfind("{*}Description//{*}processingStepDescription")
-    models, lines = models_by_checksum(step.text or "" for step in steps), []
+    notes = [step.text or "" for step in steps]
+    models, frame, lines = models_by_checksum(notes), _frame(root, page), []
     for index, line in enumerate(page.iter("{*}TextLine"), start=1):
         # Before version 4.2, a baseline is a single height, which has no slant to level.
         numbers = split_numbers(line.get("BASELINE"))
         baseline = points_of(file, line, numbers) if len(numbers) > 1 else ()
         tagged = (*line.iterancestors(), line, *line.iterchildren("*"))
         illegible = any(illegible_tags.intersection(e.get("TAGREFS", "").split()) for e in tagged)
-        region = Region(_outline(file, line), baseline, size)
-        name, text = line.get("ID") or str(index), _text(line)
-        model = models.get(checksum(name, text))
+        turn, is_level = inherited_angle(file, line, "ROTATION"), len(numbers) == 1
+        outline = _outline(file, line)
+        region = Region(outline, baseline, size, turn=turn, is_level=is_level, frame=frame)
+        name, text = line.get("ID") or str(index), _text(file, line)
+        model, text = models.get(checksum(name, text)), with_visible_hyphen(text)
         lines.append(Line(name, text, region, line.sourceline, illegible, fault, model, line))
-    return Page(file, lines, text_in(root, ".//{*}sourceImageInformation/{*}fileName"), root)
+    image_name = text_in(root, ".//{*}sourceImageInformation/{*}fileName")
+    return Page(file, lines, image_name, root, paths=(noted_image(notes),))
+
+
+def _frame(root: Element, page: Element) -> int | None:
+    """Returns the page's number from 1. Tesseract counts from 0, and some tools always write 0."""
+    number = page.get("PHYSICAL_IMG_NR", "").strip()
+    if not re.fullmatch(r"\d{1,9}(\.0*)?", number):
+        return None
+    software = " ".join(name.text or "" for name in root.iterfind(".//{*}softwareName"))
+    return max(int(float(number)) + ("tesseract" in software.lower()), 1)
 
 
 def _outline(file: Location, line: Element) -> Outline:
@@ -62,11 +80,18 @@ def _corners(file: Location, element: Element) -> Outline:
     return (x, y), (x + max(width, 0), y + max(height, 0))
 
 
-def _text(line: Element) -> str:
-    """Joins the words. `SP` is optional, so a line without any has a space between all words."""
-    gap = "" if line.find("{*}SP") is not None else " "
-    text = ""
-    for part in line.iterchildren("{*}String", "{*}SP", "{*}HYP"):
-        before = " " if part.tag.endswith("SP") else "" if part.tag.endswith("HYP") else gap
-        text += before + part.get("CONTENT", "")
-    return text
+def _text(file: Location, line: Element) -> str:
+    """Joins the words, and ends the text with one hyphen if its last word is divided."""
+    words = line.findall("{*}String")
+    if line.find("{*}SP") is None:  # It is optional.
+        text = join_words([Word(w.get("CONTENT", ""), _corners(file, w)) for w in words])
+    else:
+        parts = line.iterchildren("{*}String", "{*}SP")
+        text = "".join(" " if p.tag.endswith("SP") else p.get("CONTENT", "") for p in parts)
+    hyphen = line.find("{*}HYP")
+    is_divided = hyphen is not None or (words and words[-1].get("SUBS_TYPE") == "HypPart1")
+    if not is_divided or not text.strip() or text.rstrip().endswith(_HYPHENS):
+        return text
+    sign = "" if hyphen is None else hyphen.get("CONTENT", "").strip()
+    # Some tools write 173, the code of the soft hyphen.
+    return text.rstrip() + (sign if sign and not sign.isdecimal() else "-")

@@ -1,4 +1,4 @@
-"""Reads the values that ALTO and PAGE XML write in the same way."""
+"""Reads the values that several XML formats write in the same way."""
 
 import math
 import re
@@ -39,6 +39,23 @@ def points_of(file: Location, element: Element, numbers: Sequence[str | None]) -
         return to_points(numbers)
     except ValueError as error:
         raise InputError(f"{file}, line {element.sourceline}: {error}.") from None
+
+
+def number_in(file: Location, element: Element, key: str) -> float | None:
+    """Returns the number in this attribute, or None if it is absent or empty."""
+    if not (value := element.get(key, "").strip()):
+        return None
+    try:
+        return float(value)
+    except ValueError:
+        problem = f"expected a number as {key}, but found {value[:60]!r}"
+        raise InputError(f"{file}, line {element.sourceline}: {problem}.") from None
+
+
+def inherited_angle(file: Location, line: Element, key: str) -> float:
+    """Returns this attribute of the line, or else of the nearest element around it that has it."""
+    angles = (number_in(file, element, key) for element in (line, *line.iterancestors()))
+    return next((angle for angle in angles if angle is not None), 0.0)
 
 
 def size_of(file: Location, page: Element, width: str, height: str) -> tuple[float, float] | None:

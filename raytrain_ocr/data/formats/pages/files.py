@@ -4,20 +4,23 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
 from lxml.etree import _Element as Element
 
+from raytrain_ocr.data.cutting import MAX_PAGE_BYTES, MAX_PAGE_PIXELS
 from raytrain_ocr.data.formats.listing import files_below, folders_in, names_in
 from raytrain_ocr.data.formats.pages.lines import Line, page_samples, warn_of_empty_pages
 from raytrain_ocr.data.formats.source import Source, is_image, stem_of
-from raytrain_ocr.data.images import SUFFIXES
+from raytrain_ocr.data.images import SUFFIXES, UnreadableImage, frames_of, opened, read_image_file
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
+
+_ANNOTATIONS = (".xml", ".hocr", ".html", ".htm", ".xhtml", ".txt", ".csv", ".tsv", ".json")
 
 
 class Page(NamedTuple):
@@ -26,6 +29,13 @@ class Page(NamedTuple):
     image_name: str = ""  # As the file declares it.
     document: Element | None = None  # The root of an XML file.
     is_fallback: bool = False  # If True, it is skipped if an earlier file annotates its image.
+    paths: tuple[str, ...] = ()  # Where its image is first looked for, from the file's folder.
+    may_be_copy: bool = False  # Whether its source has both ALTO and PAGE files.
+    is_one_of_many: bool = False  # If True, its image is not looked for by a bare or similar name.
+
+    @property
+    def frame(self) -> int | None:
+        return self.lines[0].region.frame if self.lines else None
 
 
 def annotation_files(source: Source, suffixes: tuple[str, ...]) -> list[Location]:
@@ -60,7 +70,7 @@ def samples_of(source: Source, pages: Iterable[Page]) -> Iterator[Sample]:
             if page.lines:
                 yield page
             else:
-                empty.append(page.file.name)
+                empty.append(page.image_name if page.is_one_of_many else page.file.name)
 
     for name, image, page in with_images(source, with_lines()):
         yield from page_samples(name, image, page.lines)
@@ -70,26 +80,55 @@ def samples_of(source: Source, pages: Iterable[Page]) -> Iterator[Sample]:
 def with_images(source: Source, pages: Iterable[Page]) -> Iterator[tuple[str, Location, Page]]:
     """Yields each page with a name of its own, and its image, which may not exist."""
     finder = ImageFinder(source)
-    annotated_by: dict[Location, Location] = {}
-    names: set[str] = set()
+    annotated_by: dict[Location, dict[int | None, Location]] = {}  # By image, and by frame.
+    names, without_image = set[str](), []
     for page in pages:
-        found = finder.find(page.file, page.image_name)
+        found = finder.find_page(page)
+        if not found and page.may_be_copy and not page.image_name.strip():
+            without_image.append(page.file.name)
+            continue
         image = found or finder.expected(page.file, page.image_name)
-        if image in annotated_by and page.is_fallback:
+        earlier = annotated_by.setdefault(image, {}) if found else {}
+        if earlier and page.is_fallback and not _is_another_frame(image, page.frame, earlier):
             source.log_once(
                 f"Pages of {source.place} that are annotated in two formats are read as "
                 f"{source.format}. To choose, set data.format."
             )
             continue
-        if found and annotated_by.setdefault(image, page.file) != page.file:
+        if earlier and not _is_another_frame(image, page.frame, earlier):
+            other = earlier.get(page.frame) or next(iter(earlier.values()))
+            if other == page.file:
+                raise InputError(f"Two pages of {other} annotate {image}. Name each page's image.")
             raise InputError(
-                f"{annotated_by[image]} and {page.file} both annotate {image}. Give a folder "
-                "that holds only one of them."
+                f"{other} and {page.file} both annotate {image}. Give a folder that holds only "
+                "one of them."
             )
-        name = finder.short_name(image)
+        name = finder.short_name(image) + (f" (page {page.frame})" if earlier else "")
         name = f"{name} ({page.file})" if name in names else name
         names.add(name)
+        earlier[page.frame] = page.file
         yield name, image, page
+    if without_image:
+        source.warn_once(
+            f"{source.place} has both ALTO and PAGE files. Those that name no image, and have none "
+            f"of their own name, are left out: {len(without_image):,}, such as "
+            f"{', '.join(without_image[:5])}."
+        )
+
+
+def _is_another_frame(image: Location, frame: int | None, taken: Collection[int | None]) -> bool:
+    """Returns whether the image has several frames, and no earlier page can be for this one."""
+    if frame is None or None in taken or frame in taken:
+        return False
+    return len(taken) > 1 or _has_several_frames(image)
+
+
+def _has_several_frames(file: Location) -> bool:
+    try:
+        with opened(read_image_file(file, MAX_PAGE_BYTES), MAX_PAGE_PIXELS) as image:
+            return len(frames_of(image)) > 1
+    except UnreadableImage:
+        return True  # Its lines are reported as unreadable, with the reason.
 
 
 class ImageFinder:
@@ -100,6 +139,17 @@ class ImageFinder:
         self.base = source.place if source.place.is_folder() else source.place.parent
         self._images_in = lru_cache(1024)(_images_by_name)
         self._folders_near = lru_cache(16)(self._list_folders_near)
+
+    def find_page(self, page: Page) -> Location | None:
+        """Works like `find`, but first tries the exact paths that the page's format gives."""
+        start = self.root or page.file.parent
+        paths = page.paths if page.is_one_of_many or not self.root else ()
+        for path in filter(None, paths):
+            folder, name = posixpath.split(path)
+            place = _resolved(start / folder)
+            if name in self._images_in(place):
+                return place / self._images_in(place)[name]
+        return None if page.is_one_of_many else self.find(page.file, page.image_name)
 
     def find(self, file: Location, declared: str = "") -> Location | None:
         declared = declared.strip().replace("\\", "/")
@@ -176,7 +226,7 @@ def _images_by_name(folder: Location) -> dict[str, str]:
 
 
 def _annotations_in(folder: Location) -> list[str]:
-    return [name for name in _names(folder) if name.lower().endswith((".xml", ".txt", ".csv"))]
+    return [name for name in _names(folder) if name.lower().endswith(_ANNOTATIONS)]
 
 
 def _names(folder: Location) -> Sequence[str]:

@@ -1,10 +1,12 @@
 """Reads a page in PAGE XML, versions 2010 to 2019: https://github.com/PRImA-Research-Lab/PAGE-XML."""
 
+import math
 import re
 
 from lxml.etree import _Element as Element
 
 from raytrain_ocr.data.formats.pages.elements import (
+    inherited_angle,
     only_page,
     points_of,
     size_of,
@@ -13,25 +15,44 @@ from raytrain_ocr.data.formats.pages.elements import (
 )
 from raytrain_ocr.data.formats.pages.files import Page
 from raytrain_ocr.data.formats.pages.lines import ILLEGIBLE_TAG, Line
-from raytrain_ocr.data.formats.pages.model_note import checksum, models_by_checksum
+from raytrain_ocr.data.formats.pages.model_note import checksum, models_by_checksum, noted_image
 from raytrain_ocr.data.sample import Outline, Region
 from raytrain_ocr.location import Location
 
 _WITH_TEXT = ("{*}TextLine", "{*}TextRegion", "{*}TableCell")
 _GAP_TAG = re.compile(r"\bgap\s*\{")  # Transkribus marks letters that could not be read with it.
+# Both are the clockwise turn that makes the text level, and they add up.
+_ANGLES = ("orientation", "readingOrientation")
 
 
 def parse_page(file: Location, root: Element) -> Page:
     page = only_page(file, root)
     size = size_of(file, page, "imageWidth", "imageHeight")
-    notes = (item.get("value") or item.text or "" for item in root.iterfind("{*}Metadata/*"))
+    notes = [item.get("value") or item.text or "" for item in root.iterfind("{*}Metadata/*")]
     models, lines = models_by_checksum(notes), list[Line]()
+    truth_is_0 = _counts_from_0(root)
     for element in filter(_is_line, page.iter(*_WITH_TEXT)):
-        region = Region(_points(file, element, "Coords"), _points(file, element, "Baseline"), size)
-        name, text = element.get("id") or str(len(lines) + 1), text_of(element)
+        turn = sum(inherited_angle(file, element, key) for key in _ANGLES)
+        outline, baseline = _points(file, element, "Coords"), _points(file, element, "Baseline")
+        name = element.get("id") or str(len(lines) + 1)
+        text = "" if truth_is_0 and _is_engines_reading(element) else text_of(element)
+        region = Region(outline, baseline, size, turn=turn)
         line = Line(name, text, region, element.sourceline, _is_illegible(element), element=element)
         lines.append(line._replace(labelled_by=models.get(checksum(name, text))))
-    return Page(file, lines, page.get("imageFilename", ""), root)
+    return Page(file, lines, page.get("imageFilename", ""), root, paths=(noted_image(notes),))
+
+
+def _counts_from_0(root: Element) -> bool:
+    """LAREX gives a person's text the index 0, and an engine's 1. OCR-D gives its best text 1."""
+    versions = root.iterfind(".//{*}TextLine/{*}TextEquiv")
+    creator = text_in(root, "{*}Metadata/{*}Creator")
+    return bool(re.search("(?i)larex|ocr4all", creator)) or 0 in map(_index, versions)
+
+
+def _is_engines_reading(line: Element) -> bool:
+    """Returns whether a line has numbered versions, and no text with the index 0."""
+    versions = [version for version in line.iterfind("{*}TextEquiv") if _index(version) < math.inf]
+    return bool(versions) and not any(_index(v) == 0 and _own_text(v).strip() for v in versions)
 
 
 def _is_line(element: Element) -> bool:
@@ -54,16 +75,19 @@ def text_of(element: Element) -> str:
     """Returns the element's own text, or else that of its words or glyphs."""
     if versions := element.findall("{*}TextEquiv"):
         main = min(versions, key=_index)  # The schema gives the main text the lowest index.
-        text = text_in(main, "{*}Unicode") or text_in(main, "{*}PlainText")
-        if text.strip():
+        if (text := _own_text(main)).strip():
             return text
     words = " ".join(filter(None, map(text_of, element.iterfind("{*}Word"))))
     return words or "".join(map(text_of, element.iterfind("{*}Glyph")))
 
 
+def _own_text(version: Element) -> str:
+    return text_in(version, "{*}Unicode") or text_in(version, "{*}PlainText")
+
+
 def _index(version: Element) -> float:
     index = version.get("index", "").strip()
-    return float(index) if index.isdecimal() else float("inf")
+    return float(index) if index.isdecimal() else math.inf
 
 
 def _is_illegible(line: Element) -> bool:

@@ -1,11 +1,11 @@
-"""Finds and parses ALTO and PAGE XML files. No entity is expanded, and no other file is opened."""
+"""Finds, tells apart and parses files in XML and hOCR. No entity is expanded or file fetched."""
 
 import re
 from collections.abc import Iterator, Sequence
 
 from lxml import etree
 
-from raytrain_ocr.data.formats.pages import alto, page_xml
+from raytrain_ocr.data.formats.pages import alto, cvat, hocr, page_xml
 from raytrain_ocr.data.formats.pages.files import (
     Page,
     annotation_files,
@@ -13,60 +13,129 @@ from raytrain_ocr.data.formats.pages.files import (
     head_of,
     samples_of,
 )
-from raytrain_ocr.data.formats.pages.lines import MAX_PAGE_FILE_BYTES, require_size
+from raytrain_ocr.data.formats.pages.lines import (
+    MAX_EXPORT_BYTES,
+    MAX_PAGE_FILE_BYTES,
+    require_size,
+)
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
+# A folder is read in the first of these that it has. PAGE comes before ALTO, because Transkribus
+# derives its ALTO from it and drops some tags.
+FORMATS = ("page_xml", "alto", "hocr", "cvat")
+SUFFIXES = (".xml", ".hocr", ".html", ".htm", ".xhtml")
 FORMAT_BY_ROOT = {"PcGts": "page_xml", "alto": "alto"}
 _PARSERS = {"PcGts": page_xml.parse_page, "alto": alto.parse_page}
-_ROOT = re.compile(rb"<(?:[\w.-]+:)?(PcGts|alto)[\s>]")
 _METADATA = re.compile(r"(.*mets|doc|metadata)\.xml", re.IGNORECASE)
+_FIRST_TAG = re.compile(r"<!--.*?(?:-->|$)|<(?:[\w.-]+:)?([\w.-]+)[\s/>]", re.DOTALL)
+_HOCR = re.compile(
+    r"""class\s*=\s*["']?[^<>"']{0,99}\bocrx?_(page|line)|ocr-(system|capabilities)"""
+)
+_CVAT = re.compile(r"<(version|image|meta|track)\b")
+
+_CONVERT = "Convert it to ALTO or PAGE XML, or write a box file for each page"
+# For each root element: a pattern in the file's head, the format's name, and what to do.
+_FOREIGN = {
+    "document": (
+        "(?i)abbyy|finereader",
+        "ABBYY FineReader XML",
+        "Export ALTO from FineReader, or convert it to ALTO with ocr-fileformat",
+    ),
+    "annotation": ("<(object|filename)>", "Pascal VOC", _CONVERT),
+    "TEI": ("", "TEI", "Export ALTO or PAGE XML from the editor that made it"),
+    "form": (
+        "<(machine-printed|handwritten)-part",
+        "IAM's XML",
+        "Give IAM's lines.txt or words.txt",
+    ),
+    "mets": ("", "a METS list of files", "Give the folder of the ALTO or PAGE files"),
+}
 
 
 def read_xml(source: Source) -> Iterator[Sample]:
-    """Reads ALTO and PAGE XML. For a page that has both, the source's format decides."""
+    """Reads any of `FORMATS`. Between ALTO and PAGE for one page, the source's format decides."""
     return samples_of(source, parse_pages(source))
 
 
 def detect_xml_format(files: Sequence[Location]) -> str | None:
-    """Returns "page_xml", "alto" or None, judged by a few files of each folder."""
+    """Returns one of `FORMATS` or None, judged by a few files of each folder."""
     found = {_format_of(file) for folder in by_folder(files) for file in folder[:10]}
-    # PAGE comes first, because Transkribus derives its ALTO from it and drops some tags.
-    return next((name for name in FORMAT_BY_ROOT.values() if name in found), None)
+    return next((name for name in FORMATS if name in found), None)
+
+
+def foreign_markup(files: Sequence[Location]) -> str | None:
+    """Names the first XML file that is in none of `FORMATS`, if any, and says what to do."""
+    xml = [file for file in files if file.name.lower().endswith(".xml")]
+    for file in sorted(xml, key=lambda file: bool(_METADATA.fullmatch(file.name)))[:10]:
+        if not _format_of(file):
+            head, root = _beginning(file)
+            pattern, name, advice = _FOREIGN.get(root, ("", "", ""))
+            if not name or not re.search(pattern, head):
+                return f"{file} is not ALTO, PAGE XML, hOCR or CVAT. {_CONVERT}."
+            return f"{file} is {name}, and cannot be read. {advice}."
+    return None
+
+
+def _beginning(file: Location) -> tuple[str, str]:
+    """Returns the file's first characters, and the name of its root element."""
+    head = head_of(file).replace(b"\0", b"").decode("latin-1")  # UTF-16 has these between letters.
+    return head, next(filter(None, _FIRST_TAG.findall(head)), "")
 
 
 def _format_of(file: Location) -> str | None:
-    found = _ROOT.search(head_of(file).replace(b"\0", b""))  # UTF-16 has these between letters.
-    return FORMAT_BY_ROOT[found[1].decode()] if found else None
+    head, root = _beginning(file)
+    if root in FORMAT_BY_ROOT:
+        return FORMAT_BY_ROOT[root]
+    if file.name.lower().endswith(".hocr") or _HOCR.search(head):
+        return "hocr"
+    return "cvat" if root == "annotations" and _CVAT.search(head) else None
 
 
 def parse_pages(source: Source) -> Iterator[Page]:
-    """Yields the pages in the source's own format, and then those in the other one."""
-    files, others = annotation_files(source, (".xml",)), []
+    """Yields the pages in the source's format. ALTO is followed by PAGE, and PAGE by ALTO."""
+    files = annotation_files(source, SUFFIXES if source.format == "hocr" else (".xml",))
     formats = {file: _format_of(file) for file in files}
+    has_both = set(formats.values()).issuperset(FORMAT_BY_ROOT.values())
+    others = []
     for file in sorted(files, key=lambda file: formats[file] != source.format):
-        if not formats[file] and _METADATA.fullmatch(file.name):
+        found = formats[file]
+        if not found and _METADATA.fullmatch(file.name):
             continue
-        root = _parse(file)
-        if parse_page := _PARSERS.get(etree.QName(root).localname):
-            yield parse_page(file, root)._replace(is_fallback=formats[file] != source.format)
+        if source.format == "hocr" and (found == "hocr" or file == source.place):
+            yield from hocr.parse_pages(source, file)
+        elif source.format == found == "cvat":
+            yield from cvat.parse_pages(source, file, _parse(file, MAX_EXPORT_BYTES))
+        elif source.format in FORMAT_BY_ROOT.values() and (page := _alto_or_page(file, found)):
+            yield page._replace(is_fallback=found != source.format, may_be_copy=has_both)
         else:
-            others.append(file.name)
+            others.append(file)
+    if len(others) == len(files) and (problem := foreign_markup(others)):
+        raise InputError(problem)
     if others:
         source.warn_once(
-            f"Leaving out the XML files of {source.place} that are neither ALTO nor PAGE: "
-            f"{len(others):,}, such as {', '.join(others[:5])}."
+            f"Leaving out the files of {source.place} that are not in the format {source.format}: "
+            f"{len(others):,}, such as {', '.join(file.name for file in others[:5])}."
         )
 
 
-def _parse(file: Location) -> etree._Element:
-    require_size(file, MAX_PAGE_FILE_BYTES)
+def _alto_or_page(file: Location, found: str | None) -> Page | None:
+    """A file of no known format is parsed too, because it may be a damaged page."""
+    if found in ("hocr", "cvat"):
+        return None
+    root = _parse(file, MAX_PAGE_FILE_BYTES)
+    parse_page = _PARSERS.get(etree.QName(root).localname)
+    return parse_page(file, root) if parse_page else None
+
+
+def _parse(file: Location, max_bytes: int) -> etree._Element:
+    require_size(file, max_bytes)
     parser = etree.XMLParser(resolve_entities=False, no_network=True)
     try:
         data = file.read()
-        # Only a DOCTYPE can declare entities, and neither format has a use for one. The parser
+        # Only a DOCTYPE can declare entities, and no format here has a use for one. The parser
         # sees one only if an unusual encoding hides it from this search.
         before, doctype, _ = data.replace(b"\0", b"").partition(b"<!DOCTYPE")
         root = None if doctype else etree.fromstring(data, parser)
