@@ -22,10 +22,11 @@ LOCATED_COLUMNS = (*COLUMNS, "level", "left", "top", "right", "bottom")
 def stream(
     reader: "Reader", paths: list[str], characters: bool, watch: "ProgressCallback"
 ) -> Generator["ImageResult"]:
-    from raytrain_ocr.inference.sources import cut_pages, find_images
+    from raytrain_ocr.inference.sources import Lines, cut_pages
 
-    samples, total = find_images(paths, reader.config.data)
-    return reader.stream(cut_pages(samples), lambda done, _: watch(done, total or 0), characters)
+    lines = Lines.of(paths, reader.config.data)
+    total = lines.total
+    return reader.stream(cut_pages(lines), lambda done, _: watch(done, total), characters)
 
 
 def print_results(

@@ -7,7 +7,7 @@ Unreadable images have files of their own, and never count as done, so they are 
 import base64
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from raytrain_ocr.data.parallel import in_threads
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.format_version import check_format
-from raytrain_ocr.inference.parts import FinishedPart, Keys
+from raytrain_ocr.inference.parts import FinishedPart, Keys, Stamps
 from raytrain_ocr.location import Location
 from raytrain_ocr.outputs import is_partial
 
@@ -28,23 +28,27 @@ READING_THREADS = 16
 GROUP_BYTES = 2**20  # So that a few images can be read without the rest of their file.
 _PART = re.compile(r"part-\d+-[0-9a-f]{16}\.parquet")
 _UNREADABLE = re.compile(r"unreadable-\d+\.parquet")
-_FOOTER_KEY = "raytrain_ocr"
+_FOOTER_KEY, _STAMPS_KEY = b"raytrain_ocr", b"raytrain_ocr_stamps"
 
 
 class Footer(NamedTuple):
     """What a part says of itself. It is in the same file as the rows, so the two always agree."""
 
     keys: Keys
+    stamps: Stamps  # Of the images' files, before they were read.
     warnings: int
 
 
-def encode_part(table: pa.Table, keys: Keys, warnings: int) -> bytes:
-    stored_keys = base64.b64encode(keys.astype("<u8").tobytes()).decode()
-    footer = [stored_keys, warnings]
+def encode_part(table: pa.Table, footer: Footer) -> bytes:
+    keys, stamps = footer.keys.astype("<u8"), footer.stamps.astype("<u4")
+    metadata = {
+        _FOOTER_KEY: json.dumps([base64.b64encode(keys.tobytes()).decode(), footer.warnings]),
+        _STAMPS_KEY: base64.b64encode(stamps.tobytes()),
+    }
     file = pa.BufferOutputStream()
     with pq.ParquetWriter(file, table.schema, compression="zstd") as writer:
         writer.write_table(table, 1 + len(table) * GROUP_BYTES // max(table.nbytes, 1))
-        writer.add_key_value_metadata({_FOOTER_KEY: json.dumps(footer)})
+        writer.add_key_value_metadata(metadata)
     return bytes(file.getvalue())
 
 
@@ -81,7 +85,11 @@ class PartFolder:
         try:
             stored = json.loads(file.read())
             check_format(stored, FORMAT_VERSION, file)
-            differing = [key for key in settings if stored["settings"].get(key) != settings[key]]
+            differing = [
+                key
+                for key in settings
+                if stored["settings"].get(key, settings[key]) != settings[key]
+            ]
             made_by = f"`{stored['settings']['command']}` with {stored['model']}"
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"{file} is damaged. Give a new folder.") from None
@@ -94,8 +102,11 @@ class PartFolder:
     def files(self) -> list[Location]:
         return [file for file in self.parts.children() if _PART.fullmatch(file.name)]
 
-    def footers(self) -> Iterator[Footer]:
-        return in_threads(_stored_footer, iter(self.files()), READING_THREADS)
+    def footers(self) -> dict[Location, Footer]:
+        files = self.files()
+        return dict(
+            zip(files, in_threads(_stored_footer, iter(files), READING_THREADS), strict=True)
+        )
 
     def begin(self) -> None:
         (self.place / UNFINISHED).write(b"Repeat the command to finish this folder.\n")
@@ -125,5 +136,8 @@ def _stored_footer(file: Location) -> Footer:
 
 
 def _footer(part: pq.ParquetFile) -> Footer:
-    keys, warnings = json.loads(part.metadata.metadata[_FOOTER_KEY.encode()])
-    return Footer(np.frombuffer(base64.b64decode(keys), "<u8"), warnings)
+    metadata = part.metadata.metadata
+    stored_keys, warnings = json.loads(metadata[_FOOTER_KEY])
+    keys = np.frombuffer(base64.b64decode(stored_keys), "<u8")
+    stamps = base64.b64decode(metadata.get(_STAMPS_KEY, "")) or bytes(4 * len(keys))
+    return Footer(keys, np.frombuffer(stamps, "<u4"), warnings)

@@ -17,8 +17,8 @@ from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.inference.engine import OVERRIDABLE_KEYS, reader_config
 from raytrain_ocr.inference.opening import ExportFile, find_model, start_engine
-from raytrain_ocr.inference.part_folder import encode_part
-from raytrain_ocr.inference.parts import FinishedPart, Part
+from raytrain_ocr.inference.part_folder import Footer, encode_part
+from raytrain_ocr.inference.parts import FinishedPart, Part, stamps_of
 from raytrain_ocr.inference.pipeline import Pipeline
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.inference.sources import cut_pages
@@ -107,12 +107,16 @@ class PortableModel:
         decoding = flatten(reader.config.model_dump(include={"model"}))
         return {
             "the model": sorted(hashlib.sha256(content).hexdigest() for content in files),
+            "the plugins": sorted(
+                hashlib.sha256(content).hexdigest() for content in self.plugins.files.values()
+            ),
             "the lexicon or n-grams": [hashlib.sha256(a.tobytes()).hexdigest() for _, a in arrays],
         } | {key: value for key, value in decoding.items() if key in OVERRIDABLE_KEYS}
 
 
 def predict_part(reader: Reader, layout: Layout, part: Part) -> FinishedPart:
     began, schema, warnings = time.perf_counter(), layout.schema, 0
+    stamps = np.array([stamp for _, stamp in stamps_of(part.samples)], np.uint32)
     failed, batches, rows = dict[int, Row](), list[pa.RecordBatch](), list[Row]()
     for index, row in enumerate(layout.rows(reader, part.samples)):
         if row.get("error"):
@@ -124,10 +128,13 @@ def predict_part(reader: Reader, layout: Layout, part: Part) -> FinishedPart:
             batches.append(pa.RecordBatch.from_pylist(rows, schema))
             rows.clear()
     table = pa.Table.from_batches([*batches, pa.RecordBatch.from_pylist(rows, schema)])
-    content, unreadable = encode_part(table, np.delete(part.keys, list(failed)), warnings), None
+    bad, unreadable = list(failed), None
+    content = encode_part(
+        table, Footer(np.delete(part.keys, bad), np.delete(stamps, bad), warnings)
+    )
     if failed and "error" in schema.names:
         others = pa.Table.from_pylist(list(failed.values()), schema)
-        unreadable = encode_part(others, part.keys[list(failed)], 0)
+        unreadable = encode_part(others, Footer(part.keys[bad], stamps[bad], 0))
     errors = [row["error"] for row in failed.values()]
     files = map(_unopened_file, (part.samples[index] for index in failed), errors)
     work = len(part.keys), time.perf_counter() - began, socket.gethostname()

@@ -5,18 +5,22 @@ the speed of the model allows, and images can be added later.
 """
 
 import hashlib
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.data.sources import with_file_states
 from raytrain_ocr.inference.inputs import bytes_held
 from raytrain_ocr.location import Location
 
 Keys = NDArray[np.uint64]
+Stamps = NDArray[np.uint32]  # See `stamps_of`.
 
 PART_SECONDS = 10.0  # An interruption loses at most about this much of each worker's time.
 PART_BYTES = 16 * 2**20  # For the images that travel in a part, and for its Parquet file.
@@ -73,6 +77,12 @@ def key_of(sample: Sample) -> int:
     return int.from_bytes(digest.digest())
 
 
+def stamps_of(samples: Iterable[Sample]) -> Iterator[tuple[Sample, int]]:
+    """Yields each sample with a hash of its file's size and time, or with 0 if it has no file."""
+    for sample, state in with_file_states(samples):
+        yield sample, zlib.crc32(repr(state).encode()) if state else 0
+
+
 class Backlog:
     """The images that have no result yet. Iterating it cuts them into parts, once.
 
@@ -86,19 +96,36 @@ class Backlog:
         self._waits = np.ones(len(keys), bool)
         self._size, self.left = FEWEST, len(keys)
 
-    def remove(self, done: Keys) -> int:
-        """Removes images that have a result. Returns how many of them are not in the source."""
-        at = np.searchsorted(self._keys, done) % len(self._keys)
-        known = self._keys[at] == done
-        self.left -= int(self._waits[at[known]].sum())
-        self._waits[at[known]] = False
-        return len(done) - int(known.sum())
+    def count_strangers(self, done: Keys) -> int:
+        """Returns how many of these images are not in the source."""
+        return int((self._keys[self._index(done)] != done).sum())
+
+    def count_changed(self, done: Keys, stamps: Stamps) -> int:
+        """Returns how many of these images have another file now. A missing one has not changed."""
+        now = self._stamps[self._index(done)] if stamps.any() else stamps
+        return int(((now != stamps) & (now > 0) & (stamps > 0)).sum())
+
+    def remove(self, done: Keys) -> None:
+        """Removes images that have a result."""
+        at = self._index(done)
+        self.left -= int(self._waits[at].sum())
+        self._waits[at] = False
+
+    @cached_property
+    def _stamps(self) -> Stamps:
+        stamps = np.zeros(len(self._keys), np.uint32)
+        for sample, stamp in stamps_of(self._samples):
+            stamps[self._index(np.uint64(key_of(sample)))] = stamp
+        return stamps
+
+    def _index(self, keys: Keys | np.uint64) -> Any:
+        return self._keys.searchsorted(keys) % len(self._keys)
 
     def parts(self, workers: int) -> Iterator[Part]:
         samples, keys, held, first = list[Sample](), list[int](), 0, 0
         for number, sample in enumerate(self._samples):
             key = np.uint64(key_of(sample))
-            at = self._keys.searchsorted(key) % len(self._keys)
+            at = self._index(key)
             if self._keys[at] != key or not self._waits[at]:
                 continue
             self._waits[at], self.left = False, self.left - 1

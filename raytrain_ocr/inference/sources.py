@@ -1,63 +1,45 @@
-"""Finds the images that `predict` is given. It opens only pages, and files on S3."""
+"""Brings the lines that `predict` is given to the Reader: it cuts pages, and downloads from S3."""
 
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.cutting import MAX_PAGE_BYTES, by_page, cut_lines
-from raytrain_ocr.data.formats.listing import files_below
-from raytrain_ocr.data.formats.plugin_formats import plugin_format_of
-from raytrain_ocr.data.formats.source import Source, is_image
-from raytrain_ocr.data.formats.unlabelled import (
-    TEXT_SUFFIXES,
-    is_image_folder,
-    open_unlabelled,
-    read_unlabelled,
-)
-from raytrain_ocr.data.images import SUFFIXES, UnreadableImage, read_image_file
+from raytrain_ocr.data.formats.source import is_image
+from raytrain_ocr.data.images import UnreadableImage, read_image_file
 from raytrain_ocr.data.parallel import in_threads
 from raytrain_ocr.data.sample import Sample
-from raytrain_ocr.data.storage import shards
+from raytrain_ocr.data.sources import Labels, Samples, find_samples
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.location import S3_THREADS, Location
 
 if TYPE_CHECKING:
     from raytrain_ocr.data.storage.dataset import Split
 
-_LISTING_SUFFIXES = (*TEXT_SUFFIXES, ".xml", ".json", ".jsonl", ".parquet", ".mdb")
 _PACKED_FIELDS = ("name", "line", "image", "fault", "page")
 PAGE_THREADS = 2  # A decoded scan can take hundreds of megabytes.
-S3_THREADS = 32  # Each image costs a few round trips.
-
-
-class Images(NamedTuple):
-    """Lines to read. Those of a page still have their `region`, until `cut_pages`."""
-
-    samples: Iterable[Sample]  # They can be iterated more than once.
-    total: int | None  # It is unknown for a source that is read as a stream.
 
 
 @dataclass(frozen=True)
-class _Repeatable:
-    start: Callable[[], Iterator[Sample]]
+class Lines:
+    """The legible lines of several places. Those of a page have a `region`, until `cut_pages`."""
+
+    places: Sequence[Samples]
+
+    @classmethod
+    def of(cls, paths: Sequence[str], data: DataConfig, labels: Labels = "ignored") -> "Lines":
+        return cls([find_samples(SourceConfig(path=path), data, labels) for path in paths])
+
+    @property
+    def total(self) -> int:
+        """It is 0 if a place is read as a stream."""
+        totals = [place.total or 0 for place in self.places]
+        return sum(totals) if all(totals) else 0
 
     def __iter__(self) -> Iterator[Sample]:
-        return self.start()
-
-
-def find_images(paths: Sequence[str], data: DataConfig) -> Images:
-    """Returns the lines of all paths, in order. A source that cannot be opened raises at once.
-
-    Args:
-        paths: Image files, folders of them, lists of images, or any other source.
-        data: Says how to read the last two.
-    """
-    parts, totals = zip(*(_find(path, data) for path in paths), strict=True)
-    return Images(_Repeatable(lambda: chain(*parts)), None if None in totals else sum(totals))
+        return chain.from_iterable(map(_legible, self.places))
 
 
 def cut_pages(samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -106,42 +88,9 @@ def _downloaded(sample: Sample) -> Sample:
         return replace(sample, fault=str(error))
 
 
-def _find(path: str, data: DataConfig) -> Images:
-    place = Location.of(path)
-    if is_image(path) and not os.path.isdir(path):  # This spares S3 a request for each file.
-        return Images([Sample(path, "", image=place)], 1)
-    if place.is_folder():
-        files = files_below(place, links=False)
-        if shards.MANIFEST in files:
-            return _open_pack(place)
-        if not data.format and is_image_folder(place, files):
-            if not (names := list(filter(is_image, files))):
-                raise InputError(f"{path} holds no image ({', '.join(SUFFIXES)}).")
-            joined = "\0".join(names)  # One string takes a fraction of the memory of a list.
-            return Images(_Repeatable(lambda: _in_folder(path, place, joined)), len(names))
-    elif not (data.format or path.lower().endswith(_LISTING_SUFFIXES) or plugin_format_of(place)):
-        return Images([Sample(path, "", image=place)], 1)
-    source = open_unlabelled(SourceConfig(path=path, format=data.format), data)
-    return Images(_Repeatable(lambda: _legible(source)), None)
-
-
-def _in_folder(path: str, folder: Location, joined: str) -> Iterator[Sample]:
-    names = (match[0] for match in re.finditer("[^\0]+", joined))
-    return (Sample(os.path.join(path, name), "", image=folder / name) for name in names)
-
-
-def _open_pack(folder: Location) -> Images:
-    # These imports are here because they would delay the first result of every other source.
-    from raytrain_ocr.data.storage.dataset import Dataset
-    from raytrain_ocr.data.storage.packing import Pack
-
-    dataset = Dataset([Pack(str(folder), folder)])
-    return Images(_Repeatable(lambda: samples_of(dataset.whole())), len(dataset))
-
-
-def _legible(source: Source) -> Iterator[Sample]:
-    kept = skipped = 0
-    for sample in read_unlabelled(source):
+def _legible(samples: Samples) -> Iterator[Sample]:
+    source, kept, skipped = samples.source, 0, 0
+    for sample in samples:
         if sample.left_out:
             skipped += 1
         else:

@@ -7,7 +7,6 @@ from PIL import Image
 
 from raytrain_ocr.data.formats import PAGE_FORMATS
 from raytrain_ocr.data.formats.containers import container_files
-from raytrain_ocr.data.formats.unlabelled import read_unlabelled
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.labelling.review import ReviewLine
 from raytrain_ocr.location import Location
@@ -26,10 +25,14 @@ class LineFiles:
 
     def __init__(self, dataset: Dataset, crops: Location) -> None:
         self._dataset, self._crops = dataset, crops
-        source, self._files = dataset.packs[0].opened, {}
+        opened, self._files = dataset.packs[0].opened, {}
         # A pack does not store where its images were, so the source is read once more.
-        if source and source.format not in PAGE_FORMATS and not container_files(source):
-            self._files = {sample.name: sample.image for sample in read_unlabelled(source)}
+        if (
+            opened
+            and opened.source.format not in PAGE_FORMATS
+            and not container_files(opened.source)
+        ):
+            self._files = {sample.name: sample.image for sample in opened}
 
     def line(self, row: int, text: str, **fields: Any) -> ReviewLine:
         """`fields` are the other fields of `ReviewLine` that do not follow from the row."""

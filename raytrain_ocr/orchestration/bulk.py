@@ -9,12 +9,13 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 
+from raytrain_ocr.data.sources import Labels
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.inference.part_folder import Footer, PartFolder
 from raytrain_ocr.inference.part_predictor import Layout, PortableModel, predict_part
 from raytrain_ocr.inference.parts import Backlog, FinishedPart, Survey
 from raytrain_ocr.inference.reader import Messages, ProgressCallback, Reader
-from raytrain_ocr.inference.sources import find_images, openable
+from raytrain_ocr.inference.sources import Lines, openable
 from raytrain_ocr.location import Location, guard_writes
 from raytrain_ocr.orchestration.lease import RunInUse, lease_on
 from raytrain_ocr.orchestration.lock import locked
@@ -54,7 +55,8 @@ class BulkJob:
         for place in map(Location.of, paths):
             if folder.place.is_within(place):
                 raise InputError(f"{folder.place} is in {place}. Give a folder outside the images.")
-        samples = find_images(paths, self.reader.config.data).samples
+        labels: Labels = "optional" if self.layout.command == "label" else "ignored"
+        samples = Lines.of(paths, self.reader.config.data, labels)
         survey = Survey.of(samples)
         probes = openable(survey.probes)
         if survey.probes and not probes:
@@ -69,7 +71,6 @@ class BulkJob:
             folder.claim(self.reader.checkpoint, settings)
             backlog = Backlog(samples, survey.keys)
             tally = _resume(folder, backlog)
-            folder.begin()
             if backlog.left:
                 watch(tally.images, len(survey.keys))
                 with closing(self._predict(backlog, probes)) as finished:
@@ -111,19 +112,27 @@ def _only_writer(folder: PartFolder) -> Iterator[None]:
 
 
 def _resume(folder: PartFolder, backlog: Backlog) -> Tally:
-    """Removes the finished images from the backlog, and counts them."""
-    tally, total, strangers = Tally(), backlog.left, 0
-    for footer in folder.footers():
-        strangers += backlog.remove(footer.keys)
-        tally.add(footer)
-    if strangers:
+    """Removes the finished images from the backlog, and counts them. It begins the folder."""
+    total, footers = backlog.left, folder.footers()
+    if strangers := sum(backlog.count_strangers(footer.keys) for footer in footers.values()):
         raise InputError(
             f"{folder.place} holds results for {strangers:,} images that this command does not "
             "have under the same path. Images can be added, but not removed, moved or renamed. "
             "Give them as before, or give a new folder."
         )
+    folder.begin()
+    tally, changed = Tally(), 0
+    for file, footer in footers.items():
+        if count := backlog.count_changed(footer.keys, footer.stamps):
+            changed += count
+            file.delete()
+        else:
+            backlog.remove(footer.keys)
+            tally.add(footer)
     if tally.images != total - backlog.left:
         raise InputError(f"{folder.place} has parts that repeat each other. Give a new folder.")
+    if changed:
+        log.info(f"The files of {changed:,} images have changed, so their parts are read again.")
     if tally.images:
         log.info(f"{tally.images:,} of {total:,} images are done already.")
     tally.resumed = tally.images

@@ -4,26 +4,27 @@ A cached pack's folder name is a hash of its source's state. That state includes
 `Source`, `Location` and `Sample`, so renaming one of them or its fields invalidates the caches.
 """
 
+import functools
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from itertools import islice
 from typing import NamedTuple
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from raytrain_ocr.config.schema import SYNTHETIC, DataConfig, SourceConfig
-from raytrain_ocr.data.formats import Source, open_source, read_samples
+from raytrain_ocr.data.formats import Source
 from raytrain_ocr.data.formats.containers import container_files
-from raytrain_ocr.data.formats.unlabelled import open_unlabelled, read_unlabelled
+from raytrain_ocr.data.formats.labels import clean_samples
 from raytrain_ocr.data.images import CANNOT_OPEN
 from raytrain_ocr.data.sample import RENDERED, Sample
+from raytrain_ocr.data.sources import Labels, Samples, find_samples, is_pack, with_file_states
 from raytrain_ocr.data.storage import shards
-from raytrain_ocr.data.storage.corrections import Corrections, corrections_for
+from raytrain_ocr.data.storage.corrections import Corrections, corrections_for, read_corrections
 from raytrain_ocr.data.storage.scan import scan
 from raytrain_ocr.location import Location
 from raytrain_ocr.outputs import new_folder
@@ -33,6 +34,8 @@ from raytrain_ocr.vocab import Vocabulary
 log = logging.getLogger(__name__)
 
 MAX_SYNTHETIC_VALIDATION = 1000
+# Raising it makes every source pack again. Do that if the same file gives other pixels than before.
+DECODING_VERSION = 2
 # This file of a cached pack maps each source that the pack was made from to that source's state.
 ORIGINS = "origins.json"
 
@@ -48,7 +51,7 @@ class Pack:
     origins: tuple[tuple[str, str], ...] = ()  # The entries of its ORIGINS file.
     is_taught: bool = False  # True for the lines of `data.unlabelled`, with a teacher's labels.
     corrections: Corrections = field(default_factory=dict, hash=False)  # Applied when it is opened.
-    opened: Source | None = field(default=None, compare=False, repr=False)  # See `pack_into`.
+    opened: Samples | None = field(default=None, compare=False, repr=False)  # See `pack_into`.
 
     def digest(self) -> str:
         """Returns a string that identifies the images and their corrected labels."""
@@ -70,9 +73,8 @@ EMPTY_SPEC = SyntheticTextSpec()
 
 class _OpenSource(NamedTuple):
     name: str
-    samples: Iterator[Sample]
+    samples: Iterable[Sample]
     state: Callable[[], str]  # Returns a string that changes whenever the source changes.
-    source: Source | None = None
 
 
 def cached_pack(
@@ -98,7 +100,10 @@ def cached_pack(
     """
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path), given.weight)
-    name, samples, get_state, _ = _open(given, data, validation, spec, unlabelled)
+    if unlabelled:  # `data.format` describes the labelled data.
+        data = data.model_copy(update={"format": None})
+    labels: Labels = "ignored" if unlabelled else "required"
+    name, samples, get_state = _open(given, data, validation, spec, labels)
     role = " without labels" if unlabelled else ""
     folder = cache / _hash(f"{shards.FORMAT_VERSION} {get_state()}{role}")
     origins = {_hash(repr(Source.of(given, data)) + role): folder.name}
@@ -110,7 +115,7 @@ def cached_pack(
     if not (folder / shards.MANIFEST).exists() or _had_open_errors(folder):
         if name != SYNTHETIC:
             log.info(f"Checking and packing {name}.")
-        _write_pack(samples, folder, name)
+        _write_pack(samples, folder, name, data)
     return Pack(name, folder, given.weight, origins=tuple(origins.items()))
 
 
@@ -179,32 +184,60 @@ def pack_into(
     """Packs a source into a new folder, and leaves nothing behind if that fails.
 
     A source that is a pack already is not copied. Without `keep_images`, the images are checked but
-    not stored. The result keeps the opened source. The other arguments are those of `cached_pack`.
+    not stored. If `unlabelled`, it keeps any labels but needs none. The result keeps the opened
+    source. The other arguments are those of `cached_pack`.
     """
     given = SourceConfig.model_validate(source)
     if _is_packed(given):
         return Pack(given.path, Location.of(given.path))
-    name, samples, _, opened = _open(given, data, validation, spec, unlabelled)
+    labels: Labels = "optional" if unlabelled else "required"
+    name, samples, _ = _open(given, data, validation, spec, labels)
     with new_folder(folder, shards.FILES):
-        _write_pack(samples, folder, name, keep_images)
-    return Pack(name, folder, opened=opened)
+        _write_pack(samples, folder, name, data, keep_images)
+    return Pack(name, folder, opened=samples if isinstance(samples, Samples) else None)
 
 
 def _write_pack(
-    samples: Iterator[Sample], folder: Location, source: str, keep_images: bool = True
+    samples: Iterable[Sample],
+    folder: Location,
+    source: str,
+    data: DataConfig,
+    keep_images: bool = True,
 ) -> None:
-    skipped = shards.LeftOut()
+    """Packs the samples, and those untranscribed lines that `data.corrections` gives a text."""
+    skipped, scanning = shards.LeftOut(), deque[Sample]()
+    corrected = functools.cache(lambda: read_corrections(data))
 
-    def kept() -> Iterator[Sample]:
+    def skip(sample: Sample) -> None:
+        skipped.left_out.setdefault(str(sample.left_out), []).append(sample.name)
+        if sample.review:
+            skipped.illegible_images.append(sample.review.fingerprint)
+
+    def candidates() -> Iterator[Sample]:
         for sample in samples:
-            if not sample.left_out:
+            if sample.left_out and not _may_be_corrected(sample, data):
+                skip(sample)
+            else:
+                scanning.append(sample)
                 yield sample
-                continue
-            skipped.left_out.setdefault(sample.left_out, []).append(sample.name)
-            if sample.review:
-                skipped.illegible_images.append(sample.review.fingerprint)
 
-    shards.write_shards(scan(kept(), keep_images), folder, source, skipped)
+    def is_kept(fingerprint: int) -> bool:
+        sample = scanning.popleft()
+        if is_skipped := bool(sample.left_out) and fingerprint not in corrected():
+            skip(sample)
+        return not is_skipped
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for batch in scan(candidates(), keep_images):
+            kept = list(map(is_kept, batch["fingerprint"].to_pylist()))
+            if any(kept):
+                yield batch if all(kept) else batch.filter(kept)
+
+    shards.write_shards(batches(), folder, source, skipped)
+
+
+def _may_be_corrected(sample: Sample, data: DataConfig) -> bool:
+    return sample.left_out == "untranscribed" and bool(data.corrections)
 
 
 def _hash(text: str) -> str:
@@ -212,7 +245,7 @@ def _hash(text: str) -> str:
 
 
 def _is_packed(given: SourceConfig) -> bool:
-    return given.path != SYNTHETIC and (Location.of(given.path) / shards.MANIFEST).exists()
+    return given.path != SYNTHETIC and is_pack(Location.of(given.path))
 
 
 def _open(
@@ -220,15 +253,15 @@ def _open(
     data: DataConfig,
     validation: bool,
     spec: SyntheticTextSpec,
-    unlabelled: bool,
+    labels: Labels,
 ) -> _OpenSource:
     """Opens a source lazily: no image is read or rendered until its samples are iterated."""
     if given.path != SYNTHETIC:
-        source = (open_unlabelled if unlabelled else open_source)(given, data)
-        read = read_unlabelled if unlabelled else read_samples
-        return _OpenSource(
-            str(source.place), read(source), lambda: _source_state(source, read), source
-        )
+        found = find_samples(given, data, labels)
+        if labels == "ignored":  # `predict` takes any name of a file, but Arrow cannot store it.
+            read, source = found.read, found.source
+            found = replace(found, read=lambda: clean_samples(read(), source))
+        return _OpenSource(str(found.source.place), found, lambda: _source_state(found, data))
     from raytrain_ocr.data.synth import fonts, render_lines  # matplotlib is slow to import.
 
     count = data.synthetic_samples
@@ -254,28 +287,14 @@ def _had_open_errors(folder: Location) -> bool:
     return bool(pc.any(pc.starts_with(shards.map_shards(folder)["fault"], CANNOT_OPEN)).as_py())
 
 
-def _source_state(source: Source, read: Callable[[Source], Iterator[Sample]]) -> str:
+def _source_state(found: Samples, data: DataConfig) -> str:
     """Returns a hash of the labels and of each file's size and time. It reads no image."""
-    digest = hashlib.sha256(repr(source).encode())
-    files = container_files(source)
-    samples = (Sample("", "", image=file) for file in files) if files else read(source)
-    # The lines of a page share one file.
-    file_state = lru_cache(maxsize=256)(_file_state)
-
-    def states_of(group: list[Sample]) -> list[object]:
-        return [(sample, file_state(sample.image)) for sample in group]
-
-    with ThreadPoolExecutor(32) as threads:  # On network storage, each call is a round trip.
-        while chunk := list(islice(samples, 2048)):
-            groups = [chunk[start : start + 64] for start in range(0, len(chunk), 64)]
-            for states in threads.map(states_of, groups):
-                digest.update(ascii(states).encode())
+    digest = hashlib.sha256(repr((DECODING_VERSION, found.source)).encode())
+    files, may_be_corrected = container_files(found.source), False
+    samples = [Sample("", "", image=file) for file in files] if files else found
+    for sample, state in with_file_states(samples):
+        digest.update(ascii((sample, state)).encode())
+        may_be_corrected |= _may_be_corrected(sample, data)
+    if may_be_corrected:
+        digest.update(repr(sorted(read_corrections(data))).encode())
     return digest.hexdigest()
-
-
-def _file_state(file: Location) -> object:
-    try:
-        info = file.info()
-    except OSError:
-        return None  # The scan will report the error.
-    return info.size, info.mtime_ns

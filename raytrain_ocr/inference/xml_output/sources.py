@@ -2,7 +2,6 @@
 
 import posixpath
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
@@ -11,9 +10,9 @@ from raytrain_ocr.data.formats import PAGE_FORMATS, Source, read_samples
 from raytrain_ocr.data.formats.pages.files import Page, with_images
 from raytrain_ocr.data.formats.pages.lines import page_samples
 from raytrain_ocr.data.formats.pages.xml_files import FORMAT_BY_ROOT, parse_pages
-from raytrain_ocr.data.formats.unlabelled import open_unlabelled, read_unlabelled
 from raytrain_ocr.data.images import printable
 from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.data.sources import Samples, find_samples
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.xml_output.tree import UniqueNames
 from raytrain_ocr.location import S3, Location
@@ -30,9 +29,10 @@ class SourcePage(NamedTuple):
         return next((line.region.page_size for line in self.lines if line.region), None)
 
 
-def open_pages(path: str, data: DataConfig, folder: Location, xml_format: str) -> Source:
+def open_pages(path: str, data: DataConfig, folder: Location, xml_format: str) -> Samples:
     """Opens a source, and raises InputError unless it has pages and `folder` is outside it."""
-    source = open_unlabelled(SourceConfig(path=path), data)
+    found = find_samples(SourceConfig(path=path), data, "ignored")
+    source = found.source
     if source.format not in PAGE_FORMATS:
         raise InputError(
             f"{source.place} has no annotated pages, so there is no XML to write. Give ALTO, PAGE "
@@ -43,15 +43,10 @@ def open_pages(path: str, data: DataConfig, folder: Location, xml_format: str) -
             f"{folder} is inside {source.place}, where its files would be mixed up with the "
             "originals. Give a folder outside it."
         )
+    if data.format or not _is_xml(source) or source.format == xml_format:
+        return found
     # Of a page that has both formats, the document that can be kept is read.
-    return replace(source, format=xml_format) if _is_xml(source) else source
-
-
-def count_lines(source: Source) -> int:
-    """Counts the lines to read. It opens no image, and finds any malformed file before the work."""
-    if count := sum(not line.left_out for line in read_unlabelled(source)):
-        return count
-    raise InputError(f"{source.place} has no line to read.")
+    return find_samples(SourceConfig(path=path, format=xml_format), data, "ignored")
 
 
 def find_pages(sources: Sequence[Source], folder: Location) -> Iterator[SourcePage]:

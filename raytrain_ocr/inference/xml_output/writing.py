@@ -18,14 +18,13 @@ from raytrain_ocr.data.parallel import in_threads
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
 from raytrain_ocr.inference.results import ImageResult
-from raytrain_ocr.inference.sources import PAGE_THREADS
+from raytrain_ocr.inference.sources import PAGE_THREADS, Lines
 from raytrain_ocr.inference.xml_output.alto import Alto
 from raytrain_ocr.inference.xml_output.content import line_text, shapes_of
 from raytrain_ocr.inference.xml_output.document import Document
 from raytrain_ocr.inference.xml_output.page_xml import PageXml
 from raytrain_ocr.inference.xml_output.sources import (
     SourcePage,
-    count_lines,
     find_pages,
     image_reference,
     open_pages,
@@ -66,10 +65,12 @@ def write_pages(
     """
     out = Location.of(folder)
     writer = _Writer(reader, xml_format, characters)
-    sources = [open_pages(os.fspath(path), reader.config.data, out, xml_format) for path in paths]
+    places = [open_pages(os.fspath(path), reader.config.data, out, xml_format) for path in paths]
+    sources = [place.source for place in places]
     # No page is ever deleted, because a person may have begun to correct it.
     with new_folder(out), writer.reporting(out):
-        total = sum(map(count_lines, sources))
+        # Counting opens no image, and finds any malformed file before the work.
+        total = sum(1 for _ in Lines(places))
 
         def lines() -> Iterator[Sample]:
             for page in in_threads(_cut, find_pages(sources, out), PAGE_THREADS):
