@@ -13,6 +13,7 @@ from support import small_config, write_lines
 
 from raytrain_ocr import run_ids
 
+os.environ.pop("MLFLOW_TRACKING_URI", None)  # Tests must not write to a developer's own server.
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # The models are tiny, and threads that wait for a busy core cost minutes.

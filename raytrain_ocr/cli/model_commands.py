@@ -67,7 +67,10 @@ def evaluate(
     protocol: Protocol = "strict",
     max_error: Annotated[
         float,
-        typer.Option(metavar="SHARE", help="The error rate allowed among lines accepted unseen."),
+        typer.Option(
+            metavar="SHARE",
+            help="The error rate allowed among lines accepted unseen, with 95% confidence.",
+        ),
     ] = 0.01,
     record: Annotated[
         bool, typer.Option(help="Record the scores on the MLflow run that trained the model.")
@@ -114,7 +117,9 @@ def compare(
     page_pattern: Annotated[
         str | None,
         typer.Option(
-            metavar="REGEX", help="Images whose paths give the same match are from one page."
+            metavar="REGEX",
+            help="Images whose paths give the same match are from one page. Without it, runs of "
+            "neighbouring rows count as pages.",
         ),
     ] = None,
     for_first: Annotated[
@@ -260,6 +265,7 @@ def label(
             f"Labelled {done.labelled:,} of {done.images:,} images with {reader.checkpoint}.",
             f"The model's labels:  {done.labels}",
             f"Check {done.to_review:,} of them in a browser:  {done.page}",
-            "Then add the file that the page saves to data.train.",
+            "Then add the file that the page saves to data.train. Give it as data.corrections too, "
+            "so that it replaces any older label of its lines.",
         ]
         out.result(done._asdict() | {"checkpoint": reader.checkpoint}, summary)

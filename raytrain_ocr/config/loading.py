@@ -106,7 +106,9 @@ def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
 
 def with_values(config: Config, changes: Mapping[str, Any]) -> Config:
     """Returns a copy of `config` with the values of some dotted keys changed."""
-    return build_config(config.model_dump(), changes)
+    # A `tracking.uri` that nobody has set stays unset, so that a stored run can keep its own.
+    tracking = config.tracking.model_dump(exclude_unset=True)
+    return build_config(config.model_dump() | {"tracking": tracking}, changes)
 
 
 def changes_from_preset(model: ModelConfig) -> dict[str, Any]:

@@ -70,6 +70,8 @@ Plugins = Annotated[list[Place], _ONE_OR_MORE]
 class DataConfig(Section):
     train: Sources = Field(default_factory=lambda: [SourceConfig(path=SYNTHETIC)])
     val: Sources | None = None
+    # The last two are the rules of 0.3.0 and 0.2.0, which the runs that they began keep.
+    hold_out: Literal["runs", "lines", "images"] = "runs"
     unlabelled: Sources | None = None
     corrections: Annotated[list[Place], _ONE_OR_MORE] | None = None
     root: Place | None = None
@@ -177,7 +179,10 @@ class ClusterConfig(Section):
 
 
 class TrackingConfig(Section):
-    uri: str | None = Field(default=None, repr=False)  # It may hold a password.
+    # It may hold a password, so it is never shown.
+    uri: str | None = Field(
+        default_factory=lambda: os.environ.get("MLFLOW_TRACKING_URI") or None, repr=False
+    )
     experiment: Annotated[str, Field(min_length=1, max_length=200)] | None = None
 
 
@@ -255,7 +260,7 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = Field(OptimConfig(), validate_default=True)
     cluster: ClusterConfig = ClusterConfig()
-    tracking: TrackingConfig = TrackingConfig()
+    tracking: TrackingConfig = Field(default_factory=TrackingConfig)
     tune: TuneConfig = TuneConfig()
 
     @field_validator("name")

@@ -19,6 +19,7 @@ EARLIER_DEFAULTS: dict[int, dict[str, Any]] = {
         "model.normalize_labels": False,
         "model.image.rotate_tall": None,
     },
+    3: {"data.hold_out": "lines"},
 }
 
 

@@ -15,6 +15,7 @@ from raytrain_ocr.inference.inputs import ImageLike
 from raytrain_ocr.inference.opening import open_engine
 from raytrain_ocr.inference.pipeline import BatchCallback, Pipeline
 from raytrain_ocr.inference.results import ImageResult, Prediction
+from raytrain_ocr.logged_warnings import collect_warnings
 
 log = logging.getLogger(__name__)
 
@@ -51,14 +52,18 @@ class Reader:
     def __init__(
         self, checkpoint: str | os.PathLike[str] | Engine, overrides: Iterable[str] = ()
     ) -> None:
-        self.engine = (
-            checkpoint if isinstance(checkpoint, Engine) else open_engine(checkpoint, overrides)
-        )
-        self.checkpoint, self.config = self.engine.name, self.engine.config
-        self.vocab = self.engine.vocab
-        texts, words = read_corpus(self.config.data), read_lexicon(self.config.data)
-        self.language = self.engine.language.fit(self.config.model, texts, words, self.vocab)
-        self.decoder = self.engine.build_decoder(self.language)
+        self.overrides = list(overrides)
+        with collect_warnings() as self.warnings:  # A report repeats them.
+            self.engine = (
+                checkpoint
+                if isinstance(checkpoint, Engine)
+                else open_engine(checkpoint, self.overrides)
+            )
+            self.checkpoint, self.config = self.engine.name, self.engine.config
+            self.vocab = self.engine.vocab
+            texts, words = read_corpus(self.config.data), read_lexicon(self.config.data)
+            self.language = self.engine.language.fit(self.config.model, texts, words, self.vocab)
+            self.decoder = self.engine.build_decoder(self.language)
 
     def read(
         self, images: Iterable[ImageLike], watch: ProgressCallback | None = None
@@ -150,7 +155,7 @@ class Reader:
         pipeline = Pipeline(self.engine, self.decoder)
         source = os.fspath(data)
         return score_source(
-            pipeline, source, protocol, intervals, report, watch, results, max_error
+            pipeline, source, protocol, intervals, report, watch, results, max_error, self.warnings
         )
 
     def _results(
