@@ -6,6 +6,7 @@ import typer
 
 from raytrain_ocr.cli import output
 from raytrain_ocr.cli.arguments import ConfigFile, Json, Overrides, Plugins
+from raytrain_ocr.cli.keys import load_for
 
 app = typer.Typer()
 
@@ -24,9 +25,7 @@ def bench(
 ) -> None:
     """Measure training speed, and show the time of each phase of a step. No run is stored."""
     with output.command(as_json) as out:
-        from raytrain_ocr import load_config
-
-        loaded = load_config(config, overrides or ())
+        loaded = load_for("bench", config, overrides)
         from raytrain_ocr.location import Location
         from raytrain_ocr.orchestration.bench import bench_here
 

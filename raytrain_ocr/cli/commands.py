@@ -25,6 +25,7 @@ from raytrain_ocr.cli import (
     training_output,
 )
 from raytrain_ocr.cli.arguments import ConfigFile, Json, Overrides, Plugins
+from raytrain_ocr.cli.keys import load_for
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.process import reduce_gc_overhead
 from raytrain_ocr.timing import CommandClock
@@ -66,9 +67,7 @@ def train(
     """Train one model on Ray. Run the same command again to resume."""
     clock = CommandClock()
     with output.command(as_json) as out:
-        from raytrain_ocr import load_config
-
-        loaded = load_config(config, overrides or ())
+        loaded = load_for("train", config, overrides)
         from raytrain_ocr import train
 
         with training_output.live_progress(loaded) as watch:

@@ -6,6 +6,7 @@ import typer
 
 from raytrain_ocr.cli import output, prediction_output, training_output
 from raytrain_ocr.cli.arguments import Data, Json, NewFolder, Overrides, Plugins
+from raytrain_ocr.cli.keys import load_for
 from raytrain_ocr.errors import InputError
 
 app = typer.Typer(
@@ -27,10 +28,9 @@ def check(
 ) -> None:
     """Count and list the samples that training would skip."""
     with output.command(as_json) as out:
-        from raytrain_ocr import load_config
         from raytrain_ocr.cli.data_inspection import check_data
 
-        report = check_data(data, load_config(config, overrides or ()))
+        report = check_data(data, load_for("data check", config, overrides, data))
         out.result(report.fields, [report.text])
         if not report.fields["usable"]:
             raise InputError("No sample is usable.")
@@ -47,11 +47,11 @@ def preview(
 ) -> None:
     """Draw a grid of samples exactly as the model sees them in training."""
     with output.command(as_json=False) as printer:
-        from raytrain_ocr import load_config
         from raytrain_ocr.cli.data_inspection import preview_data
         from raytrain_ocr.location import Location
 
-        preview_data(data, load_config(config, overrides or ()), count, Location.of(out))
+        loaded = load_for("data preview", config, overrides, data)
+        preview_data(data, loaded, count, Location.of(out))
         printer.result({}, [f"Wrote {out}."])
 
 
@@ -67,12 +67,13 @@ def suspects(
 ) -> None:
     """Rank the labels that are probably wrong, and write a page on which to correct them."""
     with output.command(as_json) as printer:
-        from raytrain_ocr import load_config
         from raytrain_ocr.config.presets import FINE_TUNING
         from raytrain_ocr.location import Location
 
         names_model = any(override.startswith("model.name=") for override in overrides or ())
-        loaded = load_config(config or ({} if names_model else FINE_TUNING), overrides or ())
+        loaded = load_for(
+            "data suspects", config or ({} if names_model else FINE_TUNING), overrides
+        )
         from raytrain_ocr.labelling.suspects import find_suspects
 
         with (
@@ -94,11 +95,11 @@ def pack(
 ) -> None:
     """Pack data into shards, on a disk or in S3, that any run can use directly."""
     with output.command(as_json) as printer:
-        from raytrain_ocr import load_config
         from raytrain_ocr.data.splits import save_dataset
         from raytrain_ocr.location import Location
 
-        readable = save_dataset(data, load_config(None, overrides or ()), Location.of(out)).readable
+        config = load_for("data pack", None, overrides, data)
+        readable = save_dataset(data, config, Location.of(out)).readable
         counts = {"samples": len(readable), "unreadable": int((~readable).sum())}
         printer.result(counts, [output.format_fields(counts)])
 
@@ -111,9 +112,8 @@ def synth(
 ) -> None:
     """Write synthetic images of text lines, and a labels.txt that lists them."""
     with output.command(as_json=False) as printer:
-        from raytrain_ocr import load_config
         from raytrain_ocr.data.synthetic_files import write_lines
         from raytrain_ocr.location import Location
 
-        labels = write_lines(Location.of(out), count, load_config(None, overrides or ()))
+        labels = write_lines(Location.of(out), count, load_for("data synth", None, overrides))
         printer.result({}, [f"Wrote {labels}."])

@@ -8,6 +8,7 @@ from rich.table import Column, Table
 
 from raytrain_ocr.cli import output
 from raytrain_ocr.cli.arguments import Json, Overrides, Plugins
+from raytrain_ocr.cli.keys import load_for
 
 app = typer.Typer()
 
@@ -23,13 +24,11 @@ def doctor(
 ) -> None:
     """Check that every node can train, and compare each fast path with eager PyTorch."""
     with output.command(as_json) as out:
-        from raytrain_ocr import load_config
-
         # CONFIG is optional, so the first argument may be an override.
         if config and "=" in config and not config.endswith((".yaml", ".yml")):
             overrides = [config, *(overrides or ())]
             config = None
-        loaded = load_config(config, overrides or ())
+        loaded = load_for("doctor", config, overrides)
         from raytrain_ocr.orchestration.doctor import doctor
 
         found = doctor(loaded)

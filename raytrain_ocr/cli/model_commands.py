@@ -17,6 +17,7 @@ from raytrain_ocr.cli import (
     predictions,
 )
 from raytrain_ocr.cli.arguments import Data, Json, Overrides, Plugins
+from raytrain_ocr.cli.keys import keys_in
 from raytrain_ocr.errors import InputError
 
 app = typer.Typer()
@@ -202,6 +203,10 @@ def predict(
         overrides += filter(_is_override, images)
         if not (images := [path for path in images if not _is_override(path)]):
             raise InputError("Give at least one image, folder or list.")
+        if "data.corrections" in keys_in(overrides) and not (alto or page_xml):
+            raise InputError(
+                "`predict` uses data.corrections only with --alto or --page-xml. Leave it out."
+            )
         if folder:
             # An http:// address is for submitting jobs from outside the cluster.
             address = cluster or re.sub(r"^\w+://.*", "", os.environ.get("RAY_ADDRESS", ""))
@@ -226,9 +231,10 @@ def predict(
 
 
 def _is_override(argument: str) -> bool:
-    return bool(
-        re.match(r"((data|model|cluster)\.[\w.]+|plugins)=", argument)
-    ) and not os.path.exists(argument)
+    from raytrain_ocr.config import Config
+
+    key = re.match(r"(\w+)[\w.]*=", argument)
+    return key is not None and key[1] in Config.model_fields and not os.path.exists(argument)
 
 
 @app.command()

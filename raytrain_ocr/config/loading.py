@@ -61,7 +61,7 @@ def load_config(
         defaults = shlex.split(os.environ.get(DEFAULTS, ""))
     except ValueError as error:
         raise InputError(f"{DEFAULTS}: {error}. Quote its values as in a shell.") from None
-    for key, value in _parse_overrides(defaults).items():
+    for key, value in parse_overrides(defaults).items():
         _assign(values, key, value)
         origins[key] = DEFAULTS
     beside = None
@@ -77,7 +77,7 @@ def load_config(
         _assign(values, key, value)
 
     origin = "The overrides" if isinstance(overrides, Mapping) else "The command line"
-    changes = overrides if isinstance(overrides, Mapping) else _parse_overrides(overrides)
+    changes = overrides if isinstance(overrides, Mapping) else parse_overrides(overrides)
     _import_plugins(values | dict(changes), beside)
     return _apply_changes(values, changes, origins, origin, is_new=True)
 
@@ -99,7 +99,7 @@ def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
 
     A user wrote them, so the plugins that they name are imported. Those of `config` are not.
     """
-    changes = _parse_overrides(overrides)
+    changes = parse_overrides(overrides)
     _import_plugins(changes)
     return with_values(config, changes)
 
@@ -179,7 +179,7 @@ def _switch_model(section: Any, name: Any, origins: dict[str, str]) -> Any:
     return kept
 
 
-def _parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
+def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = override.partition("=")

@@ -16,6 +16,7 @@ from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.formats import PAGE_FORMATS, Source, open_source, read_samples
 from raytrain_ocr.data.formats.labels import clean_samples
 from raytrain_ocr.data.formats.listing import files_below, is_hidden, names_in
+from raytrain_ocr.data.formats.pages import xml_files
 from raytrain_ocr.data.formats.plugin_formats import plugin_format_of
 from raytrain_ocr.data.formats.source import is_image
 from raytrain_ocr.data.formats.unlabelled import (
@@ -39,7 +40,7 @@ Labels = Literal["required", "optional", "ignored"]
 FileState = tuple[int, int] | None  # The size and the time of a file, if it exists.
 
 SHARDS = "shards"
-_ANNOTATIONS = (*TEXT_SUFFIXES, ".xml", ".json", ".jsonl", ".ndjson", ".hocr", ".html", ".xhtml")
+_ANNOTATIONS = (*TEXT_SUFFIXES, *xml_files.SUFFIXES, ".json", ".jsonl", ".ndjson")
 _LABEL_FILES = (*_ANNOTATIONS, *CONTAINER_SUFFIXES)
 _PACKED_FIELDS = ("name", "line", "label", "image", "fault", "page", "labelled_by")
 _NAMED = 5
@@ -146,6 +147,8 @@ def _open_images(
     if not names:
         held = f" It has {_describe(others)}." if others else ""
         raise InputError(f"{given.path} holds no image ({', '.join(SUFFIXES)}).{held}")
+    if foreign := xml_files.foreign_markup([folder / name for name in others]):
+        source.warn_once(foreign)
     known = _labels_in(given, data) if others and labels == "optional" else {}
     _name_unread(source, folder, [n for n in others if not (known and _is_label_file(n))])
     joined = "\0".join(names)  # One string takes a fraction of the memory of a list.

@@ -101,6 +101,8 @@ def reader_config(
             f"{fixed[0]} cannot change after {fixed_by}. "
             f"These can: {', '.join(sorted(allowed & set(after)))}."
         )
+    if config.model.image.scale != stored.model.image.scale and config.model.image.fit != "keep":
+        raise InputError("This model does not use model.image.scale, because it resizes each line.")
     order = after.get("model.ngram")
     wants_new = config.data.corpus or order not in (0, before.get("model.ngram"))
     if wants_new and not (order and config.data.corpus):

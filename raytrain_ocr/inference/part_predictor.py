@@ -82,7 +82,7 @@ class PortableModel:
             stored = replace(stored, checksums=checksums, contents=contents)
             device = reader_config(stored.config, overrides).cluster.device
             overrides += ("cluster.device=cpu",)
-        reader = Reader(start_engine(stored, overrides))
+        reader = Reader(start_engine(stored, overrides), overrides)
         # These have been imported, and another machine may not have their paths.
         overrides = tuple(given for given in overrides if not given.startswith("plugins="))
         return cls(stored, overrides, reader.language, device), reader

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from raytrain_ocr.config.loading import parse_overrides
 from raytrain_ocr.data.text_files import read_corpus, read_lexicon
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.engine import Engine
@@ -64,6 +65,8 @@ class Reader:
             texts, words = read_corpus(self.config.data), read_lexicon(self.config.data)
             self.language = self.engine.language.fit(self.config.model, texts, words, self.vocab)
             self.decoder = self.engine.build_decoder(self.language)
+        if "model.ngram_weight" in parse_overrides(self.overrides) and not self.language.ngrams:
+            raise InputError(f"{self.checkpoint} has no n-grams, so leave out model.ngram_weight.")
 
     def read(
         self, images: Iterable[ImageLike], watch: ProgressCallback | None = None

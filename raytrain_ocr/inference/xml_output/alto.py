@@ -32,13 +32,13 @@ _BOX = ("HPOS", "VPOS", "WIDTH", "HEIGHT")
 
 class Alto(Document):
     @classmethod
-    def new(cls, size: Size, shapes: Mapping[int, Shape]) -> Self:
+    def new(cls, size: Size, shapes: Mapping[int, Shape], frame: int) -> Self:
         root = tree.new_root("alto", _VERSION_4, _SCHEMA)
         ids = UniqueNames(shape.id for shape in shapes.values())
         tag = ids.add("illegible")
         if any(shape.illegible for shape in shapes.values()):
             add(add(root, "Tags"), "OtherTag", ID=tag, LABEL="illegible")
-        page = add(add(root, "Layout"), "Page", ID=ids.add("page"), PHYSICAL_IMG_NR=1)
+        page = add(add(root, "Layout"), "Page", ID=ids.add("page"), PHYSICAL_IMG_NR=frame)
         page.attrib.update({"WIDTH": str(size[0]), "HEIGHT": str(size[1])})
         space = add(page, "PrintSpace", **_position((0, 0, *size)))
         if not shapes:

@@ -65,7 +65,7 @@ def _outline_of(region: Region, size: Size, corners: Outline | None) -> tuple[Po
         outline, baseline = in_pixels(region, size)
     except UnreadableImage:
         return [], []
-    if region.ordered and corners:
+    if (region.ordered or region.turn) and corners:
         # Neither format gives a meaning to the order of corners. A baseline shows turned text.
         right, down = np.subtract(corners[1], corners[0])
         baseline = baseline if right > abs(down) else np.array([corners[3], corners[2]])

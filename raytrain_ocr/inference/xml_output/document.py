@@ -8,6 +8,7 @@ from typing import Self
 
 from lxml.etree import _Element as Element
 
+from raytrain_ocr.data.formats.pages.model_note import without_lines
 from raytrain_ocr.inference.xml_output.content import Shape, Size, Text
 from raytrain_ocr.inference.xml_output.tree import UniqueNames, ids_in
 
@@ -35,9 +36,16 @@ class Document(ABC):
         for index, text in texts.items():
             self.fill(self.lines[index], text)
 
+    def mark_as_checked(self, lines: list[tuple[str, str]]) -> None:
+        """Removes lines, given as id and text, from the notes of earlier predictions."""
+        for element in self.root.iter("{*}processingStepDescription", "{*}Comments"):
+            element.text = element.text and without_lines(element.text, lines)
+        for element in self.root.iterfind(".//{*}MetadataItem[@value]"):
+            element.set("value", without_lines(element.get("value"), lines))
+
     @classmethod
     @abstractmethod
-    def new(cls, size: Size, shapes: Mapping[int, Shape]) -> Self:
+    def new(cls, size: Size, shapes: Mapping[int, Shape], frame: int) -> Self:
         """Returns a document with these lines in one region, and without text."""
 
     @abstractmethod

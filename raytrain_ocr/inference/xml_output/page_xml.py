@@ -35,7 +35,7 @@ class PageXml(Document):
         self._year = int(found[1]) if found else 2019
 
     @classmethod
-    def new(cls, size: Size, shapes: Mapping[int, Shape]) -> Self:
+    def new(cls, size: Size, shapes: Mapping[int, Shape], frame: int) -> Self:
         root = tree.new_root("PcGts", _NAMESPACE, f"{_NAMESPACE}/pagecontent.xsd")
         page = add(root, "Page", imageFilename="", imageWidth=size[0], imageHeight=size[1])
         if not shapes:

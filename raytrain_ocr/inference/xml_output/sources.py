@@ -28,6 +28,11 @@ class SourcePage(NamedTuple):
     def declared_size(self) -> tuple[float, float] | None:
         return next((line.region.page_size for line in self.lines if line.region), None)
 
+    @property
+    def frame(self) -> int:
+        """Its number in an image that has several pages, from 1."""
+        return next((line.region.frame for line in self.lines if line.region), None) or 1
+
 
 def open_pages(path: str, data: DataConfig, folder: Location, xml_format: str) -> Samples:
     """Opens a source, and raises InputError unless it has pages and `folder` is outside it."""
@@ -35,8 +40,8 @@ def open_pages(path: str, data: DataConfig, folder: Location, xml_format: str) -
     source = found.source
     if source.format not in PAGE_FORMATS:
         raise InputError(
-            f"{source.place} has no annotated pages, so there is no XML to write. Give ALTO, PAGE "
-            "XML, box files, or an export of PPOCRLabel or Label Studio."
+            f"{source.place} has no annotated pages, so there is no XML to write. docs/pages.md "
+            "lists the formats of pages."
         )
     if folder.is_within(source.place):
         raise InputError(

@@ -6,6 +6,7 @@ import re
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from raytrain_ocr.data.formats.pages.model_note import model_note
 from raytrain_ocr.data.formats.pages.xml_files import FORMAT_BY_ROOT
 from raytrain_ocr.data.parallel import in_threads
 from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.data.storage.corrections import Corrections, read_corrections
+from raytrain_ocr.data.storage.scan import scan_sample
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
 from raytrain_ocr.inference.results import ImageResult
 from raytrain_ocr.inference.sources import PAGE_THREADS, Lines
@@ -35,6 +38,7 @@ from raytrain_ocr.outputs import new_folder
 
 log = logging.getLogger(__name__)
 
+ILLEGIBLE = "[illegible]"  # The readers of pages leave out a line with this text.
 XmlFormat = Literal["alto", "page_xml"]
 _DOCUMENTS: dict[XmlFormat, type[Document]] = {"alto": Alto, "page_xml": PageXml}
 
@@ -48,6 +52,8 @@ def write_pages(
     watch: ProgressCallback | None = None,
 ) -> Generator[ImageResult]:
     """Yields the result of each line of annotated pages, and writes the pages with their new text.
+
+    A line that a person has checked in the reader's `data.corrections` gets that person's text.
 
     Nothing is written until it is iterated. If it stops early, the finished pages stay, in a folder
     that is marked as unfinished.
@@ -64,7 +70,11 @@ def write_pages(
         InputError: If a source has no pages or is malformed, or the folder cannot be used.
     """
     out = Location.of(folder)
-    writer = _Writer(reader, xml_format, characters)
+    writer, corrections = (
+        _Writer(reader, xml_format, characters),
+        read_corrections(reader.config.data),
+    )
+    cut, used = partial(_cut, corrections=corrections), set[int]()
     places = [open_pages(os.fspath(path), reader.config.data, out, xml_format) for path in paths]
     sources = [place.source for place in places]
     # No page is ever deleted, because a person may have begun to correct it.
@@ -72,29 +82,55 @@ def write_pages(
         # Counting opens no image, and finds any malformed file before the work.
         total = sum(1 for _ in Lines(places))
 
+        fingerprints = deque[int | None]()  # Of the lines being read, if a person has checked them.
+
         def lines() -> Iterator[Sample]:
-            for page in in_threads(_cut, find_pages(sources, out), PAGE_THREADS):
+            for page in in_threads(cut, find_pages(sources, out), PAGE_THREADS):
+                used.update(page.corrected.values())
                 writer.waiting.append(page)
-                yield from page.cut.lines
+                for index, line in zip(page.legible, page.cut.lines, strict=True):
+                    fingerprints.append(page.corrected.get(index))
+                    yield line
 
         progress = (lambda done, _: watch(done, total)) if watch else None
         for result in reader.stream(lines(), progress, characters or reader.engine.has_tokens):
+            if (fingerprint := fingerprints.popleft()) is not None:
+                result = _as_checked(result, corrections[fingerprint])
             writer.results.append(result)
             writer.write_finished()
             yield result if characters else result._replace(box=None, characters=None, words=None)
         writer.write_finished()
+        if unused := len(corrections) - len(used):
+            log.warning(
+                f"{unused:,} of the {len(corrections):,} checked lines in data.corrections match "
+                "no line of these pages."
+            )
 
 
 class _Page(NamedTuple):
     source: SourcePage
     legible: list[int]  # The indices of the lines that are read.
     cut: CutPage  # Of those lines.
+    corrected: dict[int, int]  # The fingerprint of each line that a person has checked, by index.
 
 
-def _cut(page: SourcePage) -> _Page:
+def _cut(page: SourcePage, corrections: Corrections) -> _Page:
     legible = [n for n, line in enumerate(page.lines) if line.left_out != "illegible"]
-    lines = [page.lines[index] for index in legible]
-    return _Page(page, legible, cut_page(page.image, page.declared_size, lines))
+    cut = cut_page(page.image, page.declared_size, [page.lines[index] for index in legible])
+    crops = zip(legible, cut.lines, strict=True) if corrections else ()
+    hashes = ((n, scan_sample(crop, keep_images=False)["fingerprint"]) for n, crop in crops)
+    return _Page(page, legible, cut, {n: known for n, known in hashes if known in corrections})
+
+
+def _as_checked(result: ImageResult, text: str | None) -> ImageResult:
+    """Returns the result with a person's text. Its words keep their boxes if it is the model's."""
+    if text != result.text:
+        result = result._replace(text=ILLEGIBLE if text is None else text, characters=[], words=[])
+    sure = [
+        pieces and [piece._replace(confidence=1.0) for piece in pieces]
+        for pieces in (result.characters, result.words)
+    ]
+    return result._replace(confidence=1.0, warning=None, characters=sure[0], words=sure[1])
 
 
 class _Writer:
@@ -141,7 +177,7 @@ class _Writer:
             ids = dict(enumerate(line.id for line in parsed.lines))
             scale = np.divide(source.declared_size or size, size)
         else:
-            document = self.kind.new(size, shapes)
+            document = self.kind.new(size, shapes, source.frame)
             ids, scale = {index: shape.id for index, shape in shapes.items()}, np.ones(2)
         texts = {
             index: line_text(results[index], self.reader.vocab, self.glyphs, shape.outline, scale)
@@ -149,8 +185,12 @@ class _Writer:
             if index in results
         }
         document.replace_texts(texts)
-        labelled = ((ids[index], line.text) for index, line in texts.items())
+        written = {index: (ids[index], line.text) for index, line in texts.items()}
+        document.mark_as_checked([written.pop(n) for n in page.corrected if n in written])
         # These files are often published, so they do not say where the model is kept.
         model = re.sub(r".*?/([^/]+(/checkpoints/step-\d+)?)$", r"\1", self.reader.checkpoint)
-        document.finish(image_reference(source), model_note(model, labelled))
+        path = image_reference(source)
+        # Editors match a page by the name that they gave its image, so the path is in the note.
+        name = parsed.image_name if parsed and parsed.image_name else path
+        document.finish(name, model_note(model, written.values(), path))
         return serialize(document.root)
