@@ -5,6 +5,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pandas
@@ -13,6 +14,7 @@ from command_line import run
 from lxml import etree
 from support import draw, write_lines
 from test_pages import BOXES, PAGE, corners, page_xml, text_line, write  # noqa: F401
+from test_plugins import forget
 
 from raytrain_ocr import load_config
 from raytrain_ocr.data.splits import open_dataset, pack_data
@@ -82,7 +84,7 @@ def reviewed(write, tmp_path):
     boxes = [*BOXES[:2], (40, 45, 200, 85), (310, 205, 500, 245)]
     texts = ["first", "", "", ""]
     lines = "".join(text_line(f"l{n}", texts[n], corners(*box)) for n, box in enumerate(boxes))
-    pages = write({"p.png": PAGE["p.png"], "p.xml": page_xml(lines)})
+    pages = write({"p.png": PAGE, "p.xml": page_xml(lines)})
     records, _ = labelled(pages, tmp_path / "labelled")
     records[1] |= {"review": "checked", "text": "my <own> text"}
     records[2] |= {"review": "illegible"}
@@ -167,3 +169,17 @@ def test_a_repeated_job_reads_a_changed_file_again_and_keeps_the_row_of_a_lost_o
     resumed, after = texts()
     assert after == before | {"images/0.png": before["images/1.png"]}
     assert 0 < resumed < 40
+
+
+def test_a_repeated_job_is_refused_after_its_plugin_has_changed(lines, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    plugin = tmp_path / "own_plugin.py"
+    command = ["predict", MODEL, lines, "--out", tmp_path / "out", "--plugin", plugin]
+    for code, status in (("GAIN = 1", 0), ("GAIN = 1", 0), ("GAIN = 2", 2)):
+        plugin.write_text(code)
+        try:
+            said = run(*command, status=status).stderr
+        finally:
+            forget()
+    assert "differs in: the plugins" in said
