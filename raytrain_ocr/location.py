@@ -168,6 +168,8 @@ class Location:
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(self.local)
+        except OSError as error:  # A full disk gives no name, and other errors the temporary one.
+            raise OSError(error.errno, error.strerror, self.uri) from None
         finally:
             partial.unlink(missing_ok=True)
 
@@ -297,13 +299,15 @@ def _bucket(name: str) -> fs.FileSystem:
     if not endpoint:
         with suppress(OSError):  # A private network may only reach its own region.
             region = fs.resolve_s3_region(name)
-    filesystem = fs.S3FileSystem(region=region, endpoint_override=endpoint)
+    # With a delayed open, a small file is one request, and not a multipart upload of three.
+    options = {"endpoint_override": endpoint, "allow_delayed_open": True}
+    filesystem = fs.S3FileSystem(region=region, **options)
     try:
         if filesystem.get_file_info(name).type == fs.FileType.NotFound:
             raise InputError(f"The bucket {S3}{name} does not exist. Create it, or fix its name.")
     except OSError as error:
         if other := _OTHER_REGION.search(str(error)):
-            return fs.S3FileSystem(region=other[1], endpoint_override=endpoint)
+            return fs.S3FileSystem(region=other[1], **options)
         if "ACCESS_DENIED" not in str(error):  # A policy for one prefix denies this request.
             raise
     return filesystem

@@ -18,7 +18,7 @@ class S3(ThreadingHTTPServer):
         self.statuses = []  # What it answers next, whatever it is asked.
         self.only_prefix = None  # As in a policy. It then denies questions about the bucket too.
         self.region = "us-east-1"
-        self.after_upload = lambda: None
+        self.before_put = self.after_put = lambda key: None
 
 
 @contextmanager
@@ -83,10 +83,11 @@ class _Handler(BaseHTTPRequestHandler):
             s3.parts[query["uploadId"]][int(query["partNumber"])] = body
         elif method == "POST":
             s3.objects[key] = b"".join(v for _, v in sorted(s3.parts[query["uploadId"]].items()))
-            s3.after_upload()
             return 200, b"<CompleteMultipartUploadResult><Key/></CompleteMultipartUploadResult>", {}
         elif method == "PUT":
+            s3.before_put(key)
             s3.objects[key] = body
+            s3.after_put(key)
         elif method == "DELETE":
             s3.objects.pop(key, None)
         elif key not in s3.objects:

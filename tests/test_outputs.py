@@ -1,5 +1,6 @@
 """What commands write appears whole, and never over a user's files."""
 
+import errno
 import json
 import os
 import shutil
@@ -167,3 +168,14 @@ def test_output_is_utf_8_in_any_locale(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout.decode())["alphabet"] == ["字", "漢"]
+
+
+def test_a_full_disk_is_named_by_the_file_that_did_not_fit(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    result = command("init", tmp_path)
+    assert result.exit_code == 1
+    assert f"No space left on device: '{tmp_path}/experiments/" in result.stderr
+    assert not contents(tmp_path)

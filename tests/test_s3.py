@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -35,7 +37,6 @@ def s3(monkeypatch, tmp_path):
     once = fs.AwsStandardS3RetryStrategy(max_attempts=1)
     monkeypatch.setattr(fs, "S3FileSystem", partial(fs.S3FileSystem, retry_strategy=once))
     monkeypatch.setattr(location, "time", SimpleNamespace(monotonic=float, sleep=float))
-    monkeypatch.setattr(leases, "time", SimpleNamespace(time=time.time, sleep=float))
     with s3_mock.serving() as server:
         for name, value in {
             "HOME": str(tmp_path / "head"),
@@ -95,7 +96,7 @@ def test_the_region_of_a_bucket_on_aws_beats_the_environment(s3, monkeypatch):
     s3.region, connect = "eu-north-1", fs.S3FileSystem
     here, regions = f"http://127.0.0.1:{s3.server_port}", []
 
-    def to_the_mock(region, endpoint_override):
+    def to_the_mock(region, **_):
         regions.append(region)
         return connect(region=region, endpoint_override=here)
 
@@ -119,6 +120,44 @@ def test_a_lease_keeps_other_machines_out_until_it_lapses(s3):
     assert LEASE not in s3.objects
 
 
+def test_a_small_file_is_written_without_a_multipart_upload(s3):
+    (RUN / "file").write(b"text")
+    assert (s3.objects, s3.parts) == ({"team/runs/run/file": b"text"}, {})
+
+
+@pytest.mark.parametrize("slow_write", [1, 2])
+@pytest.mark.parametrize(("slow", "fast"), ["ab", "ba"])
+def test_a_slow_write_does_not_give_two_machines_the_lease(s3, slow_write, slow, fast):
+    """One machine's write hangs while the other tries to take the lease."""
+    hangs, goes_on, writes = threading.Event(), threading.Event(), []
+
+    def hang(key):
+        writes.append(key)
+        if len(writes) == slow_write:
+            hangs.set()
+            goes_on.wait()
+        elif len(writes) > slow_write + 2:  # The other machine keeps waiting for this one.
+            goes_on.set()
+
+    def takes(machine):
+        with suppress(leases.RunInUse):
+            leases.Lease(RUN, machine).take()
+            return True
+        return False
+
+    s3.before_put = hang
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(takes, slow)
+        hangs.wait()
+        taken = {fast: takes(fast)}
+        goes_on.set()
+        taken[slow] = first.result()
+    assert [machine for machine in taken if taken[machine]] == [
+        json.loads(s3.objects[LEASE])["holder"]
+    ]
+    assert [file.name for file in RUN.children()] == ["lease.json"]
+
+
 @pytest.mark.parametrize("finished", [False, True])
 def test_a_holder_whose_lease_was_taken_over_writes_nothing_more(s3, finished):
     with suppress(RunError), locked(RUN):
@@ -137,7 +176,7 @@ def test_a_lease_that_was_taken_over_is_not_renewed(s3, monkeypatch):
     monkeypatch.setattr(leases, "LEASE_SECONDS", 0.04)
     takeovers = []
     with pytest.raises(RunError, match="taken over"), locked(RUN):
-        s3.after_upload = lambda: takeovers.append(take_over(s3))  # Right after each renewal.
+        s3.after_put = lambda _: takeovers.append(take_over(s3))  # Right after each renewal.
         while len(takeovers) < 2 and not leases.lease_on(RUN).lost:
             time.sleep(0.01)
     assert takeovers == [s3.objects[LEASE]]

@@ -1,5 +1,6 @@
 """A lease on a run in S3, which keeps other machines from writing it. S3 has no locks."""
 
+import hashlib
 import json
 import socket
 import threading
@@ -11,14 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raytrain_ocr.errors import InputError, RunError
-from raytrain_ocr.location import Location, guard_writes
+from raytrain_ocr.location import PARTIAL, Location, guard_writes
 
 LEASE = "lease.json"
 HOLDER = ".holder"  # This file, in the local mirror of a run, names this machine.
 LEASE_SECONDS = 60
-# If two machines write a lease at the same time, the later write wins. So each machine waits this
-# long after its write, and then reads the lease again.
-SETTLE_SECONDS = 1.0
+_CLAIM = f"{PARTIAL}lease_"  # The start of the name of a file that announces a write of the lease.
 
 
 class RunInUse(InputError):
@@ -42,16 +41,48 @@ class Lease:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     lost: bool = False
 
+    def take(self) -> None:
+        """Writes the lease, unless another machine holds it. Then it raises RunInUse.
+
+        Arrow has no conditional write. So each machine first writes a claim under a name of its
+        own, and continues only when it lists no other. Of two machines, the later one to write
+        sees both claims, however slow the writes are. The one with the higher name gives way.
+        """
+        claim = self.run / f"{_CLAIM}{hashlib.sha256(self.holder.encode()).hexdigest()[:16]}"
+        self._refuse_if_held()
+        try:
+            self._write(claim)
+            while rivals := self._rivals():
+                if min(rivals) < self.holder:
+                    raise RunInUse(self.run, min(rivals))
+                time.sleep(0.2)
+                self._write(claim)  # It must not expire while that of a lost machine does.
+            self._refuse_if_held()
+            self.renew()
+        finally:
+            claim.delete()
+
+    def _rivals(self) -> set[str]:
+        claims = (file for file in self.run.children() if file.name.startswith(_CLAIM))
+        return set(filter(None, map(_current_holder, claims))) - {self.holder}
+
+    def _refuse_if_held(self) -> None:
+        if (other := _current_holder(self.run / LEASE)) not in (None, self.holder):
+            raise RunInUse(self.run, other)
+
     def renew(self) -> None:
+        self._write(self.run / LEASE)
+
+    def _write(self, file: Location) -> None:
         record = {"holder": self.holder, "token": self.token, "until": time.time() + LEASE_SECONDS}
-        (self.run / LEASE).write(json.dumps(record).encode())
+        file.write(json.dumps(record).encode())
 
     def check(self) -> None:
         """Reads the lease from S3, and raises RunError if it is no longer ours.
 
         A missing lease is lost too: another process took it over and has finished since.
         """
-        stored = _read_lease(self.run)
+        stored = _read_lease(self.run / LEASE)
         if (stored.get("holder"), stored.get("token")) != (self.holder, self.token):
             self.lost = True
         self.raise_if_lost()
@@ -82,12 +113,12 @@ def lease_on(run: Location) -> Lease | None:
 
 def is_leased(run: Location) -> bool:
     """Returns whether any process holds a lease on the run that has not expired."""
-    return run.remote and _current_holder(run) is not None
+    return run.remote and _current_holder(run / LEASE) is not None
 
 
 def is_leased_elsewhere(run: Location) -> bool:
     """Returns whether another machine holds the lease. On this one, the file lock tells more."""
-    if not run.remote or (holder := _current_holder(run)) is None:
+    if not run.remote or (holder := _current_holder(run / LEASE)) is None:
         return False
     return not (run.local / HOLDER).exists() or (run.local / HOLDER).read_text() != holder
 
@@ -104,20 +135,13 @@ def hold_lease(run: Location) -> Iterator[None]:
         holder_file.write(f"{socket.gethostname()} ({uuid.uuid4().hex[:8]})".encode())
     lease = Lease(run, holder_file.read().decode())
 
-    def refuse_if_taken() -> None:
-        if (other := _current_holder(run)) not in (None, lease.holder):
-            raise RunInUse(run, other)
-
     def keep_renewing() -> None:
         with suppress(RunError):
             while not released.wait(LEASE_SECONDS / 4):
                 with suppress(OSError):
                     lease.renew()
 
-    refuse_if_taken()
-    lease.renew()
-    time.sleep(SETTLE_SECONDS)
-    refuse_if_taken()
+    lease.take()
     released = threading.Event()
     renewer = threading.Thread(target=keep_renewing, daemon=True)
     with lease.enforced():  # This guards the lease's own file too, so a lost lease is not renewed.
@@ -134,11 +158,11 @@ def hold_lease(run: Location) -> Iterator[None]:
                 (run / LEASE).delete()
 
 
-def _read_lease(run: Location) -> dict[str, Any]:
+def _read_lease(file: Location) -> dict[str, Any]:
     # A read asks for the size first, so a renewal in between can cut the text short.
     for _ in range(3):
         try:
-            return dict(json.loads((run / LEASE).read()))
+            return dict(json.loads(file.read()))
         except FileNotFoundError:
             break
         except ValueError:
@@ -146,6 +170,6 @@ def _read_lease(run: Location) -> dict[str, Any]:
     return {}
 
 
-def _current_holder(run: Location) -> str | None:
-    stored = _read_lease(run)
+def _current_holder(file: Location) -> str | None:
+    stored = _read_lease(file)
     return str(stored["holder"]) if time.time() < stored.get("until", 0) else None
