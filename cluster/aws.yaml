@@ -45,6 +45,7 @@ file_mounts:
   ~/.raytrain_ocr/project/pyproject.toml: pyproject.toml
   ~/.raytrain_ocr/project/README.md: README.md
   ~/.raytrain_ocr/setup.sh: cluster/setup.sh
+cluster_synced_files: [~/.raytrain_ocr/versions.txt]  # The head's packages. See setup.sh.
 rsync_exclude: [__pycache__]
 head_setup_commands: [python -m pip install --quiet boto3]
 head_start_ray_commands:

@@ -1,6 +1,7 @@
 """Nodes that leave and return. Real nodes join the shared Ray, and a fake clock tests the rules."""
 
 import logging
+import platform
 import time
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import torch
 from mlflow import MlflowClient
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray._private.utils import check_version_info
 from support import fitting, folder_of, packed, small_config, weights_at
 
 from raytrain_ocr import RunError, tune
@@ -17,6 +19,7 @@ from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.config.schema import ClusterConfig
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.cluster import growth, node_watch, workers
+from raytrain_ocr.orchestration.cluster.connection import connected
 from raytrain_ocr.orchestration.cluster.node_watch import NODE_LOST, NodeWatch
 from raytrain_ocr.orchestration.cluster.ray_internals import free_resources
 from raytrain_ocr.orchestration.cluster.resources import Allocation
@@ -252,3 +255,14 @@ def test_only_a_recent_or_silent_loss_explains_a_dead_worker(world):
     assert blames_a_node(10, "a")
     assert not blames_a_node(100, "a")
     assert blames_a_node(200, "a", "silent")
+
+
+def test_a_cluster_of_another_ray_or_python_is_refused_with_both_versions(monkeypatch):
+    theirs = {"ray_version": "2.9.3", "python_version": "3.10.1"}
+    monkeypatch.setattr(ray, "init", lambda **_: check_version_info(theirs, "this node"))
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    with pytest.raises(RunError) as raised, connected("auto"):
+        pass
+    assert "Ray: 2.9.3 Python: 3.10.1" in str(raised.value)
+    assert f"Ray: {ray.__version__} Python: {platform.python_version()}" in str(raised.value)

@@ -1,6 +1,8 @@
 """The files in cluster/. `make drill` launches gpu.yaml for real."""
 
 import json
+import os
+import subprocess
 import tomllib
 from pathlib import Path
 
@@ -25,6 +27,24 @@ def test_a_launcher_config_fits_rays_schema_and_is_closed_to_the_world(name):
     assert config["auth_mode"] == "token"
     assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
     assert all((ROOT / local).exists() for local in config["file_mounts"].values())
+
+
+def test_a_worker_node_installs_the_versions_of_the_head(tmp_path):
+    python = tmp_path / ".raytrain_ocr/venv/bin/python"
+    python.parent.mkdir(parents=True)
+    python.write_text('#!/bin/sh\n[ "$3" = list ] && echo torch==2.14.1+cpu || echo "$@"\n')
+    python.chmod(0o755)
+
+    def pip_arguments(**variables):
+        variables |= {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+        script = ["bash", ROOT / "cluster/setup.sh"]
+        return subprocess.check_output(script, env=variables, text=True).split()
+
+    assert "--constraint" not in pip_arguments() + pip_arguments()  # `ray up` can still update it.
+    *_, option, versions = pip_arguments(RAY_HEAD_IP="127.0.0.1")
+    assert (option, Path(versions).read_text()) == ("--constraint", "torch==2.14.1\n")
+    for name in ("gpu.yaml", "aws.yaml"):
+        assert cluster_file(name)["cluster_synced_files"] == [versions.replace(str(tmp_path), "~")]
 
 
 def test_the_aws_config_has_what_the_schema_does_not_check():

@@ -104,6 +104,10 @@ class Connection:
                 f"Cannot reach the Ray cluster: {error} If it has gone, `ray stop` forgets it."
             ) from None
         except Exception as error:  # Ray has no class for a start that fails or times out.
+            if str(error).startswith("Version mismatch"):  # Its further lines give the versions.
+                raise RunError(
+                    f"{' '.join(str(error).split())}. Use the cluster's versions of both."
+                ) from None
             raise RunError(
                 f"Ray did not start: {first_line(error)} The same command tries again."
             ) from None
