@@ -99,9 +99,11 @@ class Launcher:
             return "the worker ended without a result."
 
         from ray.train import TrainingFailedError, get_context
-        from ray.train.torch import TorchConfig, get_device
+        from ray.train.torch import get_device
         from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
         from ray.train.v2.torch.torch_trainer import TorchTrainer
+
+        from raytrain_ocr.orchestration.cluster.process_group import LoopbackTorchConfig
 
         os.environ.update(_TRAIN_ENVIRONMENT)
         allocation = job.allocation
@@ -109,7 +111,7 @@ class Launcher:
         trainer = TorchTrainer(
             lambda: _work(job, launcher, get_device(), get_context().get_world_rank()),
             # NCCL needs a whole GPU for each rank.
-            torch_config=TorchConfig(backend="nccl" if allocation.gpus == 1 else "gloo"),
+            torch_config=LoopbackTorchConfig(backend="nccl" if allocation.gpus == 1 else "gloo"),
             scaling_config=ScalingConfig(
                 num_workers=allocation.workers,
                 use_gpu=allocation.gpus > 0,
