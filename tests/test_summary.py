@@ -1,9 +1,12 @@
 """The summary's page, on searches that are made up."""
 
 import base64
+import html
 import math
 import random
 import re
+import shlex
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -85,3 +88,41 @@ def test_a_searched_value_stays_text(tmp_path, more):
     assert "secret" not in page
     chart = base64.b64decode(re.search(r'base64,([^"]+)', page)[1])
     assert {*names, "failed"} <= set(ElementTree.fromstring(chart).itertext())
+
+
+def test_a_summary_orders_its_grid_names_its_curves_and_ends_with_a_new_run(tmp_path):
+    rates = [0.01 * n for n in (5, 1, 12, 3, 9, 7, 2, 11, 4, 8, 6, 10)]
+    tune = {"space": {"optim.lr": {"grid": rates}}, "trials": 13}
+    config = load_config({"name": "n" * 80, "tune": tune, "optim": {"lr": 0.055}})
+    space, journal = Space(config), Journal(tmp_path)
+    parent = Recording(journal, "key", Location.of(tmp_path))
+    trials = []
+    for number, params in enumerate([space.own, *space.grid]):
+        saved = Progress(8, None, 8, {"cer": 0.1 + number / 100, "accuracy": 0.5})
+        trials.append(Trial(number, params, Outcome("finished", None, 8, saved), [(100, 0.1)]))
+        journal.log(f"key-{number}", 8, {"train/loss": 1.0}, {})
+    (tmp_path / "best.yaml").write_text(f"name: {config.name}")
+    results = [trial.result(parent.run) for trial in trials]
+    result = SearchResult(results[0], results, "cer", None, "")
+    write_summary(Search(space, None, [], parent, None, None), trials, result)
+    page = (tmp_path / "summary.html").read_text()
+    grid, *curves = (
+        [
+            text
+            for text in ElementTree.fromstring(base64.b64decode(chart)).itertext()
+            if text.strip()
+        ]
+        for chart in re.findall(r'base64,([^"]+)', page)
+    )
+    in_order = [f"{rate:.3g}" for rate in sorted([0.055, *rates])]
+    assert grid[grid.index("optim.lr") - 13 : grid.index("optim.lr")] == in_order
+    for texts in curves:
+        assert {"000 best", *(f"{number:03d}" for number in range(1, 13))} <= set(texts)
+    _, _, best, *overrides = shlex.split(
+        html.unescape(re.search(r"start:</p>\s*<pre.*?>(.*)</pre>", page)[1])
+    )
+    assert load_config(best, overrides).name == "n" * 64 + "-trial-000-again"
+    assert replace(result, own_params=trials[1].params, beaten=["trial-001"]).notes() == [
+        "trial-000 is better than trial-001 (the config's own values), by more than chance "
+        "explains."
+    ]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from matplotlib import rc_context
+from matplotlib import color_sequences, rc_context
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -30,8 +30,9 @@ _STYLE: Any = {
     "grid.color": "#e9edf1",
     "legend.frameon": False,
 }
-_COLOURS = {"best": "#146c37", "finished": "#2563c9", "pruned": "#9aa5b1"}
-_BROKEN = "#b3202c"
+_BEST, _BROKEN, _OTHER = "#146c37", "#b3202c", "#9aa5b1"
+# The colours of the best curves, by rank. Green is for the winner, and grey for those that follow.
+_RANKS: list[Any] = [_BEST, *(c for n, c in enumerate(color_sequences["tab10"]) if n not in (2, 7))]
 _WIDE, _HALF = (11.3, 3.9), (5.6, 3.3)
 
 
@@ -67,7 +68,7 @@ def space_chart(space: Space, trials: list[Trial], winner: Trial | None) -> str:
             offset, side = ((9, -3), "left") if rank % 2 else ((0, 13), "center")
             axes.annotate(label, (x, y), offset, textcoords="offset points", ha=side, size=9)
         if winner and winner in trials:
-            ring: Any = {"facecolors": "none", "edgecolors": _COLOURS["best"], "linewidths": 2}
+            ring: Any = {"facecolors": "none", "edgecolors": _BEST, "linewidths": 2}
             axes.scatter(*points([winner]), s=340, label="best", clip_on=False, **ring)
         for status, marker in (("diverged", "x"), ("failed", "+")):
             if broken := [trial for trial in trials if trial.outcome.status == status]:
@@ -84,12 +85,12 @@ def space_chart(space: Space, trials: list[Trial], winner: Trial | None) -> str:
 
 def curves_chart(metric: str, trials: list[Trial], winner: Trial | None) -> str:
     def draw(axes: Axes) -> None:
-        for trial in reversed(trials):
+        for rank, trial in enumerate(trials):
             # A quick validation repeats the best score so far, which would look like a plateau.
             gains = [next(same) for _, same in groupby(trial.curve, lambda point: point[1])]
             # `error_of` is its own inverse, so this turns the error back into the score.
             curve = {x: error_of({metric: error}, metric) for x, error in gains + trial.curve[-1:]}
-            _draw_curve(axes, curve, trial, winner)
+            _draw_curve(axes, curve, trial, rank, trial is winner)
         axes.set(xlabel="% of the run", ylabel=f"best validation {metric} so far")
         if _spans_decades(metric, [error for trial in trials for _, error in trial.curve]):
             _log_scale(axes, "y")
@@ -102,27 +103,36 @@ def loss_chart(losses: list[tuple[Trial, dict[int, float]]], winner: Trial | Non
         # An exploded loss would flatten the other curves, so it is drawn along the top.
         sound = (y for trial, curve in losses if trial.scored for y in curve.values())
         top = 3 * max(filter(math.isfinite, sound), default=1e9)
-        for trial, curve in reversed(losses):
+        for rank, (trial, curve) in enumerate(losses):
             shown = {x: y if y < top else top for x, y in curve.items() if y != 0}
-            _draw_curve(axes, shown, trial, winner)
+            _draw_curve(axes, shown, trial, rank, trial is winner)
         axes.set(xlabel="step", ylabel="training loss")
         _log_scale(axes, "y")
 
     return _chart(_HALF, draw)
 
 
-def _draw_curve(axes: Axes, curve: dict[Any, float], trial: Trial, winner: Trial | None) -> None:
-    kind = "best" if trial is winner else trial.outcome.status
+def _draw_curve(
+    axes: Axes, curve: dict[Any, float], trial: Trial, rank: int, is_best: bool
+) -> None:
+    """The best curves are named in the legend, and the others at their ends."""
+    if not curve:
+        return
+    name, kind = f"{trial.number:03d}", "best" if is_best else trial.outcome.status
+    in_legend = rank < len(_RANKS)
     axes.plot(
         list(curve),
         list(curve.values()),
-        color=_COLOURS.get(kind, _BROKEN),
-        linewidth=2.5 if trial is winner else 1.2,
-        marker="o" if kind in _COLOURS else "x",
-        markevery=[-1] if curve else None,
+        color=(_RANKS[rank] if in_legend else _OTHER) if trial.scored else _BROKEN,
+        linewidth=2.5 if is_best else 1.2,
+        marker="o" if trial.scored else "x",
+        markevery=[-1],
         markersize=5,
-        label=kind,
+        zorder=2 + 1 / (1 + rank),
+        label=f"{name} {kind}".removesuffix(" finished") if in_legend else None,
     )
+    if not (in_legend and trial.scored):  # Its colour is not its own.
+        axes.annotate(name, [*curve.items()][-1], (5, 0), textcoords="offset points", size=8)
 
 
 def _spans_decades(metric: str, scores: list[float]) -> bool:
@@ -137,7 +147,9 @@ def _has_position(space: Space, key: str, value: Any) -> bool:
 
 def _listed(space: Space, key: str) -> list[Any]:
     options, own = space.options[key], space.own[key]
-    return options if own in options else [own, *options]
+    listed = options if own in options else [own, *options]
+    # Numbers go in order, after any other values such as `auto`.
+    return sorted(listed, key=lambda value: value if type(value) in (int, float) else -math.inf)
 
 
 def _position(space: Space, key: str, value: Any) -> Any:
@@ -175,8 +187,6 @@ def _chart(size: tuple[float, float], draw: Callable[[Axes], None]) -> str:
         figure = Figure(size, layout="constrained")
         axes = figure.subplots()
         draw(axes)
-        handles, labels = axes.get_legend_handles_labels()
-        kinds = dict(sorted(dict(zip(labels, handles, strict=True)).items()))
-        figure.legend(kinds.values(), kinds, loc="outside upper left", ncols=5, markerscale=0.7)
+        figure.legend(loc="outside upper left", ncols=4, markerscale=0.7, fontsize=9)
         figure.savefig(file, format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,10 +1,11 @@
-"""The result of a search, and the command that trains its winner further."""
+"""The result of a search, and the commands that train its winner further or again."""
 
 import os
 import shlex
 from dataclasses import dataclass, field
 
 from raytrain_ocr.checkpoint import step_folder
+from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.search.controller import Search
 from raytrain_ocr.orchestration.search.space import Params
 from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, Trial
@@ -29,6 +30,7 @@ class SearchResult:
         tied: The names of the trials that the validation set cannot tell from the winner.
         own_params: The config's own values of the searched keys.
         continue_command: The command that trains the winner further, from its weights.
+        beaten: The names of the trials that the validation set shows to be worse than the winner.
     """
 
     best: RunResult | None
@@ -40,12 +42,18 @@ class SearchResult:
     tied: list[str] = field(default_factory=list)
     own_params: Params = field(default_factory=dict)
     continue_command: str | None = None
+    beaten: list[str] = field(default_factory=list)
 
     def notes(self) -> list[str]:
         """Returns sentences on how far the ranking can be trusted."""
         if not self.best:
             return []
         notes, own = [], next((t.name for t in self.trials if t.params == self.own_params), None)
+        if self.beaten:
+            names = (name + " (the config's own values)" * (name == own) for name in self.beaten)
+            notes.append(
+                f"{self.best.name} is better than {', '.join(names)}, by more than chance explains."
+            )
         if self.tied:
             notes.append(
                 f"{self.best.name} leads {', '.join(self.tied)} by less than the "
@@ -65,15 +73,24 @@ def continuation(search: Search, winner: Trial, steps: int) -> str:
         steps: The length of a run with the config's own values.
     """
     checkpoint = step_folder(search.folder / winner.name, winner.outcome.saved.best_step or 0)
-    best, base = (
-        place.uri.removeprefix(os.getcwd() + os.sep)
-        for place in (search.folder / BEST_CONFIG, checkpoint)
-    )
-    name = f"{search.config.name[:70]}-{winner.name}"
     steps = max(steps, winner.outcome.step)  # The length may have been searched.
-    overrides = {"name": name, "train.init_from": base, "train.steps": FURTHER * steps}
-    if search.config.data.unlabelled:  # By default, the new base would be the teacher.
+    overrides = {"train.init_from": _shown(checkpoint), "train.steps": FURTHER * steps}
+    return _train_command(search, f"{search.config.name[:70]}-{winner.name}", overrides)
+
+
+def repetition(search: Search, winner: Trial) -> str:
+    """The run has a name of its own, because `train` may have used that of the search."""
+    return _train_command(search, f"{search.config.name[:64]}-{winner.name}-again", {})
+
+
+def _train_command(search: Search, name: str, overrides: dict[str, object]) -> str:
+    best, overrides = _shown(search.folder / BEST_CONFIG), {"name": name, **overrides}
+    if search.config.data.unlabelled:  # By default, a new run would make a teacher of its own.
         overrides |= same_teacher(search.config)
     words = ["raytrain-ocr", "train", best, *(f"{k}={v}" for k, v in overrides.items())]
     others = [plugin for plugin in imported_plugins() if plugin not in search.config.plugins]
     return shlex.join(words + [f"--plugin={findable(plugin)}" for plugin in others])
+
+
+def _shown(place: Location) -> str:
+    return place.uri.removeprefix(os.getcwd() + os.sep)

@@ -1,14 +1,12 @@
 """Writes the summary of a search as one HTML file."""
 
 import math
-import os
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from raytrain_ocr.orchestration.search.charts import curves_chart, loss_chart, space_chart
 from raytrain_ocr.orchestration.search.controller import Search
-from raytrain_ocr.orchestration.search.result import SearchResult
+from raytrain_ocr.orchestration.search.result import SearchResult, repetition
 from raytrain_ocr.orchestration.search.space import Params, Space
 from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, SUMMARY, Trial, short
 from raytrain_ocr.pages import render
@@ -36,7 +34,7 @@ def write_summary(search: Search, ranked: list[Trial], result: SearchResult) -> 
             [(trial, losses.get(search.recording(trial).key, {})) for trial in ranked], winner
         ),
         best_config=best.read().decode() if winner else "",
-        best_path=shlex.quote(best.uri.removeprefix(os.getcwd() + os.sep)),
+        again=repetition(search, winner) if winner else "",
         command=result.continue_command,
     )
     (folder / SUMMARY).write(page.encode())
