@@ -38,6 +38,7 @@ LANGUAGE = "language.safetensors"  # It exists if the model has n-grams or a lex
 CALIBRATION = "calibration.safetensors"  # It exists if the checkpoint has been validated.
 TRAINED_ON = "trained_on.safetensors"  # See `data/trained_on.py`.
 TENSOR_FILES = (WEIGHTS, OPTIMIZER, LANGUAGE, CALIBRATION, TRAINED_ON)
+RECORDS = "records.json"  # In the folder of a run. See `training/recent_metrics.py`.
 WINNER = "best-trial.txt"  # It names the best trial, in the folder of a search.
 BASES = ".bases"  # The folder in the storage that holds the converted pretrained models.
 

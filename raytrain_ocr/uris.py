@@ -74,7 +74,10 @@ def check_tracking_uri(uri: str | None) -> None:
         return
     scheme, separator, _ = uri.partition("://")
     if not separator or not (is_server(uri) or scheme.partition("+")[0] in _DATABASES):
-        raise InputError("tracking.uri must be http(s)://host:port, a database's URI, or null.")
+        raise InputError(
+            "tracking.uri must be http(s)://host:port, a database's URI, or null. Its default is "
+            "MLFLOW_TRACKING_URI."
+        )
     if (login := _LOGIN.search(uri)) and _HOST_AND_PATH.match(login[1]):
         raise InputError(
             "tracking.uri has an @ after a slash. Its host is not clear until you percent-encode "

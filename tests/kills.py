@@ -148,6 +148,7 @@ def trained(result, folder):
     best = result.get("best", result)
     images = [file.read_bytes() for file in sorted((folder.parent / "images").iterdir())]
     mlflow.set_tracking_uri(f"sqlite:///{folder}/runs/mlflow.db")
+    os.environ.pop("MLFLOW_TRACKING_URI")  # MLflow has just set it, and later runs would follow it.
     logged = mlflow.pyfunc.load_model(best["model_uri"]).predict(
         pandas.DataFrame({"image": images})
     )
@@ -162,8 +163,14 @@ def trained(result, folder):
 def recorded(folder):
     client = mlflow.MlflowClient(f"sqlite:///{folder}/runs/mlflow.db")
     runs = client.search_runs([client.get_experiment_by_name("run").experiment_id])
+
+    def steps(run):
+        history = client.get_metric_history(run.info.run_id, "train/loss")
+        return sorted({point.step for point in history})
+
     return sorted(
-        (run.info.run_name, run.info.status, run.data.metrics["best/cer"]) for run in runs
+        (run.info.run_name, run.info.status, run.data.metrics["best/cer"], steps(run))
+        for run in runs
     )
 
 

@@ -15,6 +15,7 @@ from subprocess import PIPE
 from unittest import mock
 
 import command_line
+import psutil
 import pytest
 import torch
 import yaml
@@ -75,6 +76,10 @@ def test_workers_and_accumulation_change_nothing(tmp_path, lines):
             from raytrain_ocr.training.report import Report
 
             ranks = group.DistributedContext.current(device)
+            # Ray's own port, which needs its token, is the one that this process opened first.
+            sockets = sorted(psutil.Process().net_connections(), key=lambda each: each.fd)
+            _, *of_pytorch = (each.laddr.ip for each in sockets if each.status == "LISTEN")
+            assert set(of_pytorch) == {"127.0.0.1"}, of_pytorch
             for config, run in runs:
                 list(trainer.fit(config, data, run, ranks))
 
@@ -214,7 +219,9 @@ def test_a_search_begins_with_the_run_and_ends_with_a_command(tmp_path, lines, m
     assert own.metrics == list(fitting(config))[-1].saved.best_metrics
     assert idle.status == "finished"
     assert {result.best.name, *result.tied} == {own.name, twin.name}
-    assert "by less than the 40 validation lines can tell" in Path(result.summary).read_text()
+    page = Path(result.summary).read_text()
+    assert "by less than the 40 validation lines can tell" in page
+    assert f"is better than {idle.name}, by more than chance" in page
 
     _, _, best, *overrides = shlex.split(result.continue_command)
     further = train(load_config(best, overrides))
@@ -357,6 +364,28 @@ def test_a_failed_trial_gives_its_own_error(tmp_path, lines, monkeypatch):
     (trial,) = tune(small_config(tmp_path, lines, tune__trials=1, cluster__max_failures=0)).trials
     assert trial.status == "failed"
     assert trial.reason.startswith("RuntimeError: CUDA error: misaligned address")
+
+
+def test_a_trial_that_resumes_beyond_its_journal_brings_the_lost_records(
+    tmp_path, lines, monkeypatch
+):
+    class Unheard(Job):
+        def fit_here(self, device):
+            if not (self.folder / "checkpoints").exists():
+                for report in super().fit_here(device):
+                    if report.saved and report.step == 8:
+                        break
+            yield from super().fit_here(device)
+
+    monkeypatch.setattr(search, "Job", Unheard)
+    train_keys = {"steps": 16, "log_every": 2, "validate_every": 8}
+    trial = tune(small_config(tmp_path, lines, tune__trials=1, train=train_keys)).best
+    client, _ = mlflow_runs(tmp_path)
+    for name, every in {"train/loss": 2, "val/cer": 8}.items():
+        history = client.get_metric_history(trial.mlflow_run_id, name)
+        assert sorted(point.step for point in history) == [*range(every, 17, every)]
+    stored = json.loads((tmp_path / "run/search/trial-000/trial.json").read_text())
+    assert [percent for percent, _ in stored["curve"]] == [50, 100]
 
 
 def test_the_next_trial_in_a_process_reuses_its_decoded_images(tmp_path, lines, monkeypatch):

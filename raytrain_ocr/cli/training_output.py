@@ -134,8 +134,12 @@ def describe_records(
     best: RunResult | None, seconds: dict[str, float], config: Config, summary: str | None = None
 ) -> list[str]:
     """Returns the last lines of the output, which are known only after MLflow has every event."""
+    from raytrain_ocr.location import Location
+    from raytrain_ocr.orchestration.tracking.destination import with_destination
     from raytrain_ocr.uris import redact
 
+    folder = Location.of(summary).parent if summary else Location.of(config.storage) / config.name
+    config = with_destination(config, folder)
     lines = [f"MLflow model:  {best.model_uri}"] if best and best.model_uri else []
     storage = "" if config.storage == "runs" else f" --storage {shlex.quote(config.storage)}"
     mlflow = redact(config.tracking.uri) if config.tracking.uri else f"{_program()} ui{storage}"

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import closing
+from itertools import chain
 from typing import Any
 
 from raytrain_ocr.checkpoint import Progress
@@ -21,6 +22,7 @@ from raytrain_ocr.orchestration.driver import (
 )
 from raytrain_ocr.orchestration.identity import Resumption, claim
 from raytrain_ocr.orchestration.lease import lease_on
+from raytrain_ocr.orchestration.tracking.destination import with_destination
 from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunResult
 from raytrain_ocr.timing import CommandClock
@@ -46,6 +48,7 @@ def run_training(
 ) -> RunResult:
     """The body of `raytrain_ocr.train`, which documents the arguments."""
     folder = Location.of(config.storage) / config.name
+    config = with_destination(config, folder)
     with open_run(config, folder, side_runs(config, connection, clock, watch)) as (plan, saved):
         key = claim(folder, plan.config, plan.packs.digests(), _resumption(saved, plan))
         outcome = Outcome(step=saved.step, saved=saved)
@@ -60,6 +63,8 @@ def run_training(
                     job = Job(plan.config, plan.packs, folder, allocation, cache, lease=lease)
                     _fit(job, connection.launcher, recording, outcome, clock, watch)
             else:
+                for report in recording.missed(saved, plan.steps):
+                    recording.log(report)
                 outcome.status, limit = "finished", "train.epochs or steps"
                 if saved.step < plan.steps:
                     outcome.reason = plateau(saved, plan.config.train.patience)
@@ -125,7 +130,7 @@ def _fit(
         interruptible() as interrupted,
         closing(fit_on_workers(job, interrupted.is_set, launcher)) as reports,
     ):
-        for report in reports:
+        for report in chain.from_iterable(map(recording.after_missed, reports)):
             clock.add(report.seconds)
             outcome.update(report)
             recording.log(report)

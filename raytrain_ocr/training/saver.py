@@ -1,5 +1,6 @@
 """Writes checkpoints on a background thread, and deletes those that are no longer needed."""
 
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from raytrain_ocr.checkpoint import (
 from raytrain_ocr.config import Config
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.location import Location
+from raytrain_ocr.training.recent_metrics import KEPT, store_metrics
 from raytrain_ocr.training.report import Report
 from raytrain_ocr.training.step import Step
 
@@ -44,6 +46,11 @@ class Saver:
         self._previous = self._newest = previous
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[Report] | None = None
+        self._recent: deque[Report] = deque(maxlen=KEPT)
+
+    def remember(self, report: Report) -> None:
+        """Has a report's metrics stored with the next checkpoint."""
+        self._recent.append(Report(report.step, report.steps, report.metrics))
 
     def save(self, progress: Progress, decoding: Files, report: Report) -> list[Report]:
         """Starts to save the current weights. It blocks while the previous save is running.
@@ -59,7 +66,8 @@ class Saver:
         with step.ema.applied():
             weights = _snapshot(step.model.state_dict())
         files: Files = {WEIGHTS: weights, OPTIMIZER: _snapshot(step.state()), **decoding}
-        self._pending = self._thread.submit(self._write, progress, files, report)
+        self.remember(report)
+        self._pending = self._thread.submit(self._write, progress, files, report, [*self._recent])
         return earlier
 
     def save_base(self, base: Checkpoint, progress: Progress) -> None:
@@ -86,13 +94,16 @@ class Saver:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _write(self, progress: Progress, files: Files, report: Report) -> Report:
+    def _write(
+        self, progress: Progress, files: Files, report: Report, recent: list[Report]
+    ) -> Report:
         folder = checkpoint.step_folder(self._run, progress.step)
         if progress.step != self._newest.step:  # A stopped run may save its last step twice.
             self._previous = self._newest
         files = {**files, TRAINED_ON: self._trained_on}
         made = Checkpoint.in_memory(folder, self._config, self._step.model.vocab, progress, files)
         with _writing(folder, made):
+            store_metrics(self._run, recent)
             made.save()
             # The previous checkpoint and its best stay too, in case the newest is damaged.
             kept = (progress, self._previous)

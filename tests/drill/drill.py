@@ -164,6 +164,7 @@ def launch():
 def search():
     """`ray submit`, after a change to the code that only the head has been sent."""
     wait_until(lambda: worker.processes("raylet"))
+    assert "ray==" in (worker.home / ".raytrain_ocr/versions.txt").read_text()
     with (PROJECT / "raytrain_ocr/errors.py").open("a") as file:
         file.write("# A local change.\n")
     ray("rsync-up cluster/gpu.yaml", "rsync")
@@ -437,7 +438,7 @@ def lost_head():
         # The head may have been lost before it could copy its very last record.
         copied = old.logs() if key in ended else old.logs()[:-1]
         events = (e for e in copied if e["run"] == key and metric in e["metrics"])
-        return [(event["step"], event["metrics"][metric]) for event in events]
+        return sorted((event["step"], event["metrics"][metric]) for event in events)
 
     told = re.findall(r"trial-(\d+) (finished|diverged) at step", printed)
     ended = {f"{parent.data.tags[KEY_TAG]}-{int(number)}": status for number, status in told}
@@ -452,8 +453,9 @@ def lost_head():
         if run.info.status == "FINISHED":
             for metric in ("train/loss", "val/cer"):
                 assert key not in ended or points(key, metric) == logged(key, metric)
-                assert points(key, metric)[-1][0] == 400
-            assert points(key, "val/cer")[: len(logged(key, "val/cer"))] == logged(key, "val/cer")
+                every = 10 if metric == "train/loss" else EVERY
+                assert {step for step, _ in points(key, metric)} == {*range(every, 401, every)}
+            assert set(logged(key, "val/cer")) <= set(points(key, "val/cer"))
             files = head.home / MIRROR / "mlflow-artifacts" / run.info.run_id / "artifacts"
             for name in ("config.yaml", "predictions.png", "checkpoints/step-00000400"):
                 assert (files / name).exists(), files / name

@@ -114,9 +114,12 @@ class Search:
         return False
 
     def receive(self, number: int, report: Report) -> None:
-        """Records one report of a running trial."""
-        if not (trial := self.running.get(number)):
-            return
+        """Records one report of a running trial, and any that were lost before it."""
+        if trial := self.running.get(number):
+            for each in self.recording(trial).after_missed(report):
+                self._record(trial, each)
+
+    def _record(self, trial: Trial, report: Report) -> None:
         self.clock.add(report.seconds)
         trial.outcome.update(report)
         self.recording(trial).log(report)
@@ -130,7 +133,7 @@ class Search:
             if not trial.has_ended:
                 trial.store(self.folder)
         if trial.has_ended:
-            self.end(number, trial.outcome.status, trial.outcome.reason)
+            self.end(trial.number, trial.outcome.status, trial.outcome.reason)
 
     def end(self, number: int, status: RunStatus, reason: str | None = None) -> None:
         """Records how a trial ended. Later calls for the same trial do nothing."""

@@ -35,6 +35,7 @@ from raytrain_ocr.orchestration.search.space import Space
 from raytrain_ocr.orchestration.search.ties import tied_trials
 from raytrain_ocr.orchestration.search.trial_function import TrialFunction
 from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, SUMMARY, Trial, stored_trials
+from raytrain_ocr.orchestration.tracking.destination import with_destination
 from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome
 from raytrain_ocr.orchestration.train import side_runs
@@ -60,6 +61,7 @@ def run_search(
     folder, metric = Location.of(config.storage) / config.name / SEARCH, config.train.metric
     if not config.train.init_from:  # With a base, the keys of `model` are not known yet.
         Space(config)  # This finds a mistake in the space before the data is read.
+    config = with_destination(config, folder)
     with open_run(config, folder, side_runs(config, connection, clock, watch)) as (plan, _):
         # If the base is searched, each trial takes its network and its optimizer from its own.
         own = ("model", "optim") if "train.init_from" in config.tune.space else ()

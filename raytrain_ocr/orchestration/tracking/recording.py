@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import count
 
-from raytrain_ocr.checkpoint import step_folder
+from raytrain_ocr.checkpoint import Progress, step_folder
 from raytrain_ocr.config import Config, flatten
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.location import Location
@@ -14,6 +14,7 @@ from raytrain_ocr.orchestration.tracking.journal import Journal
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunStatus
 from raytrain_ocr.orchestration.version import code_version, git_commit
 from raytrain_ocr.run_ids import ATTEMPT
+from raytrain_ocr.training.recent_metrics import stored_metrics
 from raytrain_ocr.training.report import Report
 from raytrain_ocr.uris import redact
 
@@ -84,6 +85,23 @@ class Recording:
         if report.notes:
             tags["latest_note"] = report.notes[-1]
         self.journal.log(self.key, report.step, metrics, tags)
+
+    def after_missed(self, report: Report) -> list[Report]:
+        """Returns the report. If the workers resume with it, the `missed` ones come first."""
+        if report.saved and report.saved.step and not report.metrics:
+            return [*self.missed(report.saved, report.steps), report]
+        return [report]
+
+    def missed(self, saved: Progress, steps: int) -> list[Report]:
+        """Returns the reports that led to a checkpoint, but never reached the journal."""
+        if not (stored := stored_metrics(self.run)):
+            return []
+        logged = self.journal.curves("train/loss").get(self.key, {})
+        return [
+            Report(step, steps, metrics, saved=saved if step == saved.step else None)
+            for step, metrics in stored.items()
+            if step <= saved.step and step not in logged
+        ]
 
     def end(self, outcome: Outcome) -> None:
         """Ends the run, and has its checkpoints uploaded."""
