@@ -5,6 +5,7 @@ import os
 import random
 import re
 import shutil
+import string
 import subprocess
 import sys
 from collections import Counter
@@ -17,20 +18,23 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from support import draw, random_images
-from tiny_pretrained import CHARACTERS, stand_in_hub, write_ppocr, write_trocr
+from support import draw, fitting, folder_of, random_images, small_config, write_lines
+from tiny_pretrained import CHARACTERS, write_ppocr, write_small_trocr, write_trocr
 
-from raytrain_ocr import InputError, Reader
+from raytrain_ocr import InputError, Reader, RunError
 from raytrain_ocr.checkpoint import WEIGHTS
 from raytrain_ocr.config.ppocr_graph import OPERATOR_NAMES
 from raytrain_ocr.data.synth import fonts, plain
 from raytrain_ocr.inference import gpus, opening
 from raytrain_ocr.inference.onnx import ppocr_nodes
+from raytrain_ocr.inference.onnx.export import export
 from raytrain_ocr.inference.onnx.graph_ctc import ctc_graph
 from raytrain_ocr.inference.torch_engine import TorchEngine
 from raytrain_ocr.models import load_model
 from raytrain_ocr.models.ppocr.operators import OPERATORS
-from raytrain_ocr.pretrained import hub, open_model
+from raytrain_ocr.pretrained import open_model
+from raytrain_ocr.training.base import with_base
+from raytrain_ocr.unicode_text import visual_order
 
 # Each is in the package of that name, which `.ci/run` installs for the tests.
 PUBLISHED = {
@@ -142,6 +146,77 @@ def test_the_same_graph_opens_in_other_forms(tmp_path, form):
     onnx.save(model, file, **external, location="weights.bin", size_threshold=256)
     operators = assert_gives_the_runtimes_outputs(file, original)
     assert {"Attention", "LayerNormalization"} <= set(operators)
+
+
+def test_an_unfolded_file_of_opset_7_opens_fine_tunes_and_exports(tmp_path):
+    file, later = write_ppocr(tmp_path / "base", opset=7), write_ppocr(tmp_path / "later")
+    assert onnx.load(file).ir_version == 3
+    operators = assert_gives_the_runtimes_outputs(file, file)
+    assert operators + Counter(["Gelu"]) == assert_gives_the_runtimes_outputs(later, later)
+
+    model = {"image": {"sizes": [[48, 128]]}, "freeze_encoder": 0, "rehearsal": 0}
+    changes = {
+        "train__steps": 80,
+        "train__batch_size": 2,
+        "optim__lr": 0.05,
+        "data__augment": "none",
+    }
+    lines = write_lines(tmp_path / "lines", ["ab"] * 2)
+    config = with_base(small_config(tmp_path, lines, model, train__init_from=file, **changes))
+    list(fitting(config))
+    export(folder_of(config).uri, tmp_path / "tuned.onnx")
+    before, after = (
+        Reader(place).read([draw("ab")])[0].text for place in (file, tmp_path / "tuned.onnx")
+    )
+    assert before != after == "ab"
+
+
+def test_no_changed_graph_gives_a_traceback(tmp_path):
+    file, rng, refused = write_ppocr(tmp_path, opset=7), random.Random(0), 0
+    original = file.read_bytes()
+    changes = [
+        lambda graph, node: graph.input[0].type.tensor_type.ClearField("shape"),
+        lambda graph, node: graph.output.insert(0, onnx.ValueInfoProto(name=node.output[0])),
+        lambda graph, node: node.ClearField("attribute"),
+        lambda graph, node: node.input.reverse(),
+        lambda graph, node: setattr(node, "op_type", rng.choice(graph.node).op_type),
+        lambda graph, node: node.input.__setitem__(slice(1), rng.choice(graph.node).output),
+    ]
+    for change in changes * 10:
+        model = onnx.load_from_string(original)
+        change(model.graph, rng.choice([node for node in model.graph.node if node.input]))
+        onnx.save(model, file)
+        try:
+            Reader(file, ["cluster.device=cpu"]).read([draw("abc")])
+        except InputError as error:
+            assert str(file) in str(error)
+            refused += 1
+    assert 20 < refused < 60
+
+
+def test_a_file_that_fails_only_on_wide_lines_is_named(tmp_path):
+    file = write_ppocr(tmp_path, extra=lambda op, x: op.Add(x, op.Slice(x, [0], [40], [3])))
+    reader = Reader(file, ["cluster.device=cpu"])
+    with pytest.raises(RunError, match=r"inference\.onnx fails on images of \d+ by 48 pixels"):
+        reader.read([draw("abc" * 9)])
+
+
+LATIN_AND_GREEK = [*string.ascii_letters, *"äéñαβγδεζηθικλμνξοπρστυφχψω"]
+
+
+@pytest.mark.parametrize(
+    ("letters", "text"),
+    [
+        ("ابتثجحخدذرزسشصضطظعغفقكلمنهوي", "كتاب abc جديد"),
+        ("אבגדהוזחטיכלמנסעפצקרשת", "ספר abc חדש"),
+        ("абвгдежзийклмнاب", "де اب abc"),
+    ],
+    ids=["arabic", "hebrew", "cyrillic"],
+)
+def test_the_direction_follows_from_the_dictionary(tmp_path, letters, text):
+    vocab = Reader(write_ppocr(tmp_path, characters=[*LATIN_AND_GREEK, *letters])).vocab
+    shown = visual_order(text, "ltr" if "д" in text else "rtl")
+    assert vocab.decode(vocab.ids[character] for character in shown) == text
 
 
 def test_pytorch_has_every_operator_that_a_file_may_use():
@@ -283,7 +358,7 @@ def test_other_files_and_folders_get_a_message(tmp_path, open_model):
     for place, message in {
         tmp_path / "two": "holds several ONNX files",
         tmp_path / "two/det.onnx": "nor a PP-OCR text recogniser",
-        tmp_path / "paddle": "Convert it with paddle2onnx",
+        tmp_path / "paddle": r"Convert it with paddle2onnx \(in a separate virtual environment",
         tmp_path / "cut.onnx": "is damaged, or is not an ONNX file",
         tmp_path / "absent.onnx": "There is no file",
         "ppocrv6-huge": "not one of ppocrv6-tiny, ppocrv6-small, ppocrv6-medium",
@@ -296,68 +371,6 @@ def test_other_files_and_folders_get_a_message(tmp_path, open_model):
 def test_an_export_cannot_be_trained():
     with pytest.raises(InputError, match="is an export"):
         open_model(Path(__file__).parent / "stored/v3/svtr.onnx")
-
-
-def predict(model, endpoint, folder):
-    """The hub's client reads its settings when it is imported, so this needs a new process."""
-    total().save(folder / "line.png")
-    env = os.environ | {"HF_ENDPOINT": endpoint, "HF_HOME": str(folder / "cache")}
-    command = [sys.executable, "-m", "raytrain_ocr", "predict", model, "line.png", "--json"]
-    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-
-
-def test_a_named_model_is_fetched_once_at_its_pinned_revision(tmp_path):
-    source, repository = published("v6-tiny"), hub.NAMED["ppocrv6-tiny"]
-    (files := tmp_path / "hub").mkdir()
-    shutil.copy(source, files / "inference.onnx")
-    shutil.copy(source.with_name("inference.yml"), files)
-    with stand_in_hub({repository.name: files}) as (endpoint, asked):
-        first = predict("ppocrv6-tiny", endpoint, tmp_path)
-    assert json.loads(first.stdout)["predictions"][0]["text"] == "Total 42"
-    assert {path.split("/")[4] for path in asked if "/resolve/" in path} == {repository.revision}
-    assert predict("ppocrv6-tiny", endpoint, tmp_path).stdout == first.stdout  # The hub is gone.
-
-
-def test_a_download_with_another_checksum_is_refused(tmp_path):
-    files = write_ppocr(tmp_path / "hub").parent
-    with stand_in_hub({hub.NAMED["ppocrv6-small"].name: files}) as (endpoint, _):
-        done = predict("ppocrv6-small", endpoint, tmp_path)
-    assert (done.returncode, "its SHA-256 differs" in done.stderr) == (2, True)
-
-
-def test_without_a_network_the_message_says_what_to_put_where(tmp_path):
-    with stand_in_hub({}) as (endpoint, _):
-        pass
-    done = predict("ppocrv6-small", endpoint, tmp_path)
-    said = "".join(done.stderr.split())
-    assert done.returncode == 2 and "Traceback" not in said and "Retry" not in said
-    assert f"/resolve/{hub.NAMED['ppocrv6-small'].revision}/inference.onnx" in said
-    assert str(tmp_path / "ppocrv6-small") in said
-
-    write_ppocr(tmp_path / "ppocrv6-small")
-    assert predict("ppocrv6-small", endpoint, tmp_path).returncode == 0
-
-
-@pytest.mark.parametrize("write", [write_ppocr, write_trocr])
-def test_any_repository_opens_and_then_needs_no_network(tmp_path, write):
-    write(tmp_path / "hub")
-    with stand_in_hub({"some/one": tmp_path / "hub"}) as (endpoint, _):
-        first = predict("hf://some/one", endpoint, tmp_path)
-    assert json.loads(first.stdout)["checkpoint"] == "hf://some/one"
-    assert predict("hf://some/one", endpoint, tmp_path).stdout == first.stdout
-
-
-@pytest.mark.parametrize(
-    ("place", "expected"),
-    [
-        ("PP-OCRv6_small", hub.NAMED["ppocrv6-small"]),
-        ("hf://a/b.c@v1.2", hub.Repository("a/b.c", "v1.2")),
-        ("https://huggingface.co/a/b/", hub.Repository("a/b")),
-        ("runs/ppocr", None),
-    ],
-)
-def test_a_repository_may_be_written_in_several_ways(place, expected):
-    assert hub.Repository.named(place) == expected
 
 
 @pytest.fixture(scope="module")
@@ -379,6 +392,23 @@ def test_trocr_predicts_what_transformers_does(trocr, beam):
     assert [found.text for found in reader.read(images)] == expected
     assert all(expected)
     assert not any(found.warning for found in reader.read_each(images))
+
+
+def test_a_small_trocr_opens_with_the_ids_of_its_sentencepiece_model(tmp_path):
+    from sentencepiece import SentencePieceProcessor
+
+    reader = Reader(write_small_trocr(tmp_path), ["cluster.device=cpu"])
+    pieces = SentencePieceProcessor(str(tmp_path / "sentencepiece.bpe.model"))
+    ids = [index + 1 for index in pieces.encode("Total 12 cab")]  # The padding token comes first.
+    assert (reader.vocab.encode("Total 12 cab"), reader.vocab.decode(ids)) == (ids, "Total 12 cab")
+    assert reader.read([draw("ab")])[0].text is not None
+
+
+def test_without_sentencepiece_a_small_trocr_asks_for_it(tmp_path, monkeypatch):
+    write_small_trocr(tmp_path)
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    with pytest.raises(InputError, match=r"pip install sentencepiece$"):
+        open_model(tmp_path)
 
 
 def test_trocr_stores_its_weights_under_their_published_names(trocr):

@@ -13,16 +13,14 @@ from onnx import external_data_helper, helper, numpy_helper
 from raytrain_ocr.config.ppocr_graph import INPUT, OPERATOR_NAMES, Operation
 from raytrain_ocr.errors import InputError, first_line
 from raytrain_ocr.location import Location
+from raytrain_ocr.onnx_session import open_session
 from raytrain_ocr.pretrained.fusion import Node, Weight, fuse, in_order
+from raytrain_ocr.pretrained.refusal import UnsupportedGraph
 
 # These do not change a tensor. Nor do the others change a list of sizes.
 _COPIES = ("Identity", "Dropout", "Cast")
 _SHAPE_COPIES = ("Reshape", "Squeeze", "Unsqueeze")
 _MOST_ANGLES = 4  # A model with no more classes than this tells how a line is turned.
-
-
-class UnsupportedGraph(Exception):
-    """Its message completes a sentence that begins with the file's name."""
 
 
 class Converted(NamedTuple):
@@ -49,10 +47,9 @@ def convert(model: onnx.ModelProto) -> Converted:
     """Cuts the graph before its last linear layer, so that the fused CTC loss can take over."""
     values: dict[str, Any] = {value.name: Node(INPUT) for value in model.graph.input}
     values |= {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    opsets = {opset.domain: opset.version for opset in model.opset_import}
     for proto in _sorted(list(model.graph.node)):
         inputs = [values.get(name) for name in proto.input]
-        values.update(zip(proto.output, _results(proto, inputs, opsets), strict=False))
+        values.update(zip(proto.output, _results(proto, inputs, model), strict=False))
 
     result = values[model.graph.output[0].name]
     if isinstance(result, Node) and result.operator in ("Softmax", "Reshape"):
@@ -78,20 +75,19 @@ def _sorted(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
     return [nodes[index] for index in TopologicalSorter(needs).static_order()]
 
 
-def _results(proto: onnx.NodeProto, inputs: list[Any], opsets: dict[str, int]) -> list[Any]:
+def _results(proto: onnx.NodeProto, inputs: list[Any], model: onnx.ModelProto) -> list[Any]:
     """Returns a node for each output of an operator, or an array if the output is a constant."""
     operator = proto.op_type
     attributes = {a.name: _plain(helper.get_attribute_value(a)) for a in proto.attribute}
     if operator == "Constant":
         (value,) = attributes.values()
-        return [numpy_helper.to_array(value) if "value" in attributes else np.array(value)]
+        if "value" in attributes:
+            return [numpy_helper.to_array(value)]
+        return [np.array(value, np.int64 if "int" in next(iter(attributes)) else np.float32)]
     if operator in _COPIES and (operator != "Cast" or isinstance(inputs[0], Node)):
         return inputs[:1]
     if not any(isinstance(value, Node) for value in inputs):
-        from onnx.reference import ReferenceEvaluator  # It is slow to import, and seldom needed.
-
-        feeds = dict(zip(proto.input, inputs, strict=True))
-        return list(ReferenceEvaluator(proto, opsets=opsets).run(None, feeds))
+        return _folded(proto, inputs, model)
 
     if all(_is_shape(value) for value in inputs if isinstance(value, Node)):
         if operator in _SHAPE_COPIES:  # PP-OCRv3 also reshapes weights to the shape they have.
@@ -109,7 +105,20 @@ def _results(proto: onnx.NodeProto, inputs: list[Any], opsets: dict[str, int]) -
     attributes = {k: v for k, v in attributes.items() if (operator, k) != ("Conv", "kernel_shape")}
     if operator == "ReduceMean" and arguments[1:]:  # From opset 18, the axes are an input.
         arguments, attributes = arguments[:1], attributes | {"axes": arguments[1]}
+    if operator == "Clip" and attributes:  # Before opset 11, the bounds are attributes.
+        arguments, attributes = (*arguments, attributes.get("min"), attributes.get("max")), {}
     return [Node(operator, arguments, attributes)] * len(proto.output)
+
+
+def _folded(proto: onnx.NodeProto, inputs: list[Any], model: onnx.ModelProto) -> list[Any]:
+    """Runs an operator on constants, with the meaning that it has in the model's opset."""
+    named = {name: array for name, array in zip(proto.input, inputs, strict=True) if name}
+    constants = [numpy_helper.from_array(array, name) for name, array in named.items()]
+    outputs = list(map(helper.make_empty_tensor_value_info, proto.output))
+    graph = helper.make_graph([proto], "constant", [], outputs, constants)
+    alone = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
+    session = open_session(alone.SerializeToString(), Location(proto.op_type), optimize=False)
+    return list(session.run(None, {}))
 
 
 def _is_shape(node: Node) -> bool:

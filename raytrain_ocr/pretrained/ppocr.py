@@ -1,8 +1,7 @@
 """Converts the ONNX file of a PP-OCR recogniser into a checkpoint, without PyTorch."""
 
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -12,15 +11,18 @@ import safetensors.numpy
 from raytrain_ocr.checkpoint import WEIGHTS, Arrays, Checkpoint, Progress
 from raytrain_ocr.config import build_config
 from raytrain_ocr.config.ppocr_graph import CLASSIFIER, ENCODER_WEIGHT, Graph
-from raytrain_ocr.errors import InputError, first_line
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.onnx_session import EXPORT_METADATA, open_session
 from raytrain_ocr.pretrained.dictionary import find_tokens
+from raytrain_ocr.pretrained.refusal import UnsupportedGraph, running
+from raytrain_ocr.pretrained.scripts import text_direction
 
 if TYPE_CHECKING:
     from raytrain_ocr.pretrained.onnx_graph import Converted
 
 GRAPH, SETTINGS = "inference.onnx", "inference.yml"  # The files of a repository on the hub.
+PADDLE2ONNX = "paddle2onnx (in a separate virtual environment, because it downgrades onnx)"
 HEIGHT = 48  # That of v3 to v6. Some of their files leave it open.
 # PaddleOCR pads a line to 320 pixels, and a longer line not at all.
 WIDTHS = (*range(320, 640, 16), *range(640, 1280, 32), *range(1280, 3201, 64))
@@ -74,15 +76,6 @@ class PretrainedPpocr(Checkpoint):
         return self
 
 
-@contextmanager
-def running(model: Location) -> Iterator[None]:
-    """Blames the model for any error, such as an unknown attribute of an operator."""
-    try:
-        yield
-    except Exception as error:
-        raise InputError(f"{model} cannot be run as a PP-OCR model: {first_line(error)}") from None
-
-
 def file_in(folder: Location) -> Location | None:
     """Returns the recogniser's ONNX file in the folder, or None if it holds no PP-OCR model."""
     names = sorted(child.name for child in folder.children())
@@ -94,8 +87,8 @@ def file_in(folder: Location) -> Location | None:
         raise InputError(f"{folder} holds several ONNX files. Give one: {', '.join(files[:10])}.")
     if any(name.endswith((".pdiparams", ".pdparams")) for name in names):
         raise InputError(
-            f"{folder} holds a model in Paddle's own format. Convert it with paddle2onnx, and put "
-            f"the result into this folder as {GRAPH}."
+            f"{folder} holds a model in Paddle's own format. Convert it with {PADDLE2ONNX}, and "
+            f"put the result into this folder as {GRAPH}."
         )
     return None
 
@@ -103,32 +96,31 @@ def file_in(folder: Location) -> Location | None:
 def load(file: Location, shown_as: Location | None = None) -> PretrainedPpocr:
     """Converts the file. `shown_as` is its name in messages."""
     # This import is here because onnx is slow to import, and other models do not need it.
-    from raytrain_ocr.pretrained.onnx_graph import UnsupportedGraph, convert, read_graph
+    from raytrain_ocr.pretrained.onnx_graph import convert, read_graph
 
     graph = read_graph(file)
     session = open_session(graph.SerializeToString(), file, optimize=False)
     metadata = session.get_modelmeta().custom_metadata_map
     if EXPORT_METADATA in metadata:
         raise InputError(f"{file} is an export. Give the checkpoint that it came from.")
-    try:
-        converted = convert(graph)
-    except UnsupportedGraph as error:
-        raise InputError(f"{file} {error}.") from None
-    batch, _, side, width = session.get_inputs()[0].shape
-    if isinstance(batch, int) or isinstance(width, int):
-        raise InputError(f"{file} has a fixed batch size or width. Convert it with both left open.")
-
-    tokens = find_tokens(file, metadata, classes=len(converted.classifier[1]))
-    height = side if isinstance(side, int) else HEIGHT
     with running(file):
+        converted = convert(graph)
+        batch, _, side, width = session.get_inputs()[0].shape
+        if isinstance(batch, int) or isinstance(width, int):
+            raise UnsupportedGraph(
+                "has a fixed batch size or width. Convert it with both left open"
+            )
+        height = side if isinstance(side, int) else HEIGHT
         # Two widths show that the graph takes any width.
         probes = tuple(_probe(session, height, width) for width in (64, 96))
         definition, state = _scaled(converted, height, 96 // probes[1].probabilities.shape[1])
+    tokens = find_tokens(file, metadata, classes=len(converted.classifier[1]))
     # The generations before v6 have no GELU.
     is_v6 = any(operation.operator == "Gelu" for operation in converted.operations)
     sizes = [(height, width) for width in (V6_WIDTHS if is_v6 else WIDTHS)]
     image = {"sizes": sizes, "fit": "pad", "resample": "linear"}
-    config = build_config({"model": {"name": "ppocr", "image": image, "definition": definition}})
+    model = {"name": "ppocr", "image": image, "definition": definition}
+    config = build_config({"model": model | {"direction": text_direction(tokens)}})
     vocab, weights = config.model.vocabulary(tokens), safetensors.numpy.save(state)
     files = {WEIGHTS: zlib.crc32(weights)}, {WEIGHTS: weights}
     return PretrainedPpocr(shown_as or file, config, vocab, Progress(), *files, probes)

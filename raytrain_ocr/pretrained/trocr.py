@@ -2,11 +2,12 @@
 
 import json
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any
 
 from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint, Progress
 from raytrain_ocr.config import TrocrConfig, build_config
-from raytrain_ocr.errors import InputError, first_line, require_trocr
+from raytrain_ocr.errors import InputError, first_line, missing_package, require_trocr
 from raytrain_ocr.location import Location
 
 CONFIG = "config.json"
@@ -40,6 +41,9 @@ def load(source: str, shown_as: Location, revision: str = "main") -> Checkpoint:
         network, loading = fetch(VisionEncoderDecoderModel, output_loading_info=True)
         processor = fetch(TrOCRProcessor)
     except Exception as error:  # A file is missing or damaged, or the download broke off.
+        # Without this package, `transformers` takes a small TrOCR's tokenizer for tiktoken's.
+        if "tiktoken" in str(error) and not find_spec("sentencepiece"):
+            raise InputError(f"{shown_as} {missing_package('sentencepiece')}") from None
         raise InputError(f"Cannot open the TrOCR {shown_as}: {first_line(error)}") from None
     if missing := sorted(name for name in loading["missing_keys"] if ".pooler." not in name):
         raise InputError(f"{shown_as} lacks {len(missing)} weights, such as {missing[0]}.")

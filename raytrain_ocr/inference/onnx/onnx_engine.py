@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from raytrain_ocr.data.images import Pixels
 from raytrain_ocr.decoding.decoded import Outputs
+from raytrain_ocr.errors import RunError, first_line
 from raytrain_ocr.inference.engine import Engine
 from raytrain_ocr.location import Location
 from raytrain_ocr.onnx_session import open_session
@@ -29,7 +30,13 @@ class OnnxEngine(Engine):
 
     def infer(self, pixels: Pixels, extents: NDArray[np.int64], alone: bool = False) -> Outputs:
         session = self._on_all_cores if alone else self._session
-        return tuple(session.run(None, {"pixels": pixels, "extents": extents}))
+        try:
+            return tuple(session.run(None, {"pixels": pixels, "extents": extents}))
+        except Exception as error:  # ONNX Runtime's exceptions have no other common base class.
+            raise RunError(
+                f"{self._file} fails on images of {pixels.shape[2]} by {pixels.shape[1]} pixels: "
+                f"{first_line(error)}"
+            ) from None
 
     @cached_property
     def _on_all_cores(self) -> Any:

@@ -11,7 +11,8 @@ from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.inference.engine import reader_config
 from raytrain_ocr.inference.onnx.graph_ppocr import ppocr_graph
 from raytrain_ocr.inference.onnx.onnx_engine import OnnxEngine
-from raytrain_ocr.pretrained.ppocr import PretrainedPpocr, running
+from raytrain_ocr.pretrained.ppocr import PretrainedPpocr
+from raytrain_ocr.pretrained.refusal import running
 
 
 class PpocrEngine(OnnxEngine):
