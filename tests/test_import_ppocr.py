@@ -11,6 +11,7 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.interop.configs import import_config
 
 V3, MOBILE, V4_SERVER, V6 = "MobileNetV1Enhance", "PPLCNetV3", "PPHGNet_small", "PPLCNetV4"
+MAIN = "PP-OCRv5_mobile_rec_pretrained.pdparams"
 RECIPE = Path(__file__).parents[1] / "experiments/finetune.yaml"
 
 
@@ -76,18 +77,22 @@ def test_the_recipe_is_ours_and_the_data_is_theirs(tmp_path):
 @pytest.mark.parametrize(
     ("backbone", "dictionary", "expected"),
     [
-        (V3, "ppocr_keys_v1.txt", "PP-OCRv3_mobile_rec_onnx"),
-        (V3, "en_dict.txt", "en_PP-OCRv3_mobile_rec_onnx"),
-        (V3, "chinese_cht_dict.txt", "chinese_cht_PP-OCRv3_mobile_rec_onnx"),
-        (MOBILE, "ppocr_keys_v1.txt", "PP-OCRv4_mobile_rec_onnx"),
-        (MOBILE, "en_dict.txt", "en_PP-OCRv4_mobile_rec_onnx"),
+        (V3, "ppocr_keys_v1.txt", "PP-OCRv5_mobile_rec_onnx"),
+        (V3, "en_dict.txt", "en_PP-OCRv5_mobile_rec_onnx"),
+        (V3, "chinese_cht_dict.txt", "PP-OCRv5_mobile_rec_onnx"),
+        (V3, "japan_dict.txt", "PP-OCRv5_mobile_rec_onnx"),
+        (V3, "cyrillic_dict.txt", "cyrillic_PP-OCRv5_mobile_rec_onnx"),
+        (V3, "ka_dict.txt", "PP-OCRv5_mobile_rec_onnx"),
+        (MOBILE, "ppocr_keys_v1.txt", "PP-OCRv5_mobile_rec_onnx"),
         (MOBILE, "korean_dict.txt", "korean_PP-OCRv5_mobile_rec_onnx"),
         (MOBILE, "ppocrv5_dict.txt", "PP-OCRv5_mobile_rec_onnx"),
         (MOBILE, "ppocrv5_en_dict.txt", "en_PP-OCRv5_mobile_rec_onnx"),
         (MOBILE, "ppocrv5_eslav_dict.txt", "eslav_PP-OCRv5_mobile_rec_onnx"),
-        (V4_SERVER, "ppocr_keys_v1.txt", "PP-OCRv4_server_rec_onnx"),
-        (V4_SERVER, "ppocrv4_doc_dict.txt", "PP-OCRv4_server_rec_doc_onnx"),
+        (V4_SERVER, "ppocr_keys_v1.txt", "PP-OCRv5_server_rec_onnx"),
+        (V4_SERVER, "ppocrv4_doc_dict.txt", "PP-OCRv5_server_rec_onnx"),
+        (V4_SERVER, "en_dict.txt", "PP-OCRv5_server_rec_onnx"),
         ("PPHGNetV2_B4", "ppocrv5_dict.txt", "PP-OCRv5_server_rec_onnx"),
+        ("PPHGNetV2_B4", "ppocrv5_th_dict.txt", "th_PP-OCRv5_mobile_rec_onnx"),
         (V6, "ppocrv6_tiny_dict.txt", "ppocrv6-tiny"),
     ],
 )
@@ -96,9 +101,7 @@ def test_an_official_dictionary_names_the_model(tmp_path, backbone, dictionary, 
     assert imported.config.train.init_from.removeprefix("hf://PaddlePaddle/") == expected
     assert imported.config.data.dictionary is None
     assert list(imported.peer.missing_files) == ["a.txt", "b.txt", "crops", "c.txt"]
-    notes = " ".join(imported.peer.notes)
-    assert "likeliest" not in notes
-    assert ("FILE.onnx" in notes) == ("v3" in expected or "v4" in expected)
+    assert ("No published model" in " ".join(imported.peer.notes)) == (dictionary == "ka_dict.txt")
 
 
 @pytest.mark.parametrize("option", ["model_size", "config_name"])
@@ -113,18 +116,19 @@ def test_the_backbones_size_outranks_the_names(tmp_path, option, size):
     ("settings", "expected"),
     [
         ({"model_name": "latin_PP-OCRv5_mobile_rec"}, "latin_PP-OCRv5"),
-        ({"file": "en_PP-OCRv4_rec.yml"}, "en_PP-OCRv4"),
-        ({"file": "ch_PP-OCRv4_rec.yml"}, "PP-OCRv4"),
+        ({"file": "en_PP-OCRv4_rec.yml"}, "en_PP-OCRv5"),
+        ({"file": "ch_PP-OCRv4_rec.yml"}, "PP-OCRv5"),
         ({"file": "plate_PP-OCRv5_mobile_rec.yml"}, "PP-OCRv5"),  # Not Telugu, which is `te`.
-        ({"file": "en_PP-OCRv4_rec.yml", "model_name": "PP-OCRv5_mobile_rec"}, "PP-OCRv5"),
+        ({"file": "en_PP-OCRv4_rec.yml", "dictionary": "ppocrv5_dict.txt"}, "PP-OCRv5"),
+        ({"pretrained_model": MAIN, "dictionary": "ppocrv5_latin_dict.txt"}, "latin_PP-OCRv5"),
+        ({"pretrained_model": MAIN, "model_name": "korean_PP-OCRv5_mobile_rec"}, "korean_PP-OCRv5"),
         ({"model_name": "PP-OCRv5_mobile_rec", "dictionary": "ppocr_keys_v1.txt"}, "PP-OCRv5"),
         ({"model_name": "PP-OCRv5_mobile_rec", "dictionary": "ppocrv5_th_dict.txt"}, "th_PP-OCRv5"),
-        ({"pretrained_model": "m/en_PP-OCRv4_rec_train/best_accuracy"}, "en_PP-OCRv4"),
+        ({"pretrained_model": "m/en_PP-OCRv4_rec_train/best_accuracy"}, "en_PP-OCRv5"),
         ({"pretrained_model": "m/el_PP-OCRv5_mobile_rec", "model_name": "Signs"}, "el_PP-OCRv5"),
         (
             {
                 "pretrained_model": "https://example.org/ta_PP-OCRv5_mobile_rec_pretrained.pdparams",
-                "dictionary": "ppocr_keys_v1.txt",
                 "model_name": "PP-OCRv4_mobile_rec",
             },
             "ta_PP-OCRv5",
@@ -134,30 +138,29 @@ def test_the_backbones_size_outranks_the_names(tmp_path, option, size):
 def test_an_edited_copy_is_told_by_its_best_clue(tmp_path, settings, expected):
     base, notes = base_and_notes(tmp_path, network(MOBILE), **settings)
     assert base == f"{expected}_mobile_rec_onnx"
-    assert "likeliest" not in notes
     assert "own weights" not in notes
 
 
 @pytest.mark.parametrize(
     ("backbone", "expected"), [(MOBILE, "PP-OCRv5_mobile_rec_onnx"), (V6, "ppocrv6-small")]
 )
-def test_without_a_clue_the_likeliest_model_is_named(tmp_path, backbone, expected):
+def test_without_a_clue_the_main_model_is_named(tmp_path, backbone, expected):
     base, notes = base_and_notes(tmp_path, network(backbone), dictionary=None)
     assert base == expected
-    assert "likeliest. For another, set train.init_from" in notes
+    assert "For another base, set train.init_from" in notes
 
 
 def test_a_distillation_gives_its_student(tmp_path):
     student = network(MOBILE) | {"pretrained": "en_PP-OCRv4_rec_train/student.pdparams"}
     models = {"Teacher": network(V4_SERVER), "Student": student}
     base, notes = base_and_notes(tmp_path, {"Models": models})
-    assert base == "en_PP-OCRv4_mobile_rec_onnx"
+    assert base == "en_PP-OCRv5_mobile_rec_onnx"
     assert "the student of its distillation" in notes
 
 
 def test_v3_may_have_only_its_ctc_head(tmp_path):
     single = network(V3) | {"Neck": {"encoder_type": "svtr"}, "Head": {"name": "CTCHead"}}
-    assert base_and_notes(tmp_path, single)[0] == "PP-OCRv3_mobile_rec_onnx"
+    assert base_and_notes(tmp_path, single)[0] == "PP-OCRv5_mobile_rec_onnx"
 
 
 def test_a_users_dictionary_is_kept(tmp_path):
@@ -171,6 +174,21 @@ def test_a_users_dictionary_is_kept(tmp_path):
     assert config.train.init_from == "hf://PaddlePaddle/korean_PP-OCRv5_mobile_rec_onnx"
 
 
+@pytest.mark.parametrize(
+    ("letters", "expected"),
+    [
+        ("가나다라마바사아", "korean_PP-OCRv5_mobile_rec_onnx"),
+        ("αβγδεζηθάέήίόύώ", "el_PP-OCRv5_mobile_rec_onnx"),
+        ("αβγδεζηθéü", "ppocrv6-small"),
+        ("אבגדהוזח", "ppocrv6-small"),
+    ],
+)
+def test_the_letters_of_a_users_dictionary_choose_the_script(tmp_path, letters, expected):
+    (tmp_path / "chars.txt").write_text("\n".join("abcdefghijklmnopqrstuvwxyz" + letters))
+    base, notes = base_and_notes(tmp_path, network(V6))
+    assert (base, "No published model reads its script" in notes) == (expected, "א" in letters)
+
+
 def test_arabic_runs_from_right_to_left(tmp_path):
     imported = import_config(write(tmp_path, network(MOBILE), dictionary="ppocrv5_arabic_dict.txt"))
     assert yaml.safe_load(imported.as_yaml())["model"] == {"direction": "rtl"}
@@ -182,7 +200,7 @@ def test_a_users_weights_must_be_converted(tmp_path, key):
     base, notes = base_and_notes(tmp_path, network(MOBILE), **{key: weights})
     assert base == "en_PP-OCRv5_mobile_rec_onnx"
     assert f"Its own weights, {weights}, are not used" in notes
-    assert "paddle2onnx" in notes
+    assert "paddle2onnx (in a separate virtual environment" in notes
     assert "import weights" not in notes
 
 

@@ -1,67 +1,63 @@
 """Translates a config of PP-OCRv3 to v6 into a fine-tuning of the matching pretrained model.
 
-We cannot build these networks from a config, so the task is to tell which published model is meant.
+We cannot build these networks from a config, so the task is to find a published model of the same
+script and size. PaddlePaddle publishes only v5 and v6 as ONNX.
 An argument named `section` is the dotted key of the network in the peer's file.
 """
 
 import os
 import re
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
+from raytrain_ocr.config import DataConfig
+from raytrain_ocr.data.text_files import read_dictionary
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.interop.peer_file import PeerFile
 from raytrain_ocr.interop.recipes import find_dictionary, translate_metric, translate_splits
+from raytrain_ocr.pretrained.ppocr import PADDLE2ONNX
+from raytrain_ocr.pretrained.scripts import main_script
 
 HOW_TO_CONVERT = (
     "export the weights with PaddleOCR's tools/export_model.py, convert the result with "
-    "paddle2onnx, put it beside the exported inference.yml, and set train.init_from=FILE.onnx"
+    f"{PADDLE2ONNX}, put it beside the exported inference.yml, and set train.init_from=FILE.onnx"
 )
 
-
-class _Model(NamedTuple):
-    """A published recogniser."""
-
-    version: str
-    size: str
-    variant: str = ""  # A language, or "doc". The main model, for Chinese and English, has none.
-
-    @property
-    def name(self) -> str:
-        name = f"PP-OCRv{self.version}_{self.size}_rec"
-        return f"{name}_doc" if self.variant == "doc" else f"{self.variant}_{name}".lstrip("_")
-
-    @property
-    def place(self) -> str:
-        """Its value for `train.init_from`."""
-        is_named = self.version == "6"
-        return f"ppocrv6-{self.size}" if is_named else f"hf://PaddlePaddle/{self.name}_onnx"
-
-
-_SHARED_LANGUAGES = ("en", "arabic", "cyrillic", "devanagari", "korean", "latin", "ta", "te")
-_V3_LANGUAGES = (*_SHARED_LANGUAGES, "chinese_cht", "japan", "ka")
-_V5_LANGUAGES = (*_SHARED_LANGUAGES, "el", "eslav", "th")
-# The models of each backbone. If the config leaves several, the first of them is taken.
-_MODELS = {
-    "MobileNetV1Enhance": [_Model("3", "mobile", language) for language in ("", *_V3_LANGUAGES)],
-    "PPLCNetV3": [
-        *(_Model("5", "mobile", language) for language in ("", *_V5_LANGUAGES)),
-        *(_Model("4", "mobile", language) for language in ("", "en")),
-    ],
-    "PPHGNet_small": [_Model("4", "server"), _Model("4", "server", "doc")],
-    "PPHGNetV2_B4": [_Model("5", "server")],
-    "PPLCNetV4": [_Model("6", size) for size in ("small", "tiny", "medium")],
+# The kind of model that has each backbone. Only v6 has sizes, and only `mobile` has languages.
+_BACKBONES = {
+    "MobileNetV1Enhance": "mobile",
+    "PPLCNetV3": "mobile",
+    "PPHGNet_small": "server",
+    "PPHGNetV2_B4": "server",
+    "PPLCNetV4": "v6",
 }
-# What the name of each official dictionary says about the model.
+_SIZES = ("small", "tiny", "medium")
+# PaddleOCR's name for the language of each script. The main models read Chinese and Japanese.
+_MAIN = "ch"
+_SCRIPTS = {
+    **dict.fromkeys(("CJK", "HIRAGANA", "KATAKANA"), _MAIN),
+    "ARABIC": "arabic",
+    "CYRILLIC": "cyrillic",
+    "DEVANAGARI": "devanagari",
+    "GREEK": "el",
+    "HANGUL": "korean",
+    "KANNADA": "ka",
+    "TAMIL": "ta",
+    "TELUGU": "te",
+    "THAI": "th",
+}
+_IN_MAIN, _LATIN = (_MAIN, "chinese_cht", "japan"), ("en", "latin")
+_LANGUAGES = {*_SCRIPTS.values(), *_IN_MAIN, *_LATIN, "eslav"}
+_PUBLISHED = _LANGUAGES - {*_IN_MAIN, "ka"}  # These have a mobile model of v5.
+# The language of each official dictionary.
 _DICTIONARIES = {
-    "ppocr_keys_v1.txt": {"variant": ""},
-    "ppocrv4_doc_dict.txt": {"version": "4", "variant": "doc"},
-    "ppocrv5_dict.txt": {"version": "5", "variant": ""},
-    "ppocrv6_dict.txt": {"version": "6"},
-    "ppocrv6_tiny_dict.txt": {"version": "6", "size": "tiny"},
-    **{f"{name}_dict.txt": {"variant": name} for name in _V3_LANGUAGES},
-    **{f"ppocrv5_{name}_dict.txt": {"version": "5", "variant": name} for name in _V5_LANGUAGES},
+    "ppocr_keys_v1.txt": _MAIN,
+    **{f"ppocr{name}_dict.txt": _MAIN for name in ("v4_doc", "v5", "v6", "v6_tiny")},
+    **{f"{name}_dict.txt": name for name in _LANGUAGES - {_MAIN, "el", "eslav", "th"}},
+    **{f"ppocrv5_{name}_dict.txt": name for name in _PUBLISHED},
 }
-_LANGUAGES = "|".join(sorted({*_V3_LANGUAGES, *_V5_LANGUAGES}))
-_NAME = re.compile(rf"(?:(?<![a-z])({_LANGUAGES})_)?pp-ocrv(\d)(?:_(tiny|small|medium))?(\w*)")
+_NAMED_LANGUAGE = re.compile(rf"(?<![a-z])({'|'.join(_LANGUAGES - {_MAIN})})_pp-ocrv\d")
+_NAMED_SIZE = re.compile(rf"pp-?ocrv6_({'|'.join(_SIZES)})")
 # A download is a file that is named after its model, or is in a folder that ends in `_train`.
 _DOWNLOAD = re.compile(r"(?i)pp-ocrv\d\w*(_train/\w+|_rec(_doc)?(_pretrained)?)(\.pdparams)?$")
 
@@ -71,7 +67,7 @@ def find_ppocr(peer: PeerFile) -> str | None:
     student = f"Architecture.Models.{peer.values.get('Metric.key') or 'Student'}"
     for section in ("Architecture", student):
         # PP-OCRv2 has v3's backbone, but one head on an RNN. Users may take v3's second head off.
-        if peer.values.get(f"{section}.Backbone.name") in _MODELS and (
+        if peer.values.get(f"{section}.Backbone.name") in _BACKBONES and (
             peer.values.get(f"{section}.Head.name") == "MultiHead"
             or peer.values.get(f"{section}.Neck.encoder_type") == "svtr"
         ):
@@ -84,30 +80,15 @@ def translate_ppocr(peer: PeerFile, section: str, dictionary: str | None) -> dic
     named, space = find_dictionary(peer)
     keys = (f"{section}.pretrained", "Global.pretrained_model", "Global.checkpoints")
     weights = [path for key in keys if (path := peer.take(key))]
-    model, *others = _match_models(peer, section, os.path.basename(named or ""), weights)
-    peer.notes.append(
-        f"This fine-tunes the pretrained {model.name}"
-        f"{', the student of its distillation' * (section != 'Architecture')}. Its optimizer, "
-        "learning rate, epochs, batch size and augmentation are for training from scratch, so our "
-        "recipe for fine-tuning takes their place."
-    )
-    if others:
-        peer.notes.append(
-            "It does not say which model it is for, so this is the likeliest. For another, set "
-            "train.init_from to its name, to hf://ORG/NAME or to its ONNX file."
-        )
-    if model.version in ("3", "4"):
-        peer.notes.append(
-            f"PaddlePaddle may not publish {model.name} as ONNX, as it does v5 and v6. If it "
-            f"cannot be fetched, start from a newer model, or {HOW_TO_CONVERT}."
-        )
-    if own_weights := [path for path in weights if not _DOWNLOAD.search(path)]:
-        peer.notes.append(
-            f"Its own weights, {own_weights[-1]}, are not used, because a .pdparams file does not "
-            f"hold the network. To start from them, {HOW_TO_CONVERT}."
-        )
-
     data, dictionary = translate_splits(peer), dictionary or named or ""
+    # The most reliable name is first. People edit a copy's paths, but seldom its model's name.
+    names = [
+        *filter(_DOWNLOAD.search, weights),
+        os.path.basename(named or ""),
+        peer.take("Global.model_name", default=""),
+        *weights,
+        os.path.basename(peer.path),
+    ]
     if os.path.basename(dictionary) in _DICTIONARIES:
         peer.notes.append(
             f"{os.path.basename(dictionary)} is not needed: the model keeps its dictionary, and "
@@ -115,36 +96,54 @@ def translate_ppocr(peer: PeerFile, section: str, dictionary: str | None) -> dic
         )
     elif dictionary:
         data |= {"dictionary": peer.find_file(dictionary), "space": space}
-    train = {"init_from": model.place, "steps": "auto", "batch_size": 8}
+    language = _language(peer, [data.get("dictionary", dictionary), named or ""], names)
+    base = _published_model(peer, section, language, names)
+    peer.notes.append(
+        f"This fine-tunes the pretrained {base}"
+        f"{', for the student of its distillation' * (section != 'Architecture')}. Only v5 and v6 "
+        "are published as ONNX. For another base, set train.init_from. Its optimizer, learning "
+        "rate, epochs, batch size and augmentation are for training from scratch, so our recipe "
+        "for fine-tuning takes their place."
+    )
+    if language not in {*_PUBLISHED, *_IN_MAIN}:
+        peer.notes.append(
+            "No published model reads its script, so the base must learn that from your lines. "
+            "That needs many of them, and model.freeze_encoder=0."
+        )
+    if own_weights := [path for path in weights if not _DOWNLOAD.search(path)]:
+        peer.notes.append(
+            f"Its own weights, {own_weights[-1]}, are not used, because a .pdparams file does not "
+            f"hold the network. To start from them, {HOW_TO_CONVERT}."
+        )
+    train = {"init_from": base, "steps": "auto", "batch_size": 8}
     return {"seed": peer.take("Global.seed"), "data": data, "train": train | translate_metric(peer)}
 
 
-def _match_models(
-    peer: PeerFile, section: str, dictionary: str, weights: list[str]
-) -> list[_Model]:
-    """Returns the published models that the config may be for, the likeliest first."""
-    models = _MODELS[peer.take(f"{section}.Backbone.name")]
-    official = _DICTIONARIES.get(dictionary, {})
-    # The most reliable clue is first. People edit a copy's paths, but seldom its model's name.
-    clues = [
-        {"size": peer.take(f"{section}.Backbone.model_size", f"{section}.Backbone.config_name")},
-        *(_parse_name(path) for path in weights if _DOWNLOAD.search(path)),
-        official,
-        _parse_name(peer.take("Global.model_name", default="")),
-        {"version": "4"} if official else {},  # A dictionary without a version predates v5.
-        *map(_parse_name, weights),
-        _parse_name(os.path.basename(peer.path)),
-    ]
-    # The variant goes before the version, since the right script matters more.
-    for field in ("size", "variant", "version"):
-        for clue in clues:
-            models = [m for m in models if getattr(m, field) == clue.get(field)] or models
-    return models
+def _language(peer: PeerFile, dictionaries: list[str], names: list[str]) -> str:
+    """Returns PaddleOCR's name for the language, or the name of a script that it lacks.
+
+    The dictionary decides, because the configs of languages start from the main model's weights.
+    """
+    for file in filter(None, dictionaries):
+        if official := _DICTIONARIES.get(os.path.basename(file)):
+            return official
+        if os.path.isfile(os.path.expanduser(file)):
+            with suppress(InputError):  # Training says what is wrong with it, and has the keys.
+                if script := main_script(read_dictionary(DataConfig(dictionary=file)) or []):
+                    return _SCRIPTS.get(script, script)
+    return _first(_NAMED_LANGUAGE, names) or _MAIN
 
 
-def _parse_name(text: str) -> dict[str, str]:
-    """Returns the fields of `_Model` that a name or a path gives, in the old or the new style."""
-    if not (found := _NAME.search(text.lower())):
-        return {}
-    language, version, size, rest = found.groups("")
-    return {"version": version, "size": size, "variant": "doc" if "_doc" in rest else language}
+def _published_model(peer: PeerFile, section: str, language: str, names: list[str]) -> str:
+    """Returns the value for `train.init_from`. The right script matters more than the size."""
+    kind = _BACKBONES[peer.take(f"{section}.Backbone.name")]
+    size = peer.take(f"{section}.Backbone.model_size", f"{section}.Backbone.config_name")
+    if language in _PUBLISHED and (kind == "mobile" or language not in _LATIN):
+        return f"hf://PaddlePaddle/{language}_PP-OCRv5_mobile_rec_onnx"
+    if kind == "v6":
+        return f"ppocrv6-{size if size in _SIZES else _first(_NAMED_SIZE, names) or _SIZES[0]}"
+    return f"hf://PaddlePaddle/PP-OCRv5_{kind}_rec_onnx"
+
+
+def _first(pattern: re.Pattern[str], names: list[str]) -> str | None:
+    return next((found[1] for name in names if (found := pattern.search(name.lower()))), None)
