@@ -13,6 +13,7 @@ import torch
 from support import SMALL_SVTR, SMALL_VIT, draw, predict, random_images, write_lines
 
 from raytrain_ocr import InputError, Reader, RunError, load_config
+from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.decoding.calibration import Calibration
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.inference.onnx import export as exporting
@@ -94,7 +95,7 @@ def test_every_kind_of_layer_exports_for_any_size(kind):
         weight += torch.randn_like(weight) * (0.2 if weight.numel() < 5000 else 0.005)
     if "beam" in kind:
         model.decoder.classifier.bias[BLANK] -= 3  # Texts long enough for hypotheses to swap.
-    content = exporting.to_onnx(model, LanguageModel(), Calibration())
+    content = exporting.to_onnx(model, LanguageModel(), Calibration(), SeenImages())
     exported = ExportedEngine(content, Location.of("model.onnx"))
     decoder = exported.build_decoder(exported.language)
     for batch, size in [(1, (16, 20)), (5, (24, 52)), (2, (32, 236))]:
@@ -142,11 +143,13 @@ def test_mistakes_are_named(files, tmp_path):
     (entry,) = graph.metadata_props
     entry.value = json.dumps(json.loads(entry.value) | {"format_version": 99})
     onnx.save(graph, tmp_path / "newer.onnx")
+    entry.value = json.dumps(json.loads(entry.value) | {"format_version": 2, "language": "AAAA"})
+    onnx.save(graph, tmp_path / "edited.onnx")
     del graph.metadata_props[:]
     onnx.save(graph, tmp_path / "foreign.onnx")
     (tmp_path / "cut.onnx").write_bytes(files["svtr"].read_bytes()[:5000])
     faults = {"newer": "Upgrade", "foreign": "is neither", "cut": "is damaged", "absent": "no file"}
-    for name, message in faults.items():
+    for name, message in (faults | {"edited": "lacks the dictionary"}).items():
         with pytest.raises(InputError, match=message):
             Reader(tmp_path / f"{name}.onnx")
     with pytest.raises(InputError, match="beam cannot change after export"):

@@ -119,6 +119,42 @@ def test_paddleocr_gets_its_settings_and_no_users_file_is_lost(model, tmp_path):
     assert (settings.read_text(), out.exists()) == ("Global: {}\n", False)
 
 
+def test_the_dictionary_goes_beside_the_file_and_replaces_only_an_exports(model, tmp_path):
+    out, keys, options = tmp_path / "rec.onnx", tmp_path / "rec.txt", ("--format", "paddleocr")
+    keys.write_text("1\n2")
+    refusal = run("export", model, out, *options, "--replace", status=2)
+    assert ("is not an earlier" in refusal.stderr, keys.read_text()) == (True, "1\n2")
+    keys.unlink()
+    assert export(model, out, *options)["dictionary"] == str(keys)
+    assert keys.read_text() == "1\n2\na\nb\nc"
+
+    earlier = onnx.load(out)
+    earlier.metadata_props[0].value = "x\ny"
+    onnx.save(earlier, out)
+    keys.write_text("x\ny")
+    export(model, out, *options, "--replace")
+    assert keys.read_text() == "1\n2\na\nb\nc"
+
+
+def test_an_export_knows_its_training_images_unless_told_not_to(model, tmp_path, caplog):
+    out, lines = tmp_path / "model.onnx", write_lines(tmp_path, [*TEXTS, "cab", "b2"])
+    export(model, out, "--int8")
+    assert Reader(out).evaluate(lines)["trained_on"] == len(TEXTS)
+    assert "has trained on 5 of these 7 images" in caplog.text
+    export(model, out, "--no-fingerprints", "--replace")
+    assert Reader(out).evaluate(lines).get("trained_on", 0) == 0
+
+
+def test_a_models_labels_neither_score_nor_calibrate_an_export(model, tmp_path):
+    write_lines(tmp_path, TEXTS)
+    marks = {"review": "unchecked", "labelled_by": "a model", "fingerprint": "0" * 16}
+    rows = [{"image": f"images/{n}.png", "text": text} for n, text in enumerate(TEXTS)]
+    rows = [json.dumps(row | marks if n < 2 else row) for n, row in enumerate(rows)]
+    (tmp_path / "mixed.jsonl").write_text("\n".join(rows))
+    written = export(model, tmp_path / "model.onnx", "--data", tmp_path / "mixed.jsonl")
+    assert written["validation"]["samples"] == 3
+
+
 def test_a_wrong_dictionary_in_paddleocrs_format_is_not_written(tmp_path, monkeypatch):
     published = Path(pytest.importorskip("rapidocr").__file__).parent
     monkeypatch.setattr(dictionary, "_spell", lambda token, _: "x")

@@ -173,12 +173,26 @@ def test_characters_lie_where_they_are_in_the_line_and_the_padding_is_blank():
     ],
     ids=["space", "repeat", "empty", "line breaks", "long entries", "words", "latex"],
 )
-def test_every_token_is_spelled_with_single_characters(vocab, path, text):
+def test_every_token_is_spelled(vocab, path, text):
     session = wrapped(vocab, np.eye(vocab.classes)[path])
     assert read(session, as_input(blotches(60), width=320))[0][0] == text
     entries = session.get_modelmeta().custom_metadata_map["character"].splitlines()
-    assert {len(entry) for entry in entries} == {1}
+    assert vocab.tokenizer == "characters" or {len(entry) for entry in entries} == {1}
     assert yaml.safe_load(dictionary.settings(vocab))["PostProcess"]["character_dict"] == entries
+
+
+@pytest.mark.parametrize("added", [(), ("ſ",)], ids=["base", "fine-tuned"])
+def test_the_classes_keep_the_numbers_of_the_bases_dictionary(added):
+    stock = ["a", "\u2126", "\u03a9", "🇩🇪", "a", "\u2003", "b"]  # NFC merges the two omegas.
+    vocab = Vocabulary((*stock, " ", *added), normalize=True)
+    model = paddleocr_graph(
+        constant_network(np.eye(vocab.classes)[[7, 3, 8, 4]]), CONFIG, vocab, None
+    )
+    (probabilities,) = session_of(model).run(None, as_input(blotches(320)))
+    assert [n for n in probabilities[0].argmax(1) if n] == [7, 3, 8, 4]
+    assert probabilities.shape[2] == len(stock) + 2 + 2 * len(added)
+    assert model.metadata_props[0].value.split("\n") == stock + [" ", *added] * len(added)
+    assert model.ir_version == 8
 
 
 @pytest.mark.parametrize("tokenizer", ["characters", "words"])

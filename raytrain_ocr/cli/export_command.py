@@ -30,6 +30,9 @@ def export(
     max_loss: Annotated[
         float, typer.Option(help="By how much --int8 may lower the accuracy or raise the CER.")
     ] = 0.01,
+    fingerprints: Annotated[
+        bool, typer.Option(help="Store hashes of the training images, so that eval warns of them.")
+    ] = True,
     replace: Annotated[bool, typer.Option("--replace", help="Replace OUT if it exists.")] = False,
     plugins: Plugins = None,
     as_json: Json = False,
@@ -43,6 +46,7 @@ def export(
             "int8": int8,
             "data": data,
             "max_loss": max_loss,
+            "fingerprints": fingerprints,
         }
         written = export(checkpoint, file, overrides or (), replace, **options)
         out.result(written, _describe(written))
@@ -55,6 +59,8 @@ def _describe(written: dict[str, Any]) -> list[str | Table]:
         f"{len(written['checked_shapes'])} test batches, the float32 network's outputs were within "
         f"{written['largest_difference']:.1g} of {written['checkpoint']}."
     ]
+    if "dictionary" in written:
+        parts.append(f"Wrote {written['dictionary']}, for programs that take a dictionary file.")
     if "settings" in written:
         parts.append(f"Wrote {written['settings']}, which PaddleOCR needs beside it.")
     if scores:

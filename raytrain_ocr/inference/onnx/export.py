@@ -14,13 +14,14 @@ import safetensors.numpy
 
 from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.config import Config
+from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.decoding.calibration import MIN_LINES, Calibration
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError, missing_package
 from raytrain_ocr.inference.onnx.checking import check_network
 from raytrain_ocr.inference.onnx.exported import FORMAT_VERSION, SUFFIX, ExportedEngine, read_export
 from raytrain_ocr.inference.onnx.measuring import Candidate, measure, own_format
-from raytrain_ocr.inference.onnx.paddleocr import dictionary
+from raytrain_ocr.inference.onnx.paddleocr.companions import companions
 from raytrain_ocr.inference.onnx.validation_lines import given_lines, own_lines
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.inference.torch_engine import TorchEngine
@@ -29,14 +30,13 @@ from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.models.vit.model import Vit
 from raytrain_ocr.onnx_session import EXPORT_METADATA
 from raytrain_ocr.outputs import FileKind, check_file
-from raytrain_ocr.pretrained import open_model, ppocr
+from raytrain_ocr.pretrained import open_model
 
 log = logging.getLogger(__name__)
 
 FORMATS = ("raytrain", "paddleocr")
 MAX_LOSS = 0.01
 EXPORT = FileKind("export", (SUFFIX,), lambda content: EXPORT_METADATA.encode() in content)
-SETTINGS = FileKind("export's dictionary", (".yml",), dictionary.is_our_settings)
 
 
 def export(
@@ -49,6 +49,7 @@ def export(
     int8: bool = False,
     data: str | os.PathLike[str] | None = None,
     max_loss: float = MAX_LOSS,
+    fingerprints: bool = True,
 ) -> dict[str, Any]:
     """Writes a checkpoint as an ONNX file, with its dictionary, preprocessing and language model.
 
@@ -62,6 +63,8 @@ def export(
         data: Labelled lines on which the file is scored and its confidence is calibrated. With
             `int8`, the default is the run's validation data.
         max_loss: By how much `int8` may lower the accuracy or raise the CER.
+        fingerprints: Whether the file holds hashes of the training images, so that `eval` can
+            warn of them. PaddleOCR's format never does.
 
     Returns:
         What docs/export.md lists for `--json`.
@@ -76,10 +79,9 @@ def export(
     if not 0 <= max_loss <= 1:
         raise InputError(f"--max-loss cannot be {max_loss:g}. For one point, give 0.01.")
     file, for_paddleocr = Location.of(out), format == "paddleocr"
-    _check_writable(file, EXPORT, replace)
-    settings = file.parent / ppocr.SETTINGS if for_paddleocr and file.name == ppocr.GRAPH else None
-    if settings:
-        _check_writable(settings, SETTINGS, replace)
+    check_file(file, EXPORT)
+    if file.exists() and not replace:
+        raise InputError(f"{file} exists already. Give a new name, or --replace.")
     if not find_spec("onnxscript"):
         raise InputError(f"Exporting {missing_package('onnxscript')}")
     # These imports are here because they need the optional onnx extra.
@@ -93,13 +95,15 @@ def export(
     saved, overrides = open_model(checkpoint), [*overrides, "cluster.device=cpu"]
     engine = TorchEngine(saved, overrides)
     model, language = _exportable(engine, for_paddleocr), _language_of(engine)
+    beside = companions(file, model.vocab) if for_paddleocr else {}
     if data is not None:
         lines = given_lines(data, engine.config, engine.seen)
     else:
         lines = own_lines(saved, overrides) if int8 else []
 
     log.info(f"Tracing {model.config.name}.")
-    network = to_onnx(model, language, engine.calibration)
+    seen = engine.seen if fingerprints else SeenImages()
+    network = to_onnx(model, language, engine.calibration, seen)
     report = check_network(model, ExportedEngine(network, file))
     package: Callable[[bytes], Candidate] = partial(own_format, file=file)
     if for_paddleocr:
@@ -118,10 +122,11 @@ def export(
     if not for_paddleocr:
         content, report["calibration"] = _calibrate(chosen, saved, engine.config)
 
+    # The graph comes last, so that the same command can finish what a killed one has begun.
+    for key, (companion, text) in beside.items():
+        companion.write(text)
+        report[key] = str(companion)
     file.write(content)
-    if settings:
-        settings.write(dictionary.settings(model.vocab))
-        report["settings"] = str(settings)
     return {
         "file": str(file),
         "format": format,
@@ -130,7 +135,9 @@ def export(
     } | report
 
 
-def to_onnx(model: CtcRecognizer | Vit, language: LanguageModel, calibration: Calibration) -> bytes:
+def to_onnx(
+    model: CtcRecognizer | Vit, language: LanguageModel, calibration: Calibration, seen: SeenImages
+) -> bytes:
     """Traces the model, and returns the bytes of the ONNX file."""
     # These imports are here because they need the optional onnx extra.
     from raytrain_ocr.inference.onnx.graph_ctc import ctc_graph
@@ -144,15 +151,10 @@ def to_onnx(model: CtcRecognizer | Vit, language: LanguageModel, calibration: Ca
         "model": model.config.model_dump(mode="json", exclude=set(model.config.model_extra or ())),
         "language": base64.b64encode(safetensors.numpy.save(language.arrays())).decode(),
         "calibration": calibration.weights,
+        "trained_on": seen.as_text(),
     }
     graph.metadata_props.add(key=EXPORT_METADATA, value=json.dumps(metadata))
     return bytes(graph.SerializeToString())
-
-
-def _check_writable(file: Location, kind: FileKind, replace: bool) -> None:
-    check_file(file, kind)
-    if file.exists() and not replace:
-        raise InputError(f"{file} exists already. Give a new name, or --replace.")
 
 
 def _exportable(engine: TorchEngine, for_paddleocr: bool) -> CtcRecognizer | Vit:

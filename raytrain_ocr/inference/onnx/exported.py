@@ -9,10 +9,12 @@ from itertools import repeat
 
 import numpy as np
 import safetensors.numpy
+from safetensors import SafetensorError
 
 from raytrain_ocr.config import CtcConfig
 from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.data.loading.canvas import Size
+from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.decoding.calibration import Calibration
 from raytrain_ocr.decoding.ctc import CtcDecoder
 from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder, generated, until_end
@@ -56,7 +58,9 @@ class ExportedEngine(OnnxEngine):
             vocab = stored.model.vocabulary(metadata["tokens"])
             arrays = safetensors.numpy.load(base64.b64decode(metadata["language"]))
             calibration = Calibration(tuple(metadata.get("calibration", ())))
-        except (ValueError, KeyError, TypeError):
+            seen = SeenImages.from_text(metadata.get("trained_on", ""))
+            language = LanguageModel.stored(arrays, vocab)
+        except (ValueError, LookupError, TypeError, AttributeError, SafetensorError):
             raise InputError(
                 f"{file} lacks the dictionary and preprocessing that `raytrain-ocr export` stores."
             ) from None
@@ -64,7 +68,7 @@ class ExportedEngine(OnnxEngine):
         self.has_tokens = is_ctc or len(self._session.get_outputs()) > 2  # Format 1 has two.
         fixed = {"cluster.device"} if is_ctc else {"cluster.device", "model.beam"}
         config = reader_config(stored, overrides, OVERRIDABLE_KEYS - fixed, "export")
-        super().__init__(str(file), config, vocab, LanguageModel.stored(arrays, vocab), calibration)
+        super().__init__(str(file), config, vocab, language, calibration, seen)
 
     def batch_size(self, canvas: Size) -> int:
         return max(BATCH_WORK // len(self._content) // math.prod(canvas), 1)

@@ -58,8 +58,12 @@ def own_lines(saved: Checkpoint, overrides: Iterable[str]) -> list[LabelledLine]
 
 def _sample(split: Split, seen: SeenImages) -> list[LabelledLine]:
     dataset, rows = split
-    if not len(rows):
-        raise InputError("It has no lines.")
+    by_model = dataset.by_model()[rows]
+    if by_model.all():
+        raise InputError("It has no lines with a person's label.")
+    if by_model.any():
+        log.warning(f"{by_model.sum():,} lines are left out, because a model made their labels.")
+    rows = rows[~by_model]
     count_unreadable(split, "are left out")
     rows = np.random.default_rng(0).permutation(rows[dataset.readable[rows]])[:MAX_HELD_OUT]
     if count := seen.count_trained_on(dataset.column("fingerprint")[rows]):

@@ -1,4 +1,4 @@
-"""Converts a model's tokens to a dictionary of single characters, as PaddleOCR expects."""
+"""Converts a model's tokens to a dictionary, as PaddleOCR expects it."""
 
 from typing import NamedTuple
 
@@ -14,20 +14,46 @@ _HEADER = b"# Written by raytrain-ocr export.\n"
 
 
 class Dictionary(NamedTuple):
-    """RapidOCR's word boxes fail on a longer entry, so the graph spells each token out."""
+    """It keeps the numbering of a model of characters, so that its base's dictionary still fits.
 
-    characters: list[str]  # Those of class 1 and up. The last one is the space.
+    RapidOCR's word boxes fail on an entry of several characters. So the graph spells a token out,
+    if the dictionary has its characters.
+    """
+
+    entries: list[str]  # Those of class 1 and up. PaddleOCR adds the space as the last class.
     spellings: NDArray[np.int32]  # (the model's classes, longest), padded with BLANK.
+    space: int  # The class that the graph gives for a space.
 
     @classmethod
     def of(cls, vocab: Vocabulary) -> "Dictionary":
-        spelled = ["", *(_spell(token, vocab) for token in vocab.tokens)]
-        characters = [*dict.fromkeys("".join(spelled).replace(" ", "")), " "]
-        ids = {character: index for index, character in enumerate(characters, start=1)}
-        spellings = np.full((len(spelled), max(map(len, spelled))), BLANK, np.int32)
-        for row, text in zip(spellings, spelled, strict=True):
-            row[: len(text)] = [ids[character] for character in text]
-        return cls(characters, spellings)
+        texts = [_spell(token, vocab) for token in vocab.tokens]
+        if vocab.tokenizer == "characters":
+            pairs = zip(vocab.tokens, texts, strict=True)
+            entries = [token if _is_one_character(token) else text for token, text in pairs]
+            entries = entries[:-1] if entries[-1:] == [" "] else entries
+        else:
+            entries = list(dict.fromkeys("".join(texts).replace(" ", "")))
+        ids = {entry: index for index, entry in enumerate(entries, start=1)}
+        # Fine-tuning adds characters after the base's space, which must keep its number. A space
+        # before all else gives way to the last class, which no reader of the file can strip.
+        if " " not in vocab.tokens[1:-1]:
+            ids[" "] = len(entries) + 1
+        rows = [
+            [ids[character] for character in text] if ids.keys() >= set(text) else [own]
+            for own, text in enumerate(["", *texts])
+        ]
+        spellings = np.full((len(rows), max(map(len, rows))), BLANK, np.int32)
+        for spelling, row in zip(spellings, rows, strict=True):
+            spelling[: len(row)] = row
+        return cls(entries, spellings, ids[" "])
+
+    @property
+    def classes(self) -> int:
+        return len(self.entries) + 2
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.entries)
 
 
 def settings(vocab: Vocabulary) -> bytes:
@@ -38,7 +64,7 @@ def settings(vocab: Vocabulary) -> bytes:
         {"DecodeImage": {"channel_first": False, "img_mode": "BGR"}},
         {"RecResizeImg": {"image_shape": [3, HEIGHT, 320]}},
     ]
-    characters = Dictionary.of(vocab).characters[:-1]
+    characters = Dictionary.of(vocab).entries
     content = {
         "Global": {"model_name": name},
         "PreProcess": {"transform_ops": steps},
@@ -53,10 +79,14 @@ def is_our_settings(content: bytes) -> bool:
     return content.startswith(_HEADER)
 
 
+def _is_one_character(token: str) -> bool:
+    return len(token) == 1 and token.splitlines() == [token]
+
+
 def _spell(token: str, vocab: Vocabulary) -> str:
     """Returns the token's characters from left to right in the image, and any space after it."""
     separator = vocab.join([token, "a"])[len(token) : -1]
     # The dictionary is stored one entry to a line, so a line break must become a space.
-    text = "".join(c if c.splitlines() == [c] else " " for c in vocab.clean(token))
+    text = "".join(c if _is_one_character(c) else " " for c in vocab.clean(token))
     is_reordered = len(text) > 1 and (vocab.bidi or vocab.direction == "rtl")
     return (visual_order(text, vocab.direction) if is_reordered else text) + separator

@@ -31,6 +31,7 @@ from raytrain_ocr.onnx_session import EXPORT_METADATA
 from raytrain_ocr.vocab import BLANK, Vocabulary
 
 FLOAT, INT, BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
+IR_VERSION = 8  # Ports of RapidOCR come with ONNX Runtime 1.15, which refuses a newer one.
 
 
 def paddleocr_graph(
@@ -46,7 +47,7 @@ def paddleocr_graph(
     """
     dictionary = Dictionary.of(vocab)
     ngrams = ngrams if ngrams and len(ngrams.grams) else None  # A table may not be empty.
-    classes = len(dictionary.characters) + 1
+    classes = dictionary.classes
     x = ir.val("x", FLOAT, ir.Shape(["batch", 3, HEIGHT, "width"]))
     opsets = {opset.domain: opset.version for opset in network.opset_import}
     opsets |= {rescoring.ML_DOMAIN: rescoring.ML_OPSET} if ngrams else {}
@@ -96,10 +97,10 @@ def paddleocr_graph(
     output.dtype, output.shape = FLOAT, ir.Shape(["batch", "frames", classes])
     builder.add_output(output, "probabilities")
     metadata = {
-        "character": "\n".join(dictionary.characters[:-1]),
+        "character": dictionary.text,
         EXPORT_METADATA: json.dumps({"format_version": FORMAT_VERSION, "format": "paddleocr"}),
     }
-    return ir.to_proto(ir.Model(graph, ir_version=network.ir_version, metadata_props=metadata))
+    return ir.to_proto(ir.Model(graph, ir_version=IR_VERSION, metadata_props=metadata))
 
 
 def _without_padding(op: OpBuilder, line: Value) -> tuple[Value, Value]:
@@ -127,7 +128,7 @@ def _characters(op: OpBuilder, path: Value, dictionary: Dictionary) -> tuple[Val
     tokens = op.Mul(path, as_int(op, starts_token(op, path)))
     ids = as_int(op, op.Reshape(op.Gather(constant(op, dictionary.spellings), tokens), [-1]))
     exists = op.Greater(ids, BLANK)
-    is_visible = as_int(op, op.And(exists, op.Less(ids, len(dictionary.characters))))
+    is_visible = as_int(op, op.And(exists, op.Not(op.Equal(ids, dictionary.space))))
     is_inside = op.Min(op.CumSum(is_visible, 0), op.CumSum(is_visible, 0, reverse=1))
     kept = op.Compress(indices(op, ids), op.And(exists, op.Greater(is_inside, 0)))
     return op.Gather(ids, kept), op.Div(kept, dictionary.spellings.shape[1])
