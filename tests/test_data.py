@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import CPU, SMALL_VIT, draw, fitting, packed, small_config, write_lines
 
-from raytrain_ocr import InputError, Reader
+from raytrain_ocr import InputError, Reader, load_config
 from raytrain_ocr.cli.data_inspection import check_data, preview_data
 from raytrain_ocr.config import DataConfig, with_values
+from raytrain_ocr.data.audit import audit
 from raytrain_ocr.data.storage import scan, shards
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.storage.packing import pack_into
@@ -262,3 +263,15 @@ def test_processes_decode_the_batches_that_the_worker_would(tmp_path, lines):
     apart = [batch.parts for batch in loader.batches(range(12), processes=2)]
     here = [loader.batch(step).parts for step in range(12)]
     torch.testing.assert_close(apart, here, rtol=0, atol=0)
+
+
+def test_an_entity_left_in_a_label_is_a_doubt(tmp_path):
+    texts = ["a &amp; b", "it&#39;s", "R&D; b", "a & b;"]
+    for number in range(len(texts)):
+        draw(str(number)).save(tmp_path / f"{number}.png")
+    (tmp_path / "a.txt").write_text("".join(f"{n}.png\t{t}\n" for n, t in enumerate(texts)))
+    pack = pack_into(str(tmp_path / "a.txt"), DataConfig(), Location.of(tmp_path / "pack"))
+    vocab, image = Vocabulary(tuple(sorted({*"".join(texts)}))), load_config({}).model.image
+    found = audit(Dataset([pack]).whole(), vocab, image, lambda ids, canvas: None)
+    assert (found.doubts, len(found.usable)) == ({"escaped_label": 2}, 4)
+    assert "not as '&'" in found.cases["escaped_label"][0]

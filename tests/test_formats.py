@@ -84,7 +84,7 @@ WRITERS = {
     "odd-header.txt": lambda rows: "Bild\tInhalt\n" + tab(rows),
     "backslashes.txt": lines_of(lambda name, label: name.replace("/", "\\") + "\t" + label),
     "foreign.txt": lines_of("C:\\Users\\me\\{}\t{}".format),
-    "bare-names.txt": lines_of(lambda name, label: f"{name.split('/')[1]}\t{label}"),
+    "папка 1.txt": lines_of(lambda name, label: f"{name.split('/')[1]}\t{label}"),
     "space.txt": lines_of("{} {}".format),
     "gt.txt": lines_of(icdar),
     "plain.csv": lambda rows: table([("filename", "words"), *rows]),
@@ -171,7 +171,7 @@ def test_another_encoding_is_named_and_never_guessed(folder, encoding):
         ("a.csv", "file,text,label\n0.png,a,b\n", "both 'text' and 'label'"),
         ("a.csv", "0.png,Latin,a\n", r"data\.columns"),
         ("a.csv", 'file,text\n0.png,"a\n1.png,b\n', "line 2: its quotes do not pair up"),
-        ("a.csv", 'file,text\n0.png,"a\n1.png,b"\n', "line 2: its label runs over several"),
+        ("a.csv", 'file,text\n0.png,"a\n1.png,b"\n', "line 2: its label runs over several rows"),
         ("a.csv", "file,text,page\n0.png,a,b,1\n", "line 2: it has more cells"),
         ("a.jsonl", '{"file": "0.png", "text": "a"}\n{"file": ', "line 2: not valid JSON"),
         ("a.json", '{"0.png": "a", "0.png": "b"}', "two values"),
@@ -191,8 +191,9 @@ def test_settings_settle_what_is_ambiguous(folder):
     with pytest.raises(InputError, match=r"could be in .* Set data\.root"):
         read(file, columns=["file", "label"])
     assert read(file, columns=["file", "label"], root=str(folder / "other")) == [(IMAGES[3], "b")]
-    saved(folder, "b.txt", "")
-    with pytest.raises(InputError, match=r"several label files \(a\.csv, b\.txt\)"):
+    for name, text in [("b.txt", ""), ("c.txt", "0.png\ta"), ("d.txt", "0.png\ta")]:
+        saved(folder, name, text)
+    with pytest.raises(InputError, match=r"several label files.* such as .*c\.txt, d\.txt"):
         read(folder)
     with pytest.raises(InputError, match=r"data\.format=names"):
         read(folder / "other")
@@ -262,18 +263,15 @@ def test_pairs(tmp_path, image, text):
     [
         (["11_Lube_454.png", "12_3RD_5.png"], ["Lube", "3RD"]),
         (["a_b c_7.png", "b_2.png", "漢_1.PNG"], ["a_b c", "b", "漢"]),
-        (["wire_1_crop_0.png", "wire_2_crop_0.png"], None),
-        (["img_1.png", "img_2.png"], None),
+        (["invoice_0.png", "receipt_1.png"], ["invoice", "receipt"]),
     ],
 )
-def test_labels_in_names(tmp_path, names, labels):
+def test_names_are_labels_only_with_the_setting(tmp_path, names, labels):
     for name in names:
         (tmp_path / name).write_bytes(IMAGES[0])
-    if labels:
-        assert [label for _, label in read(tmp_path)] == labels
-    else:
-        with pytest.raises(InputError, match="holds no label file"):
-            read(tmp_path)
+    with pytest.raises(InputError, match=rf"shows '{labels[0]}', set data\.format=names"):
+        read(tmp_path)
+    assert [label for _, label in read(tmp_path, format="names")] == labels
 
 
 def test_a_folder_of_several_splits_is_not_merged(tmp_path):
@@ -310,7 +308,7 @@ def test_blank_lines_keep_their_number_and_an_image_with_no_line_is_named(tmp_pa
     ],
 )
 def test_real_layouts(real_data, layout, count, label):
-    samples = read(real_data / "layouts" / layout)
+    samples = read(real_data / "layouts" / layout, format="names" if "name" in layout else None)
     assert len({image for image, _ in samples}) == len(samples) == count
     assert any(text.startswith(label) for _, text in samples)
 

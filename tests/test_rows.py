@@ -100,7 +100,7 @@ MORE_WRITERS = {
     "mac.txt": lambda rows: WRITERS["tab.txt"](rows).replace("\n", "\r"),
     "title.txt": lambda rows: "My labels\n" + WRITERS["tab.txt"](rows),
 }
-KINDS = sorted({*WRITERS, *MORE_WRITERS} - {"foreign.txt", "bare-names.txt"})
+KINDS = sorted({*WRITERS, *MORE_WRITERS} - {"foreign.txt", "папка 1.txt"})
 KINDS += ["lmdb", "parquet", "pairs"]
 
 _name = st.tuples(
@@ -204,43 +204,11 @@ def test_a_title_is_printed_once(folder, said, name, text):
 
 def test_files_and_lines_that_make_no_sample_are_named(tmp_path, said):
     with_images(tmp_path / "a", "cat_1.png", "dog_2.jfif", "elk_3.jp", ".com_4.png", "._cat_1.png")
-    assert usable(tmp_path / "a") == ["cat", "dog"]
+    assert usable(tmp_path / "a", format="names") == ["cat", "dog"]
     assert "2, such as '.com_4.png', 'elk_3.jp'." in said.text
     with_images(tmp_path / "b", "0.png", "2.png")
     assert usable(saved(tmp_path / "b", "math.txt", "x\ny\nz\n")) == ["x", "z"]
     assert "1, such as line 2." in said.text
-
-
-@pytest.mark.parametrize(
-    ("stems", "labels"),
-    [
-        ("0_harbour 1_mill 2_a_b 3_77", ["harbour", "mill", "a_b", "77"]),
-        ("18_2 4071_0 993205_1", ["18", "4071", "993205"]),
-        ("3_1 3_3 7_0 7_2", ["3", "3", "7", "7"]),
-        ("cat_0 cat_1 dog_0 dog_1", ["cat", "cat", "dog", "dog"]),
-        ("AB123_40 AB977_7", ["AB123", "AB977"]),
-    ],
-)
-def test_names_that_can_mean_only_one_thing_are_read(tmp_path, stems, labels):
-    assert usable(with_images(tmp_path, *(f"{stem}.png" for stem in stems.split()))) == labels
-
-
-@pytest.mark.parametrize(
-    "stems",
-    [
-        "0_4071 1_993205 2_18",
-        "001_001 001_002 002_001",
-        "1_1 1_2 2_3 2_4",
-        "1_2_1 1_3_1 2_1_1",
-        "X5102_0 X5102_1 X7733_0 X7733_1 3fa8_0 3fa8_1",
-        "page1_1 page1_2 page2_1",
-        "20240101_120000 20240101_093015 20240102_101500",
-        "0_crop1 1_crop2 2_crop3",
-    ],
-)
-def test_ambiguous_names_get_a_message(tmp_path, stems):
-    with pytest.raises(InputError, match=r"shows .* set data\.format="):
-        usable(with_images(tmp_path, *(f"{stem}.png" for stem in stems.split())))
 
 
 def test_the_advice_for_ambiguous_names_works(tmp_path):
@@ -268,8 +236,6 @@ def test_every_format_cleans_a_label_alike(folder, kind, said):
 @pytest.mark.parametrize(
     ("label", "message"),
     [
-        ("a\nb", "several lines"),
-        ("a\rb", "several lines"),
         ("a\0", "NUL|not utf-8"),
         pytest.param("a" * 10_001, "limit of 10,000", id="long"),
     ],
@@ -277,6 +243,14 @@ def test_every_format_cleans_a_label_alike(folder, kind, said):
 def test_every_format_refuses_the_same_labels(folder, kind, label, message):
     with pytest.raises(InputError, match=message):
         usable(written(folder, kind, [("img/0.png", label)]))
+
+
+@pytest.mark.parametrize("kind", [*HOLD_LINE_BREAKS, "plain.csv"])
+@pytest.mark.parametrize("label", ["a\nb", "a\r\nb, c"])
+def test_a_label_of_several_lines_costs_only_its_row(folder, kind, label):
+    rows = rows_of(written(folder, kind, [("img/0.png", label), ("img/1.png", "d")]))
+    assert "several lines" in rows[0]["fault"]
+    assert [(row["label"], row["fault"]) for row in rows[1:2]] == [("d", None)]
 
 
 def test_a_formula_may_have_several_lines_but_no_label_half_a_character(folder):
@@ -409,7 +383,9 @@ def test_an_image_whose_name_is_not_utf_8_is_unreadable(tmp_path):
 def test_a_name_that_is_not_utf_8_costs_only_its_own_sample(tmp_path, kind):
     rows = [("a_1.png", "a"), ("b_2.png", "b"), (f"{LATIN_1}_3.png", "c")]
     folder = with_images(tmp_path / "data", *(name for name, _ in rows))
-    given = SourceConfig(path=str(folder if kind == "names" else written(folder, kind, rows)))
+    given = SourceConfig(path=str(folder), format=kind)
+    if kind != "names":
+        given = SourceConfig(path=str(written(folder, kind, rows)))
     packed = map_shards(cached_pack(given, DataConfig(), Location.of(tmp_path / "packs")).folder)
     assert packed["name"].to_pylist() == ["a_1.png", "b_2.png", "caf\\xe9_3.png"]
     assert ["not valid UTF-8" in str(fault) for fault in packed["fault"]] == [False, False, True]

@@ -1,14 +1,22 @@
 """Encodes the labels, and finds the samples that a model cannot train on, with the reasons."""
 
+import html
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from html.entities import html5
 
 import numpy as np
 
 from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.images import should_rotate
-from raytrain_ocr.data.layout import ROTATION_RATIOS, vertical_lines
+from raytrain_ocr.data.layout import (
+    ROTATION_RATIOS,
+    TURNED_ADVICE,
+    turned_by_corners,
+    vertical_lines,
+)
 from raytrain_ocr.data.loading.canvas import LengthCheck, Size, assign_buckets
 from raytrain_ocr.data.loading.store import LabelStore
 from raytrain_ocr.data.storage.dataset import CASES_NAMED, Rows, Split
@@ -21,8 +29,11 @@ _HEADINGS = {
     "unknown_character": "with characters outside the dictionary",
     "label_too_long": "with a label too long for the model",
     "vertical_line": "with a vertical line that is not rotated",
+    "turned_box": "with a box that is turned by the order of its corners",
     "conflicting_labels": "with an image that has another label too",
+    "escaped_label": "with an HTML or XML entity left in the label",
 }
+_ENTITY = re.compile(r"&(#\d{1,7}|#[xX][0-9a-fA-F]{1,6}|[A-Za-z][A-Za-z0-9]{1,31});")
 _ROTATE_ADVICE = f"to rotate such lines, set model.image.rotate_tall={ROTATION_RATIOS[0]}"
 
 
@@ -113,12 +124,22 @@ def audit(
         if isinstance(found, tuple):
             usable[row] = False
             record(result.problems, row, *found)
+        elif "&" in label and found and (entity := _first_entity(label)):
+            detail = f"{entity!r} is learnt as it is written, and not as {html.unescape(entity)!r}"
+            record(result.doubts, row, "escaped_label", detail)
     result.usable = np.flatnonzero(usable)
     for row in np.flatnonzero(usable & unrotated).tolist():
         record(result.doubts, row, "vertical_line", _ROTATE_ADVICE)
+    for row in np.intersect1d(result.usable, turned_by_corners(dataset)).tolist():
+        record(result.doubts, row, "turned_box", TURNED_ADVICE)
     for row, detail in _conflicts(Split(dataset, result.usable), vocab):
         record(result.doubts, row, "conflicting_labels", detail)
     return result
+
+
+def _first_entity(label: str) -> str | None:
+    known = (m[0] for m in _ENTITY.finditer(label) if m[1][0] == "#" or f"{m[1]};" in html5)
+    return next(known, None)
 
 
 def _conflicts(split: Split, vocab: Vocabulary) -> Iterator[tuple[int, str]]:

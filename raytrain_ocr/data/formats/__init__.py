@@ -12,6 +12,7 @@ from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.formats import (
     containers,
     folders,
+    iam,
     json_records,
     lists,
     names,
@@ -21,7 +22,14 @@ from raytrain_ocr.data.formats import (
 from raytrain_ocr.data.formats.detect import PAGE_FORMATS, detect, holds_pages
 from raytrain_ocr.data.formats.labels import clean_samples
 from raytrain_ocr.data.formats.locate import locate_images
-from raytrain_ocr.data.formats.pages import boxes, label_studio, ppocrlabel, xml_files
+from raytrain_ocr.data.formats.pages import (
+    box_table,
+    boxes,
+    label_studio,
+    labelme,
+    ppocrlabel,
+    xml_files,
+)
 from raytrain_ocr.data.formats.plugin_formats import (
     PluginFormat,
     open_plugin_source,
@@ -48,7 +56,9 @@ _READERS: dict[str, Callable[[Source], Iterator[Sample]]] = {
     "space": lists.read_first_space,
     "icdar": lists.read_icdar,
     "pylaia": lists.read_pylaia,
+    "iam": iam.read_iam,
     "predictions": predictions.read_predictions,
+    "predicted_parquet": containers.read_predicted_parquet,
     "table": tables.read_table,
     "unquoted": tables.read_unquoted,
     "json": json_records.read_json,
@@ -59,9 +69,10 @@ _READERS: dict[str, Callable[[Source], Iterator[Sample]]] = {
     "names": names.read_names,
     "id_text": names.read_id_text,
     "numbered": folders.read_numbered,
-    "alto": xml_files.read_xml,
-    "page_xml": xml_files.read_xml,
+    **dict.fromkeys(xml_files.FORMATS, xml_files.read_xml),
     "boxes": boxes.read_boxes,
+    "box_table": box_table.read_box_table,
+    "labelme": labelme.read_labelme,
     "ppocrlabel": ppocrlabel.read_ppocrlabel,
     "label_studio": label_studio.read_pages,
     "label_studio_crops": label_studio.read_crops,

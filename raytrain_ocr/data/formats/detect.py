@@ -8,17 +8,30 @@ import re
 from dataclasses import replace
 from itertools import islice
 
+from raytrain_ocr.data.formats.containers import is_predicted, parquet_schema
 from raytrain_ocr.data.formats.folders import MATCHING, numbered_folders
+from raytrain_ocr.data.formats.foreign import (
+    ForeignFormat,
+    foreign_error,
+    foreign_text,
+    sidecar_error,
+)
+from raytrain_ocr.data.formats.iam import looks_like_iam
+from raytrain_ocr.data.formats.json_records import first_keys, read_json
 from raytrain_ocr.data.formats.listing import files_below
 from raytrain_ocr.data.formats.lists import IMAGE_NAME, looks_like_pylaia
 from raytrain_ocr.data.formats.locate import count_nearby
-from raytrain_ocr.data.formats.names import detect_names_format, no_labels_error
+from raytrain_ocr.data.formats.names import no_labels_error
+from raytrain_ocr.data.formats.pages import xml_files
+from raytrain_ocr.data.formats.pages.box_columns import box_names
+from raytrain_ocr.data.formats.pages.box_table import has_box_columns, reject_boxes
 from raytrain_ocr.data.formats.pages.boxes import BOX_SUFFIXES, count_boxes
+from raytrain_ocr.data.formats.pages.files import head_of
 from raytrain_ocr.data.formats.pages.label_studio import detect_studio_format
+from raytrain_ocr.data.formats.pages.labelme import looks_like_labelme
 from raytrain_ocr.data.formats.pages.ppocrlabel import looks_like_ppocrlabel
 from raytrain_ocr.data.formats.pages.studio_exports import looks_like_export
-from raytrain_ocr.data.formats.pages.xml_files import detect_xml_format
-from raytrain_ocr.data.formats.predictions import looks_like_predictions
+from raytrain_ocr.data.formats.predictions import has_confidences, looks_like_predictions
 from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source, is_image
 from raytrain_ocr.data.formats.tables import (
     detect_table_format,
@@ -29,9 +42,17 @@ from raytrain_ocr.data.formats.titles import TOP_ROWS
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
-PAGE_FORMATS = ("alto", "page_xml", "boxes", "ppocrlabel", "label_studio")
+PAGE_FILE_FORMATS = (*xml_files.FORMATS, "boxes", "labelme")  # Each page may have its own file.
+PAGE_FORMATS = (*PAGE_FILE_FORMATS, "box_table", "ppocrlabel", "label_studio")
 _FOLDER_ONLY_FORMATS = ("pairs", "names", "id_text")
-_FOLDER_FORMATS = ("lmdb", "parquet", "alto", "page_xml", "boxes", *_FOLDER_ONLY_FORMATS)
+_FOLDER_FORMATS = (
+    "lmdb",
+    "parquet",
+    "predicted_parquet",
+    *PAGE_FILE_FORMATS,
+    *_FOLDER_ONLY_FORMATS,
+)
+_SAMPLED_FILES = 10
 _BY_SUFFIX = {".parquet": "parquet", ".mdb": "lmdb"}
 _LABEL_FILE = re.compile(r"[^/]+\.(txt|tsv|csv|json|jsonl|ndjson|lst)", re.IGNORECASE)
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"')
@@ -49,7 +70,22 @@ def detect(source: Source) -> Source:
         raise InputError(
             f"data.format={source.format} is for folders, but {source.place} is a file."
         )
-    return replace(source, format=source.format or _detect_file(source))
+    return source if source.format else _refined(replace(source, format=_detect_file(source)))
+
+
+def _refined(source: Source) -> Source:
+    """Looks at the columns of a detected format, which may declare boxes or `predict`'s table."""
+    if source.format in ("table", "unquoted") and has_box_columns(source):
+        return replace(source, format="box_table")
+    if source.format == "parquet":
+        if is_predicted(schema := parquet_schema(source)):
+            return replace(source, format="predicted_parquet")
+        reject_boxes(source, schema.names, "parquet")
+    if source.format in ("json", "jsonl"):
+        keys = re.findall(r'"(\w+)"\s*:', _head(source, source.place))
+        if box_names(list(dict.fromkeys(keys))):  # Only then is the whole file parsed.
+            reject_boxes(source, first_keys(source), source.format)
+    return source
 
 
 def holds_pages(place: Location) -> bool:
@@ -65,20 +101,41 @@ def _detect_folder(source: Source) -> Source:
     images = list(filter(is_image, files))
     lists = [name for name in files if _LABEL_FILE.fullmatch(name) and not _OTHER_TEXT.match(name)]
     if source.format is None and (found := _detect_whole_folder(source, files, images, lists)):
-        return replace(source, format=found)
+        return _refined(replace(source, format=found))
     if "Label.txt" in lists and _BESIDE_PPOCRLABEL.issuperset(lists):
         pages = replace(source, place=folder / "Label.txt")
         if (source.format or _detect_file(pages)) == "ppocrlabel":
             if "rec_gt.txt" in lists:
                 source.log_once(f"Reading {pages.place}. For the saved crops, give rec_gt.txt.")
             return replace(pages, format="ppocrlabel")
-    if source.format is None and not lists and (found := detect_names_format(images)):
-        return replace(source, format=found)
-    if len(lists) == 1:
-        return detect(replace(source, place=folder / lists[0]))
-    if lists:
-        raise InputError(f"{folder} has several label files ({', '.join(lists[:6])}). Give one.")
-    raise no_labels_error(source, images)
+    refusals: dict[str, InputError] = {}
+    for name in lists[:_SAMPLED_FILES]:
+        try:
+            listed = detect(replace(source, place=folder / name))
+            if len(lists) == 1:
+                return listed
+            if listed.format == "json":  # Any JSON is detected as that.
+                next(read_json(listed), None)
+        except InputError as error:
+            refusals[name] = error
+    if len(refusals) < len(lists[:_SAMPLED_FILES]):
+        names = ", ".join([name for name in lists if name not in refusals][:6])
+        raise InputError(f"{folder} has several label files. Give one, such as {names}.")
+    raise _unknown_folder_error(source, files, images, [*refusals.values()])
+
+
+def _unknown_folder_error(
+    source: Source, files: list[str], images: list[str], refusals: list[InputError]
+) -> InputError:
+    """Returns the error that says most, given why each of the folder's label files is refused."""
+    if named := [error for error in refusals if isinstance(error, ForeignFormat)]:
+        return named[0]
+    beside = sidecar_error(source.place, files, images)
+    if refusals and not beside:
+        return refusals[0]
+    if markup := xml_files.foreign_markup(_with_suffix(source, files, *xml_files.SUFFIXES)):
+        return InputError(markup)
+    return beside or no_labels_error(source, images)
 
 
 def _detect_whole_folder(
@@ -91,21 +148,34 @@ def _detect_whole_folder(
     texts = {name.removesuffix(".txt") for name in files if name.endswith(".txt")}
     paired = sum(posixpath.splitext(name)[0] in texts for name in images)
     paired = paired if paired > len(images) / 2 else 0
-    return _detect_page_files(source, files, lists, paired) or ("pairs" if paired else None)
+    found = _detect_page_files(source, files, lists, paired) or ("pairs" if paired else None)
+    if found in ("boxes", "pairs"):
+        suffixes = BOX_SUFFIXES if found == "boxes" else (".txt",)
+        some = _with_suffix(source, files, *suffixes)[:_SAMPLED_FILES]
+        names = [foreign_text(_head(source, file).splitlines()[:TOP_ROWS]) for file in some]
+        if (name := max(names, key=names.count)) and names.count(name) > len(names) / 2:
+            raise foreign_error(source.place, name)
+    return found
+
+
+def _with_suffix(source: Source, files: list[str], *suffixes: str) -> list[Location]:
+    return [source.place / name for name in files if name.lower().endswith(suffixes)]
+
+
+def _head(source: Source, file: Location) -> str:
+    return head_of(file).decode(source.encoding, "replace").removeprefix("\ufeff")
 
 
 def _detect_page_files(
     source: Source, files: list[str], lists: list[str], paired: int
 ) -> str | None:
     """Returns the format of a folder that has an annotation file for each page, or None."""
-
-    def with_suffix(*suffixes: str) -> list[Location]:
-        return [source.place / name for name in files if name.lower().endswith(suffixes)]
-
-    xml_files = with_suffix(".xml")
+    markup, json = (_with_suffix(source, files, *own) for own in (xml_files.SUFFIXES, [".json"]))
     # A page's text may lie beside it. More texts than pages belong to crops.
-    found = detect_xml_format(xml_files) if paired <= len(xml_files) else None
-    boxes = 0 if found else count_boxes(source, with_suffix(*BOX_SUFFIXES))
+    found = xml_files.detect_xml_format(markup) if paired <= len(markup) else None
+    if not found and paired <= len(json) and looks_like_labelme(json):
+        found, lists = "labelme", [name for name in lists if not name.lower().endswith(".json")]
+    boxes = 0 if found else count_boxes(source, _with_suffix(source, files, *BOX_SUFFIXES))
     if boxes == 1 and paired:
         raise InputError(
             f"Each text file in {source.place} has one row, which looks like a box. If it is one, "
@@ -128,12 +198,18 @@ def _detect_file(source: Source) -> str:
         raise InputError(f"{source.place} is no label file. Unpack it, or save it as CSV.")
     if source.place.name.endswith(MATCHING):
         raise InputError(f"{source.place} holds line numbers. Give the formulas file beside it.")
-    if suffix == ".xml":
-        if found := detect_xml_format([source.place]):
+    if suffix in xml_files.SUFFIXES:
+        if found := xml_files.detect_xml_format([source.place]):
             return found
-        raise InputError(f"{source.place} is neither ALTO nor PAGE XML. Give the pages' folder.")
+        raise InputError(
+            xml_files.foreign_markup([source.place]) or f"{source.place} is HTML, but not hOCR."
+        )
     if looks_like_export(source):
         return detect_studio_format(source)
+    if suffix == ".json" and looks_like_labelme([source.place]):
+        return "labelme"
+    if name := foreign_text(_head(source, source.place).splitlines()[:TOP_ROWS]):
+        raise foreign_error(source.place, name)
     if count_boxes(source, [source.place]):
         return "boxes"
     lines = [line[:5000] for _, line in islice(source.lines(), TOP_ROWS)]
@@ -141,6 +217,8 @@ def _detect_file(source: Source) -> str:
         raise InputError(f"{source.place} holds no samples.")
     if looks_like_ppocrlabel(lines):
         return "ppocrlabel"
+    if looks_like_iam(source):
+        return "iam"
     if looks_like_predictions(lines):
         layout = find_table_layout(source, "\n".join(lines))
         if layout and layout.header:
@@ -161,6 +239,8 @@ def _detect_file(source: Source) -> str:
             f"Cannot tell the format of {source.place}, which begins {lines[0][:60]!r}. Expected "
             "an image path, a tab and the label; for other layouts, set data.format."
         )
+    if found == "tab" and has_confidences(source):  # Only its first rows have been checked.
+        return "predictions"
     if found == "tab":
         reject_if_quoted(source, "tab", "set data.format=table")
     return detect_table_format(source) if found == "table" else found

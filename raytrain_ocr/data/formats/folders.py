@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 
 from raytrain_ocr.data.formats.listing import files_below, folders_in, names_in
-from raytrain_ocr.data.formats.source import Source, is_image, stem_of
+from raytrain_ocr.data.formats.locate import fits_name
+from raytrain_ocr.data.formats.source import Source, is_image, split_in, stem_of
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
@@ -43,29 +44,36 @@ def read_numbered(source: Source) -> Iterator[Sample]:
     Lines without an image are left out, because they may belong to another split's folder.
     """
     folders = numbered_folders(source)
-    if len(folders) != 1:
-        found = (
-            f": {', '.join(folder.name for folder in folders)} could each be it" if folders else ""
-        )
+    own = stem_of(source.place.name)
+    fitting = [
+        folder
+        for folder in folders
+        # pix2tex's `math.txt` serves all splits. The file of one split labels no other's images.
+        if folder in (source.root, source.place.parent)
+        or fits_name(folder.name, own)
+        or not split_in(own)
+    ]
+    if len(fitting) != 1:
+        found = f". There are such images in {', '.join(f.name for f in folders)}" * bool(folders)
         raise InputError(
             f"Set data.root to the folder of numbered images that {source.place} labels{found}."
         )
     lines = source.text().removesuffix("\n").split("\n")
-    numbers = {name: int(stem_of(name)) for name in filter(_is_numbered, names_in(folders[0]))}
+    numbers = {name: int(stem_of(name)) for name in filter(_is_numbered, names_in(fitting[0]))}
     # im2latex's `val.matching.txt`, beside `val.formulas.txt`, gives each image's line.
     matching = source.place.parent / f"{source.place.name.split('.')[0]}{MATCHING}"
     if matching.exists():
         listed = {name: int(n) for name, n in re.findall(r"(\S+) (\d+)", source.text(matching))}
         if unlisted := numbers.keys() - listed.keys():
-            raise InputError(f"{folders[0] / min(unlisted)} has no line in {matching}.")
+            raise InputError(f"{fitting[0] / min(unlisted)} has no line in {matching}.")
         numbers = listed
     if unused := sorted({n for n, line in enumerate(lines) if line.strip()} - {*numbers.values()}):
         source.log_once(
-            f"Leaving out the lines of {source.place} that have no image in {folders[0]}: "
+            f"Leaving out the lines of {source.place} that have no image in {fitting[0]}: "
             f"{len(unused):,}, such as {', '.join(f'line {n + 1}' for n in unused[:5])}."
         )
     for name in sorted(numbers, key=numbers.__getitem__):
-        number, image = numbers[name], folders[0] / name
+        number, image = numbers[name], fitting[0] / name
         if number >= len(lines):
             raise InputError(f"{image} has no line in {source.place}, which has {len(lines):,}.")
         yield Sample(image.name, lines[number], number + 1, image)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, islice
 
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.images import BAD_NAME, is_valid_text, printable
@@ -12,6 +13,7 @@ from raytrain_ocr.location import S3, Location
 from raytrain_ocr.uris import redact
 
 MAX_LABEL_CHARACTERS = 10_000
+_LABELS_AHEAD = 100
 
 # A label may begin with leftovers of the file that it came from: byte-order marks and empty lines.
 _LEADING_JUNK = re.compile(r"\ufeff*(?:\s*[\r\n])?")
@@ -25,11 +27,13 @@ def clean_samples(samples: Iterator[Sample], source: Source) -> Iterator[Sample]
 
     Spaces and accents are not normalised here, because that depends on the model's vocabulary.
     """
-    rows = formulas = with_controls = 0
+    return _name_several_lines(_checked(samples, source))
+
+
+def _checked(samples: Iterator[Sample], source: Source) -> Iterator[Sample]:
+    with_controls = 0
     example = ""  # Describes the first label with a control character.
-    multiline = None  # The first sample whose label has a line break.
     for sample in map(_with_valid_name, samples):
-        rows, formulas = rows + 1, formulas + bool(_LATEX.search(sample.label))
         if sample.label.startswith(("[{", '"[{')) and '"points"' in sample.label:
             raise InputError(
                 f"{_origin(sample, source)} has boxes on a page as its label. Give the Label.txt "
@@ -39,21 +43,39 @@ def clean_samples(samples: Iterator[Sample], source: Source) -> Iterator[Sample]
             sample = replace(sample, label=_trim(sample.label))
             if problem := _find_problem(sample.label):
                 raise InputError(f"{_origin(sample, source)} has a label {problem}.")
-            multiline = multiline or (sample if _LINE_BREAK.search(sample.label) else None)
             if control := _CONTROL.search(sample.label):
                 with_controls += 1
                 example = example or f"{_origin(sample, source)} has U+{ord(control[0]):04X}"
         yield sample
-    if multiline and formulas < rows / 10:  # In LaTeX, a line break is only a space.
-        raise InputError(
-            f"{_origin(multiline, source)} has a label of several lines. Crop each line to an "
-            "image of its own, or join them with a space."
-        )
     if with_controls:
         source.warn_once(
             f"{example} in its label. No image shows a control character, so a model cannot "
             f"recognise it. Labels that have one: {with_controls:,}."
         )
+
+
+def _name_several_lines(samples: Iterator[Sample]) -> Iterator[Sample]:
+    """Gives each label of several lines a fault, unless a tenth of the labels are LaTeX.
+
+    In LaTeX, a line break is only a space. The labels up to shortly after the first one decide.
+    """
+    rows = formulas = 0
+    for sample in samples:
+        if "\n" in sample.label or "\r" in sample.label:
+            ahead = [sample, *islice(samples, _LABELS_AHEAD)]
+            formulas += sum(bool(_LATEX.search(other.label)) for other in ahead)
+            rest = chain(ahead, samples)
+            yield from rest if formulas >= (rows + len(ahead)) / 10 else map(_as_one_line, rest)
+            return
+        rows, formulas = rows + 1, formulas + bool(_LATEX.search(sample.label))
+        yield sample
+
+
+def _as_one_line(sample: Sample) -> Sample:
+    if not _LINE_BREAK.search(sample.label):
+        return sample
+    fault = "has a label of several lines. Crop each line, or join them with a space"
+    return replace(sample, label=" ".join(sample.label.split()), fault=sample.fault or fault)
 
 
 def _trim(label: str) -> str:

@@ -15,11 +15,16 @@ from raytrain_ocr.data.sample import Sample
 IMAGE_NAME = rf".+?{IMAGE_SUFFIX}"
 _TOKENS = rf"({IMAGE_NAME}|\S+)(?:[ \t]+|$)(.*)"
 _SPACE_TOKENS = ("<space>", "<SPACE>", "{space}")
+# What PPOCRLabel writes for a box that is new, that its model cannot read, or that is locked.
+PPOCRLABEL_PLACEHOLDERS = {"TEMPORARY", "待识别", "NULL", "无法识别", "锁定框：待检测"}
+_PPOCRLABEL_CROP = re.compile(r"_crop_\d+\.jpg$")
 
 
 def read_tab(source: Source) -> Iterator[Sample]:
     """Reads `image<TAB>label`. There is no quoting: everything after the first tab is the label."""
     for sample in _read_list(source, r"([^\t]+)\t(.*)", "an image path, a tab and the label"):
+        if sample.label in PPOCRLABEL_PLACEHOLDERS and _PPOCRLABEL_CROP.search(sample.name):
+            sample = replace(sample, label="", left_out="untranscribed")
         yield _first_image(source, sample) if sample.name.startswith("[") else sample
 
 

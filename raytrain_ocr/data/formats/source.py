@@ -19,7 +19,6 @@ IMAGE_SUFFIX = f"(?i:{'|'.join(map(re.escape, SUFFIXES))})"
 # name follows it.
 _STRAY_LINE_END = re.compile(rf"\r(?=[^\r\n]*?{IMAGE_SUFFIX})")
 
-# Column names, in lower case and without spaces or punctuation.
 _IMAGE_COLUMNS = {
     kind + ending
     for kind in ("image", "img", "file", "imagefile", "picture", "crop")
@@ -88,13 +87,25 @@ class Source:
         """Returns an exception, for the caller to raise, that names the file and the line."""
         return InputError(f"{self.place}, line {line}: {problem}")
 
+    @cached_property
+    def _column_names(self) -> list[set[str]]:
+        """The names that the image column and the label column may have."""
+        if self.columns:
+            return [{normalize_column(name)} for name in self.columns]
+        return [_IMAGE_COLUMNS, _LABEL_COLUMNS]
+
+    def is_image_column(self, name: str) -> bool:
+        return normalize_column(name) in self._column_names[0]
+
+    def is_label_column(self, name: str) -> bool:
+        return normalize_column(name) in self._column_names[1]
+
     def find_columns(self, names: Sequence[str]) -> tuple[int, int] | None:
         """Returns the indices of the image column and the label column, if both are there."""
-        plain = [_normalize_column(name) for name in names]
-        wanted = [_IMAGE_COLUMNS, _LABEL_COLUMNS]
-        if self.columns:
-            wanted = [{_normalize_column(name)} for name in self.columns]
-        images, labels = ([n for n, name in enumerate(plain) if name in known] for known in wanted)
+        plain = list(map(normalize_column, names))
+        images, labels = (
+            [n for n, name in enumerate(plain) if name in known] for known in self._column_names
+        )
         if not images or not labels:
             return None
         if len(images) > 1 or len(labels) > 1:
@@ -120,12 +131,19 @@ def is_image(name: str) -> bool:
 
 
 def is_label_column(name: str) -> bool:
-    return _normalize_column(name) in _LABEL_COLUMNS
+    return normalize_column(name) in _LABEL_COLUMNS
+
+
+def split_in(path: str) -> str | None:
+    """Returns the first split that a path names. So `train/real/COCO/val` is training data."""
+    found = re.search(r"(?<![a-z])(train|val|test)", path.lower())
+    return found[1] if found else None
 
 
 def stem_of(name: str) -> str:
     return posixpath.splitext(posixpath.basename(name))[0]
 
 
-def _normalize_column(name: str) -> str:
+def normalize_column(name: str) -> str:
+    """Returns a column's name in lower case, and without spaces or punctuation."""
     return re.sub(r"[\W_]", "", name).lower()

@@ -3,14 +3,19 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 from raytrain_ocr.data.formats.locate import count_nearby
-from raytrain_ocr.data.formats.predictions import ONLY_LINES, is_piece, is_predict_header
-from raytrain_ocr.data.formats.source import Source, is_image
+from raytrain_ocr.data.formats.predictions import (
+    ONLY_LINES,
+    is_piece,
+    is_predict_header,
+    labelled_by,
+)
+from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source, is_image, normalize_column
 from raytrain_ocr.data.formats.titles import TOP_ROWS, count_titles, log_title
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
@@ -21,9 +26,6 @@ _EASYOCR_HEADER = ("filename", "words")
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 # Matches a cell that a spreadsheet has quoted because it holds a tab or a line break.
 _QUOTED_SEPARATOR = re.compile(r'\t("[^"\t\n]*(?:\t[^"\n]*|\n[^"\t]*)")(?=[\t\r\n]|$)')
-_IF_UNQUOTED = (
-    "If the quotes belong to the labels, as in EasyOCR's files, set data.format=unquoted."
-)
 
 
 class TableLayout(NamedTuple):
@@ -52,6 +54,8 @@ def detect_table_format(source: Source) -> str:
     layout = find_table_layout(source, text) if '"' in text else None
     if layout is None or (layout.image, layout.width) != (0, 2):
         return "table"
+    if _has_label_of_several_lines(text, layout):
+        return "table"
     parts = ((number, line.partition(layout.delimiter)) for number, line in source.lines())
     rows = [(n, name, label) for n, (name, cut, label) in parts if cut and n > layout.skipped_rows]
     with_open_quote = [(number, label) for number, _, label in rows if label.startswith('"')]
@@ -67,7 +71,7 @@ def detect_table_format(source: Source) -> str:
     )
     if layout.header != _EASYOCR_HEADER:  # Without this header, "unquoted" is never assumed.
         ambiguous = has_unquoted_special and bool(inside) and not quotes_needed
-    elif not has_unquoted_special and _quotes_pair_up(text, layout.delimiter):
+    elif not has_unquoted_special and quotes_pair_up(text, layout.delimiter):
         ambiguous = bool(inside) and not quotes_needed
     elif not (ambiguous := quotes_needed):
         source.log_once(f"Taking the quotes in {source.place} for text, as EasyOCR does.")
@@ -75,6 +79,15 @@ def detect_table_format(source: Source) -> str:
     if ambiguous:
         raise _quotes_error(source, *with_open_quote[0], "unquoted", "set data.format=table")
     return "table"
+
+
+def _has_label_of_several_lines(text: str, layout: TableLayout) -> bool:
+    """Returns whether a quoted label has a line break, and no image's name that starts a row."""
+    with suppress(csv.Error):
+        rows = _csv_rows(text, layout.delimiter, quoted=True, strict=True)
+        labels = [cell for row in rows for cell in row[1:] if "\n" in cell]
+        return bool(labels) and not any(re.search(IMAGE_SUFFIX, label) for label in labels)
+    return False
 
 
 def reject_if_quoted(source: Source, as_list: str, as_table: str) -> None:
@@ -105,7 +118,7 @@ def _quotes_error(source: Source, line: int, label: str, unquoted: str, quoted: 
 
 def find_table_layout(source: Source, text: str, quoted: bool = True) -> TableLayout | None:
     """Finds the delimiter, the header and the columns in the first rows, or returns None."""
-    tops = {delimiter: _top_rows(text, delimiter, quoted) for delimiter in DELIMITERS}
+    tops = {delimiter: top_rows(text, delimiter, quoted) for delimiter in DELIMITERS}
     for index in range(TOP_ROWS):
         for delimiter, top in tops.items():
             cells = top[index] if index < len(top) else []
@@ -141,35 +154,54 @@ def _layout_without_header(source: Source, tops: dict[str, list[list[str]]]) -> 
     return TableLayout(delimiter, titles, image, 1 - image, 2, len(rows[0]))
 
 
+def require_layout(source: Source, text: str, quoted: bool = True) -> TableLayout:
+    if layout := find_table_layout(source, text, quoted):
+        return layout
+    raise InputError(
+        f"{source.place}: cannot tell which columns hold the image and the label. Give it a "
+        "header row such as `image,text`, or name its own with 'data.columns=[IMAGE, LABEL]'."
+    )
+
+
 def _read_rows(source: Source, quoted: bool) -> Iterator[Sample]:
     text = source.text()
-    layout = find_table_layout(source, text, quoted)
-    if layout is None:
-        raise InputError(
-            f"{source.place}: cannot tell which columns hold the image and the label. Give it a "
-            "header row such as `image,text`, or name its own with 'data.columns=[IMAGE, LABEL]'."
-        )
+    layout = require_layout(source, text, quoted)
+    escaped, names = is_predict_header(layout.header), list(map(normalize_column, layout.header))
+    has_confidence = "confidence" in names
+    for line, written in table_rows(source, text, layout, quoted):
+        row = dict(zip(names, written, strict=False)) if has_confidence else {}
+        if escaped and is_piece(row):
+            source.log_once(ONLY_LINES.format(source.place))
+            continue
+        cells = [*map(unescape_cell, written)] if escaped else written
+        label = cells[layout.label]
+        if escaped and re.match(r"'.*\d", label) and label in written:
+            source.warn_once(
+                f"{source.place}, line {line}: {label[:60]!r} keeps its apostrophe, which "
+                "`predict` would not have added."
+            )
+        model = labelled_by(row, names[layout.label]) if row else None
+        yield Sample(image_in(source, layout, cells, line), label, line, labelled_by=model)
+
+
+def table_rows(
+    source: Source,
+    text: str,
+    layout: TableLayout,
+    quoted: bool = True,
+    on_title: Callable[[Source, int, list[str]], None] = log_title,
+) -> Iterator[tuple[int, list[str]]]:
+    """Yields the line number and the cells of each row below the header that is not empty."""
     rows, number = _csv_rows(text, layout.delimiter, quoted, strict=True), 0
-    escaped = is_predict_header(layout.header)
     try:
         for index, cells in enumerate(rows):
             first, number = number + 1, rows.line_num  # type: ignore[attr-defined]
             if not count_filled(cells):
                 continue
             if index < layout.skipped_rows:
-                log_title(source, first, cells)
-                continue
-            if escaped and is_piece(dict(zip(layout.header, cells, strict=False))):
-                source.log_once(ONLY_LINES.format(source.place))
-                continue
-            values = [*map(unescape_cell, cells)] if escaped else cells
-            sample = _row_to_sample(source, layout, values, first)
-            if escaped and re.match(r"'.*\d", sample.label) and sample.label in cells:
-                source.warn_once(
-                    f"{source.place}, line {first}: {sample.label[:60]!r} keeps its apostrophe, "
-                    "which `predict` would not have added."
-                )
-            yield sample
+                on_title(source, first, cells)
+            else:
+                yield first, _with_whole_label(source, layout, cells, first)
     except csv.Error as error:
         if "field limit" in str(error):
             problem = f"a cell is over the limit of {csv.field_size_limit():,} characters"
@@ -177,11 +209,19 @@ def _read_rows(source: Source, quoted: bool) -> Iterator[Sample]:
         raise source.error(
             number + 1,
             f"its quotes do not pair up ({error}). In a table, a quote is written twice inside "
-            f"quotes. {_IF_UNQUOTED}",
+            f"quotes.{_if_unquoted(source)}",
         ) from None
 
 
-def _row_to_sample(source: Source, layout: TableLayout, cells: list[str], line: int) -> Sample:
+def image_in(source: Source, layout: TableLayout, cells: list[str], line: int) -> str:
+    if not cells[layout.image].strip():
+        raise source.error(line, "it names no image. Fill that in, or delete the row.")
+    return cells[layout.image].removeprefix("\ufeff")
+
+
+def _with_whole_label(
+    source: Source, layout: TableLayout, cells: list[str], line: int
+) -> list[str]:
     cells += [""] * (layout.width - len(cells))
     label = cells[layout.label]
     spills, comes_last = "".join(cells[layout.named :]).strip(), layout.label == layout.named - 1
@@ -191,13 +231,20 @@ def _row_to_sample(source: Source, layout: TableLayout, cells: list[str], line: 
         # The label is the last column, so extra cells are parts of it, as in EasyOCR's files.
         label = layout.delimiter.join(cells[layout.label :])
         label = label.removesuffix(layout.delimiter * (layout.width - layout.named))
-    if re.search(r"[\r\n]", label.strip()):  # An unclosed quote may have taken in the rows below.
-        raise source.error(
-            line, f"its label runs over several lines. Is a quote left open? {_IF_UNQUOTED}"
-        )
-    if not cells[layout.image].strip():
-        raise source.error(line, "it names no image. Fill that in, or delete the row.")
-    return Sample(cells[layout.image].removeprefix("\ufeff"), label, line)
+        cells[layout.label :] = [label]
+    for below in re.split(r"[\r\n]", label)[1:] if not label.isprintable() else ():
+        parts = below.split(layout.delimiter)
+        if len(parts) > 1 and (any(map(is_image, parts)) or len(parts) >= max(layout.named, 4)):
+            raise source.error(
+                line,
+                f"its label runs over several rows. Is a quote left open?{_if_unquoted(source)}",
+            )
+    return cells
+
+
+def _if_unquoted(source: Source) -> str:
+    advice = " If the quotes belong to the labels, as in EasyOCR's files, set data.format=unquoted."
+    return advice if source.format == "table" else ""  # That format would ignore any boxes.
 
 
 def _is_image_cell(cell: str) -> bool:
@@ -209,13 +256,13 @@ def count_filled(cells: list[str]) -> int:
     return max((n + 1 for n, cell in enumerate(cells) if cell.strip()), default=0)
 
 
-def _quotes_pair_up(text: str, delimiter: str) -> bool:
+def quotes_pair_up(text: str, delimiter: str) -> bool:
     with suppress(csv.Error):
         return sum(1 for _ in _csv_rows(text, delimiter, quoted=True, strict=True)) > 0
     return False
 
 
-def _top_rows(text: str, delimiter: str, quoted: bool) -> list[list[str]]:
+def top_rows(text: str, delimiter: str, quoted: bool) -> list[list[str]]:
     with suppress(csv.Error):
         return list(islice(_csv_rows(text[:100_000], delimiter, quoted, strict=False), TOP_ROWS))
     return []
@@ -227,5 +274,6 @@ def _csv_rows(text: str, delimiter: str, quoted: bool, strict: bool) -> Iterator
         return csv.reader(file, delimiter=delimiter, quoting=csv.QUOTE_NONE)
     # In a file typed by hand, a space precedes a quoted cell. In other files, a leading space may
     # belong to the label.
-    typed = bool(re.search(rf'\.\w+{re.escape(delimiter)} +"', text[:100_000]))
+    between = f"{re.escape(delimiter)} +"
+    typed = bool(re.search(rf'\.\w+{between}"|\n(\d+{between}){{4}}', text[:100_000]))
     return csv.reader(file, delimiter=delimiter, strict=strict, skipinitialspace=typed)

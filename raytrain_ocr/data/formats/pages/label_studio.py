@@ -2,8 +2,10 @@
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
@@ -55,29 +57,113 @@ def _read(
     source: Source, lines_of: Callable[[Task, str], list[Line]]
 ) -> Iterator[tuple[str, Task, list[Line]]]:
     tasks = load_tasks(source)
-    urls = [_image_url(source, task) for task in tasks]
-    text_key, spellings = _text_key(source, tasks, urls), list(map(_spellings, urls))
-    # One spelling holds for the whole file, as in `locate_images`.
-    counts = (count_nearby(source, list(names)) for names in zip(*spellings[:50], strict=True))
-    best = next((index for index, count in enumerate(counts) if count), 0)
-    for task, names in zip(tasks, spellings, strict=True):
+    keys = _image_keys(source, tasks)
+    text_key = _text_key(source, tasks, keys)
+    images = [image for task in tasks for image in _by_image(source, task, keys)]
+    names = _image_names(source, [url for url, _ in images])
+    for name, (_, task) in zip(names, images, strict=True):
         try:
-            yield names[best], task, lines_of(task, text_key)
+            yield name, task, lines_of(task, text_key)
         except ValueError as error:
             raise InputError(f"{source.place}, {task.where}: {error}.") from None
 
 
-def _image_url(source: Source, task: Task) -> str:
-    texts = {key: value for key, value in task.fields.items() if isinstance(value, str)}
-    images = [key for key, url in texts.items() if is_image(_spellings(url)[0])]
-    named = [key for key in ("image", "ocr") if key in texts]
-    keys = source.columns[:1] if source.columns else named or images
-    if not keys or keys[0] not in texts:
+def _image_keys(source: Source, tasks: list[Task]) -> dict[str | None, str]:
+    """Maps each image of the labelling interface, by its `to_name`, to its field in the tasks.
+
+    An export does not say which field an image shows, unless they have the same name.
+    """
+    values = [
+        (k, url) for task in tasks for k, value in task.fields.items() for url in _urls(value)
+    ]
+    images = [(key, url) for key, url in values if is_image(_spellings(url)[0])]
+    # Beside a URL, a bare file name is only a note.
+    fields = [key for key, url in images if "/" in url] or [key for key, _ in images]
+    fields = list(dict.fromkeys(fields or (key for key, _ in values if key in ("image", "ocr"))))
+    shown = {_shown_in(result) for task in tasks for result in _annotated(task)} - {None}
+    if len(shown) > 1 and shown <= {*fields}:
+        return {name: str(name) for name in shown}
+    if len(shown) > 1 and len(fields) > 1:
         raise InputError(
-            f"{source.place}, {task.where}: cannot tell the image among {list(task.fields)[:12]}. "
+            f"{source.place} annotates the images {sorted(map(str, shown))}, but does not say "
+            f"which of the fields {fields} each one shows. Name each field like its image."
+        )
+    if source.columns:
+        return {None: source.columns[0]}
+    if len(fields := [key for key in fields if key in shown] or fields) != 1 and tasks:
+        raise InputError(
+            f"{source.place}: cannot tell the image among {(fields or [*tasks[0].fields])[:12]}. "
             "Name it with 'data.columns=[IMAGE, LABEL]'."
         )
-    return texts[keys[0]]
+    return {None: "".join(fields)}
+
+
+def _by_image(
+    source: Source, task: Task, keys: dict[str | None, str]
+) -> Iterator[tuple[str, Task]]:
+    """Yields the URL of each image of a task, with a task that has only that image's results."""
+    where = f"{source.place}, {task.where}"
+    if not all(urls := [_urls(task.fields.get(key)) for key in keys.values()]):
+        raise InputError(
+            f"{where}: it has no image in {[*keys.values()]}, but the fields {[*task.fields][:12]}."
+        )
+    if task.results is None:
+        if len(urls[0]) > 1:
+            raise InputError(
+                f"{where}: it has several images, and only the full JSON export says which one a "
+                "text belongs to. Export as JSON."
+            )
+        yield urls[0][0], task
+        return
+    results: dict[tuple[str | None, str], list[dict[str, Any]]] = {
+        (name, str(index)): []
+        for name, own in zip(keys, urls, strict=True)
+        for index in range(len(own))
+    }
+    # A region's text may lack the index that its box has.
+    indices = {str(r["id"]): r["item_index"] for r in task.results if {"id", "item_index"} <= {*r}}
+    for result in _annotated(task):
+        name = None if None in keys else _shown_in(result)
+        index = result.get("item_index", indices.get(str(result.get("id"))))
+        is_only = index is None and (name, "1") not in results
+        if (place := (name, "0" if is_only else str(index))) not in results:
+            raise InputError(f"{where}: the result {result.get('id')!r} is on none of its images.")
+        results[place].append(result)
+    for url, own in zip(chain(*urls), results.values(), strict=True):
+        yield url, task._replace(results=own)
+
+
+def _annotated(task: Task) -> list[dict[str, Any]]:
+    """Returns the results that are about a line: all but relations and tags of several images."""
+    results = [r for r in task.results or [] if isinstance(r.get("value"), dict)]
+    is_one = all(len(_urls(value)) < 2 for value in task.fields.values())
+    return [
+        result
+        for result in results
+        if is_one
+        or "item_index" in result
+        or "text" in result["value"]
+        or _is_shape(result["value"])
+    ]
+
+
+def _shown_in(result: dict[str, Any]) -> str | None:
+    return str(result["to_name"]) if result.get("to_name") else None
+
+
+def _urls(value: Any) -> list[str]:
+    values = value if isinstance(value, list) else [value]
+    return values if all(isinstance(url, str) for url in values) else []
+
+
+def _image_names(source: Source, urls: list[str]) -> list[str]:
+    """Returns the paths of the images. One spelling holds for all, as in `locate_images`."""
+    spellings = list(map(_spellings, urls))
+    counts = (count_nearby(source, list(names)) for names in zip(*spellings[:50], strict=True))
+    best = next((index for index, count in enumerate(counts) if count), 0)
+    # Two uploads may have had the same name, and a file of that name is only one of them.
+    uses = Counter(name for _, name in {(names[0], names[best]) for names in spellings})
+    return [names[best if uses[names[best]] == 1 else 0] for names in spellings]
 
 
 def _spellings(url: str) -> list[str]:
@@ -135,13 +221,14 @@ def _crop_line(task: Task, text_key: str) -> list[Line]:
     return [_line("", {"text": texts, "choices": tags}, task)]
 
 
-def _text_key(source: Source, tasks: list[Task], urls: list[str]) -> str:
+def _text_key(source: Source, tasks: list[Task], image_keys: dict[str | None, str]) -> str:
     """Returns the field of a flat export that has the texts. Each project names it freely."""
     candidates = {
         key: None
-        for task, url in zip(tasks, urls, strict=True)
+        for task in tasks
         for key, value in (task.fields.items() if task.results is None else ())
-        if value != url and not (isinstance(value, list) and all(map(_is_shape, value)))
+        if key not in image_keys.values()
+        and not (isinstance(value, list) and all(map(_is_shape, value)))
     }
     wanted = source.columns[1] if source.columns else "transcription"
     if wanted in candidates or not candidates:

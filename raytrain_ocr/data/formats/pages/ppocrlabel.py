@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from raytrain_ocr.data.formats.lists import PPOCRLABEL_PLACEHOLDERS
 from raytrain_ocr.data.formats.pages.lines import (
     MAX_EXPORT_BYTES,
     Line,
@@ -16,7 +17,6 @@ from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Region, Sample
 
 _ROW = re.compile(r'[^\t]+\t\s*\[\s*(\]\s*$|\{.*"points")')
-_PLACEHOLDERS = ("TEMPORARY", "待识别")  # The text of a box that has only been drawn.
 
 
 def read_ppocrlabel(source: Source) -> Iterator[Sample]:
@@ -51,5 +51,5 @@ def _line(box: dict[str, Any], index: int, number: int) -> Line:
     # A rectangle begins at whichever corner it was dragged from, which says nothing of the text.
     is_rectangle = all(len(set(axis)) == 2 for axis in zip(*outline, strict=True))
     illegible = text == "*" or box.get("difficult") in (True, "1")
-    text = "" if text in _PLACEHOLDERS else text
+    text = "" if text in PPOCRLABEL_PLACEHOLDERS else text
     return Line(str(index), text, Region(outline, ordered=not is_rectangle), number, illegible)
