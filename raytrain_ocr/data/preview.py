@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from raytrain_ocr.data.images import Pixels, UnreadableImage, decode
-from raytrain_ocr.data.synth import fonts
+from raytrain_ocr.data.synth.captions import HEIGHT, draw_captions
 from raytrain_ocr.outputs import FileKind
 
-WIDTH, GAP, CAPTION = 1200, 12, 20  # In pixels.
+WIDTH, GAP = 1200, 12  # In pixels.
 BACKGROUND = (221, 230, 240)
 
 
@@ -24,23 +24,26 @@ def _is_contact_sheet(content: bytes) -> bool:
 SHEET = FileKind("preview", (".png",), _is_contact_sheet)
 
 
-def contact_sheet(tiles: Sequence[tuple[Pixels, str]]) -> Image.Image:
-    """Lays out pairs of an image (height, width, channels) and its caption in rows."""
-    (face,) = fonts.find([str(fonts.BUNDLED / "DejaVuSans.ttf")])
-    font, glyphs = face.at(13), face.characters
-    width = max(WIDTH, *(pixels.shape[1] + 2 * GAP for pixels, _ in tiles))
-    sheet = Image.new(
-        "RGB", (width, sum(p.shape[0] + CAPTION + GAP for p, _ in tiles) + GAP), BACKGROUND
-    )
+def contact_sheet(tiles: Sequence[tuple[Pixels, *tuple[str, ...]]]) -> Image.Image:
+    """Lays out images, (height, width, channels), in rows, each above the lines of its caption."""
+    inks = iter(draw_captions([line[:100] for _, *lines in tiles for line in lines]))
+    drawn = [_tile(pixels, [next(inks) for _ in lines]) for pixels, *lines in tiles]
+    width = max(WIDTH, *(tile.width + 2 * GAP for tile in drawn))
+    sheet = Image.new("RGB", (width, sum(tile.height + GAP for tile in drawn) + GAP), BACKGROUND)
     x, y, bottom = GAP, GAP, GAP
-    for pixels, label in tiles:
-        # A character that the font lacks is shown as an escape, not as an empty box.
-        caption = "".join(c if c in glyphs else ascii(c)[1:-1] for c in label[:100])
-        height, image_width, _ = pixels.shape
-        tile_width = max(image_width, int(font.getlength(caption)))
-        if x > GAP and x + tile_width > width - GAP:
+    for tile in drawn:
+        if x > GAP and x + tile.width > width - GAP:
             x, y = GAP, bottom
-        sheet.paste(Image.fromarray(np.broadcast_to(pixels, (height, image_width, 3))), (x, y))
-        ImageDraw.Draw(sheet).text((x, y + height + 2), caption, "#102a56", font)
-        x, bottom = x + tile_width + GAP, max(bottom, y + height + CAPTION + GAP)
+        sheet.paste(tile, (x, y))
+        x, bottom = x + tile.width + GAP, max(bottom, y + tile.height + GAP)
     return sheet.crop((0, 0, width, bottom))
+
+
+def _tile(pixels: Pixels, inks: list[Image.Image]) -> Image.Image:
+    height, width, _ = pixels.shape
+    size = max(width, *(ink.width for ink in inks)), height + HEIGHT * len(inks)
+    tile = Image.new("RGB", size, BACKGROUND)
+    tile.paste(Image.fromarray(np.broadcast_to(pixels, (height, width, 3))))
+    for number, ink in enumerate(inks):
+        tile.paste("#102a56", (0, height + HEIGHT * number), ink)
+    return tile

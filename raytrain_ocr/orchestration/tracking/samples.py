@@ -60,8 +60,8 @@ def draw_sheet(checkpoint: str, train: list[str], val: list[str]) -> Image.Image
     for row, file, found in zip(rows, files, predictions, strict=True):
         truth = dataset.value("label", row)
         right = score_sample(truth, found.text, vocab).correct
-        caption = f"✓ {found.text}" if right else f"✗ {found.text[:44]}  ≠  {truth[:44]}"
-        tiles.append((_thumbnail(file), caption))
+        caption = [f"✓ {found.text}"] if right else [f"✗ {found.text}", f"≠ {truth}"]
+        tiles.append((_thumbnail(file), *caption))
     return contact_sheet(tiles)
 
 
