@@ -56,6 +56,15 @@ def line_direction(text: str, if_mixed: Direction) -> Direction:
     return if_mixed if "L" in _bidi_classes(text) else "rtl"
 
 
+def is_mainly_left_to_right(text: str) -> bool:
+    """Returns whether the first letter, the last and most others run from left to right.
+
+    The logical and the visual order give the same result.
+    """
+    letters = [kind == "L" for kind in _bidi_classes(text) if kind in ("L", "R", "AL")]
+    return 2 * sum(letters) > len(letters) and letters[0] and letters[-1]
+
+
 def visual_order(text: str, if_mixed: Direction) -> str:
     """Returns the text from left to right as an image shows it, with mirrored brackets."""
     return _display(text, line_direction(text, if_mixed)) if has_right_to_left(text) else text

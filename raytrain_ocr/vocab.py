@@ -61,6 +61,7 @@ class Vocabulary:
     direction: Direction = "ltr"  # With `bidi`, it applies only to lines that mix directions.
     bidi: bool = False  # Whether Unicode's bidirectional algorithm gives the visual order.
     normalize: bool = False  # Whether labels are converted to NFC, with plain spaces.
+    by_line: bool = False  # Whether a mixed line that is mainly left to right overrules `rtl`.
 
     def tokens_in(self, labels: Iterable[str]) -> list[str]:
         """Returns the sorted tokens that a vocabulary needs in order to encode the labels."""
@@ -88,7 +89,13 @@ class Vocabulary:
         return _TOKENIZERS[self.tokenizer][1](tokens)
 
     def direction_of(self, text: str) -> Direction:
-        return unicode_text.line_direction(text, self.direction) if self.bidi else self.direction
+        return (
+            unicode_text.line_direction(text, self._if_mixed(text)) if self.bidi else self.direction
+        )
+
+    def _if_mixed(self, text: str) -> Direction:
+        overrules = self.by_line and unicode_text.is_mainly_left_to_right(text)
+        return "ltr" if overrules else self.direction
 
     def targets(self, text: str) -> list[str]:
         """Returns the tokens from left to right in the image, including unknown ones."""
@@ -109,7 +116,7 @@ class Vocabulary:
         tokens = [self.tokens[index - 1] for index in ids]
         if self.bidi:
             visual = "".join(map(self._as_shown, tokens))
-            tokens = [unicode_text.logical_order(visual.strip(" \t"), self.direction)]
+            tokens = [unicode_text.logical_order(visual.strip(" \t"), self._if_mixed(visual))]
         elif self.direction == "rtl":
             tokens = _reverse_rtl(tokens)
         return self.join(self.split(self.join(tokens)))
@@ -124,7 +131,7 @@ class Vocabulary:
     def _visual_tokens(self, text: str) -> list[str]:
         tokens = _TOKENIZERS[self.tokenizer][0](text)
         if self.bidi:
-            return list(unicode_text.visual_order("".join(tokens), self.direction))
+            return list(unicode_text.visual_order("".join(tokens), self._if_mixed(text)))
         return _reverse_rtl(tokens) if self.direction == "rtl" else tokens
 
     def _decompose_if_needed(self, character: str) -> str:

@@ -72,14 +72,15 @@ class RecognizerConfig(Section):
     image: ImageConfig
     tokenizer: Tokenizer = "characters"
     direction: Direction | Literal["auto"] = "auto"
-    bidi: bool = True
+    bidi: bool | Literal["by_line"] = True
     normalize_labels: bool = True
 
     def vocabulary(self, tokens: Iterable[str] = ()) -> Vocabulary:
         """Returns a vocabulary of `tokens` with this model's tokenizer and text direction."""
         direction: Direction = "rtl" if self.direction == "rtl" else "ltr"
-        bidi = self.bidi and self.tokenizer == "characters"
-        return Vocabulary(tuple(tokens), self.tokenizer, direction, bidi, self.normalize_labels)
+        bidi = bool(self.bidi) and self.tokenizer == "characters"
+        rules = direction, bidi, self.normalize_labels, self.bidi == "by_line"
+        return Vocabulary(tuple(tokens), self.tokenizer, *rules)
 
 
 class InheritedConfig(RecognizerConfig):
