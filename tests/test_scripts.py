@@ -13,7 +13,9 @@ from support import SMALL_VIT, draw, fitting, packed, small_config, write_lines
 
 from raytrain_ocr import InputError, Reader
 from raytrain_ocr.cli.data_inspection import check_data
+from raytrain_ocr.data.preview import GAP, WIDTH, contact_sheet
 from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.data.synth import fonts
 from raytrain_ocr.data.synth.fonts import BUNDLED
 
 ARABIC, HEBREW = "رقم", "מחיר"
@@ -41,6 +43,50 @@ def test_the_direction_follows_from_the_labels_and_is_stored(tmp_path):
     reader = Reader(tmp_path / "run")
     assert reader.config.model.direction == "rtl"
     assert in_image(reader.vocab, f"{ARABIC} a") == f"a {ARABIC[::-1]}"
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        (f"the word {HEBREW} means price.", f"the word {HEBREW[::-1]} means price."),
+        (f"{HEBREW} Microsoft {ARABIC}", f"{ARABIC[::-1]} Microsoft {HEBREW[::-1]}"),
+        (f"{HEBREW} Microsoft", f"Microsoft {HEBREW[::-1]}"),
+        (f"a {HEBREW} b", f"b {HEBREW[::-1]} a"),
+    ],
+)
+def test_a_mainly_latin_line_may_overrule_the_models_direction(tmp_path, text, shown):
+    vocab = vocabulary(tmp_path, [text], model__direction="rtl", model__bidi="by_line")
+    assert in_image(vocab, text) == shown
+    assert vocab.decode(vocab.encode(text)) == text
+
+
+def caption_ink(*captions):
+    """Returns whether each pixel of the last caption of a sheet is dark."""
+    wide = np.full((1, WIDTH - 2 * GAP, 1), 255, np.uint8)
+    sheet = np.asarray(contact_sheet([(wide, text) for text in captions]).convert("L"))
+    return sheet[-32:] < 170
+
+
+def test_a_caption_is_joined_and_runs_from_the_right():
+    ink = caption_ink("سسسسسس ااا")
+    columns = np.flatnonzero(ink.any(0))
+    strokes = np.split(columns, np.flatnonzero(np.diff(columns) > 1) + 1)
+    assert [len(stroke) > 40 for stroke in strokes] == [False, False, False, True]
+
+
+def test_a_latin_word_in_a_caption_is_where_the_image_has_it():
+    latin = caption_ink("WWW")[:, :50]
+    assert (caption_ink(ARABIC * 3, f"{ARABIC} WWW")[:, :50] == latin).all()
+    assert (caption_ink(ARABIC * 3, f"WWW {ARABIC}")[:, :50] != latin).any()
+
+
+def test_a_caption_takes_a_font_of_the_machine_or_says_that_none_fits(monkeypatch, caplog):
+    files_in, installed = fonts.files_in, []
+    monkeypatch.setattr(fonts, "files_in", lambda p: installed if p == "system" else files_in(p))
+    assert (caption_ink("の") == caption_ink(r"\u306e")).all()
+    assert "No font on this machine has の" in caplog.text
+    installed.append(BUNDLED / "STIXGeneral.ttf")
+    assert 5 < caption_ink("の").any(0).sum() < 16
 
 
 def test_a_line_in_the_other_script_has_its_own_direction(tmp_path, right_to_left):
@@ -169,5 +215,8 @@ def test_pages_and_far_wider_lines_get_a_warning_that_names_them(tmp_path, lines
     assert len(Reader(tmp_path / "run").read([tmp_path / f"{name}.png" for name in images])) == 5
     for name in "page", "faint", "sideways":
         assert f"{name}.png seems to hold 8 lines" in caplog.text
-    assert "wide.png is 366×14 pixels, far wider" in caplog.text
     assert "large.png" not in caplog.text
+    assert "wide.png" not in caplog.text  # CTC reads it in pieces.
+    list(fitting(small_config(tmp_path, lines, SMALL_VIT, name="vit", train__steps=1)))
+    Reader(tmp_path / "vit").read([tmp_path / "wide.png"])
+    assert "wide.png is 366×14 pixels, far larger" in caplog.text

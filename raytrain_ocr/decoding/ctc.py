@@ -92,7 +92,7 @@ class CtcDecoder:
     def _tokens(self, probabilities: Array, best: Hypotheses) -> dict[int, list[Token]]:
         aligned = Lattice(probabilities, [h.ids for h in best.values()], list(best)).tokens()
         return {
-            line: list(map(Token, map(self.vocab.shown, found.ids), *described))
+            line: list(map(Token, map(self.vocab.shown, found.ids), *described, found.ids))
             for (line, found), described in zip(best.items(), aligned, strict=True)
         }
 

@@ -16,6 +16,7 @@ class Token(NamedTuple):
     text: str
     probability: float
     position: float | None = None  # Its middle, as a share of the canvas's width. Only CTC has it.
+    class_id: int = BLANK  # Only CTC has it.
 
 
 class Decoded(NamedTuple):

@@ -13,24 +13,28 @@ MIN_PAGE_LINES = 3  # A crop can cut into the lines above and below it, but they
 MIN_LINE_HEIGHT, MIN_PAGE_HEIGHT, MIN_SIDEWAYS_PAGE = 6, 64, 256  # In pixels.
 
 
-def describe_misfit(pixels: Pixels, image: ImageConfig, formulas: bool) -> str | None:
+def describe_misfit(
+    pixels: Pixels, image: ImageConfig, formulas: bool, in_pieces: bool
+) -> str | None:
     """Returns a warning that completes "The image ...", or None for an ordinary line.
 
     Args:
         pixels: (height, width, channels).
         image: The model's input sizes and preprocessing.
         formulas: Whether the model recognises formulas, which may be tall and have several lines.
+        in_pieces: Whether this image is read in pieces if it is too wide.
     """
     height, width = pixels.shape[:2]
     size = f"is {width}×{height} pixels"
     rotated = should_rotate(height, width, image.rotation_ratio)
     across, along = (width, height) if rotated else (height, width)
-    if image.fit == "keep":
+    widest = max(w / h for h, w in image.sizes)
+    if image.fit == "keep" and not in_pieces:
         shrinking = min(max(across / h, along * image.widen / w) for h, w in image.sizes)
         if shrinking * image.scale > MAX_SQUEEZE:
             return f"{size}, far larger than any that the model was trained on. Crop or shrink it"
     # A model with only a square size, such as TrOCR, is trained on lines that are squeezed into it.
-    elif 1 < max(w / h for h, w in image.sizes) < along * image.widen / across / MAX_SQUEEZE:
+    elif not in_pieces and 1 < widest < along * image.widen / across / MAX_SQUEEZE:
         return f"{size}, far wider than any that the model was trained on. Cut it into pieces"
     if formulas:
         return None

@@ -22,12 +22,27 @@ LengthCheck = Callable[[list[int], Size], str | None]
 _BLOCK = 2**14  # The images whose costs are in memory at once.
 
 
+def upright(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) -> tuple[NDArray, NDArray]:
+    """Returns the heights and the widths of images once the tall ones have been rotated."""
+    heights, widths = np.asarray(heights), np.asarray(widths)
+    if not image.rotation_ratio:
+        return heights, widths
+    rotated = should_rotate(heights, widths, image.rotation_ratio)
+    return np.where(rotated, widths, heights), np.where(rotated, heights, widths)
+
+
+def squeeze(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) -> NDArray[np.float64]:
+    """Returns how many times too wide each image is for the widest canvas."""
+    heights, widths = upright(heights, widths, image)
+    if image.fit == "keep":  # It does not enlarge a small image to the canvas's height.
+        heights = np.maximum(heights, min(h for h, _ in image.sizes) / image.scale)
+    widest = max(w / h for h, w in image.sizes)
+    return np.asarray(widths * image.widen / np.maximum(heights, 1) / widest)
+
+
 def assign_buckets(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) -> NDArray[np.int16]:
     """Returns each image's index in `image.sizes`. All arrays have the shape (images,)."""
-    heights, widths = np.asarray(heights), np.asarray(widths)
-    if image.rotation_ratio:
-        rotated = should_rotate(heights, widths, image.rotation_ratio)
-        heights, widths = np.where(rotated, widths, heights), np.where(rotated, heights, widths)
+    heights, widths = upright(heights, widths, image)
     height = np.maximum(heights, 1) * image.scale
     width = np.maximum(widths, 1) * image.scale * image.widen
     canvases = np.array(image.sizes).T
