@@ -46,7 +46,7 @@ class WorkerCache:
 @dataclass(frozen=True)
 class Plan:
     config: Config
-    model_config: ModelConfig  # It has the direction and the rotation that the data implies.
+    model_config: ModelConfig  # It has the direction, rotation and width that the data implies.
     packs: PackedData
     data: PreparedData
     model: Recognizer  # It is on the CPU, with its initial weights.
@@ -54,7 +54,6 @@ class Plan:
     joiner: Joiner | None
     steps: int
     parameters: int
-    resuming: bool
     base: Checkpoint | None  # That of `train.init_from`, unless the run resumes.
     notes: list[str]  # What the user should know before training starts.
 
@@ -86,12 +85,16 @@ class Plan:
 
 
 def make_plan(
-    config: Config, packs: PackedData, resuming: bool = False, cache: WorkerCache | None = None
+    config: Config,
+    packs: PackedData,
+    resumed: Checkpoint | bool | None = None,
+    cache: WorkerCache | None = None,
+    resuming: bool = False,
 ) -> Plan:
     """Builds the model, checks the data against it, and counts the steps.
 
     Args:
-        resuming: Whether the run has a checkpoint. If so, `train.init_from` is not loaded.
+        resumed: The run's newest checkpoint. With one, `train.init_from` is not loaded.
         cache: Its prepared data is used if it fits this model, and is replaced if not.
 
     Raises:
@@ -104,8 +107,12 @@ def make_plan(
     parameters = sum(parameter.numel() for parameter in model.parameters())
 
     cache = cache or WorkerCache()
-    data = cache.data = prepare_data(model, model_config, packs, config.data.cache_gib, cache.data)
-    if not resuming:  # A run that has begun has the same data, which it was allowed to use.
+    widen = resumed.config.model.image.widen if isinstance(resumed, Checkpoint) else None
+    resumed = resumed or resuming
+    data = prepare_data(model, model_config, packs, config.data.cache_gib, cache.data, widen)
+    cache.data, model.image = data, data.image
+    model_config = model_config.model_copy(update={"image": data.image})
+    if not resumed:  # A run that has begun has the same data, which it was allowed to use.
         data.check_left_out(config.data.max_unreadable)
 
     images, labels, usable = data.train_images, data.audit.labels, data.audit.usable
@@ -124,7 +131,7 @@ def make_plan(
     )
     notes = [summary, *data.notes, *_layout_notes(config.model, model_config)]
     notes += unused_augmentations(config)
-    source = None if resuming else config.train.base
+    source = None if resumed else config.train.base
     if base := Checkpoint.find(source) if source else None:
         notes += [
             f"Starting from the weights of {config.train.init_from}.",
@@ -140,7 +147,6 @@ def make_plan(
         joiner=joiner,
         steps=steps,
         parameters=parameters,
-        resuming=resuming,
         base=base,
         notes=notes,
     )
@@ -154,10 +160,12 @@ def _count_steps(train: TrainConfig, per_epoch: int, samples: int) -> int:
 
 
 def _layout_notes(given: ModelConfig, resolved: ModelConfig) -> list[str]:
-    """Says which `auto` settings the data has given an unusual value."""
+    """Says which settings the data has given an unusual value."""
     notes = []
     if given.direction == "auto" and resolved.direction == "rtl":
         notes.append("The labels run from right to left, so model.direction is rtl.")
     if given.image.rotate_tall == "auto" and (ratio := resolved.image.rotation_ratio):
         notes.append(f"There are vertical lines, so model.image.rotate_tall is {ratio:g}.")
+    if (widen := resolved.image.widen) != given.image.widen:
+        notes.append(f"The letters are narrow for their lines, so model.image.widen is {widen:g}.")
     return notes

@@ -20,6 +20,7 @@ from raytrain_ocr.data.synthetic_spec import MAX_LABEL_TEXTS
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.models.ctc.widening import widened
 from raytrain_ocr.models.recognizer import Recognizer
 
 
@@ -33,7 +34,7 @@ class PreparedData:
 
     key: str  # It identifies the data and the model config that this is valid for.
     packs: PackedData
-    image: ImageConfig
+    image: ImageConfig  # It may be wider than the config's.
     cache_bytes: float  # For the decoded images of each split.
     audit: Audit  # The usable training samples, with their token ids.
     language: LanguageModel
@@ -83,21 +84,24 @@ def prepare_data(
     packs: PackedData,
     cache_gib: float,
     earlier: PreparedData | None = None,
+    widen: float | None = None,
 ) -> PreparedData:
     """Finds the samples that `model` can learn from, and counts their n-grams.
 
     Args:
         config: The config that `model` was built from.
         earlier: Is returned, with its decoded images, if it is for the same data and config.
+        widen: The `model.image.widen` of a run that resumes. A new run's follows from the data.
 
     Raises:
         InputError: No sample is usable, or the labels do not suit the tokenizer.
     """
-    key = repr((packs.train, packs.val, packs.digests(), config, cache_gib))
+    key = repr((packs.train, packs.val, packs.digests(), config, cache_gib, widen))
     if earlier and earlier.key == key:
         return earlier
     train, val = packs.open()
-    found = audit(train, packs.vocab, model.image, model.too_long)
+    image = config.image.model_copy(update={"widen": widen}) if widen else widened(model, train)
+    found = audit(train, packs.vocab, image, model.too_long)
     if packs.vocab.tokenizer == "latex" and _is_prose(train.dataset.labels()):
         raise InputError(
             "The labels have spaces but no LaTeX, and the latex tokenizer would drop the spaces. "
@@ -113,14 +117,14 @@ def prepare_data(
     held_out = len(val.rows) if val.dataset is train.dataset else 0
     if dropped := len(train.dataset) - len(train.rows) - held_out:
         notes.append(f"{dropped:,} labels of a model are left out: their images {WHY_EXCLUDED}.")
-    notes += [*train.dataset.describe_marked(), *_check_validation(model, train, val)]
+    notes += [*train.dataset.describe_marked(), *_check_validation(model, image, train, val)]
 
     uses_ngrams = isinstance(config, CtcConfig) and config.ngram
     texts = _lines_to_count(train, packs.corpus) if uses_ngrams else []
     language = LanguageModel().fit(config, texts, packs.lexicon, packs.vocab)
     cache_bytes = cache_gib * 2**30
     return PreparedData(
-        key, packs, model.image, cache_bytes, found, language, notes, samples, usable, (train, val)
+        key, packs, image, cache_bytes, found, language, notes, samples, usable, (train, val)
     )
 
 
@@ -152,12 +156,12 @@ def _is_prose(labels: Iterator[str]) -> bool:
     return with_words > 10 * sum(bool(re.search(r"[\\{}^_=]", label)) for label in some)
 
 
-def _check_validation(model: Recognizer, train: Split, val: Split) -> list[str]:
+def _check_validation(model: Recognizer, image: ImageConfig, train: Split, val: Split) -> list[str]:
     """Returns notes about the validation data. Raises InputError if it cannot be used at all."""
     if not len(val.rows):
         checked = " with a person's label" if train.dataset.by_model().any() else ""
         raise InputError(f"data.train has too few images{checked} to hold any out. Give data.val.")
-    found = audit(val, model.vocab, model.image, model.too_long)
+    found = audit(val, model.vocab, image, model.too_long)
     if found.problems["unreadable_image"] == found.samples:
         raise InputError(f"No validation image is readable.\n{found.describe(found.problems)}")
     notes = []

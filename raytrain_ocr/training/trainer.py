@@ -74,7 +74,7 @@ def fit(
     prepare_process(dist.device)  # This comes first, since threads inherit its settings.
     cache = cache or WorkerCache()
     resumed, damaged = latest_valid_checkpoint(folder)
-    plan = make_plan(config, packs, resumed is not None, cache)
+    plan = make_plan(config, packs, resumed, cache)
     trainer = Trainer(plan, dist, resumed, cache.compiled)
     del resumed  # It holds the bytes of its files.
 
@@ -278,6 +278,7 @@ class Trainer:
             "micro_batch_size": self.progress.micro_batch_size,
             "direction": self.model.vocab.direction,
             "rotate_tall": self.model.image.rotation_ratio,
+            "widen": self.model.image.widen,
         }
         return {name: str(value) for name, value in settings.items()}
 

@@ -20,7 +20,7 @@ from raytrain_ocr.vocab import BLANK
 _MANY_CLASSES = 1000
 
 
-def frames_needed(ids: list[int]) -> int:
+def frames_needed(ids: list[int] | list[str]) -> int:
     """Returns the fewest frames for a label: one per token, and a blank between equal tokens."""
     return len(ids) + sum(map(operator.eq, ids, ids[1:]))
 
