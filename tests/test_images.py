@@ -3,6 +3,7 @@
 import struct
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -54,11 +55,55 @@ def rotated_by_exif():
         encoded(on_transparency(0)),
         encoded(on_transparency(0).convert("RGBA")),
         rotated_by_exif(),
+        encoded(PLAIN, "JPEG2000"),
     ],
-    ids=["rgb", "palette", "cmyk", "16-bit", "grey-alpha", "rgba", "exif"],
+    ids=["rgb", "palette", "cmyk", "16-bit", "grey-alpha", "rgba", "exif", "jpeg-2000"],
 )
 def test_every_kind_of_file_gives_the_plain_pixels(file, channels):
     assert np.array_equal(decode(file, channels), decode(encoded(PLAIN), channels))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "black", "white"),
+    [
+        *((np.uint16, *ends) for ends in [(0, 255), (0, 1023), (0, 4095), (30_000, 30_900)]),
+        *((np.int32, *ends) for ends in [(0, 255), (0, 2**30), (-9000, 9000)]),
+        *((np.float32, *ends) for ends in [(0, 1), (0, 255), (-1, 1), (0, 1.02), (0, 65_535)]),
+    ],
+)
+def test_deep_grey_keeps_its_text_whatever_value_is_white(dtype, black, white):
+    values = (np.asarray(PLAIN) / 255 * (white - black) + black).astype(dtype)
+    pixels = decode(encoded(Image.fromarray(values), "TIFF"), 1)[..., 0]
+    assert np.abs(pixels.astype(int) - PLAIN).max() < 8
+
+
+def test_a_usual_16_bit_image_keeps_its_high_byte():
+    values = np.random.default_rng(0).integers(9000, 40_000, (9, 9), np.uint16)
+    assert np.array_equal(decode(encoded(Image.fromarray(values)), 1)[..., 0], values >> 8)
+
+
+@pytest.mark.parametrize("kind", [".png", ".tif"])
+def test_dark_16_bit_colour_is_named(kind):
+    values = np.asarray(PLAIN.convert("RGB"), np.uint16)
+    assert np.array_equal(decode(cv2.imencode(kind, values * 257)[1].tobytes(), 3), values)
+    with pytest.raises(UnreadableImage, match="nearly black"):
+        decode(cv2.imencode(kind, values)[1].tobytes(), 3)
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "GIF", "PNG", "WEBP"])
+def test_a_file_of_several_frames_is_not_read_as_its_first(kind):
+    file = encoded(PLAIN, kind, save_all=True, append_images=[ImageOps.invert(PLAIN)])
+    with pytest.raises(UnreadableImage, match="has 2 frames"):
+        decode(file, 1)
+    assert decode_checked(file, 1).mean() > 128  # An older pack may hold it.
+
+
+def test_a_preview_is_no_frame():
+    preview = PLAIN.reduce(2)
+    preview.encoderinfo = {"tiffinfo": {254: 1}}
+    for kind in ("TIFF", "MPO"):
+        file = encoded(PLAIN, kind, save_all=True, append_images=[preview])
+        assert decode(file, 1).shape == (PLAIN.height, PLAIN.width, 1)
 
 
 def test_white_ink_on_transparency_does_not_vanish():

@@ -243,6 +243,17 @@ def test_the_root_settles_which_folder_has_the_pages(write):
     assert_both_lines(rows(folder / "gt", root=str(folder / "train")))
 
 
+@pytest.mark.parametrize(
+    ("annotations", "other", "own"),
+    [("val_gt", "train_images", "val_scans"), ("val/gt", "train/gt", "val/JPEGImages")],
+)
+def test_a_page_is_not_taken_from_a_folder_of_another_name(write, annotations, other, own):
+    folder = write({f"{annotations}/p.xml": page_xml(), f"{other}/p.png": PAGE.rotate(9)})
+    with pytest.raises(InputError, match=f"could be .*{other}/p.png. Set data.root"):
+        rows(folder / annotations)
+    assert_both_lines(rows(write({f"{own}/p.png": PAGE}) / annotations))
+
+
 def test_a_missing_page_is_not_taken_from_another_document(write):
     folder = write({"a/p.xml": page_xml(), "b/p.xml": page_xml(), "b/p.png": PAGE})
     assert [(row["name"], row["line"], "missing" in str(row["fault"])) for row in rows(folder)] == [

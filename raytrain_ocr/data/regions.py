@@ -52,10 +52,8 @@ def cut(page: Image.Image, region: Region) -> Crop:
         along = _baseline_direction(baseline, outline, declared)
         return _cut_polygon(page, outline, along)._replace(orientation="level")
     orientation: Orientation | None = "level" if region.is_level else None
-    # An upright box says nothing of the slant of its text, as any other outline does.
-    is_box = all(len(set(axis)) == 2 for axis in outline.T)
-    if is_box and np.abs(declared).max() < _SLIGHT_SKEW:
-        return _cut_polygon(page, outline, declared)._replace(orientation=orientation)
+    if (strip := _slanted_strip(outline, declared)) is not None:
+        return _cut_polygon(page, strip, declared)._replace(orientation=orientation)
     if not len(outline) == len(hull) == 4:
         along = _long_side(hull, declared)
         return _cut_polygon(page, outline, along)._replace(orientation=orientation)
@@ -117,6 +115,22 @@ def _baseline_direction(baseline: Points, outline: Points, declared: Points) -> 
     # text is upside down only if it also stands on the baseline when seen from that side.
     is_reversed = along[0] < -abs(along[1]) and down.max() >= -down.min()
     return -along if is_reversed else along
+
+
+def _slanted_strip(outline: Points, declared: Points) -> Points | None:
+    """Returns the part of an upright box that holds a line with the declared slant, if any."""
+    x, y = np.abs(declared)
+    if max(x, y) > _SLIGHT_SKEW or any(len(set(axis)) != 2 for axis in outline.T):
+        return None
+    if abs(x - y) < 0.05:  # On the diagonal, the box does not show how thick the line is.
+        return outline
+    # This rectangle touches all four sides of the box.
+    sides = np.linalg.solve([[x, y], [y, x]], np.ptp(outline, axis=0))
+    if sides.min() < 1:
+        return None
+    # The letters at the ends of the line, which the box touches, may not be its tallest.
+    half = (sides + sides.min() / 2) / 2
+    return np.asarray(outline.mean(axis=0) + _rectangle(*-half, *half) @ _axes(*declared))
 
 
 def _long_side(hull: NDArray, declared: Points) -> Points:

@@ -13,6 +13,7 @@ from lxml.etree import _Element as Element
 
 from raytrain_ocr.data.cutting import MAX_PAGE_BYTES, MAX_PAGE_PIXELS
 from raytrain_ocr.data.formats.listing import files_below, folders_in, names_in
+from raytrain_ocr.data.formats.locate import fits_name
 from raytrain_ocr.data.formats.pages.lines import Line, page_samples, warn_of_empty_pages
 from raytrain_ocr.data.formats.source import Source, is_image, stem_of
 from raytrain_ocr.data.images import SUFFIXES, UnreadableImage, frames_of, opened, read_image_file
@@ -21,6 +22,7 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
 _ANNOTATIONS = (".xml", ".hocr", ".html", ".htm", ".xhtml", ".txt", ".csv", ".tsv", ".json")
+_KIND_OF_PAGE = re.compile(r"scans?|pages?|photos?|jpe?gs?|pngs?|tiff?s?|jp2s?", re.IGNORECASE)
 
 
 class Page(NamedTuple):
@@ -163,16 +165,17 @@ class ImageFinder:
                     return place / found
         own = stem_of(file.name)
         keys = [name, stem_of(name), own, own.removeprefix("gt_"), re.sub(r"\.\D+$", "", own)]
-        for folders in self._folders_near(file.parent):
+        *trusted, others = self._folders_near(file.parent)
+        for folders in (*trusted, others):
             for key in filter(None, keys):
                 images = [f / self._images_in(f)[key] for f in folders if key in self._images_in(f)]
-                if len(images) > 1:
-                    raise InputError(
-                        f"The page of {file} could be {images[0]} or {images[1]}. Set data.root "
-                        "to the folder of the images."
-                    )
-                if images:
+                if len(images) == 1 and folders is not others:
                     return images[0]
+                if images:
+                    raise InputError(
+                        f"The page of {file} could be {' or '.join(map(str, images[:2]))}. Set "
+                        "data.root to the folder of the images."
+                    )
         return None
 
     def expected(self, file: Location, declared: str) -> Location:
@@ -190,12 +193,15 @@ class ImageFinder:
         return image.uri.removeprefix(prefix) if image.uri.startswith(prefix) else image.name
 
     def _list_folders_near(self, here: Location) -> list[list[Location]]:
-        """Returns groups of folders in which to look, the likeliest first."""
+        """Returns groups of folders in which to look, the likeliest first.
+
+        The names of the last group do not fit. They may hold another split, with the same names.
+        """
         if self.root:
             mirrored = _normalized(self.root / os.path.relpath(here.uri, self.base.uri))
-            return [[mirrored], [mirrored.parent] * (mirrored != self.root), [self.root]]
+            return [[mirrored], [mirrored.parent] * (mirrored != self.root), [self.root], []]
         if self._is_document(here):
-            return [[here]]
+            return [[here], []]
         own = set(_annotations_in(here))
 
         def may_hold_pages(folder: Location) -> bool:
@@ -203,8 +209,13 @@ class ImageFinder:
                 return False
             return own.isdisjoint(_annotations_in(folder))
 
-        cousins = (folder / here.name for folder in _subfolders(here.parent.parent))
-        groups = (_subfolders(here), _subfolders(here.parent), cousins)
+        siblings, uncles = _subfolders(here.parent), _subfolders(here.parent.parent)
+        groups = (
+            _subfolders(here),
+            [folder for folder in siblings if _fits(folder, here)],
+            [folder / here.name for folder in uncles if _fits(folder, here.parent)],
+            [*siblings, *(folder / here.name for folder in uncles)],
+        )
         return [[here], [here.parent], *(list(filter(may_hold_pages, group)) for group in groups)]
 
     def _is_document(self, folder: Location) -> bool:
@@ -214,6 +225,10 @@ class ImageFinder:
         """
         stems = (stem_of(name).removeprefix("gt_") for name in _annotations_in(folder))
         return any(stem in self._images_in(folder) for stem in stems)
+
+
+def _fits(folder: Location, own: Location) -> bool:
+    return fits_name(_KIND_OF_PAGE.sub("", folder.name), own.name)
 
 
 def _images_by_name(folder: Location) -> dict[str, str]:
