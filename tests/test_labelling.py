@@ -19,13 +19,14 @@ from support import (
     write_lines,
 )
 from test_pages import TEXTS, flat_page, label_txt, page_xml
-from test_review_page import press, retype, save, texts, visit
+from test_review_page import decisions, leave_old_drafts, press, retype, save, texts, visit
 
 from raytrain_ocr import InputError, Reader
 from raytrain_ocr.data import trained_on
 from raytrain_ocr.data.splits import open_dataset, pack_data
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.inference.results import ImageResult, Piece
+from raytrain_ocr.labelling import suspects
 from raytrain_ocr.labelling.judges import train_judges
 from raytrain_ocr.labelling.picking import pick
 from raytrain_ocr.labelling.readings import Reading, reading_of
@@ -133,6 +134,48 @@ def test_lines_of_pages_get_files_and_keep_their_page(tmp_path, pages):
         assert (len(cut), len(new)) == (1, 2)
         assert new.value("image", 0) == cut.value("image", 0)
         assert set(new.pages()) == set(cut.pages()) != {0}
+
+
+def test_label_shows_a_persons_text_first(tmp_path, pages, page):
+    run("label", RUN, pages, tmp_path / "out")
+    read = [record["text"] for record in records_in(tmp_path / "out/labels.jsonl")]
+    visit(page, tmp_path / "out/review.html")
+    assert texts(page) == [TEXTS[0], read[1]]
+    assert page.locator(".suggestion").all_text_contents() == [read[0]]
+    press(page, "x", "Enter")
+    retype(page, "new")
+    saved = tmp_path / "reviewed.jsonl"
+    save(page, saved)
+    both = {"data__train": [str(pages), str(saved)], "data__corrections": saved}
+    train = packed(small_config(tmp_path, saved, **both)).open()[0]
+    assert set(labels_of(train).values()) == {TEXTS[0] + "x", "new"}
+
+
+def test_the_newest_file_holds_the_decisions_of_every_round_of_label(tmp_path, page):
+    images = write_lines(tmp_path, KNOWN).parent / "images"
+    first, second = tmp_path / "first.jsonl", tmp_path / "second.jsonl"
+    run("label", RUN, images, tmp_path / "1")
+    press(visit(page, tmp_path / "1/review.html"), "x", "Enter", "Alt+Enter")
+    save(page, first)
+    press(page, "y", "Enter", "z", "PageUp", "x")  # These are not saved.
+    draw("1122").save(images / "3.png")  # The decision on the old image must not label this one.
+    (images / "0.png").rename(images / "renamed.png")
+    run("label", RUN, images, tmp_path / "2", "--pick", 1, f"data.corrections={first}")
+    visit(page, tmp_path / "2/review.html")
+    assert "not yet saved" in page.inner_text("#saved")
+    assert {
+        Path(record["image"]).name: (record["text"], record["review"])
+        for record in save(page, second)
+        if record["review"] != "unchecked"
+    } == {
+        "renamed.png": ("abcxx", "checked"),
+        "1.png": ("c1", "illegible"),
+        "2.png": ("21ay", "checked"),
+    }
+    run("label", RUN, second, tmp_path / "3", "--pick", 1)  # A saved file may be the source, too.
+    with page.context.browser.new_context() as other_browser:
+        third = save(visit(other_browser.new_page(), tmp_path / "3/review.html"), first)
+    assert {"abcxx", "c1", "21ay"} == {r["text"] for r in third if r["review"] != "unchecked"}
 
 
 def test_picking_takes_uncertain_lines_for_their_length_and_no_twins():
@@ -299,6 +342,45 @@ def test_suspects_are_corrected_by_keyboard_and_trained_on(tmp_path, suspected, 
     assert [prediction.text for prediction in read] == list(truth.values())
 
 
+def test_a_second_round_of_suspects_keeps_saved_and_unsaved_decisions(tmp_path, monkeypatch, page):
+    lines = write_lines(tmp_path, KNOWN)
+    lines.write_text("".join(f"images/{n}.png\t{text}a\n" for n, text in enumerate(KNOWN)))
+    file, saved = tmp_path / "suspects.html", tmp_path / "reviewed.jsonl"
+
+    def next_round(rows, *overrides):
+        judges = [(Reader(RUN), np.array(rows))]
+        monkeypatch.setattr(suspects, "train_judges", lambda *_: judges)
+        run("data", "suspects", lines, "--out", file, *overrides)
+        return visit(page, file)
+
+    def decided():
+        records = save(page, saved)
+        return sorted(r["text"] for r in records if r["review"] != "unchecked")
+
+    press(next_round([0]), "Control+Enter")
+    assert decided() == ["abc"]
+    with page.context.browser.new_context() as other_browser:
+        page = other_browser.new_page()
+        press(next_round([1], f"data.corrections={saved}"), "Control+Enter")
+        old = [record for record in save(page, tmp_path / "old.jsonl") if record["text"] == "c1"]
+        next_round([2], f"data.corrections={saved}")
+        assert decided() == ["abc", "c1"]
+
+        # The page that is replaced is one of 0.3, with an edit in the browser.
+        old = [old[0] | {"review": "unchecked", "text": "c1a"}]
+        content = json.dumps({"key": "", "lines": [{"record": old[0]}]})
+        file.write_text(
+            '<small class="faint">A review page of raytrain-ocr.</small>'
+            f'<script type="application/json" id="content">{content}</script>'
+        )
+    with page.context.browser.new_context() as third_browser:
+        page = third_browser.new_page()
+        page.goto(file.as_uri())
+        leave_old_drafts(page, old, [[0, "edited", "checked"]])
+        next_round([3])
+        assert decisions(page) == [("bba", "unchecked")] and decided() == ["edited"]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_judge_has_seen_its_lines(tmp_path, lines, family):
     listed = tmp_path / "twice.txt"
@@ -310,8 +392,8 @@ def test_no_judge_has_seen_its_lines(tmp_path, lines, family):
             dataset.whole(), config, 3, Location.of(tmp_path), lambda *_: 0
         ):
             assert set(judge.engine.seen.trained_on) == set(fingerprints) - set(fingerprints[rows])
-            suspects = _judge(judge, dataset.whole()._replace(rows=rows), lambda *_: 0)
-            assert suspects and all(np.isfinite(s.score) for s in suspects.values())
+            found = _judge(judge, dataset.whole()._replace(rows=rows), lambda *_: 0)
+            assert found and all(np.isfinite(s.score) for s in found.values())
             judged += rows.tolist()
     assert sorted(judged) == list(range(80))
 

@@ -1,6 +1,8 @@
 """The review page, in real Chromium."""
 
+import hashlib
 import json
+import random
 from contextlib import suppress
 from dataclasses import replace
 
@@ -19,6 +21,7 @@ from raytrain_ocr.outputs import check_file
 from raytrain_ocr.unicode_text import line_direction
 
 CROP = encoded(draw("abc"))
+BAD = ("BAD", "unchecked")
 HOSTILE = [
     "</script><script>document.title='run'</script>",
     "<!--<script>",
@@ -88,6 +91,10 @@ def reviews(page):
     return page.locator(".line").evaluate_all("rows => rows.map(row => row.dataset.review)")
 
 
+def decisions(page):
+    return list(zip(texts(page), reviews(page), strict=True))
+
+
 def position(page):
     return int(page.get_attribute(".current", "data-index"))
 
@@ -103,6 +110,16 @@ def save(page, file):
     assert started.value.suggested_filename == "reviewed.jsonl"
     started.value.save_as(file)
     return [json.loads(row) for row in file.read_text(encoding="utf-8").splitlines()]
+
+
+def load(page, file, records):
+    file.write_text("".join(json.dumps(record) + "\n" for record in records))
+    page.set_input_files("#file", file)
+    expect(page.locator("#notice")).to_contain_text(file.name)
+
+
+def checked(text, number, **fields):
+    return line(text, number, labelled_by=None).record() | {"review": "checked"} | fields
 
 
 def samples_of(file):
@@ -130,7 +147,7 @@ def test_labels_are_corrected_reloaded_saved_and_trained_on(show, tmp_path):
 
     saved = tmp_path / "reviewed.jsonl"
     records = save(page, saved)
-    expect(page.locator("#saved")).to_have_text("Saved to a file")
+    expect(page.locator("#saved")).to_have_text("No changes since the last download")
     assert records[3] == lines[3].record()
     corrected = replace(lines[0], text="abc", labelled_by=None)
     assert records[0] == corrected.record() | {"review": "checked"}
@@ -307,7 +324,11 @@ def test_tabs_share_a_review_and_reviews_do_not_mix(show, tmp_path):
     press(second, "ArrowDown", "y")
     for page in (first, second):
         expect(page.locator("main .text")).to_have_text(["ax", "by"])
-    assert texts(show(numbered("a", "c"))) == ["a", "c"]
+    press(first, "ArrowDown", "z")
+    expect(second.locator("main .text")).to_have_text(["ax", "byz"])
+    press(second, "Control+z")  # It must not erase what the other tab has done since.
+    press(first, "Control+z")
+    assert texts(show([line("a", 7), line("b", 8)])) == ["a", "b"]
     assert texts(show(numbered("a", "b"))) == ["ax", "by"]
 
 
@@ -318,29 +339,260 @@ def test_without_storage_the_page_warns_and_still_saves(page, show, tmp_path, br
     press(page, "x")
     expect(page.locator("#storage")).to_be_visible()
     assert save(page, tmp_path / "reviewed.jsonl")[0]["text"] == "ax"
-    press(page, "y")
     with page.expect_event("dialog") as asked:
         page.close(run_before_unload=True)
     assert asked.value.type == "beforeunload"
     asked.value.dismiss()
 
 
-def test_a_saved_file_continues_in_another_browser(show, chromium, tmp_path):
-    page, saved = show(numbered("a", "b", "c", "d")), tmp_path / "reviewed.jsonl"
-    press(page, "x", "Enter", "Alt+Enter")
-    save(page, saved)
-    with chromium() as browser:
-        page = visit(browser.pages[0], tmp_path / "review.html")
-        press(page, "y", "ArrowDown", "ArrowDown", "z")
-        (tmp_path / "cut.jsonl").write_bytes(saved.read_bytes()[:-9])
-        page.set_input_files("#file", tmp_path / "cut.jsonl")
-        expect(page.locator("#notice")).to_contain_text("damaged")
-        for answer, first in [("dismiss", "ay"), ("accept", "ax")]:
-            page.once("dialog", lambda dialog, answer=answer: getattr(dialog, answer)())
-            page.set_input_files("#file", saved)
-            expect(page.locator("#notice")).to_contain_text("Took 1 line")
-            expect(page.locator("main .text")).to_have_text([first, "b", "cz", "d"])
-        assert reviews(page) == ["checked", "illegible", "checked", "unchecked"]
+def test_undo_takes_back_the_last_decision_and_shows_it(show):
+    page = show(numbered(*["BAD"] * 30))
+    retype(page, "GOOD FIX")
+    press(page, "Enter", "Alt+Enter", "PageDown", "PageDown", "Control+z")
+    assert (decisions(page)[:2], position(page)) == ([("GOOD FIX", "checked"), BAD], 1)
+    press(page, "PageDown", "PageDown", "Control+z")
+    assert (decisions(page), position(page)) == ([BAD] * 30, 0)
+    expect(page.locator(".current .text")).to_be_in_viewport()
+    press(page, "Control+Shift+Z", "Control+y")
+    assert decisions(page)[:3] == [("GOOD FIX", "checked"), ("BAD", "illegible"), BAD]
+    press(page, "ArrowDown")
+    page.dispatch_event(".current .text", "keydown", {"key": "я", "code": "KeyZ", "ctrlKey": True})
+    assert decisions(page)[:2] == [("GOOD FIX", "checked"), BAD]
+
+
+def test_the_mouse_changes_only_the_line_that_it_clicks(show):
+    page = show([line("BAD", n, labelled_by=None, suggestion=f"reading {n}") for n in range(30)])
+    press(page, "PageDown")
+    readings = page.locator(".suggestion")
+    readings.nth(10).dblclick(delay=30)
+    box = readings.nth(11).bounding_box()
+    for _ in range(2):  # This is a double-click that is too slow to count as one.
+        page.mouse.click(box["x"] + 20, box["y"] + 15)
+    box = readings.nth(12).bounding_box()
+    page.mouse.move(box["x"] + 10, box["y"] + 15)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 90, box["y"] + 15)
+    page.mouse.up()
+    taken = [("reading 10", "checked"), ("reading 11", "checked")]
+    assert decisions(page) == [BAD] * 10 + taken + [BAD] * 18
+    page.get_by_role("button", name="confirm").dblclick()
+    assert reviews(page)[12:14] == ["checked", "unchecked"]
+
+
+def test_a_line_that_is_out_of_sight_does_not_change(show):
+    page = show([line("BAD", n, suggestion="cat") for n in range(30)])
+    for key in ["Enter", "Control+Enter", "Alt+Enter", "x", "Backspace"]:
+        page.evaluate("scrollBy(0, 2000)")
+        press(page, key)
+        assert (decisions(page), position(page)) == ([BAD] * 30, 0)
+        expect(page.locator(".current .text")).to_be_in_viewport()
+    page.evaluate(  # The text is in the window, but under the header.
+        "scrollBy(0, document.querySelector('.text').getBoundingClientRect().top)"
+    )
+    press(page, "Enter", "Enter")
+    assert reviews(page)[:2] == ["checked", "unchecked"]
+
+
+def test_a_slip_of_the_finger_changes_no_decision(show, tmp_path):
+    page = show(numbered("a", "b", "c", "d"))
+    press(page, "Enter", "Alt+Enter", "x", "Enter")
+    before = save(page, tmp_path / "reviewed.jsonl")
+    session = page.context.new_cdp_session(page)
+    press(page, "PageUp")
+    for _ in before:
+        press(page, "y", "Backspace")
+        for text in ("に", ""):
+            caret = {"selectionStart": len(text), "selectionEnd": len(text)}
+            session.send("Input.imeSetComposition", {"text": text} | caret)
+        press(page, "Space", "ArrowDown")
+    assert save(page, tmp_path / "reviewed.jsonl") == before
+    press(page, "PageUp", "ArrowDown", "Enter", "z", "Escape")
+    for key in ("Escape", "Alt+Enter"):
+        page.focus("#save")
+        press(page, key)
+    press(page, "ArrowUp", "q")
+    assert save(page, tmp_path / "reviewed.jsonl") == before
+    press(page, "Enter")
+    assert decisions(page)[1] == ("bq", "checked")
+
+
+VIEW = """() => {
+    const top = document.querySelector("header").getBoundingClientRect().bottom;
+    return [...document.querySelectorAll(".line")].map(row => {
+        const text = row.querySelector(".text"), box = text.getBoundingClientRect();
+        return {
+            decision: [text.textContent, row.dataset.review],
+            current: row.classList.contains("current"),
+            inView: box.bottom > top && box.top < innerHeight,
+            top: row.getBoundingClientRect().top,
+            bottom: row.getBoundingClientRect().bottom,
+        };
+    });
+}"""
+
+
+def test_random_keys_and_clicks_change_only_the_current_line(show, tmp_path):
+    page = show([line("BAD", n, doubts=[1], suggestion=f"reading {n}") for n in range(20)])
+    travels = ["Control+z", "Control+z", "Control+Shift+Z"]
+    keys = [*"xy", "Space", "Backspace", "Delete", "Control+a", "Control+x", "Control+v", "Escape"]
+    keys += [
+        "Enter",
+        "Enter",
+        "Control+Enter",
+        "Alt+Enter",
+        "Tab",
+        "ArrowUp",
+        "ArrowDown",
+        "PageUp",
+    ]
+    chance, after, changes = random.Random(0), page.evaluate(VIEW), 0
+    for step in range(200):
+        before, action = after, chance.choice([*keys, *travels, *["click"] * 6, "drag", "scroll"])
+        x, y = chance.uniform(45, 200), chance.uniform(300, 700)
+        if action == "click":
+            page.mouse.click(x, y, click_count=chance.choice([1, 1, 2, 3]))
+        elif action == "drag":
+            page.mouse.move(x, y)
+            page.mouse.down()
+            page.mouse.move(x + 60, y + chance.choice([0, 120]))
+            page.mouse.up()
+        elif action == "scroll":
+            page.evaluate("by => scrollBy(0, by)", chance.uniform(-900, 900))
+        else:
+            press(page, action)
+        after = page.evaluate(VIEW)
+        for old, new in zip(before, after, strict=True):
+            if old["decision"] == new["decision"]:
+                continue
+            changes += 1
+            if action == "click":
+                assert old["top"] <= y <= old["bottom"], step
+            else:
+                shown = new if action in travels else old
+                assert action not in ("drag", "scroll"), step
+                assert shown["current"] and shown["inView"], (step, action)
+    assert changes > 40
+    saved = save(page, tmp_path / "reviewed.jsonl")
+    assert [record["review"] for record in saved] == reviews(page)
+    press(page, *["Control+z"] * changes)
+    assert decisions(page) == [BAD] * 20
+
+
+def test_a_saved_file_is_matched_by_fingerprint_and_each_conflict_is_shown(show, tmp_path):
+    page, file = show(numbered(*"abcde")), tmp_path / "theirs.jsonl"
+    press(page, "1", "Enter", "2", "Enter", "Enter")
+    theirs = [checked("ax", 0), checked("b", 1, review="illegible"), checked("c", 2)]
+    theirs += [checked("dx", 3), line("ex", 4).record(), checked("other", 9)]
+    load(page, file, [record | {"image": "/moved.png"} for record in theirs])
+    assert texts(page) == ["a1", "b2", "c", "dx", "e"]
+    expect(page.locator(".conflict .version")).to_have_text(["a1", "ax", "b2", "✕ Illegible"])
+    expect(page.locator(".conflict .origin").last).to_contain_text("#2")
+    page.locator(".conflict button").nth(1).dblclick()
+    press(page, "Escape")
+    saved = save(page, tmp_path / "reviewed.jsonl")
+    assert saved[:4] == [checked(text, n) for n, text in enumerate(["ax", "b2", "c", "dx"])]
+    assert saved[4:] == [line("e", 4).record(), checked("other", 9, image="/moved.png")]
+    expect(page.locator("#show-conflicts")).to_have_text("1 conflict")
+    press(page, "Control+z", "Control+z")
+    assert texts(page) == ["a1", "b2", "c", "d", "e"]
+
+    load(page, tmp_path / "cut.jsonl", [checked("dx", 3), {"text": "no review"}])
+    expect(page.locator("#notice")).to_contain_text("line 2 is damaged")
+    load(page, tmp_path / "strange.jsonl", [checked("other", 9)])
+    expect(page.locator("#notice")).to_contain_text("none of this review's images")
+    assert len(save(page, file)) == 5 and texts(page)[3] == "d"
+
+
+def test_a_refused_download_is_not_called_saved(page, tmp_path):
+    with page.context.browser.new_context(accept_downloads=False) as context:
+        page = visit(context.new_page(), write_page(tmp_path / "review.html", numbered("a")))
+        with page.expect_download() as started:
+            press(page, "x", "Control+s")
+        assert started.value.failure()
+        assert "saved" not in page.inner_text("header").replace("Load a saved", "").lower()
+        page.reload()
+        expect(page.locator("main .text")).to_have_text("ax")
+
+
+def test_copies_are_one_line(show, tmp_path):
+    copy = ReviewLine("/copy.png", "mine", 0)
+    page = show([line("model's", 0), line("b", 1), copy])
+    assert texts(page) == ["mine", "b"]
+    press(page, "x", "Enter")
+    saved = save(page, tmp_path / "reviewed.jsonl")
+    assert saved[:2] == [checked("minex", 0, image="/copy.png"), checked("minex", 0)]
+    load(page, tmp_path / "old.jsonl", [checked("one", 1), checked("two", 1)])
+    expect(page.locator(".conflict .version")).to_have_text(["one", "two"])
+
+
+def test_a_draft_does_not_override_a_label_that_has_changed_since(show, tmp_path):
+    page = show([line(text, n, labelled_by=None) for n, text in enumerate("abc")])
+    press(page, *["x", "Enter"] * 3)
+    show([line(text, n, labelled_by=None) for n, text in enumerate(["newer", "b", "newer"])])
+    assert decisions(page) == [("newer", "unchecked"), ("bx", "checked"), ("newer", "unchecked")]
+    press(page, "y")
+    expect(page.locator(".conflict .version")).to_have_text(["newer", "ax", "newer", "cx"])
+    page.get_by_role("button", name="cx").click()
+    page.get_by_role("button", name="all the rest").click()
+    page.reload()
+    expect(page.locator("main .text")).to_have_text(["newer", "bx", "cx"])
+    expect(page.locator("#show-conflicts")).to_be_hidden()
+
+
+def leave_old_drafts(page, records, edits):
+    """Stores edits, by their line's place among the records, as the page of 0.3 did."""
+    page.evaluate(
+        """([key, edits]) => new Promise(done => {
+            const opening = indexedDB.open(`raytrain-ocr-review-${key}`);
+            opening.onupgradeneeded = () => {
+                const store = opening.result.createObjectStore("work");
+                for (const [at, text, review] of edits) store.put({text, review, doubts: []}, at);
+            };
+            opening.onsuccess = done;
+        })""",
+        [hashlib.sha256(json.dumps(records).encode()).hexdigest(), edits],
+    )
+
+
+def test_the_drafts_of_an_earlier_release_are_taken_once(show):
+    lines = [*numbered("a", "b", "c"), line("a", 0)]
+    edits = [[0, "ax", "checked"], [1, "", "checked"], [3, "ay", "checked"]]
+    leave_old_drafts(show(lines), [line.record() for line in lines], edits)
+    page = show(lines)
+    assert decisions(page) == [("ax", "checked"), ("", "illegible"), ("c", "unchecked")]
+    page.click("#show-conflicts")
+    page.get_by_role("button", name="ay").click()
+    page.get_by_role("button", name="Close").click()
+    press(page, "PageUp", "ArrowDown", "Escape")
+    assert decisions(show(lines))[:2] == [("ay", "checked"), ("b", "unchecked")]
+    expect(page.locator("#show-conflicts")).to_be_hidden()
+
+
+def test_invisible_characters_are_marked_and_named(show):
+    page = show([line("a\u200bb c\u00a0d ", suggestion="\u202eab"), line("a b", 1)])
+    notes = page.locator(".invisible")
+    assert marked(page, "invisible") == ["a", "\u00a0", " ", "a"]
+    expect(notes).to_have_text(["Invisible: U+200B, U+00A0. Invisible in the model's: U+202E.", ""])
+    press(page, "ArrowDown")
+    page.keyboard.insert_text("\u00ad")
+    expect(notes.last).to_have_text("Invisible: U+00AD.")
+
+
+def test_a_phone_has_room_for_a_line_above_its_keyboard(page, tmp_path):
+    file = write_page(
+        tmp_path / "review.html", [line("BAD", n, suggestion="cat") for n in range(9)]
+    )
+    phone = {"viewport": {"width": 360, "height": 330}, "is_mobile": True, "has_touch": True}
+    with page.context.browser.new_context(**phone) as context:
+        page = visit(context.new_page(), file)
+        for name in ("confirm", "take", "illegible", "undo"):
+            button = page.get_by_role("button", name=name)
+            assert button.bounding_box()["height"] >= 36
+            button.tap()
+        assert decisions(page)[:3] == [("BAD", "checked"), ("cat", "checked"), BAD]
+        header, row = (page.locator(part).bounding_box() for part in ("header", ".current"))
+        assert header["y"] + header["height"] <= row["y"] <= 330 - row["height"]
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def test_crops_stay_legible_in_a_narrow_window(page, show):

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from raytrain_ocr.data.images import printable
 from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.data.storage.corrections import read_decisions
 from raytrain_ocr.data.storage.scan import scan_sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.part_folder import PartFolder, open_part
@@ -20,7 +21,7 @@ from raytrain_ocr.inference.sources import cut_pages
 from raytrain_ocr.labelling.picking import pick
 from raytrain_ocr.labelling.prelabel import CROPS, PAGE, least_sure, not_checked, write_page
 from raytrain_ocr.labelling.readings import Reading, reading_of
-from raytrain_ocr.labelling.review import ReviewLine
+from raytrain_ocr.labelling.review import ReviewLine, Rounds, decided_record
 from raytrain_ocr.labelling.review_files import describe_origin, write_crop
 from raytrain_ocr.location import Location
 
@@ -40,6 +41,7 @@ _SCHEMA = pa.schema(
         "page": pa.string(),
         "probability": pa.float64(),
         "doubts": pa.list_(pa.int32()),
+        "by_person": pa.string(),  # The source's own label. Files of earlier releases lack it.
     }
 )
 
@@ -59,6 +61,7 @@ def _rows(reader: Reader, samples: list[Sample]) -> Iterator[dict[str, Any]]:
             "image": row["image"],
             "origin": describe_origin(printable(sample.name), sample.line),
             "location": str(sample.image) if has_file else None,
+            "by_person": None if sample.labelled_by else sample.label or None,
             "warning": result.warning,
         }
         yield line.record() | reading._asdict() | own
@@ -74,15 +77,17 @@ def review_parts(reader: Reader, folder: PartFolder, source: str, count: int | N
     if not (total := int(starts[-1])):
         raise InputError(f"No image of {source} is readable.")
     readings = (Reading(row, *values) for row, values in enumerate(_values(files, _READING)))
+    hashes = (int(value, 16) for (value,) in _values(files, ["fingerprint"]))
+    images = np.fromiter(hashes, np.uint64, total)
     if count:
-        hashes = (int(value, 16) for (value,) in _values(files, ["fingerprint"]))
         is_new = np.zeros(total, bool)
-        is_new[not_checked(reader, np.fromiter(hashes, np.uint64, total))] = True
+        is_new[not_checked(reader, images)] = True
         shown = pick((reading for reading in readings if is_new[reading.row]), count)
     else:
         shown = least_sure(readings, total)
 
     records, lines = _records(files, starts, [reading.row for reading in shown]), []
+    old_records = []
     for row, text, confidence, _, doubts in shown:
         record = records[row]
         image, fingerprint = record["image"], int(record["fingerprint"], 16)
@@ -91,8 +96,11 @@ def review_parts(reader: Reader, folder: PartFolder, source: str, count: int | N
         line = ReviewLine(
             str(file), text, fingerprint, page, model, record["origin"], doubts, None, confidence
         )
-        lines.append((line, image))
-    write_page(folder.place / PAGE, reader, source, lines, None if count else total)
+        lines.append((line.beside(record.get("by_person")), image))
+        old_records.append(line.record())
+    decisions = list(map(decided_record, read_decisions(reader.config.data).values()))
+    rounds = Rounds(source, map(int, images), decisions, old_records)
+    write_page(folder.place / PAGE, reader, rounds, lines, None if count else total)
     return len(lines)
 
 

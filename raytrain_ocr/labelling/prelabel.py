@@ -11,12 +11,12 @@ import numpy as np
 from raytrain_ocr.config.schema import SourceConfig
 from raytrain_ocr.data.splits import open_unlabelled_dataset
 from raytrain_ocr.data.storage.corrections import read_corrections
-from raytrain_ocr.data.storage.dataset import Fingerprints, Rows, Split
+from raytrain_ocr.data.storage.dataset import Dataset, Fingerprints, Rows, Split
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
 from raytrain_ocr.labelling.picking import pick
 from raytrain_ocr.labelling.readings import Reading, read_split, readable_rows
-from raytrain_ocr.labelling.review import ReviewLine, render_review
+from raytrain_ocr.labelling.review import ReviewLine, Rounds, render_review
 from raytrain_ocr.labelling.review_files import CROP_FILE, MAX_REVIEWED, LineFiles
 from raytrain_ocr.location import Location
 from raytrain_ocr.outputs import new_folder
@@ -69,12 +69,18 @@ def prelabel(
         (out / LABELS).write("".join(f"{record}\n" for record in records).encode())
 
         shown = least_sure(readings, len(readings))
-        crops = [(lines[row], dataset.value("image", row)) for row, *_ in shown]
-        write_page(
-            out / PAGE, reader, dataset.packs[0].source, crops, None if count else len(lines)
-        )
+        crops = [
+            (lines[row].beside(_persons_label(dataset, row)), dataset.value("image", row))
+            for row, *_ in shown
+        ]
+        rounds = files.rounds(data, [lines[row].record() for row, *_ in shown])
+        write_page(out / PAGE, reader, rounds, crops, None if count else len(lines))
         counts = len(dataset), len(dataset) - len(readable), len(lines), len(shown)
     return Prelabelled(*counts, str(out / LABELS), str(out / PAGE))
+
+
+def _persons_label(dataset: Dataset, row: int) -> str | None:
+    return None if dataset.value("labelled_by", row) else dataset.value("label", row)
 
 
 def least_sure(readings: Iterable[Reading], total: int) -> list[Reading]:
@@ -87,7 +93,7 @@ def least_sure(readings: Iterable[Reading], total: int) -> list[Reading]:
 def write_page(
     file: Location,
     reader: Reader,
-    source: str,
+    rounds: Rounds,
     lines: list[tuple[ReviewLine, bytes]],
     total: int | None,
 ) -> None:
@@ -96,7 +102,8 @@ def write_page(
     if total and total > len(lines):
         which = f"These are the {len(lines):,} least sure of {total:,} lines."
     title, direction = "Check the model's labels", reader.vocab.direction
-    file.write(render_review(title, f"{source}. {which}", lines, direction).encode())
+    page = render_review(title, f"{rounds.source}. {which}", lines, direction, rounds)
+    file.write(page.encode())
 
 
 def not_checked(reader: Reader, images: Fingerprints) -> Rows:

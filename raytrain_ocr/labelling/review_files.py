@@ -1,14 +1,18 @@
 """Gives each line that is to be reviewed an image file, so that the saved review is a source."""
 
 import io
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
+from raytrain_ocr.config import DataConfig
 from raytrain_ocr.data.formats import PAGE_FORMATS
 from raytrain_ocr.data.formats.containers import container_files
+from raytrain_ocr.data.storage.corrections import read_decisions
 from raytrain_ocr.data.storage.dataset import Dataset
-from raytrain_ocr.labelling.review import ReviewLine
+from raytrain_ocr.labelling.review import Record, ReviewLine, Rounds, decided_record
 from raytrain_ocr.location import Location
 
 MAX_REVIEWED = 5000  # The most lines on one page.
@@ -25,14 +29,17 @@ class LineFiles:
 
     def __init__(self, dataset: Dataset, crops: Location) -> None:
         self._dataset, self._crops = dataset, crops
-        opened, self._files = dataset.packs[0].opened, {}
+        opened, self._files, self._decided = dataset.packs[0].opened, {}, {}
         # A pack does not store where its images were, so the source is read once more.
         if (
             opened
             and opened.source.format not in PAGE_FORMATS
             and not container_files(opened.source)
         ):
-            self._files = {sample.name: sample.image for sample in opened}
+            for sample in opened:
+                self._files[sample.name] = sample.image
+                if sample.review and sample.review.checked:
+                    self._decided[sample.review.fingerprint] = sample
 
     def line(self, row: int, text: str, **fields: Any) -> ReviewLine:
         """`fields` are the other fields of `ReviewLine` that do not follow from the row."""
@@ -43,6 +50,15 @@ class LineFiles:
         file = self._files.get(name) or write_crop(image, fingerprint, self._crops)
         origin = describe_origin(name, line)
         return ReviewLine(str(file), text, fingerprint, page, origin=origin, **fields)
+
+    def rounds(self, data: DataConfig, old_records: Sequence[Record]) -> Rounds:
+        """Returns the decisions in the source and in `data.corrections`, with today's paths."""
+        decisions = self._decided | read_decisions(data)
+        images = self._dataset.column("fingerprint")
+        rows = np.flatnonzero(np.isin(images, np.array(list(decisions), np.uint64)))
+        files = {int(images[row]): self.line(row, "").image for row in rows}
+        records = [decided_record(sample, files.get(image)) for image, sample in decisions.items()]
+        return Rounds(self._dataset.packs[0].source, map(int, images), records, old_records)
 
 
 def describe_origin(name: str, line: int | None) -> str:

@@ -17,7 +17,7 @@ from raytrain_ocr.inference.reader import ProgressCallback, Reader
 from raytrain_ocr.inference.torch_engine import TorchEngine
 from raytrain_ocr.labelling.judges import train_judges
 from raytrain_ocr.labelling.readings import read_split, readable_rows
-from raytrain_ocr.labelling.review import REVIEW_PAGE, render_review
+from raytrain_ocr.labelling.review import REVIEW_PAGE, old_records_of, render_review
 from raytrain_ocr.labelling.review_files import MAX_REVIEWED, LineFiles
 from raytrain_ocr.location import Location
 from raytrain_ocr.models.ctc.loss import ctc_losses
@@ -80,8 +80,9 @@ def find_suspects(
             f"{dataset.packs[0].source}. A model reads {len(ranked):,} of {len(lines.rows):,} "
             "lines differently from their labels. The likeliest mistakes come first."
         )
-        direction = judge.vocab.direction
-        page.write(render_review("Labels that may be wrong", subtitle, shown, direction).encode())
+        rounds = files.rounds(config.data, old_records_of(page.read()) if page.exists() else ())
+        title, direction = "Labels that may be wrong", judge.vocab.direction
+        page.write(render_review(title, subtitle, shown, direction, rounds).encode())
     return [suspect for _, suspect in ranked], len(lines.rows)
 
 

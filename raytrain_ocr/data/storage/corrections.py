@@ -15,6 +15,7 @@ from raytrain_ocr.config import DataConfig
 from raytrain_ocr.data.formats import Source
 from raytrain_ocr.data.formats.json_records import read_json_lines
 from raytrain_ocr.data.formats.labels import clean_samples
+from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
@@ -25,31 +26,43 @@ Corrections = Mapping[int, str | None]
 
 
 def read_corrections(data: DataConfig) -> Corrections:
-    """Returns the lines that a person has checked. A later file overrides an earlier one."""
-    corrections: dict[int, str | None] = {}
+    """Returns the right label of each line that a person has checked."""
+    return {image: _label_of(sample) for image, sample in read_decisions(data).items()}
+
+
+def read_decisions(data: DataConfig) -> dict[int, Sample]:
+    """Returns the checked lines by their fingerprints. A later file overrides an earlier one."""
+    decisions: dict[int, Sample] = {}
     for place in data.corrections or ():
-        corrections |= _read_file(Source(Location.of(place)))
-    return corrections
+        decisions |= _read_file(Source(Location.of(place)))
+    return decisions
 
 
-def _read_file(source: Source) -> Corrections:
+def _label_of(sample: Sample) -> str | None:
+    return None if sample.left_out else sample.label
+
+
+def _read_file(source: Source) -> dict[int, Sample]:
     hint = "data.corrections takes a file that the review page has saved"
     try:
         samples = list(clean_samples(read_json_lines(source), source))
     except InputError as error:
         raise InputError(f"{error} ({hint}.)") from None
-    corrections: dict[int, str | None] = {}
+    decisions: dict[int, Sample] = {}
     for sample in samples:
         if not sample.review:
             raise source.error(sample.line or 1, f"it has no review or no fingerprint; {hint}.")
         if sample.review.checked:
-            label = None if sample.left_out else sample.label
-            if corrections.setdefault(sample.review.fingerprint, label) != label:
-                problem = "an earlier line has the same image and another decision. Keep one."
-                raise source.error(sample.line or 1, problem)
-    if not corrections:
+            first = decisions.setdefault(sample.review.fingerprint, sample)
+            if _label_of(first) != _label_of(sample):
+                raise source.error(
+                    sample.line or 1,
+                    f"an earlier line has the same image and another decision: line {first.line}. "
+                    "Delete one of the two, or load the file on a new review page and choose.",
+                )
+    if not decisions:
         source.warn_once(f"No line of {source.place} has been checked, so it corrects nothing.")
-    return corrections
+    return decisions
 
 
 def corrections_for(table: pa.Table, corrections: Corrections, source: str) -> Corrections:
