@@ -13,6 +13,7 @@ import numpy as np
 from raytrain_ocr.config import CtcConfig, ImageConfig, ModelConfig
 from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.hold_out import WHY_EXCLUDED
+from raytrain_ocr.data.images import MISSING
 from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.dataset import Rows, Split
@@ -144,7 +145,7 @@ def _check_left_out(found: Audit, samples: int, usable: int, limit: float) -> No
         fact = f"Over {limit:.0%} of the {samples:,} training samples would be left out."
         share = math.ceil(100 * (samples - usable) / samples) / 100
         fixes.append(f"To train on the other {usable:,}, set data.max_unreadable={share:g}.")
-    if found.problems["unreadable_image"]:
+    if any(f"the image {MISSING}" in case for case in found.cases.get("unreadable_image", ())):
         fixes.insert(0, "If the paths of the unreadable images start elsewhere, set data.root.")
     raise InputError(f"{' '.join([fact, *fixes])}\n{found.describe(found.problems)}")
 

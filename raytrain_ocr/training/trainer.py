@@ -236,6 +236,7 @@ class Trainer:
                 status = _status(done == steps or bool(reason), must_stop)
                 report = replace(report, status=status, reason=reason)
                 if not must_save:
+                    saver.remember(report)
                     yield report
                     continue
                 self.progress, saved_at = replace(self.progress, step=done), time.monotonic()

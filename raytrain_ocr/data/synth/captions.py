@@ -1,6 +1,7 @@
 """Draws short texts of any script for people to read. Matplotlib orders and joins the letters."""
 
 import logging
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,9 +21,11 @@ _MARKS = {"ltr": "\u200e", "rtl": "\u200f"}  # An invisible first letter sets a 
 
 def draw_captions(texts: Sequence[str]) -> list[Image.Image]:
     """Returns the ink of each line of text, as a grey image that is HEIGHT pixels high."""
-    families, missing = _fonts_for(set("".join(texts)))
+    characters = set("".join(texts))
+    controls = {character for character in characters if unicodedata.category(character) == "Cc"}
+    families, missing = _fonts_for(characters - controls)
     # An escape still says which character it is, which an empty box would not.
-    escapes = {ord(character): ascii(character)[1:-1] for character in missing}
+    escapes = {ord(character): ascii(character)[1:-1] for character in missing | controls}
     if letters := sorted(filter(str.isalpha, missing)):
         log.warning(
             f"No font on this machine has {''.join(letters[:10])}, so the captions show such "
