@@ -110,7 +110,7 @@ HEADERS = {
     f"{CORNERS} text status": lambda *row: (*corners(*row), "checked"),
     f"id {CORNERS} text": lambda *row: (1, *corners(*row)),
     "x y width height text": sizes,
-    "left top w h Wortlaut": sizes,
+    "left top w h transcription": sizes,
     "x1 y1 x2 y2": lambda *row: row,
     "Text ymin xmin ymax xmax width height": lambda x, y, r, b, t: (t, y, x, b, r, 520, 420),
 }
@@ -147,6 +147,27 @@ def test_boxes_that_do_not_fit_need_a_header(tmp_path, header, row):
     for settings in ({}, {"format": "boxes"}):
         with pytest.raises(InputError, match=r"p\.txt, line \d: .*Add a header row"):
             samples(tmp_path, **settings)
+
+
+def test_a_column_of_unknown_name_is_the_text_only_with_the_setting(tmp_path):
+    saved(with_images(tmp_path, "p.png"), "p.csv", box_file("x y w h Wortlaut", sizes))
+    with pytest.raises(InputError, match=r"data\.columns=\[image, Wortlaut\]"):
+        samples(tmp_path)
+    assert lines(tmp_path, columns=["image", "Wortlaut"]) == LINES
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '30,20,308,60,a\n30,80,"1,301",120,b',
+        "30;20;308;60;a\n30;80;1.301;120;b",
+        "30;20;308;60;a\n30,5;80;308;120;b",
+        "x;y;w;h;text\n30;80;1.301;120;b",
+    ],
+)
+def test_a_mark_inside_a_number_is_not_misread(tmp_path, text):
+    with pytest.raises(InputError, match="line 2"):
+        samples(saved(tmp_path, "p.csv", text), format="boxes")
 
 
 @pytest.mark.parametrize(
@@ -250,7 +271,12 @@ def test_the_placeholders_of_ppocrlabel_are_no_labels(tmp_path):
     texts = ["a", "无法识别", "NULL", "锁定框：待检测"]
     boxes = [{"transcription": text, "points": rectangle(*BOXES[0])} for text in texts]
     crops = "".join(f"crop_img/p_crop_{n}.jpg\t{text}\n" for n, text in enumerate(texts))
-    for name, text in [("Label.txt", f"p.png\t{json.dumps(boxes)}"), ("rec_gt.txt", crops)]:
+    page = "p.png", json.dumps(boxes)
+    for name, text in [
+        ("a.txt", "\t".join(page)),
+        ("b.txt", table([page], "\t")),
+        ("c.txt", crops),
+    ]:
         found = samples(saved(tmp_path, name, text))
         assert [sample.left_out for sample in found] == [None, *["untranscribed"] * 3]
     assert samples(saved(tmp_path, "a.txt", "0.png\tNULL"))[0].label == "NULL"

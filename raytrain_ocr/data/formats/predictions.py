@@ -40,7 +40,8 @@ def labelled_by(row: Mapping[str, Any], column: str, model: str = A_MODEL) -> st
     A confidence gives a model away, so a person who has checked a row deletes its confidence. In
     the results of `eval`, the confidence is that of `prediction`, and `label` is a person's.
     """
-    if re.search(r"\d", str(row.get("confidence"))) and normalize_column(column) in _MODEL_COLUMNS:
+    has_confidence = "confidence" in row and re.search(r"\d", str(row["confidence"]))
+    if has_confidence and normalize_column(column) in _MODEL_COLUMNS:
         return f"{row.get('labelled_by') or model}{PREDICTED}"
     return None
 

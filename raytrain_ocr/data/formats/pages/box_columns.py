@@ -7,6 +7,7 @@ from typing import NamedTuple
 from raytrain_ocr.data.formats.pages.lines import Line, to_points
 from raytrain_ocr.data.formats.predictions import labelled_by
 from raytrain_ocr.data.formats.source import Source, normalize_column
+from raytrain_ocr.data.formats.tables import TableLayout
 from raytrain_ocr.data.sample import Region, rectangle
 
 KNOWN_COLUMNS = "left,top,right,bottom or left,top,width,height or x1,y1,...,x4,y4"
@@ -36,9 +37,14 @@ class BoxColumns(NamedTuple):
         """Returns whether a row has a number in each column of the box."""
         return all(re.match(r"\s*[-+]?\d", "".join(cells[n : n + 1])) for n in self.indices)
 
-    def line(self, file: Source, name: str, number: int, cells: list[str], text: int) -> Line:
-        """Returns the row in line `number` of the file. `text` is the index of its text."""
-        numbers = [_DECIMAL_COMMA.sub(".", cells[index].strip()) for index in self.indices]
+    def line(
+        self, file: Source, layout: TableLayout, name: str, number: int, cells: list[str]
+    ) -> Line:
+        """Returns the row that is in line `number` of the file."""
+        written, text = [cells[index].strip() for index in self.indices], layout.label
+        if layout.delimiter == ";":
+            reject_thousands(file, number, written)
+        numbers = [_DECIMAL_COMMA.sub(".", value) for value in written]
         try:
             points = to_points(numbers if any(numbers) else [])
         except ValueError as error:
@@ -52,6 +58,20 @@ class BoxColumns(NamedTuple):
         illegible = row.get("difficult", "").strip().lower() in ("1", "true")
         model = labelled_by(row, "".join(self.header[text : text + 1]))
         return Line(name, cells[text], region, number, illegible, labelled_by=model)
+
+
+def reject_thousands(file: Source, number: int, coordinates: Sequence[str]) -> None:
+    """Raises InputError if a file with semicolons has `1.301`, and no other decimal point.
+
+    Spreadsheets save semicolons in the countries that write a thousand as `1.000`.
+    """
+    dotted = [value for value in coordinates if "." in value]
+    if dotted and all(re.fullmatch(r"\s*[1-9]\.\d{3}(,\d+)?\s*", value) for value in dotted):
+        raise file.error(
+            number,
+            f"the point in {dotted[0].strip()} may set off thousands. Save the numbers without "
+            "that mark or, if it is a decimal point, with commas between the cells.",
+        )
 
 
 def find_box_columns(header: Sequence[str]) -> BoxColumns | None:

@@ -33,7 +33,7 @@ def read_box_table(source: Source) -> Iterator[Sample]:
     def pages() -> Iterator[tuple[str, list[Line]]]:
         for number, cells in table_rows(source, text, layout):
             counts[image := image_in(source, layout, cells, number).strip()] += 1
-            yield image, [box.line(source, str(counts[image]), number, cells, layout.label)]
+            yield image, [box.line(source, layout, str(counts[image]), number, cells)]
 
     return listed_samples(source, pages())
 

@@ -126,7 +126,7 @@ def _by_image(
         name = None if None in keys else _shown_in(result)
         index = result.get("item_index", indices.get(str(result.get("id"))))
         is_only = index is None and (name, "1") not in results
-        if (place := (name, "0" if is_only else str(index))) not in results:
+        if (place := (name, "0" if is_only else str(index).removesuffix(".0"))) not in results:
             raise InputError(f"{where}: the result {result.get('id')!r} is on none of its images.")
         results[place].append(result)
     for url, own in zip(chain(*urls), results.values(), strict=True):
@@ -204,7 +204,7 @@ def _flat_lines(task: Task, text_key: str) -> list[Line]:
     for shape in (shape for shapes in sorted(lists, key=len, reverse=True) for shape in shapes):
         place = str([shape.get(key) for key in (*_BOX, "points")])
         distinct.setdefault(place, {}).update(shape)
-    shapes = list(distinct.values())
+    shapes = list(distinct.values()) or [{}] * len(texts)  # A text without a box is reported too.
     is_paired = len(texts) == len(shapes) and any(len(own) == len(texts) for own in lists)
     if is_paired:
         shapes = [shape | {"text": text} for shape, text in zip(shapes, texts, strict=True)]

@@ -16,7 +16,7 @@ from raytrain_ocr.data.formats.pages.lines import (
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Region, Sample
 
-_ROW = re.compile(r'[^\t]+\t\s*\[\s*(\]\s*$|\{.*"points")')
+_ROW = re.compile(r'[^\t]+\t\s*"?\[\s*(\]\s*$|\{.*"points")')
 
 
 def read_ppocrlabel(source: Source) -> Iterator[Sample]:
@@ -32,6 +32,8 @@ def looks_like_ppocrlabel(lines: Sequence[str]) -> bool:
 
 def _page(source: Source, number: int, row: str) -> tuple[str, list[Line]]:
     name, _, listed = row.partition("\t")
+    if listed.startswith('"'):  # A spreadsheet has saved the file.
+        name, listed = name.strip('"'), listed.strip()[1:-1].replace('""', '"')
     try:
         boxes = json.loads(listed, parse_int=str, parse_float=str)  # A text of 1.50 is not 1.5.
         if not isinstance(boxes, list) or not all(isinstance(box, dict) for box in boxes):
