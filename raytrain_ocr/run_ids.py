@@ -40,13 +40,12 @@ def indexed_folder(home: Location, run_id: str) -> Location | None:
 
 def forget_run_ids(run_ids: Collection[str], run: Location, storage: Location) -> None:
     """Deletes the entries of a run or search that is being removed."""
-    (storage / INDEX).delete_files(run_ids)
-    home = Location.of(_THIS_MACHINE)
-    for run_id in run_ids:
+    for home in (storage, Location.of(_THIS_MACHINE)):
         with suppress(OSError):
-            # It may lead to another copy of the storage.
-            if (folder := indexed_folder(home, run_id)) and folder.is_within(run):
-                (home / INDEX / run_id).delete()
+            # An entry may lead to a copy of the run, and a linked index is another storage's.
+            ours = [id for id in run_ids if (f := indexed_folder(home, id)) and f.is_within(run)]
+            if (home / INDEX).is_within(home):
+                (home / INDEX).delete_files(ours)
 
 
 def was_registered_here(run: Location) -> bool:

@@ -21,7 +21,6 @@ from test_s3 import LEASE, RUN, STORAGE, s3, take_over  # noqa: F401
 
 from raytrain_ocr import (
     InputError,
-    Reader,
     RunError,
     clean_storage,
     list_runs,
@@ -31,7 +30,7 @@ from raytrain_ocr import (
     train,
     tune,
 )
-from raytrain_ocr.checkpoint import WEIGHTS, WINNER, Checkpoint, DamagedCheckpoint, Progress
+from raytrain_ocr.checkpoint import WEIGHTS, WINNER, Checkpoint, Progress
 from raytrain_ocr.cli import runs_command
 from raytrain_ocr.config import with_values
 from raytrain_ocr.location import Location
@@ -41,7 +40,6 @@ from raytrain_ocr.orchestration.identity import Resumption, check_folder, claim
 from raytrain_ocr.orchestration.lock import locked
 from raytrain_ocr.orchestration.search.trials import Trial
 from raytrain_ocr.orchestration.tracking import journal as journals
-from raytrain_ocr.orchestration.tracking import mlflow_internals
 from raytrain_ocr.orchestration.tracking.events import LogEvent
 from raytrain_ocr.orchestration.tracking.journal import Journal
 from raytrain_ocr.orchestration.tracking.recording import Recording
@@ -102,8 +100,7 @@ def client_of(storage):
 
 def names_in(client):
     experiments = [each.experiment_id for each in client.search_experiments(ViewType.ALL)]
-    runs = client.search_runs(experiments, run_view_type=ViewType.ALL)
-    return sorted(each.info.run_name for each in runs)
+    return sorted(each.info.run_name for each in client.search_runs(experiments))
 
 
 def statuses(storage):
@@ -187,20 +184,12 @@ def test_a_journal_reads_the_same_backwards(tmp_path, monkeypatch, first_bytes):
 
 
 @pytest.mark.usefixtures("without_ray")
-def test_one_disk_holds_a_checkpoint_once_and_a_removed_run_leaves_nothing(tmp_path, lines):
+def test_a_trained_run_leaves_nothing_and_its_name_can_be_used_again(tmp_path, lines):
     storage = tmp_path / "runs"
     config = small_config(storage, lines, train__steps=2)
     first = train(config)
     second = train(with_values(config, {"name": "next", "train.init_from": str(storage / "run")}))
     weights = Path(first.best_checkpoint, WEIGHTS).read_bytes()
-    copies = [file for file in storage.rglob(WEIGHTS) if file.read_bytes() == weights]
-    assert len(copies) >= 5  # Two checkpoints, MLflow's copies of them, and a logged model.
-    assert len({file.stat().st_ino for file in copies}) == 1
-    assert list_runs(storage).bytes == sum(e.bytes for e in list_runs(storage).runs) - sum(
-        file.stat().st_size
-        for file in (storage / "next/checkpoints/step-00000000").iterdir()
-        if file.samefile(Path(first.best_checkpoint, file.name))
-    )
 
     before = disk_usage(storage)
     removal = remove_run("run", storage)
@@ -209,36 +198,44 @@ def test_one_disk_holds_a_checkpoint_once_and_a_removed_run_leaves_nothing(tmp_p
     assert not [path for path in storage.rglob("*") if path.name in ("run", first.mlflow_run_id)]
     assert not Path(run_ids._THIS_MACHINE, run_ids.INDEX, first.mlflow_run_id).exists()
     client = client_of(storage)
-    assert [each.name for each in client.search_experiments(ViewType.ALL)] == ["next", "Default"]
+    assert client.get_run(first.mlflow_run_id).info.lifecycle_stage == "deleted"
+    assert not client.search_logged_models(["1"])
     assert len(list((storage / "mlflow-artifacts/models").iterdir())) == 1
     assert Checkpoint.find(storage / "next/checkpoints/step-00000000").read(WEIGHTS) == weights
     assert logged_weights(second.model_uri, client.tracking_uri, tmp_path / "model")
 
     (storage / "mlflow.db").unlink()
     assert names_in(close_abandoned_runs(Location.of(storage))) == ["next"]
-    remove_run("next", storage)  # The artifacts of the first database go too.
+    remove_run("next", storage)
     assert not disk_usage(storage / "mlflow-artifacts")
     assert train(with_values(config, {"seed": 1})).model_uri
 
 
-def test_damage_to_a_shared_file_is_noticed_and_replacing_one_harms_no_other(tmp_path):
+def test_damage_to_one_copy_of_a_checkpoint_harms_no_other(tmp_path):
+    store_run(tmp_path)
+    first, *others = tmp_path.rglob(WEIGHTS)
+    first.write_bytes(b"damage")
+    assert [file.read_bytes() for file in others] == [(CHECKPOINT / WEIGHTS).read_bytes()] * 2
+
+
+def test_the_hard_links_of_an_earlier_release_are_neither_written_nor_counted_twice(tmp_path):
     store_run(tmp_path)
     own = tmp_path / "run/checkpoints" / CHECKPOINT.name / WEIGHTS
-    copy, model = sorted((tmp_path / "mlflow-artifacts").rglob(WEIGHTS))
+    os.link(own, outside := tmp_path / "kept")
+    for copy in (tmp_path / "mlflow-artifacts").rglob(WEIGHTS):
+        copy.unlink()
+        os.link(own, copy)
+    before = disk_usage(tmp_path)
+    assert remove_run("run", tmp_path, confirm=refuse).bytes < before - own.stat().st_size
+
+    config, folder, key = begin(tmp_path, "run")
     Location.of(own).write(b"other weights")
-    assert Reader(model.parent).read([]) == []
-    copy.write_bytes(b"damage")
-    with pytest.raises(DamagedCheckpoint, match="altered"):
-        Reader(model.parent)
-
-
-def test_a_disk_without_hard_links_gets_copies(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError(18, "Invalid cross-device link")
-
-    monkeypatch.setattr(os, "link", refuse)
-    store_run(tmp_path)
-    assert len({file.stat().st_ino for file in tmp_path.rglob(WEIGHTS)}) == 3
+    tracker = Tracker(config, folder)
+    tracker.journal.end(key, "FINISHED", {}, folder.uri)  # This uploads over MLflow's link.
+    tracker.close()
+    before = disk_usage(tmp_path)
+    assert remove_run("run", tmp_path).bytes + len("run") == before - disk_usage(tmp_path)
+    assert outside.read_bytes() == (CHECKPOINT / WEIGHTS).read_bytes()
 
 
 def test_nothing_goes_until_the_user_agrees(tmp_path, monkeypatch):
@@ -311,27 +308,31 @@ def test_what_others_need_is_not_removed(tmp_path):
     assert Checkpoint.find(tmp_path / run_id)
 
     student = begin(tmp_path, "student", **{"train.init_from": str(tmp_path / "run")})[1]
-    with locked(student), pytest.raises(InputError, match="student is running"):
+    with pytest.raises(InputError, match=r"student has it in train\.init_from"):
+        remove_run("run", tmp_path)
+    shutil.copytree(STORED, student.local / "checkpoints")
+    with locked(student), pytest.raises(InputError, match="student has it"):
         remove_run("run", tmp_path)
     client = client_of(tmp_path)
     client.create_registered_model("lines")
     client.create_model_version("lines", client.get_logged_model(model[8:]).artifact_location)
     with pytest.raises(InputError, match="lines version 1"):
         remove_run("run", tmp_path)
-    assert "cannot be resumed" in remove_run("run", tmp_path, keep_mlflow=True).notes[0]
+    assert "its own weights" in remove_run("run", tmp_path, keep_mlflow=True).notes[0]
     weights = logged_weights(model, client.tracking_uri, tmp_path / "model")
     assert weights == (CHECKPOINT / WEIGHTS).read_bytes()
 
 
-def test_a_copy_of_a_storage_is_cleaned_and_emptied_without_harm_to_the_first(tmp_path):
+def test_a_copy_of_a_storage_is_emptied_without_harm_to_the_first(tmp_path):
     first, copy = tmp_path / "first", tmp_path / "copy"
-    store_run(first)
+    run_id, _ = store_run(first)
     shutil.copytree(first, copy)
-    before, size = contents(first), disk_usage(copy)
-    assert clean_storage(copy).bytes == size - disk_usage(copy) == size - disk_usage(first) > 0
-    assert not clean_storage(copy).items
+    before = contents(first)
     remove_run("run", copy)
     assert (contents(first), names_in(client_of(copy))) == (before, [])
+    assert not list(copy.rglob(WEIGHTS))
+    # `mlflow gc` deletes whatever is at the address of a deleted run.
+    assert client_of(copy).get_run(run_id).info.artifact_uri.startswith(copy.as_uri())
 
 
 def test_an_external_database_must_answer_before_anything_goes(tmp_path):
@@ -354,7 +355,7 @@ def test_a_copy_that_shares_a_database_leaves_it_to_the_original(tmp_path):
     _, model = store_run(first, **{"tracking.uri": f"sqlite:///{tmp_path}/mlflow.db"})
     shutil.copytree(first, copy)
     assert "is a copy of" in remove_run("run", copy).notes[0]
-    assert not list(copy.rglob(WEIGHTS))
+    assert not (copy / "run").exists()
     assert logged_weights(model, client_of(tmp_path).tracking_uri, tmp_path / "model")
 
 
@@ -379,7 +380,7 @@ def test_a_run_whose_records_are_damaged_still_leaves_mlflow(tmp_path):
     assert (names_in(client_of(tmp_path)), list(tmp_path.rglob(WEIGHTS))) == ([], [])
 
 
-@pytest.mark.parametrize("where", [(mlflow_internals, "erase_run"), (Path, "unlink")])
+@pytest.mark.parametrize("where", [(MlflowClient, "delete_run"), (Path, "unlink")])
 def test_a_removal_that_is_cut_off_is_finished_by_the_next(tmp_path, where):
     store_search(tmp_path, [("finished", 0.0), ("pruned", 0.5)])
     original, calls = getattr(*where), []
@@ -444,7 +445,7 @@ def test_a_real_search_resumes_after_clean_and_leaves_nothing_after_rm(searched,
         assert not remove_run("run", copy).notes
         clean_storage(copy)
     files = {path.name for path in copy.rglob("*") if path.is_file()}
-    assert files == {"mlflow.db", ".mlflow.lock"}
+    assert files == {"mlflow.db", "mlflow.db.backup", ".mlflow.lock"}
 
 
 def test_clean_keeps_the_packs_that_a_stored_or_starting_command_may_use(tmp_path, lines):
@@ -490,7 +491,6 @@ def test_a_run_that_starts_during_clean_waits_before_it_packs(tmp_path, lines, c
 
 def test_a_storage_in_s3_is_listed_cleaned_and_emptied(s3, tmp_path, lines, monkeypatch):  # noqa: F811
     store_run(STORAGE)
-    assert len({file.stat().st_ino for file in tmp_path.rglob(WEIGHTS)}) == 1
     store_search(STORAGE, [("finished", 0.0), ("pruned", 0.5)], "tuned")
     packed(small_config(STORAGE, lines))
     before = dict(s3.objects)
@@ -542,16 +542,6 @@ def test_no_base_goes_while_a_run_is_starting(tmp_path, lines):
     assert (base / WEIGHTS).exists()
 
 
-def test_a_moved_storage_still_protects_a_base(tmp_path):
-    old, new = tmp_path / "old", tmp_path / "new"
-    store_search(old, [("finished", 0.0), ("pruned", 0.5)])
-    base = Path("run/search/trial-001/checkpoints", CHECKPOINT.name)
-    store_run(old, "next", **{"train.init_from": str(old / base)})
-    old.rename(new)
-    clean_storage(new)
-    assert (new / base / WEIGHTS).exists()
-
-
 def test_trials_stay_if_their_registry_cannot_be_asked(tmp_path, monkeypatch):
     (tmp_path / "db").mkdir()
     monkeypatch.setenv("RAYTRAIN_OCR_DEFAULTS", f"tracking.uri=sqlite:///{tmp_path}/db/team.db")
@@ -573,7 +563,8 @@ def test_packs_that_another_storage_shares_stay(tmp_path, lines):
 def test_a_backup_goes_without_the_originals_records_after_a_rebuild(tmp_path):
     store_run(tmp_path)
     shutil.copytree(tmp_path / "run", tmp_path / "run-backup")
-    (tmp_path / "mlflow.db").unlink()
+    for file in tmp_path.glob("mlflow.db*"):
+        file.unlink()
     close_abandoned_runs(Location.of(tmp_path))
     remove_run("run-backup", tmp_path)
     assert names_in(client_of(tmp_path)) == ["run"]

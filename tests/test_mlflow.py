@@ -109,7 +109,7 @@ def test_a_new_attempt_has_its_own_run_and_model(tmp_path, lines):
         Reader(first.mlflow_run_id)
 
     # Rebuilt, and without the packs, only the later attempt has the folder's files.
-    for name in ("mlflow.db", "mlflow-artifacts", ".packs"):
+    for name in ("mlflow.db", "mlflow.db.backup", "mlflow-artifacts", ".packs"):
         Location.of(tmp_path / "runs" / name).delete()
     close_abandoned_runs(Location.of(tmp_path / "runs"))
     files = {
@@ -188,6 +188,60 @@ def test_a_damaged_database_is_set_aside_and_rebuilt_from_all_journals(
         "later": {"loss": 1.0},
     }
     assert [file.read_bytes() for file in storage.glob("mlflow.db.damaged-*")] == [damaged]
+
+
+def overwrite_page_of(table, file):
+    with closing(sqlite3.connect(file)) as connection:
+        query = "SELECT rootpage - 1, page_size FROM sqlite_master, pragma_page_size WHERE name = ?"
+        page, size = connection.execute(query, [table]).fetchone()
+    with file.open("r+b") as opened:
+        opened.seek(page * size)
+        opened.write(b"x" * size)
+
+
+@pytest.mark.parametrize(
+    ("damage", "is_backed_up"),
+    [
+        (Path.unlink, True),
+        (DAMAGE["overwritten"], True),
+        (lambda file: overwrite_page_of("metrics", file), False),
+        (lambda file: file.write_bytes(bytes(100) + file.read_bytes()[100:]), False),
+    ],
+    ids=["deleted", "overwritten", "one page", "header"],
+)
+def test_a_rebuild_keeps_the_registry_and_the_notes(tmp_path, damage, is_backed_up):
+    tracker = record(tmp_path, model=True)
+    client, run_id = MlflowClient(tracker.uri, tracker.uri), tracker.run_id("run")
+    client.set_tag(run_id, "mlflow.note.content", "My note")
+    model = client.get_logged_model(tracker.model_uri("run").removeprefix("models:/"))
+    client.create_registered_model("lines", description="For receipts")
+    client.create_model_version("lines", model.artifact_location, run_id)
+    client.set_registered_model_alias("lines", "champion", "1")
+    if is_backed_up:
+        close_abandoned_runs(Location.of(tmp_path))
+    damage(tmp_path / "mlflow.db")
+
+    close_abandoned_runs(Location.of(tmp_path))
+    version = client.get_model_version_by_alias("lines", "champion")
+    assert (version.source, version.run_id) == (model.artifact_location, run_id)
+    assert client.get_registered_model("lines").description == "For receipts"
+    (run,) = client.search_runs(["1"])
+    assert (run.info.run_id, run.data.tags["mlflow.note.content"]) == (run_id, "My note")
+    assert [metric.value for metric in client.get_metric_history(run_id, "loss")] == [1.0]
+    assert [each.model_id for each in client.search_logged_models(["1"])] == [model.model_id]
+
+
+def test_a_linked_database_stays_with_its_own_storage(tmp_path):
+    first, copy = tmp_path / "first", tmp_path / "copy"
+    record(first)
+    shutil.copytree(first, copy, ignore=shutil.ignore_patterns("mlflow.db"))
+    (copy / "mlflow.db").symlink_to(first / "mlflow.db")
+    before = contents(first)
+    close_abandoned_runs(Location.of(copy))
+    assert contents(first) == before
+    first.rename(tmp_path / "unmounted")
+    with pytest.raises(InputError, match="link to a file that is missing"):
+        close_abandoned_runs(Location.of(copy))
 
 
 @pytest.mark.parametrize("version", ["451aebb31d03", "from-the-future"])

@@ -96,7 +96,7 @@ def clean(
     tracking_uri: TrackingUri = None,
     as_json: Json = False,
 ) -> None:
-    """Free unused packs, pruned trials' checkpoints, and duplicates of checkpoints."""
+    """Free unused packs, and the checkpoints of pruned trials."""
 
     def remove(storage: str | None, confirm: Confirm) -> Removal:
         from raytrain_ocr import clean_storage

@@ -1,39 +1,32 @@
-"""Frees what no stored run needs: unused caches, pruned trials' checkpoints and duplicates."""
+"""Frees what no stored run needs: unused caches, and the checkpoints of pruned trials."""
 
 import os
 import re
-from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
-from raytrain_ocr.checkpoint import BASES, MANIFEST, WINNER
-from raytrain_ocr.data.storage.packing import delete_pack
+from raytrain_ocr.checkpoint import BASES, WINNER
 from raytrain_ocr.errors import InputError, first_line
-from raytrain_ocr.location import FileStat, Location
+from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration import caches, identity
 from raytrain_ocr.orchestration.caches import CLEANING, PACKS
 from raytrain_ocr.orchestration.lease import RunInUse
 from raytrain_ocr.orchestration.lock import is_in_use, locked_briefly
-from raytrain_ocr.orchestration.managing.deletions import Confirm, Deletion, Plan, Removal, by_path
-from raytrain_ocr.orchestration.managing.dependants import is_starting, sources_of
-from raytrain_ocr.orchestration.managing.duplicates import plan_for_duplicates
+from raytrain_ocr.orchestration.managing.deletions import Confirm, Deletion, Plan, Removal
+from raytrain_ocr.orchestration.managing.dependants import Dependants
 from raytrain_ocr.orchestration.managing.folders import (
     CHECKPOINT_FILES,
     RunFolder,
     map_over,
     open_storage,
-    run_folders,
-)
-from raytrain_ocr.orchestration.managing.listing import DAMAGE
-from raytrain_ocr.orchestration.managing.stores import (
-    MlflowFailed,
-    Stores,
-    Tracking,
     read_if_present,
 )
+from raytrain_ocr.orchestration.managing.history import starts
+from raytrain_ocr.orchestration.managing.listing import DAMAGE
+from raytrain_ocr.orchestration.managing.stores import MlflowFailed, Stores, tracking_uris
 from raytrain_ocr.orchestration.search.trials import stored_trials
 from raytrain_ocr.orchestration.tracking import journal
-from raytrain_ocr.orchestration.tracking.mlflow_client import RUN_CHECKPOINTS
+from raytrain_ocr.orchestration.tracking.mlflow_client import ARTIFACTS, RUN_CHECKPOINTS
+from raytrain_ocr.orchestration.tracking.stored_records import RunRecords
 
 _CACHE_ENTRY = rf"{re.escape(PACKS)}/[0-9a-f]{{24}}|{re.escape(BASES)}/[0-9a-f]{{16}}"
 
@@ -47,8 +40,7 @@ def clean_storage(
     """Frees space in a storage. Every run and search can still be resumed and used.
 
     It deletes the packs and converted bases that no stored run uses, and the checkpoints of pruned
-    trials, with MLflow's copies. It replaces duplicate checkpoint files with hard links. It leaves
-    whatever a running command uses.
+    trials, with MLflow's copies in the storage. It leaves whatever a running command uses.
 
     Args:
         storage: A folder or an S3 prefix. The default is that of the config key `storage`.
@@ -57,13 +49,14 @@ def clean_storage(
         tracking_uri: The runs' `tracking.uri` with its password, which a run does not store.
     """
     place = open_storage(storage)
-    shown = _plan(place, Stores(place, tracking_uri))
+    shown = _plan(place, tracking_uri)
     if not shown.deletions or (confirm and not confirm(shown.describe())):
         return shown.describe(done=not shown.deletions)
     try:
         # A command that starts now waits for this lock. One may have started since the first plan.
         with locked_briefly(place / CLEANING):
-            plan = _plan(place, Stores(place, tracking_uri)).only(shown)
+            plan = _plan(place, tracking_uri)
+            plan.deletions = [each for each in plan.deletions if each in shown.deletions]
             for deletion in plan.deletions:
                 deletion.run()
     except RunInUse:
@@ -71,47 +64,47 @@ def clean_storage(
     return plan.describe(done=True)
 
 
-def _plan(storage: Location, stores: Stores) -> Plan:
-    plan, runs = Plan(), run_folders(storage)
+def _plan(storage: Location, tracking_uri: str | None) -> Plan:
+    plan, dependants = Plan(storage), Dependants(storage)
+    stores, runs = Stores(storage, tracking_uri, dependants), list(dependants.latest)
     in_use = map_over(storage, lambda run: is_in_use(run.folder), runs)
     running = [run for run, busy in zip(runs, in_use, strict=True) if busy]
-    idle = [run for run in runs if run not in running and not run.is_linked()]
     plan.notes += [f"{run.name} is running, so its files will stay." for run in running]
-    _plan_for_caches(plan, storage, runs, running)
-    searches = [run for run in idle if run.is_search]
-    if searches and (starting := next(filter(is_starting, running), None)):
+    searches = [run for run in runs if run.is_search and run not in running]
+    if searches and (starting := dependants.starting()):
         plan.notes.append(f"All trials will stay, because {starting.name} may begin from one.")
-    elif searches:
-        sources = [source for each in sources_of(storage, runs).values() for source in each]
-        for search in searches:
-            try:
-                _plan_for_trials(plan, search, sources, stores)
-            except DAMAGE as error:
-                plan.notes.append(f"{search.name} is damaged, and will stay ({first_line(error)}).")
-    plan_for_duplicates(plan, storage, idle)
+        searches = []
+    # The deletions of one group stay or go together.
+    groups = [[cache] for cache in _unused_caches(plan, runs, running)]
+    for search in searches:
+        try:
+            groups += _unused_trials(plan, search, stores)
+        except MlflowFailed as error:
+            plan.notes.append(f"{error}. The trials of {search.name} will stay.")
+        except DAMAGE as error:
+            plan.notes.append(f"{search.name} is damaged, and will stay ({first_line(error)}).")
+    for group in groups:
+        if needs := [need for deletion in group for need in dependants.on(deletion)]:
+            plan.notes.append(f"{group[0].folder} will stay, because {needs[0].reason}.")
+        else:
+            plan.add(*group)
     return plan
 
 
-def _plan_for_caches(
-    plan: Plan, storage: Location, runs: list[RunFolder], running: list[RunFolder]
-) -> None:
+def _unused_caches(plan: Plan, runs: list[RunFolder], running: list[RunFolder]) -> list[Deletion]:
+    storage = plan.storage
     scratches = (top for top in storage.folders() if top.name.startswith(caches.SCRATCH))
     starting = [run.name for run in running if not caches.read_use(run.folder).complete]
     if starting := starting + ["`bench`" for top in scratches if is_in_use(top)]:
         plan.notes.append(f"All packs will stay, because {starting[0]} may still open any of them.")
-        return
+        return []
     used = set().union(*map_over(storage, _entries_named_by, runs))
-    for cache, what, delete in ((PACKS, "pack", delete_pack), (BASES, "base", _delete_base)):
-        if (storage / cache).local.is_symlink():
-            plan.notes.append(f"{storage / cache} is a link, so other storages may be using it.")
-            continue
-        for folder in (storage / cache).folders():
-            entry = f"{cache}/{folder.name}"
-            if entry in used or not re.fullmatch(_CACHE_ENTRY, entry) or folder.local.is_symlink():
-                continue
-            files = by_path(folder, folder.files())
-            run = partial(_delete_with_mirror, delete, folder)
-            plan.deletions.append(Deletion(f"an unused {what}", str(folder), files, run))
+    return [
+        Deletion(f"an unused {what}", folder, folder.files())
+        for cache, what in ((PACKS, "pack"), (BASES, "base"))
+        for folder in (storage / cache).folders()
+        if re.fullmatch(_CACHE_ENTRY, entry := f"{cache}/{folder.name}") and entry not in used
+    ]
 
 
 def _entries_named_by(run: RunFolder) -> set[str]:
@@ -121,46 +114,35 @@ def _entries_named_by(run: RunFolder) -> set[str]:
     return {entry.decode() for entry in re.findall(_CACHE_ENTRY.encode(), text)}
 
 
-def _delete_base(folder: Location) -> None:
-    (folder / MANIFEST).delete()  # Without it, what a killed command leaves is converted again.
-    folder.delete()
+def _unused_trials(plan: Plan, search: RunFolder, stores: Stores) -> list[list[Deletion]]:
+    if not (names := _pruned_losers(search.folder)):
+        return []
+    history, groups = list(starts(search.folder)), []
+    ids = {start.id for start in history}
+    found = [stores.find(uri, search.folder, ids) for uri in tracking_uris(history)]
+    artifacts = Location.of(plan.storage.local / ARTIFACTS)
+    for name in names:
+        trial, runs = search.folder / name, _runs_of(name, [each for each in found if each])
+        if models := [title for titles in runs.values() for title in titles]:
+            plan.notes.append(f"{trial} will stay, because it is registered as {models[0]}.")
+            continue
+        files = {k: v for k, v in trial.files().items() if re.fullmatch(CHECKPOINT_FILES, k)}
+        group = [Deletion("a pruned trial's checkpoints", trial, files)]
+        for run_id in runs:
+            copy = artifacts / run_id / "artifacts" / RUN_CHECKPOINTS
+            group.append(Deletion("MLflow's copy of them", copy, copy.files()))
+        groups.append(group)
+    return groups
 
 
-def _delete_with_mirror(delete: Callable[[Location], None], folder: Location) -> None:
-    delete(folder)
-    Location.of(folder.local).delete()
-
-
-def _plan_for_trials(
-    plan: Plan, search: RunFolder, sources: Sequence[Location], stores: Stores
-) -> None:
-    names = set()
-    for name in _pruned_losers(search.folder):
-        if any(source.is_within(search.folder / name) for source in sources):
-            plan.notes.append(f"{search.folder / name} will stay, because a run began from it.")
-        else:
-            names.add(name)
-    if not names:
-        return
-    copies = _plan_for_copies(plan, search, names, stores)
-    pattern = rf"(?P<trial>trial-\d+)/{CHECKPOINT_FILES}"
-    files = {
-        name: stat
-        for name, stat in search.files().items()
-        if (found := re.fullmatch(pattern, name)) and found["trial"] in names
+def _runs_of(trial: str, found: list[RunRecords]) -> dict[str, list[str]]:
+    """Returns the ids of a trial's MLflow runs, each with the registered models that it has."""
+    return {
+        run.info.run_id: records.registered(run.info.run_id)
+        for records in found
+        for run in records.runs
+        if os.path.basename(run.data.tags.get("folder", "")) == trial
     }
-    if cleaned := {name.partition("/")[0] for name in files}:
-
-        def delete() -> None:
-            search.folder.delete_files(files)
-            for name in cleaned:
-                (search.folder / name / "checkpoints").delete_empty_folders()
-
-        what = f"the checkpoints of {len(cleaned)} pruned trial(s)"
-        plan.deletions.append(
-            Deletion(what, str(search.folder), by_path(search.folder, files), delete)
-        )
-    plan.deletions += copies
 
 
 def _pruned_losers(search: Location) -> list[str]:
@@ -176,40 +158,3 @@ def _pruned_losers(search: Location) -> list[str]:
     winner = read_if_present(search / WINNER).decode().strip()
     pruned = (trial for trial in ended if trial.outcome.status == "pruned")
     return [trial.name for trial in pruned if trial is not best and trial.name != winner]
-
-
-def _plan_for_copies(
-    plan: Plan, search: RunFolder, names: set[str], stores: Stores
-) -> list[Deletion]:
-    """Returns the deletions of MLflow's copies. Trials that are registered leave `names`."""
-    tracking, deletions = Tracking(search.folder), []
-    for uri in tracking.uris:
-        try:
-            if not (records := stores.connect(uri, search.folder)):
-                continue
-            addresses, files = [], dict[str, FileStat]()
-            with stores.asking(uri):
-                runs = tracking.runs_in(records)
-                for run in [] if tracking.original_of(runs, records) else runs:
-                    tags, address = run.data.tags, run.info.artifact_uri
-                    name = os.path.basename(tags.get("folder", ""))
-                    if name not in names or tags.get("status") != "pruned":
-                        continue
-                    if models := records.registered([run.info.run_id], search.folder / name):
-                        plan.notes.append(f"{search.folder / name} will stay for {models[0]}.")
-                        names.remove(name)
-                    elif found := records.artifacts(address, RUN_CHECKPOINTS):
-                        addresses.append(address)
-                        files |= found
-        except MlflowFailed as error:
-            if uri == tracking.uris[0]:  # Only it can tell which trials are registered.
-                plan.notes.append(f"{error}. The trials of {search.name} will stay.")
-                names.clear()
-                return []
-            plan.notes.append(f"{error}. Its copies of the checkpoints of {search.name} will stay.")
-            continue
-        if addresses:
-            what = f"MLflow's copies for {len(addresses)} pruned trial(s) of {search.name}"
-            delete = partial(stores.asking(uri)(records.delete_checkpoints), addresses)
-            deletions.append(Deletion(what, stores.name(uri), files, delete))
-    return deletions

@@ -1,9 +1,11 @@
-"""What `runs rm` and `runs clean` share: the things to delete, and the space that it frees."""
+"""What `runs rm` and `runs clean` share: the files to delete, and the space that it frees."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from raytrain_ocr.checkpoint import MANIFEST
+from raytrain_ocr.data.storage import shards
 from raytrain_ocr.location import FileStat, Location
 
 
@@ -13,7 +15,7 @@ class Item:
 
     what: str
     place: str
-    bytes: int  # The space that it frees. A file counts once, and not if a link to it stays.
+    bytes: int  # The space that it frees. A file does not count if a hard link to it stays.
 
 
 @dataclass(frozen=True)
@@ -32,33 +34,49 @@ Confirm = Callable[[Removal], bool]
 
 @dataclass(frozen=True)
 class Deletion:
+    """Files of one folder. `Location.files` lists them, so no link leads to any of them."""
+
     what: str
-    place: str
-    files: Mapping[str, FileStat]  # By full path, so that two deletions may name the same file.
-    run: Callable[[], None]
+    folder: Location
+    files: Mapping[str, FileStat] = field(compare=False)
+
+    def run(self) -> None:
+        # Without its manifest, what a killed command leaves is not taken for a whole pack or base.
+        for names in ({MANIFEST, shards.MANIFEST} & self.files.keys(), self.files):
+            self.folder.delete_files(names)
+        self.folder.delete_empty_folders()
+        if self.folder.remote:
+            Location.of(self.folder.local).delete()
 
 
 @dataclass
 class Plan:
+    """All deleting of files goes through a plan, which takes only folders inside its storage."""
+
+    storage: Location
     deletions: list[Deletion] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def add(self, *deletions: Deletion) -> None:
+        for deletion in deletions:
+            if not deletion.files or deletion in self.deletions:
+                continue
+            if is_inside(self.storage, deletion.folder):
+                self.deletions.append(deletion)
+            else:
+                self.notes.append(f"{deletion.folder} will stay, because a link leads to it.")
+
     def describe(self, done: bool = False) -> Removal:
-        files = {path: stat for each in self.deletions for path, stat in each.files.items()}
-        going = Counter(stat.identity for stat in files.values())
+        going = Counter(stat.identity for each in self.deletions for stat in each.files.values())
         items = []
         for each in self.deletions:
             stats = each.files.values()
             freed = sum(stat.size for stat in stats if going.pop(stat.identity, 0) >= stat.links)
-            items.append(Item(each.what, each.place, freed))
+            items.append(Item(each.what, str(each.folder), freed))
         return Removal(items, sum(item.bytes for item in items), self.notes, done)
 
-    def only(self, shown: "Plan") -> "Plan":
-        """Returns this plan without the deletions that the user has not been shown."""
-        agreed = {(each.what, each.place) for each in shown.deletions}
-        kept = [each for each in self.deletions if (each.what, each.place) in agreed]
-        return Plan(kept, self.notes)
 
-
-def by_path(folder: Location, files: Mapping[str, FileStat]) -> dict[str, FileStat]:
-    return {f"{folder}/{name}": stat for name, stat in files.items()}
+def is_inside(storage: Location, place: Location) -> bool:
+    """Returns whether `place` is in the storage or its mirror, with no link on the way to it."""
+    root, path = storage.local, place.local
+    return root in path.parents and path.resolve() == root.resolve() / path.relative_to(root)

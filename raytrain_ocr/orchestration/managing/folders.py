@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from raytrain_ocr import checkpoint
@@ -34,7 +35,7 @@ _IN_A_CHECKPOINT = _any_of(checkpoint.MANIFEST, *checkpoint.TENSOR_FILES)
 CHECKPOINT_FILES = rf"checkpoints(/{_PARTIAL}|/step-\d+(/{_IN_A_CHECKPOINT}|/{_PARTIAL})?)?"
 _IN_A_RUN_OR_TRIAL = (
     rf"{CHECKPOINT_FILES}|{_PARTIAL}|{re.escape(INDEX)}/.+|predictions\.png"
-    r"|ray/.+|\.probe-\w+/.+"
+    rf"|{re.escape(checkpoint.RECORDS)}|ray/.+|\.probe-\w+/.+"
 )
 _RECORDS = _any_of(
     *(identity.FILE, identity.REMOVING, "config.yaml", journal.FILE, journal.BOOKMARK),
@@ -79,17 +80,14 @@ class RunFolder(NamedTuple):
             return bool(re.fullmatch(_IN_A_SEARCH, name.removeprefix(IN_THE_SEARCH)))
         return bool(re.fullmatch(_IN_A_SEARCH if self.is_search else _IN_A_RUN, name))
 
-    def is_linked(self) -> bool:
-        """Returns whether a symbolic link in the storage leads to its folder."""
-        return self.top.local.is_symlink() or self.folder.local.is_symlink()
-
 
 def open_storage(storage: str | os.PathLike[str] | None) -> Location:
     """Returns the given storage, or the default one. It need not exist."""
     folder = Location.of(storage or load_config().storage)
     if folder.exists() and not folder.is_folder():
         raise InputError(f"The storage {folder} is a file, and not a folder of runs.")
-    if (folder / identity.FILE).exists() and (folder / journal.FILE).exists():
+    is_run = (folder / identity.FILE).exists() and (folder / journal.FILE).exists()
+    if is_run or holds_trials(folder / identity.SEARCH):
         raise InputError(f"{folder} is the folder of one run. Give the storage that holds it.")
     return folder
 
@@ -121,6 +119,16 @@ def map_over(storage: Location, function: Callable[[T], R], items: Iterable[T]) 
         return list(map(function, items))
     with ThreadPoolExecutor(S3_THREADS) as threads:
         return list(threads.map(function, items))
+
+
+def holds_trials(folder: Location) -> bool:
+    return any(re.fullmatch(r"trial-\d+", name) for name in _names(folder))
+
+
+def read_if_present(file: Location) -> bytes:
+    with suppress(FileNotFoundError):
+        return file.read()
+    return b""
 
 
 def _names(folder: Location) -> set[str]:

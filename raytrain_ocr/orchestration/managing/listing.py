@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -68,7 +68,7 @@ class Listing:
 
     storage: str
     runs: list[StoredRun]  # The most recent is last.
-    bytes: int  # Their size together. A file that several of them share counts once.
+    bytes: int
 
 
 class _History(NamedTuple):
@@ -88,23 +88,18 @@ def list_runs(storage: str | os.PathLike[str] | None = None) -> Listing:
     """
     place = open_storage(storage)
     found = map_over(place, _describe, run_folders(place))
-    runs = sorted((run for run, _ in found), key=lambda run: (run.updated or math.inf, run.name))
-    return Listing(str(place), runs, _size(stat for _, files in found for stat in files))
+    runs = sorted(found, key=lambda run: (run.updated or math.inf, run.name))
+    return Listing(str(place), runs, sum(run.bytes for run in runs))
 
 
-def _size(files: Iterable[FileStat]) -> int:
-    return sum({stat.identity: stat.size for stat in files}.values())
-
-
-def _describe(run: RunFolder) -> tuple[StoredRun, list[FileStat]]:
+def _describe(run: RunFolder) -> StoredRun:
     stored = StoredRun(run.name, run.kind, str(run.folder))
-    files: dict[str, FileStat] = {}
     # This is asked before and after, so that a run that ends or starts meanwhile is not "killed".
     running = False
     try:
         running, files = is_in_use(run.folder), run.files()
         updated = files[identity.FILE].modified if identity.FILE in files else None
-        stored = replace(stored, bytes=_size(files.values()), updated=updated)
+        stored = replace(stored, bytes=sum(file.size for file in files.values()), updated=updated)
         stored = _read(run, files, stored, running)
         running = running or (stored.status == "interrupted" and is_in_use(run.folder))
     except DAMAGE as error:
@@ -112,9 +107,7 @@ def _describe(run: RunFolder) -> tuple[StoredRun, list[FileStat]]:
             raise
         is_clear = isinstance(error, InputError | OSError)
         stored = replace(stored, reason=str(error) if is_clear else _unreadable(error))
-    if running:
-        stored = replace(stored, status="running", reason=None)
-    return stored, list(files.values())
+    return replace(stored, status="running", reason=None) if running else stored
 
 
 def _unreadable(error: Exception) -> str:

@@ -10,32 +10,40 @@ import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from functools import partial
 
-from raytrain_ocr.checkpoint import MANIFEST, saved_steps
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.format_version import check_format
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration import identity
 from raytrain_ocr.orchestration.lease import HOLDER, LEASE, RunInUse
 from raytrain_ocr.orchestration.lock import LOCK, delete_lock, is_in_use, locked
-from raytrain_ocr.orchestration.managing.deletions import Confirm, Deletion, Plan, Removal, by_path
-from raytrain_ocr.orchestration.managing.dependants import is_starting, sources_of
+from raytrain_ocr.orchestration.managing.deletions import (
+    Confirm,
+    Deletion,
+    Item,
+    Plan,
+    Removal,
+    is_inside,
+)
+from raytrain_ocr.orchestration.managing.dependants import Dependants
 from raytrain_ocr.orchestration.managing.folders import (
     IN_THE_SEARCH,
     RunFolder,
+    holds_trials,
     open_storage,
-    run_folders,
+    read_if_present,
     runs_in,
 )
-from raytrain_ocr.orchestration.managing.stores import (
-    MlflowFailed,
-    Stores,
-    Tracking,
-    read_if_present,
+from raytrain_ocr.orchestration.managing.history import latest_start, starts
+from raytrain_ocr.orchestration.managing.stores import MlflowFailed, Stores, tracking_uris
+from raytrain_ocr.orchestration.tracking.mlflow_client import (
+    ARTIFACTS,
+    DATABASE,
+    is_link,
+    mlflow_client,
 )
-from raytrain_ocr.orchestration.tracking.mlflow_client import ARTIFACTS
-from raytrain_ocr.run_ids import INDEX, forget_run_ids, indexed_folder
+from raytrain_ocr.orchestration.tracking.stored_records import RunRecords
+from raytrain_ocr.run_ids import INDEX, forget_run_ids
 
 _FILES_NAMED = 3
 
@@ -53,36 +61,30 @@ def remove_run(
     Args:
         name: Its name, as `list_runs` gives it.
         storage: A folder or an S3 prefix. The default is that of the config key `storage`.
-        confirm: Called with what will go. Nothing is deleted unless it returns True.
+        confirm: Called with what will go. Nothing is changed unless it returns True.
         tracking_uri: The run's `tracking.uri` with its password, which a run does not store.
-        keep_mlflow: If True, MLflow is neither contacted nor changed.
+        keep_mlflow: If True, MLflow is not changed, and no server is contacted.
 
     Raises:
-        InputError: There is no such run, it is running, or a registered model or a running run
-            needs it.
-        RunError: MLflow cannot be reached.
+        InputError: There is no such run, it is running, or something else needs it.
+        RunError: MLflow cannot be read.
     """
     place = open_storage(storage)
     run = _find(name, place)
     if is_in_use(run.folder):
         raise _running(run)
-
-    def make_plan() -> Plan:
-        return _plan(run, place, None if keep_mlflow else Stores(place, tracking_uri))
-
     # The lock is not held while the user is asked, so the plan is made again afterwards.
-    shown, record = make_plan().describe(), read_if_present(run.folder / identity.FILE)
-    if confirm and not confirm(shown):
-        return shown
+    record = read_if_present(run.folder / identity.FILE)
+    shown = _RunRemoval(run, place, tracking_uri, keep_mlflow)
+    if confirm and not confirm(shown.describe()):
+        return shown.describe()
     try:
         with locked(run.folder):
-            if record != read_if_present(run.folder / identity.FILE):
+            removal = _RunRemoval(run, place, tracking_uri, keep_mlflow)
+            is_same = record == read_if_present(run.folder / identity.FILE)
+            if not is_same or removal.plan.deletions != shown.plan.deletions:
                 raise InputError(f"{run.name} has changed since it was shown. Repeat the command.")
-            plan = make_plan()
-            if not (marker := run.folder / identity.REMOVING).exists():
-                marker.write(b"")
-            for deletion in reversed(plan.deletions):  # MLflow's records are found by the folder's.
-                deletion.run()
+            removal.carry_out()
             delete_lock(run.folder)
     except RunInUse:
         raise _running(run) from None
@@ -97,7 +99,7 @@ def remove_run(
         for each in {folder, Location.of(folder.local)}:
             if not each.files():
                 each.delete_empty_folders()
-    return plan.describe(done=True)
+    return removal.describe(done=True)
 
 
 def _find(name: str, storage: Location) -> RunFolder:
@@ -106,7 +108,7 @@ def _find(name: str, storage: Location) -> RunFolder:
     exists = not top.startswith(".") and storage / top in storage.folders()
     for run in runs_in(storage / top) if exists else ():
         if (run.is_search and rest == identity.SEARCH) or (not rest and run.name == top):
-            if run.is_linked():
+            if not is_inside(storage, run.folder):
                 raise InputError(
                     f"{run.folder} is a link to {run.folder.real}. Delete the link yourself, or "
                     "remove the run from the storage that holds it."
@@ -121,149 +123,179 @@ def _running(run: RunFolder) -> InputError:
     return InputError(f"{run.name} is running. Stop it, or wait for it to end.")
 
 
-def _plan(run: RunFolder, storage: Location, stores: Stores | None) -> Plan:
-    files, tracking = run.files(), Tracking(run.folder)
-    _check_it_is_ours(run, files, tracking)
-    ours = {name: stat for name, stat in files.items() if run.wrote(name)}
-    plan = Plan(notes=_notes_on_other_runs(run, storage))
-    if theirs := sorted(files.keys() - ours.keys() - {identity.REMOVED}):
-        examples = ", ".join(theirs[:_FILES_NAMED]) + (", ..." if theirs[_FILES_NAMED:] else "")
-        plan.notes.append(f"{len(theirs):,} file(s) that it did not write will stay: {examples}.")
+class _RunRemoval:
+    """Finds what would go with a run, or refuses. Only `carry_out` changes anything."""
 
-    ids = _indexed_ids(run, storage, ours)
-    if stores and not (identity.REMOVING in files and files[identity.REMOVING].size):
-        _plan_for_mlflow(plan, run, tracking, stores, ids)
-    # The search keeps the name NAME/search, so that repeating this command cannot remove it.
-    keep_folder = bool(theirs) or (not run.is_search and len(runs_in(run.top)) > 1)
-    delete = partial(_delete_folder, run, storage, ours, ids, keep_folder)
-    what = f"the {run.kind}'s files"
-    plan.deletions.insert(0, Deletion(what, str(run.folder), by_path(run.folder, ours), delete))
-    return plan
-
-
-def _check_it_is_ours(run: RunFolder, files: Collection[str], tracking: Tracking) -> None:
-    """Other programs also write a `run.json`, and a newer release may write other files."""
-    with suppress(ValueError, KeyError, TypeError):
-        record = json.loads(read_if_present(run.folder / identity.FILE))
-        check_format(record, identity.FORMAT_VERSION, run.folder)
-    has_checkpoint = any(name.endswith(f"/{MANIFEST}") and run.wrote(name) for name in files)
-    if not (tracking.ids or has_checkpoint or identity.REMOVING in files):
-        raise InputError(
-            f"Nothing in {run.folder} shows that it is a run of raytrain-ocr. If you do not need "
-            "it, delete it yourself."
-        )
-
-
-def _notes_on_other_runs(run: RunFolder, storage: Location) -> list[str]:
-    """Says what becomes of the runs that belong with this one, or refuses if one needs it now."""
-    others = [other for other in run_folders(storage) if other.folder != run.folder]
-    top, search, notes = run.top, run.top / identity.SEARCH, []
-    for other, sources in sources_of(storage, others).items():
-        if is_starting(other):
-            raise InputError(f"{other.name} is starting, and may begin from {run.name}. Try later.")
-        if other.folder in (top, search):
-            notes.append(f"The {other.kind} in the same folder will stay, named {other.name}.")
-        elif other.name == f"{top.name}-teacher":
-            notes.append(f"Its teacher, the run {other.name}, will stay.")
-        inside = (source for source in sources if source.is_within(run.folder))
-        if not any(run.is_search or not source.is_within(search) for source in inside):
-            continue
-        if is_in_use(other.folder):
-            raise InputError(f"{other.name} is running, and began from {run.name}. Wait for it.")
-        if other.is_search or not any(saved_steps(other.folder)):
-            notes.append(f"{other.name} began from it, and cannot be resumed without it.")
-        else:
-            notes.append(f"{other.name} began from it, and has its own weights by now.")
-    return notes
-
-
-def _plan_for_mlflow(
-    plan: Plan, run: RunFolder, tracking: Tracking, stores: Stores, run_ids: set[str]
-) -> None:
-    """Adds what MLflow holds to `plan`, and the ids of its runs to `run_ids`."""
-    all_answered = True
-    for uri in tracking.uris:
-        try:
-            if not (records := stores.connect(uri, run.folder)):
-                continue
-            with stores.asking(uri):
-                runs = tracking.runs_in(records)
-                if original := tracking.original_of(runs, records):
-                    plan.notes.append(f"It is a copy of {original}, whose MLflow runs will stay.")
-                    continue
-                models = records.models(runs)
-                ids = {each.info.run_id for each in runs} | {each.model_id for each in models}
-                registered = records.registered(ids, run.folder) if runs else []
-                addresses = [each.info.artifact_uri for each in runs]
-                addresses += [each.artifact_location for each in models]
-                files = {k: v for each in addresses for k, v in records.artifacts(each).items()}
-        except MlflowFailed as error:
-            if uri != tracking.uris[0]:  # The run may have left this address because it was wrong.
-                plan.notes.append(f"{error}. Any earlier records that it has will stay.")
-                all_answered = False
-                continue
-            raise RunError(
-                f"{error}, so nothing was deleted. If it needs a password, give --tracking-uri. To "
-                "remove only the folder, give --keep-mlflow."
-            ) from None
-        if registered:
-            raise InputError(
-                f"{run.name} is the source of a registered model: {', '.join(registered)}. Delete "
-                "that in MLflow first. To remove only the folder, give --keep-mlflow."
+    def __init__(
+        self, run: RunFolder, storage: Location, tracking_uri: str | None, keep_mlflow: bool
+    ) -> None:
+        self._run, self._storage, self.plan = run, storage, Plan(storage)
+        self._history = list(starts(run.folder))
+        self._our_ids = {start.id for start in self._history}
+        self._check_it_is_ours(files := run.files())
+        ours = {name: stat for name, stat in files.items() if run.wrote(name)}
+        self.plan.add(Deletion(f"the {run.kind}'s files", run.folder, ours))
+        self._theirs = theirs = sorted(files.keys() - ours.keys() - {identity.REMOVED})
+        if theirs:
+            some = ", ".join(theirs[:_FILES_NAMED]) + (", ..." if theirs[_FILES_NAMED:] else "")
+            self.plan.notes.append(
+                f"{len(theirs):,} file(s) that it did not write will stay: {some}."
             )
-        if runs:
-            what = f"{len(runs)} MLflow run(s) and {len(models)} logged model(s)"
-            delete = partial(stores.asking(uri)(records.delete), runs, models)
-            plan.deletions.append(Deletion(what, stores.name(uri), files, delete))
-            run_ids |= {each.info.run_id for each in runs}
-    if all_answered:
-        _plan_for_lost_artifacts(plan, stores.storage, run_ids)
 
+        self._dependants = Dependants(storage)
+        self._stores = Stores(storage, tracking_uri, self._dependants)
+        self._run_ids = {name.rpartition("/")[2] for name in ours if f"{INDEX}/" in name}
+        self._records: dict[str | None, RunRecords] = {}  # What MLflow is to mark as deleted.
+        if keep_mlflow or read_if_present(run.folder / identity.REMOVING):
+            # A model that is registered by its path would still lose its files.
+            for uri in tracking_uris(self._history):
+                with suppress(MlflowFailed):
+                    if not uri or uri.startswith("sqlite:"):
+                        self._stores.find(uri, run.folder, set())
+        else:
+            self._plan_for_mlflow()
+        self._check_dependants()
 
-def _plan_for_lost_artifacts(plan: Plan, storage: Location, ids: Collection[str]) -> None:
-    """Adds the artifacts that a deleted or rebuilt database has left in the storage."""
-    root = storage.local / ARTIFACTS
-    folders = [root / run_id for run_id in ids]
-    for file in root.glob("models/*/artifacts/MLmodel") if ids else ():
-        if (found := re.search(rb"^run_id: '?(\w+)", file.read_bytes(), re.M)) and (
-            found[1].decode() in ids
-        ):
-            folders.append(file.parent.parent)
-    planned = {path for deletion in plan.deletions for path in deletion.files}
-    for folder in map(Location.of, folders):
-        files = by_path(folder, folder.files())
-        if files and planned.isdisjoint(files):
-            what = "artifacts that MLflow no longer knows"
-            plan.deletions.append(Deletion(what, str(folder), files, folder.delete))
+    def describe(self, done: bool = False) -> Removal:
+        removal = self.plan.describe(done)
+        for uri, found in self._records.items():
+            what = f"{len(found.runs)} MLflow run(s) and {len(found.models)} logged model(s)"
+            removal.items.append(Item(what, self._stores.name(uri), 0))
+        return removal
 
+    def carry_out(self) -> None:
+        run, (own, *artifacts) = self._run, self.plan.deletions
+        folder, marker = run.folder, run.folder / identity.REMOVING
+        marker.write(read_if_present(marker))
+        for uri, found in self._records.items():
+            with self._stores.asking(uri):
+                found.delete()
+                if not uri:
+                    # In a copied database, `mlflow gc` would follow the addresses to the original.
+                    mlflow_client(None, self._storage)
+        for deletion in artifacts:
+            deletion.run()
+        marker.write(b"Only the folder is left.")
+        forget_run_ids(self._run_ids, folder, self._storage)
+        folder.delete_files(own.files.keys() - {LOCK, LEASE, identity.REMOVING})
+        mirror = Location.of(folder.local)
+        if (
+            folder.remote
+        ):  # A journal that stayed in the mirror would join the next run of this name.
+            names = mirror.files().keys() - {LOCK, HOLDER}
+            mirror.delete_files(name for name in names if not name.startswith(IN_THE_SEARCH))
+        has_search = not run.is_search and len(runs_in(run.top)) > 1
+        for child in {*folder.folders(), *mirror.folders()}:
+            if not (has_search and child.name == identity.SEARCH):  # It may be running.
+                child.delete_empty_folders()
+        # The search keeps the name NAME/search, so that repeating this command cannot remove it.
+        if self._theirs or has_search:
+            (folder / identity.REMOVED).write(b"")
+        else:
+            folder.delete_files([identity.REMOVED])
+        folder.delete_files([identity.REMOVING])
 
-def _indexed_ids(run: RunFolder, storage: Location, files: Collection[str]) -> set[str]:
-    """Returns the MLflow run ids of the run. Those that it was copied with are left out."""
-    ids = {name.rpartition("/")[2] for name in files if f"{INDEX}/" in name}
-    return {
-        run_id
-        for run_id in ids
-        if (folder := indexed_folder(storage, run_id)) and folder.is_within(run.folder)
-    }
+    def _check_it_is_ours(self, files: Collection[str]) -> None:
+        """Other programs also write a `run.json`, and a newer release may write other files."""
+        folder = self._run.folder
+        with suppress(ValueError, KeyError, TypeError):
+            record = json.loads(read_if_present(folder / identity.FILE))
+            check_format(record, identity.FORMAT_VERSION, folder)
+        is_run = any(name.startswith("checkpoints/") for name in files)
+        is_misplaced = is_run if self._run.is_search else holds_trials(folder)
+        if is_misplaced or not (self._our_ids or identity.REMOVING in files):
+            raise InputError(
+                f"Nothing in {folder} shows that it is a {self._run.kind} of raytrain-ocr in this "
+                "storage. Check --storage. If you do not need the folder, delete it yourself."
+            )
 
+    def _check_dependants(self) -> None:
+        run, notes = self._run, []
+        if (other := self._dependants.starting()) and other != run:
+            raise InputError(f"{other.name} is starting, and may begin from {run.name}. Try later.")
+        for other in self._dependants.latest.keys() - {run}:
+            if other.top == run.top:
+                notes.append(f"The {other.kind} in the same folder will stay, named {other.name}.")
+            elif other.name == f"{run.top.name}-teacher":
+                notes.append(f"Its teacher, the run {other.name}, will stay.")
+        for deletion in self.plan.deletions:
+            for need in self._dependants.on(
+                deletion, run.top if deletion.folder == run.folder else None
+            ):
+                if need.run and need.is_past():
+                    notes.append(f"{need.run.name} began from it, and has its own weights by now.")
+                elif need.run != run:
+                    raise InputError(
+                        f"Removing {run.name} would delete {need.place}, and {need.reason}. Remove "
+                        "that first."
+                    )
+        self.plan.notes += sorted(set(notes))
 
-def _delete_folder(
-    run: RunFolder, storage: Location, files: Collection[str], ids: set[str], keep_folder: bool
-) -> None:
-    folder = run.folder
-    (folder / identity.REMOVING).write(b"Only the folder is left.")
-    forget_run_ids(ids, folder, storage)
-    folder.delete_files(set(files) - {LOCK, LEASE, identity.REMOVING})
-    mirror = Location.of(folder.local)
-    if folder.remote:  # A journal that stayed in the mirror would join the next run of this name.
-        names = mirror.files().keys() - {LOCK, HOLDER}
-        mirror.delete_files(name for name in names if not name.startswith(IN_THE_SEARCH))
-    for child in {*folder.folders(), *mirror.folders()}:
-        # A search in the same folder may be running.
-        if child.name != identity.SEARCH or any(name.startswith(IN_THE_SEARCH) for name in files):
-            child.delete_empty_folders()
-    if keep_folder:
-        (folder / identity.REMOVED).write(b"")
-    else:
-        folder.delete_files([identity.REMOVED])
-    folder.delete_files([identity.REMOVING])
+    def _plan_for_mlflow(self) -> None:
+        """MLflow's records and artifacts go only if no other folder can have a share in them."""
+        run, is_shared = self._run, False
+        for uri in tracking_uris(self._history):
+            try:
+                found = self._stores.find(uri, run.folder, self._our_ids)
+            except MlflowFailed as error:
+                raise RunError(
+                    f"{error}, so nothing was deleted. If it needs a password, give "
+                    "--tracking-uri. To remove only the folder, give --keep-mlflow."
+                ) from None
+            if not found or not found.runs:
+                continue
+            ids = {each.info.run_id for each in found.runs}
+            is_linked = not uri and is_link(self._storage.local / DATABASE)
+            originals, copies = self._twins(found, anywhere=bool(uri) or is_linked)
+            if not originals and (
+                models := sorted({m for id in ids for m in found.registered(id)})
+            ):
+                raise InputError(
+                    f"{run.name} is the source of a registered model: {', '.join(models)}. Delete "
+                    "that in MLflow first. To remove only the folder, give --keep-mlflow."
+                )
+            if originals:
+                self.plan.notes.append(
+                    f"It is a copy of {originals[0]}, whose MLflow runs will stay."
+                )
+            elif copies:
+                self.plan.notes.append(f"Its MLflow runs will stay for its copy, {copies[0]}.")
+            elif is_linked:
+                self.plan.notes.append(f"Its MLflow runs will stay, because {DATABASE} is a link.")
+            elif all(ids != {each.info.run_id for each in f.runs} for f in self._records.values()):
+                self._records[uri] = found  # Two URIs may name one database.
+            is_shared |= bool(originals or copies or is_linked)
+            self._run_ids |= ids
+        if self._records and not is_shared:
+            self._plan_for_artifacts()
+
+    def _twins(self, found: RunRecords, anywhere: bool) -> tuple[list[Location], list[Location]]:
+        """Returns the other folders with this run's id: those that it came from, and the rest.
+
+        Args:
+            anywhere: Whether a folder in another storage could use the same database.
+        """
+        inside = f"/{identity.SEARCH}" if self._run.is_search else ""
+        names = {start.config.get("name") for start in self._history}
+        past = [(self._storage / (name + inside)).real for name in names if name]
+        others = [other.folder.real for other in self._dependants.latest]
+        if anywhere:
+            past += [Location(start.folder).real for start in self._history if start.folder]
+            tags = (each.data.tags.get("folder") for each in found.runs)
+            others += [Location(folder).real for folder in tags if folder]
+        folders = sorted({*past, *others} - {self._run.folder.real}, key=str)
+        twins = [folder for folder in folders if latest_start(folder).id in self._our_ids]
+        return [each for each in twins if each in past], [
+            each for each in twins if each not in past
+        ]
+
+    def _plan_for_artifacts(self) -> None:
+        """They are found by their ids, since MLflow's addresses may lead to another storage."""
+        root = self._storage.local / ARTIFACTS
+        folders = [root / run_id for run_id in self._run_ids]
+        for file in root.glob("models/*/artifacts/MLmodel"):
+            found = re.search(rb"^run_id: '?(\w+)", file.read_bytes(), re.M)
+            if found and found[1].decode() in self._run_ids:
+                folders.append(file.parent.parent)
+        for folder in map(Location.of, sorted(folders)):
+            self.plan.add(Deletion("MLflow's artifacts", folder, folder.files()))

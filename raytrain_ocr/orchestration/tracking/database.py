@@ -1,7 +1,7 @@
 """Prepares MLflow's SQL database before use: creates, checks, upgrades or replaces it.
 
-The embedded database is the SQLite file in the storage. It can be rebuilt from the journals. An
-external database is one that `tracking.uri` names.
+The embedded database is the SQLite file in the storage. The journals can rebuild its runs, but not
+what users add, so it has a backup. An external database is one that `tracking.uri` names.
 """
 
 import logging
@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,18 @@ from filelock import FileLock
 from mlflow import __version__ as mlflow_version
 
 from raytrain_ocr.errors import InputError, RunError
-from raytrain_ocr.location import Location
+from raytrain_ocr.location import PARTIAL, Location
+from raytrain_ocr.orchestration.identity import SEARCH
 from raytrain_ocr.orchestration.tracking import mlflow_internals as internals
 from raytrain_ocr.orchestration.tracking.events import PATH_TAGS
-from raytrain_ocr.orchestration.tracking.journal import relocate
+from raytrain_ocr.orchestration.tracking.journal import BOOKMARK, relocate
 from raytrain_ocr.orchestration.tracking.mlflow_client import (
     ARTIFACTS,
+    BACKUP,
     DATABASE,
     LOCK,
     REBUILDING,
+    is_link,
     local_path,
     sqlite_uri,
 )
@@ -50,14 +54,24 @@ _SQLITE_SIDE_FILES = ("-journal", "-wal", "-shm")
 def prepare_embedded(storage: Location) -> None:
     """Makes sure that the storage has an intact database with MLflow's current schema."""
     file = storage.local / DATABASE
+    if file.is_symlink() and not file.exists():
+        raise InputError(f"{file} is a link to a file that is missing. Restore or delete it.")
     with FileLock(storage.local / LOCK):
-        content = _replacement_for(file)
-        if content is not None:
-            # A storage in S3 is not rebuilt automatically, since that would download every run.
-            if not file.exists() and not storage.remote:
-                (storage.local / REBUILDING).touch()
-            _install(content, file)
+        if not _make_current(file):
+            _rebuild(storage)
         _follow_moved_storage(storage, sqlite_uri(file), embedded=True)
+    back_up(storage)
+
+
+def back_up(storage: Location) -> None:
+    """Copies the embedded database, unless it is missing or damaged, or the disk is full."""
+    with suppress(OSError, sqlite3.Error), FileLock(storage.local / LOCK):
+        file, copy = storage.local / DATABASE, storage.local / f"{PARTIAL}{DATABASE}"
+        try:
+            if not _is_missing_or_empty(file) and _is_intact(_copy(file, copy)):
+                copy.replace(storage.local / BACKUP)
+        finally:
+            copy.unlink(missing_ok=True)
 
 
 def prepare_external(uri: str, storage: Location) -> None:
@@ -81,7 +95,7 @@ def prepare_external(uri: str, storage: Location) -> None:
         version, latest = internals.schema_version(engine), internals.latest_schema_version()
         if version is None and not _has_experiments(engine):
             return  # It is new, or its first set-up was interrupted. MLflow will set it up.
-        if version != latest or not internals.has_all_tables(engine):
+        if not _is_current(engine):
             raise InputError(
                 f"The database in tracking.uri does not have the schema of MLflow {mlflow_version} "
                 f"(its version is {version}, not {latest}), and was not changed. Set tracking.uri "
@@ -97,36 +111,77 @@ def require_ready(uri: str) -> None:
     is_file = url.get_backend_name() == "sqlite" and "uri" not in url.query
     if is_file and _is_missing_or_empty(Path(url.database or "")):
         raise RunError(f"there is no database at {url.database}")
+    if is_file and not _is_intact(Path(url.database or "")):
+        raise RunError("the database is damaged")
     with _engine(uri) as engine:
-        if internals.schema_version(engine) != internals.latest_schema_version():
+        if not _is_current(engine):
             raise RunError(f"the database does not have the schema of MLflow {mlflow_version}")
     internals.clear_caches(uri)
 
 
-def _replacement_for(file: Path) -> bytes | None:
-    """Returns the bytes that must replace the embedded database, or None if it is usable.
+def _make_current(file: Path) -> bool:
+    """Upgrades the embedded database if it is outdated. Returns False if it must be rebuilt."""
+    if not file.exists() or not _is_intact(file):
+        return False
+    with _engine(sqlite_uri(file)) as engine:
+        if _is_current(engine):
+            return True
+        version, used = internals.schema_version(engine), _has_experiments(engine)
+    if not (version and used and (upgraded := _upgrade_copy(file, version))):
+        return False
+    Location.of(old := f"{file}.{version}").write(file.read_bytes())
+    _install(upgraded, file)
+    log.info(f"Upgraded {file} for MLflow {mlflow_version}. The old one is {old}.")
+    return True
 
-    An outdated database is backed up, and a damaged one is renamed.
-    """
-    if not file.exists():
-        return _empty_database()
-    if _is_intact(file):
-        with _engine(sqlite_uri(file)) as engine:
-            version, used = internals.schema_version(engine), _has_experiments(engine)
-            current = version == internals.latest_schema_version()
-            if current and internals.has_all_tables(engine):
-                return None
-        if version and used and not current and (upgraded := _upgrade_copy(file, version)):
-            backup = f"{file}.{version}"
-            Location.of(backup).write(file.read_bytes())
-            log.info(f"Upgraded {file} for MLflow {mlflow_version}. The old one is {backup}.")
-            return upgraded
-    renamed = f"{file}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{file.stat().st_ino}"
-    for suffix in ("", *_SQLITE_SIDE_FILES):
-        with suppress(FileNotFoundError):
-            Path(f"{file}{suffix}").rename(renamed + suffix)
-    log.warning(f"{file} was incomplete or damaged, and is now {renamed}. Rebuilding it.")
-    return _empty_database()
+
+def _rebuild(storage: Location) -> None:
+    """Makes a new database from the backup, and from the rows of the old one that can be read."""
+    file, backup = storage.local / DATABASE, storage.local / BACKUP
+    sources = [source for source in (backup, file) if source.exists()]
+    with tempfile.TemporaryDirectory() as scratch:
+        (new := Path(scratch, DATABASE)).write_bytes(_empty_database())
+        for source in sources:
+            _copy_rows(source, new)
+        content = new.read_bytes()
+    if sources:
+        since = time.ctime(backup.stat().st_mtime) if backup.exists() else "it was made"
+        log.warning(
+            f"{file} is missing or damaged, and is being rebuilt. Check the notes and registered "
+            f"models that you have added since {since}."
+        )
+        # The journals are sent again in full, since any of their records may be lost.
+        for pattern in (f"*/{BOOKMARK}", f"*/{SEARCH}/{BOOKMARK}"):
+            for bookmark in storage.local.glob(pattern):
+                bookmark.unlink(missing_ok=True)
+    if not storage.remote:  # For S3, it would download every run.
+        (storage.local / REBUILDING).touch()
+    if file.exists():
+        renamed = f"{file}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{file.stat().st_ino}"
+        Location.of(renamed).write(file.read_bytes())
+        log.warning(f"The damaged file is kept as {renamed}.")
+    _install(content, file)
+
+
+def _copy_rows(source: Path, target: Path) -> None:
+    """Adds each row of `source` that can be read to `target`, which has MLflow's tables."""
+    # SQLite reads nothing of a file whose header is damaged, or has more pages than the file.
+    header = _empty_database()[:28] + bytes(4) + _empty_database()[32:100]
+    (readable := target.with_name("readable.db")).write_bytes(header + source.read_bytes()[100:])
+    with closing(sqlite3.connect(readable)) as old, closing(sqlite3.connect(target)) as new, new:
+        tables = new.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        for (table,) in set(tables) - {("alembic_version",)}:
+            for order in ("ASC", "DESC"):  # Reading stops at the damage, so it begins at both ends.
+                with suppress(sqlite3.DatabaseError):
+                    rows = old.execute(f'SELECT * FROM "{table}" ORDER BY rowid {order}')
+                    names = [f'"{column[0]}"' for column in rows.description]
+                    values = f"({', '.join(names)}) VALUES ({', '.join('?' * len(names))})"
+                    new.executemany(f'REPLACE INTO "{table}" {values}', rows)
+                    break
+        # A run whose experiment is lost would join the next experiment that gets its number.
+        while orphans := new.execute("PRAGMA foreign_key_check").fetchall():
+            for table, row, *_ in orphans:
+                new.execute(f'DELETE FROM "{table}" WHERE rowid = ?', [row])
 
 
 def _upgrade_copy(file: Path, version: str) -> bytes | None:
@@ -134,9 +189,7 @@ def _upgrade_copy(file: Path, version: str) -> bytes | None:
     if version not in internals.known_schema_versions():
         raise InputError(f"A newer MLflow than {mlflow_version} made {file}. Upgrade MLflow.")
     with tempfile.TemporaryDirectory() as scratch:
-        copy = Path(scratch, DATABASE)
-        with closing(sqlite3.connect(file)) as source, closing(sqlite3.connect(copy)) as target:
-            source.backup(target)
+        copy = _copy(file, Path(scratch, DATABASE))
         try:
             with _engine(sqlite_uri(copy)) as engine:
                 internals.upgrade_schema(engine)
@@ -162,6 +215,13 @@ def _empty_database() -> bytes:
         return file.read_bytes()
 
 
+def _copy(file: Path, copy: Path) -> Path:
+    """Copies a database that another process may be writing."""
+    with closing(sqlite3.connect(file)) as source, closing(sqlite3.connect(copy)) as target:
+        source.backup(target)
+    return copy
+
+
 def _install(content: bytes, file: Path) -> None:
     for suffix in _SQLITE_SIDE_FILES:  # SQLite would apply the old ones to the new file.
         Path(f"{file}{suffix}").unlink(missing_ok=True)
@@ -180,6 +240,11 @@ def _is_intact(file: Path) -> bool:
         if error.sqlite_errorname.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
             return False
         raise
+
+
+def _is_current(engine: sql.Engine) -> bool:
+    is_latest = internals.schema_version(engine) == internals.latest_schema_version()
+    return is_latest and internals.has_all_tables(engine)
 
 
 def _has_experiments(engine: sql.Engine) -> bool:
@@ -202,10 +267,17 @@ def _engine(uri: str) -> Iterator[sql.Engine]:
 def _follow_moved_storage(storage: Location, uri: str, embedded: bool) -> None:
     """Rewrites the addresses that lead to where the storage was before it was moved or copied."""
     here = storage.local / ARTIFACTS
+    is_linked = embedded and is_link(storage.local / DATABASE)
     with _engine(uri) as engine, engine.begin() as connection:
         for old in _past_locations(connection, storage, embedded):
+            if is_linked and _path(old).exists():  # The database is that storage's.
+                continue
             for table, name in _RUN_ADDRESSES + _MODEL_ADDRESSES:
                 _replace_folder(connection, table, name, f"{old}/{ARTIFACTS}", here.as_uri())
+            # A model may be registered by any path in the storage.
+            for name, form in product(("source", "storage_location"), (Path.as_uri, str)):
+                folders = form(_path(old)), form(storage.local)
+                _replace_folder(connection, "model_versions", name, *folders)
             ours = sql.column("key").in_(PATH_TAGS)
             _replace_folder(connection, "tags", "value", str(_path(old)), str(storage.local), ours)
     # MLflow caches addresses, and keeps files open that may have been moved or replaced since.

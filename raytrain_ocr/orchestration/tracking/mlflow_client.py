@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 
 # Names in the storage folder.
 DATABASE, ARTIFACTS, LOCK = "mlflow.db", "mlflow-artifacts", ".mlflow.lock"
+BACKUP = f"{DATABASE}.backup"
 REBUILDING = ".mlflow.rebuilding"  # It exists until a new database has the journals of all runs.
 
-# The folders that hold checkpoints, in the artifacts of a run and in those of a logged model.
-RUN_CHECKPOINTS, MODEL_CHECKPOINT = "checkpoints", "data/checkpoint"
+RUN_CHECKPOINTS = "checkpoints"  # A folder in the artifacts of a run.
 
 KEY_TAG = "raytrain_ocr.key"  # Holds our own key of a run or model, by which a replay finds it.
 ENVIRONMENT = {
@@ -55,6 +55,11 @@ def local_path(address: str) -> Path | None:
     if address.startswith("file://"):
         return Path(unquote(address.removeprefix("file://")))
     return Path(address) if address.startswith("/") else None
+
+
+def is_link(database: Path) -> bool:
+    """Returns whether a change to this file would also show under another name."""
+    return database.is_symlink() or database.stat().st_nlink > 1
 
 
 def key_filter(key: str) -> str:
@@ -87,7 +92,7 @@ def trusted_uri(uri: str, run: Location, given: str | None = None) -> str:
 def mlflow_client(uri: str | None, storage: Location, as_it_is: bool = False) -> "MlflowClient":
     """Returns a client for `uri` or, if that is None, for the storage's embedded database.
 
-    With `as_it_is`, a database that would have to be created or upgraded raises RunError.
+    With `as_it_is`, a database that would have to be created or repaired raises RunError.
     """
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
@@ -101,11 +106,13 @@ def mlflow_client(uri: str | None, storage: Location, as_it_is: bool = False) ->
 
     from raytrain_ocr.orchestration.tracking import database
 
+    address = percent_encode(uri) if uri else embedded_uri(storage)
     if as_it_is:
-        database.require_ready(percent_encode(uri) if uri else embedded_uri(storage))
-    elif uri:
-        database.prepare_external(percent_encode(uri), storage)
+        database.require_ready(address)
+        return MlflowClient(address)
+    if uri:
+        database.prepare_external(address, storage)
     else:
         database.prepare_embedded(storage)
     with FileLock(storage.local / LOCK):  # Two processes that set up one database would crash.
-        return MlflowClient(percent_encode(uri) if uri else embedded_uri(storage))
+        return MlflowClient(address)

@@ -1,11 +1,9 @@
 """Every use of MLflow's private APIs. MLflow has no public way to do these things.
 
-If a new MLflow version changes one of them, tests/test_mlflow.py or tests/test_managing.py fails.
+If a new MLflow version changes one of them, tests/test_mlflow.py fails.
 """
 
 import sqlalchemy as sql
-from mlflow import MlflowClient
-from mlflow.entities import Experiment
 from mlflow.store.db import utils as schema
 from mlflow.store.model_registry.sqlalchemy_store import SqlAlchemyStore as RegistryStore
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore as TrackingStore
@@ -45,22 +43,6 @@ def create_tables(engine: sql.Engine) -> None:
 
 def upgrade_schema(engine: sql.Engine) -> None:
     schema._upgrade_db(engine)
-
-
-def erase_run(client: MlflowClient, run_id: str) -> None:
-    """Deletes a run from a database for good, as `mlflow gc` does."""
-    client._tracking_client.store._hard_delete_run(run_id)
-
-
-def erase_logged_model(client: MlflowClient, model_id: str) -> None:
-    client._tracking_client.store._hard_delete_logged_model(model_id)
-
-
-def erase_experiment(client: MlflowClient, experiment: Experiment) -> None:
-    """Deletes an experiment for good. One that is only marked as deleted would keep its name."""
-    if experiment.lifecycle_stage == "active":
-        client.delete_experiment(experiment.experiment_id)
-    client._tracking_client.store._hard_delete_experiment(experiment.experiment_id)
 
 
 def clear_caches(uri: str) -> None:

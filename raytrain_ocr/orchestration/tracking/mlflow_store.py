@@ -16,7 +16,6 @@ from filelock import FileLock
 from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, saved_steps, step_folder
 from raytrain_ocr.config import Config, flatten
 from raytrain_ocr.errors import RunError
-from raytrain_ocr.hard_links import TENSORS, link, share_tensors
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.caches import PACKS
 from raytrain_ocr.orchestration.tracking import views
@@ -38,11 +37,9 @@ from raytrain_ocr.orchestration.tracking.mlflow_client import (
     ARTIFACTS,
     KEY_TAG,
     LOCK,
-    MODEL_CHECKPOINT,
     RUN_CHECKPOINTS,
     describe_mlflow_error,
     key_filter,
-    local_path,
 )
 from raytrain_ocr.orchestration.tracking.uploads import Uploader
 from raytrain_ocr.run_ids import register_run_id
@@ -201,11 +198,6 @@ class MlflowStore:
             timestamp=event.time,
         )
         self.model_uris[event.run] = f"models:/{model_id}"
-        model = local_path(self.client.get_logged_model(model_id).artifact_location)
-        if model and (uploaded := self._local_copy(run_id, folder)):
-            # If the run is in S3 or on another disk, the model can still share MLflow's own copy.
-            for original in (uploaded, folder.local):
-                share_tensors(original, model / MODEL_CHECKPOINT)
 
     def _try_upload(self, run_id: str, what: str, upload: Callable[[], object]) -> None:
         """Only warns if `upload` fails, so that a store that refuses files still gets the rest."""
@@ -237,18 +229,9 @@ class MlflowStore:
                     self._uploaded[run_id, folder.name] = digest
 
     def _upload_checkpoint(self, run_id: str, folder: Location) -> None:
-        """Gives MLflow a hard link to each tensor file if it can, and otherwise a copy."""
-        copy = None if folder.remote else self._local_copy(run_id, folder)
-        # The manifest is first, because its upload creates the folder.
-        for file in sorted(folder.children(), key=lambda file: file.name != MANIFEST):
-            if not (copy and file.local.match(TENSORS) and link(file.local, copy / file.name)):
-                name = f"{RUN_CHECKPOINTS}/{folder.name}/{file.name}"
-                self._upload_files(run_id, {name: file.read()})
-
-    def _local_copy(self, run_id: str, checkpoint: Location) -> Path | None:
-        """Returns the folder of MLflow's copy of a checkpoint, if that is on this machine."""
-        artifacts = local_path(self.client.get_run(run_id).info.artifact_uri)
-        return artifacts and artifacts / RUN_CHECKPOINTS / checkpoint.name
+        for file in folder.children():
+            name = f"{RUN_CHECKPOINTS}/{folder.name}/{file.name}"
+            self._upload_files(run_id, {name: file.read()})
 
     def _set_tags(self, run_id: str, tags: Tags) -> None:
         from mlflow.entities import RunTag

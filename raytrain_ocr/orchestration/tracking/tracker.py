@@ -96,6 +96,10 @@ class Tracker:
         self.flush()
         self._closed = True
         self._wake.set()
+        if self._store and not self._config.tracking.uri:
+            from raytrain_ocr.orchestration.tracking.database import back_up  # It imports MLflow.
+
+            back_up(self._storage)
 
     def _follow(self) -> None:
         while not self._closed:
