@@ -19,6 +19,7 @@ from raytrain_ocr.data.vocabulary import build_vocabulary
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.models import build_model
+from raytrain_ocr.models.ctc.widening import widened
 from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.outputs import check_file
 from raytrain_ocr.pretrained import open_model
@@ -56,6 +57,10 @@ def check_data(path: str, config: Config) -> CheckReport:
             lines.append("Lines are read from right to left.")
         if ratio := model.image.rotation_ratio:
             lines.append(f"Crops at least {ratio:g} times as tall as wide are rotated.")
+        if (widen := model.image.widen) != config.model.image.widen:
+            lines.append(
+                f"The letters are narrow for their lines, so model.image.widen is {widen:g}."
+            )
         for source in config.data.val or ():
             with open_dataset(source, config, keep_images=False, validation=True) as val:
                 repeated = overlap(dataset.whole(), val.whole())
@@ -70,7 +75,7 @@ def check_data(path: str, config: Config) -> CheckReport:
         "doubts": dict(found.doubts),
     }
     details = {"cases": found.cases, "alphabet": list(alphabet)}
-    return CheckReport(values | layout | marked | details, "\n".join(lines))
+    return CheckReport(values | layout | {"widen": widen} | marked | details, "\n".join(lines))
 
 
 def preview_data(path: str, config: Config, count: int, out: Location) -> None:
@@ -110,4 +115,5 @@ def _build_model_and_audit(
 ) -> tuple[Recognizer, Audit]:
     config = with_layout(config, find_layout(dataset, [], config.model.tokenizer))
     model = build_model(config.model, build_vocabulary(dataset, config, base))
+    model.image = widened(model, dataset.whole())
     return model, audit(dataset.whole(), model.vocab, model.image, model.too_long, name_all=True)

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain_ocr.config import Config, flatten, with_overrides, with_values
+from raytrain_ocr.config import Config, CtcConfig, flatten, with_overrides, with_values
 from raytrain_ocr.data.images import Pixels
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.data.trained_on import SeenImages
@@ -64,7 +64,8 @@ class Engine(ABC):
     def preparer(self) -> Preparer:
         image = self.config.model.image
         batch_sizes = {canvas: self.batch_size(canvas) for canvas in image.sizes}
-        return Preparer(image, self.vocab.tokenizer == "latex", batch_sizes)
+        is_ctc = isinstance(self.config.model, CtcConfig)
+        return Preparer(image, self.vocab.tokenizer == "latex", batch_sizes, is_ctc)
 
     @abstractmethod
     def batch_size(self, canvas: Size) -> int:
