@@ -12,6 +12,9 @@ from raytrain_ocr.outputs import FileKind
 WIDTH, GAP = 1200, 12  # In pixels.
 BACKGROUND = (221, 230, 240)
 
+# An image, (height, width, channels), and the lines of its caption.
+Tile = tuple[Pixels, *tuple[str, ...]]
+
 
 def _is_contact_sheet(content: bytes) -> bool:
     try:
@@ -24,8 +27,8 @@ def _is_contact_sheet(content: bytes) -> bool:
 SHEET = FileKind("preview", (".png",), _is_contact_sheet)
 
 
-def contact_sheet(tiles: Sequence[tuple[Pixels, *tuple[str, ...]]]) -> Image.Image:
-    """Lays out images, (height, width, channels), in rows, each above the lines of its caption."""
+def contact_sheet(tiles: Sequence[Tile]) -> Image.Image:
+    """Lays out the tiles in rows."""
     inks = iter(draw_captions([line[:100] for _, *lines in tiles for line in lines]))
     drawn = [_tile(pixels, [next(inks) for _ in lines]) for pixels, *lines in tiles]
     width = max(WIDTH, *(tile.width + 2 * GAP for tile in drawn))

@@ -49,10 +49,11 @@ class LongLineReader:
         """Returns the best reading of each line. `long` has the images of some, by their index."""
         lines = list(squeezed)
         for index, pixels in long.items():
-            size, line = pixels.shape[:2], lines[index]
+            (height, width, _), line = pixels.shape, lines[index]
             # A line that is squeezed to a blur can be read as a sure blank.
-            is_sure = line.probability >= CONFIDENT and squeeze(*size, self.image) <= MAX_SQUEEZE
-            if not is_sure and not is_too_long(*size, self.image):
+            may_be_blurred = squeeze(height, width, self.image) > MAX_SQUEEZE
+            in_doubt = may_be_blurred or line.probability < CONFIDENT
+            if in_doubt and not is_too_long(height, width, self.image):
                 lines[index] = _better(line, self._in_pieces(pixels))
         return lines
 
@@ -92,7 +93,7 @@ def _append(tokens: list[Token], piece: list[Token], overlap: tuple[float, float
     the middle itself would lose or double a token that they place on either side of it.
     """
     start, end = overlap
-    middle, tail = (start + end) / 2, []
+    middle, tail = (start + end) / 2, list[Token]()
     while tokens and _at(tokens[-1]) > start:
         tail.insert(0, tokens.pop())
     joints = [

@@ -9,7 +9,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.data.images import Pixels, decode
-from raytrain_ocr.data.preview import contact_sheet
+from raytrain_ocr.data.preview import Tile, contact_sheet
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage import shards
 from raytrain_ocr.data.storage.packing import Pack
@@ -56,11 +56,11 @@ def draw_sheet(checkpoint: str, train: list[str], val: list[str]) -> Image.Image
     files = [dataset.value("image", row) for row in rows]
     # The GPUs belong to the workers, so this predicts on the CPU.
     predictions = Reader(checkpoint, ["cluster.device=cpu"]).read(files)
-    tiles = []
+    tiles: list[Tile] = []
     for row, file, found in zip(rows, files, predictions, strict=True):
         truth = dataset.value("label", row)
         right = score_sample(truth, found.text, vocab).correct
-        caption = [f"✓ {found.text}"] if right else [f"✗ {found.text}", f"≠ {truth}"]
+        caption = (f"✓ {found.text}",) if right else (f"✗ {found.text}", f"≠ {truth}")
         tiles.append((_thumbnail(file), *caption))
     return contact_sheet(tiles)
 
