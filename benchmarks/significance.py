@@ -1,18 +1,22 @@
-"""Measures the test of `compare` on simulated models: false positives, coverage and power.
+"""Measures `compare` and the threshold of `eval --max-error`, on simulated models.
 
-    python benchmarks/significance.py [--pairs 1000] [--rows N ...]
+    python benchmarks/significance.py [pages] [crops] [power] [threshold] [--draws 1000]
 
-Each row simulates pairs of equally good models, and pairs whose true difference is known. The
-paired t-test over the lines gets the same pairs, as a baseline.
+pages: False positives, coverage and power if the pages are known, beside a paired t-test's.
+crops: False positives if the lines come page by page, but their pages are not known.
+power: What that caution costs.
+threshold: How often new lines have more errors above the threshold than was allowed.
 """
 
 import argparse
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
-from raytrain_ocr.significance import LEVEL, paired_difference
+from raytrain_ocr.inference.reliability import acceptance
+from raytrain_ocr.significance import LEVEL, Groups, p_value, paired_difference
 
 
 class Case(NamedTuple):
@@ -24,6 +28,7 @@ class Case(NamedTuple):
     gain: float  # The part of its other mistakes that the better model avoids.
     page: int = 1  # The mean number of lines on a page. Each page suits one model more.
     copies: int = 1  # Each image occurs up to this many times.
+    likeness: float = 0.8  # The most by which it does, as a share of a model's own mistakes.
     garbled: float = 0.0  # The share of wrong lines in which every character is wrong.
 
 
@@ -58,7 +63,7 @@ def simulate(case, gain, rng):
     sizes = rng.integers(1, 2 * case.page, count)
     groups = np.repeat(np.arange(count), sizes)
     lengths = rng.integers(SHORTEST, LONGEST + 1, len(groups))
-    suits = rng.uniform(-0.8, 0.8, count)[groups] * (case.page > 1)
+    suits = rng.uniform(-case.likeness, case.likeness, count)[groups] * (case.page > 1)
     own = case.wrong * (1 - case.shared) / (1 - case.wrong * case.shared)
     is_open = rng.random(len(groups)) >= case.wrong * case.shared
 
@@ -103,14 +108,106 @@ def measure(case, pairs, seed=0):
     return {name: np.mean([row[name] for row in rows]) for name in rows[0]}
 
 
+def called_different(case, gain, pairs, told=False):
+    """Returns the share of pairs with a real difference. Unless `told`, the pages are hidden."""
+    rng, found = np.random.default_rng(case.lines + case.page), 0
+    for _ in range(pairs):
+        changes, sizes, groups = simulate(case, gain, rng)
+        if not told:
+            groups = Groups(np.arange(len(groups)), are_pages=False).for_test(changes, sizes)
+        found += p_value(np.bincount(groups, changes), np.bincount(groups, sizes)) < LEVEL
+    return found / pairs
+
+
+# Each gives the lines' chances of being wrong, from those that the model claims, a uniform number
+# for each line's page, and the allowed error rate.
+ERRORS = {
+    "independent": lambda claimed, page, allowed: claimed,
+    "just too many everywhere": lambda claimed, page, allowed: np.full(len(page), 1.1 * allowed),
+    "pages differ": lambda claimed, page, allowed: special.expit(
+        special.logit(claimed) + 0.75 * special.ndtri(page)
+    ),
+    "pages differ much": lambda claimed, page, allowed: special.expit(
+        special.logit(claimed) + 2 * special.ndtri(page)
+    ),
+    "rare pages, 30% wrong": lambda claimed, page, allowed: 0.3 * (page < 1.5 * allowed / 0.3),
+}
+
+
+def thresholds(errors, lines, page, allowed, draws):
+    """Returns the share of draws whose threshold fails, the mean share accepted, and the best."""
+    rng = np.random.default_rng(lines + page)
+
+    def draw(count, page):
+        claimed = rng.beta(0.3, 3, count).clip(1e-4, 0.999)
+        pages = rng.random(count // page + 1)[np.arange(count) // page]
+        return 1 - claimed, ERRORS[errors](claimed, pages, allowed)
+
+    confidences, chances = draw(200_000, 1)  # These stand for all new lines.
+    order = np.argsort(-confidences)
+    true_errors = chances[order].cumsum() / np.arange(1, len(order) + 1)
+    failed = share = 0
+    for _ in range(draws):
+        sure, wrong = draw(lines, page)
+        found = acceptance(sure, rng.random(lines) >= wrong, allowed, lines)
+        if found.threshold is not None:
+            failed += true_errors[(confidences >= found.threshold).sum() - 1] > allowed
+            share += found.accepted / lines
+    return failed / draws, share / draws, (true_errors <= allowed).mean()
+
+
+def pages_table(draws):
+    for number, case in enumerate(CASES):
+        row = {"metric": case.metric, "case": case.name, "lines": case.lines}
+        row["true difference"] = f"{100 * true_difference(case):.2g}"
+        yield row | measure(case, draws, number)
+
+
+def crops_table(draws):
+    for page, pages in product((10, 30, 100), (2, 3, 5, 8, 15, 50)):
+        yield {"lines on a page": page, "pages": pages} | {
+            f"{metric}, likeness {likeness}": called_different(
+                Case("", metric, page * pages, 0.3, 0.3, 0, page, likeness=likeness), 0, draws
+            )
+            for metric, likeness in product(("accuracy", "cer"), (0.3, 0.6, 1.0))
+        }
+
+
+def power_table(draws):
+    for lines, page, gain in [
+        *[(20, 1, 0.8), (200, 1, 0.4), (200, 1, 0.7), (1000, 1, 0.2), (1000, 1, 0.35)],
+        *[(2500, 1, 0.13), (2500, 1, 0.2), (20_000, 1, 0.05), (900, 30, 0.5), (9000, 30, 0.15)],
+    ]:
+        case = Case("", "accuracy", lines, 0.5, 0.5 * (lines > 20), gain, page)
+        yield {
+            "lines": lines,
+            "lines on a page": page,
+            "true difference": f"{100 * true_difference(case):.2g}",
+            "power if told the pages": called_different(case, gain, draws, told=True),
+            "power": called_different(case, gain, draws),
+        }
+
+
+def threshold_table(draws):
+    for errors, allowed, page in product(ERRORS, (0.01, 0.05), (10, 30, 100)):
+        if page == 30 or "page" in errors:
+            row = {"errors": errors, "allowed": allowed, "lines on a page": page}
+            for lines in (120, 600, 2500, 10_000):
+                failed, share, best = thresholds(errors, lines, page, allowed, draws)
+                row[f"{lines} lines: fails, accepts"] = f"{failed:.1%}, {share:.0%}"
+            yield row | {"could accept": best}
+
+
 if __name__ == "__main__":
+    tables = {"pages": pages_table, "crops": crops_table}
+    tables |= {"power": power_table, "threshold": threshold_table}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=1000)
-    parser.add_argument("--rows", type=int, nargs="+", default=range(len(CASES)), help="From 0.")
+    parser.add_argument("tables", nargs="*", help="By default, all.")
+    parser.add_argument("--draws", type=int, default=1000)
     options = parser.parse_args()
-    for number in options.rows:
-        shares = measure(case := CASES[number], options.pairs, number)
-        if number == options.rows[0]:
-            print("| metric | case | lines | true difference |", " | ".join(shares), "|")
-        cells = [case.metric, case.name, f"{case.lines:,}", f"{100 * true_difference(case):.2g}"]
-        print("|", " | ".join(cells + [f"{s:.1%}" for s in shares.values()]), "|", flush=True)
+    for name in options.tables or tables:
+        for number, row in enumerate(tables[name](options.draws)):
+            if not number:
+                print("\n|", " | ".join(row), "|")
+            cells = (f"{x:.1%}" if isinstance(x, float) else str(x) for x in row.values())
+            print("|", " | ".join(cells), "|", flush=True)

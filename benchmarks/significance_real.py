@@ -13,6 +13,7 @@ import numpy as np
 from raytrain_ocr import Reader
 from raytrain_ocr.inference.pairing import WEIGHTS, Pairing, common_rules
 from raytrain_ocr.inference.scoring import open_labelled
+from raytrain_ocr.significance import Groups
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("models", nargs=2)
@@ -25,6 +26,7 @@ readers, rng = [Reader(model) for model in options.models], np.random.default_rn
 rules = common_rules([reader.vocab for reader in readers])
 with open_labelled(options.data, readers[0].config) as dataset:
     everything = np.arange(len(dataset))
+    groups = Groups(everything, are_pages=True)  # The lines of a random sample are independent.
     images = [dataset.value("image", row) for row in everything]
     texts = np.array([[line.text for line in reader.read(images)] for reader in readers], object)
     first, second = Pairing(dataset, everything, texts, rules, str).rates
@@ -34,8 +36,8 @@ with open_labelled(options.data, readers[0].config) as dataset:
         swapped = np.where(rng.random(len(dataset)) < 0.5, texts, texts[::-1])
         equal, real = (Pairing(dataset, rows, pair, rules, str) for pair in (swapped, texts))
         for metric in WEIGHTS:
-            called[metric] += equal.difference(metric, everything).is_real
-            low, high = real.difference(metric, everything).interval
+            called[metric] += equal.difference(metric, groups).is_real
+            low, high = real.difference(metric, groups).interval
             covered[metric] += low <= second[metric] - first[metric] <= high
 
 print("| metric | false positives | coverage |")

@@ -130,7 +130,7 @@ def intervals_of(groups: Sequence[Tally]) -> dict[str, Interval]:
     """Returns a confidence interval for each metric.
 
     Accuracy gets the Wilson interval. The other metrics get a bootstrap over `groups`, each of
-    which counts one sample or a random group of samples.
+    which counts one sample or several.
     """
     names = list(groups[0].counts)
     counts = np.array([[group.counts[name] for name in names] for group in groups], float)
@@ -141,6 +141,28 @@ def intervals_of(groups: Sequence[Tally]) -> dict[str, Interval]:
     intervals = {"accuracy": share_interval(total["exact"], total["samples"])}
     for name in _RESAMPLED:
         low, high = np.quantile([rate[name] for rate in rates], [0.025, 0.975]).tolist()
+        intervals[name] = low, high
+    return intervals
+
+
+def intervals_over_pages(pages: Sequence[Tally]) -> dict[str, Interval]:
+    """Returns intervals that allow for lines being alike within each of two or more pages.
+
+    A bootstrap is too narrow on few pages, so this is the jackknife with Student's t.
+    """
+    from scipy.special import stdtrit  # It is slow to import.
+
+    names, count = list(pages[0].counts), len(pages)
+    counts = np.array([[page.counts[name] for name in names] for page in pages], float)
+    totals = counts.sum(0)
+    whole, *without_one = (
+        Tally(dict(zip(names, sums, strict=True))).rates() for sums in (totals, *(totals - counts))
+    )
+    intervals = {}
+    for name in ("accuracy", *_RESAMPLED):
+        error = np.std([rates[name] for rates in without_one]) * math.sqrt(count - 1)
+        radius, most = stdtrit(count - 1, 0.975) * error, 1 if name in HIGHER_IS_BETTER else np.inf
+        low, high = np.clip([whole[name] - radius, whole[name] + radius], 0, most).tolist()
         intervals[name] = low, high
     return intervals
 

@@ -1,4 +1,4 @@
-"""Tests whether two models differ, from their results on the same lines.
+"""Tests whether two models differ on the same lines, and bounds an error rate.
 
 The method is the Bayesian bootstrap (Rubin, 1981), which gives each group of lines a random weight.
 Like the Clopper-Pearson interval, each end of the interval also counts one imagined group that
@@ -7,6 +7,7 @@ one distribution, so they always agree. For the accuracy of independent lines, t
 of McNemar's exact test. `benchmarks/significance.py` measures the other cases.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,6 +16,12 @@ from numpy.typing import ArrayLike, NDArray
 
 LEVEL = 0.05
 FEWEST_GROUPS = 6  # Five groups that all favour one model are still chance one time in 16.
+# Lines whose pages are unknown are tested in runs of neighbours. More runs would find smaller
+# differences, but a few large pages would then pass for many. These come from the benchmark.
+FEWEST_RUNS, MOST_RUNS, LINES_PER_RUN = 8, 20, 150
+# A page on which a model is sure and wrong is rare, so the lines at hand may lack one. A bound on
+# an error rate always counts one with so many errors.
+UNSEEN_ERRORS = 5
 
 Values = NDArray[Any]
 
@@ -37,6 +44,34 @@ class Difference(NamedTuple):
         return (self.interval[1] - self.interval[0]) / 2
 
 
+class Groups(NamedTuple):
+    """Says which lines are not independent of each other."""
+
+    numbers: NDArray[np.intp]  # One for each line, rising in the order in which the groups begin.
+    are_pages: bool  # If not, they join only copies, and neighbours may still share a page.
+
+    def take(self, rows: Values) -> "Groups":
+        return self._replace(numbers=self.numbers[rows])
+
+    def for_test(self, counts: Values, sizes: Values) -> NDArray[np.intp]:
+        """Returns each line's group, from 0, for a test of `sum(counts) / sum(sizes)`.
+
+        Runs of neighbours stand in for pages that are not known. As in the method of batch means,
+        there are few of them, and fewer if neighbours are alike over long stretches.
+        """
+        distinct, members = np.unique(self.numbers, return_inverse=True)
+        if self.are_pages:
+            return members
+        residuals = counts - sizes * counts.sum() / max(sizes.sum(), 1)
+        runs = min(max(len(distinct) // LINES_PER_RUN, FEWEST_RUNS), MOST_RUNS)
+        for parts in (12, 24, 48):
+            sums = np.bincount(members * parts // len(distinct), residuals)
+            correlation = sums[1:] @ sums[:-1] / max(sums @ sums, 1e-9) + 1 / parts
+            if parts <= len(distinct) and correlation > 2 / np.sqrt(parts):  # Two standard errors.
+                runs = min(runs, max(parts // 4, FEWEST_GROUPS))
+        return members * min(runs, len(distinct)) // len(distinct)
+
+
 def paired_difference(
     changes: ArrayLike, sizes: ArrayLike | None = None, groups: ArrayLike | None = None
 ) -> Difference:
@@ -54,38 +89,58 @@ def paired_difference(
         members = np.unique(np.asarray(groups), return_inverse=True)[1]
         changes, sizes = np.bincount(members, changes), np.bincount(members, sizes)
     value = float(changes.sum() / max(sizes.sum(), 1))
-    above, high = _upper_end(value, changes, sizes)
-    below, low = _upper_end(-value, -changes, sizes)
-    return Difference(value, (-low, high), min(2 * above, 2 * below, 1.0))
+    ends = [
+        sign * _upper_end(sign * changes, sizes, _imagined_change(sign * changes, sizes))
+        for sign in (-1, 1)
+    ]
+    return Difference(value, (ends[0], ends[1]), p_value(changes, sizes))
 
 
-def _upper_end(value: float, changes: Values, sizes: Values) -> tuple[float, float]:
-    """Returns the chance that the difference is above 0, and the upper end of its interval."""
+def p_value(changes: Values, sizes: Values) -> float:
+    """Returns that of `paired_difference`, from the sums of each group."""
+    chances = (_chance_above(c, sizes, _imagined_change(c, sizes))(0) for c in (changes, -changes))
+    return min(2 * min(chances), 1.0)
+
+
+def error_interval(errors: Values, sizes: Values) -> tuple[float, float]:
+    """Returns the 95% interval of an error rate, from the errors and lines of each group."""
+    high = _upper_end(errors, sizes, max(errors.max(), UNSEEN_ERRORS))
+    return max(0.0, -_upper_end(-errors, sizes, 0)) if errors.any() else 0.0, high
+
+
+def is_surely_below(rate: float, errors: Values, sizes: Values) -> bool:
+    """Returns whether `error_interval` ends below `rate`, in a fraction of its time."""
+    return _chance_above(errors, sizes, max(errors.max(), UNSEEN_ERRORS))(rate) < LEVEL / 2
+
+
+def _upper_end(changes: Values, sizes: Values, imagined: float) -> float:
+    """Returns the upper end of the interval of `sum(changes) / sum(sizes)`."""
     from scipy.optimize import brentq  # It is slow to import.
 
-    size = max(sizes.mean(), 1)
-    imagined = _imagined_change(changes, size)
-    # It is made large enough that the interval of a share stays within 1.
-    imagined_size = max(size, imagined / max(value, 1))
-    pairs = np.append(changes + 1j * sizes, imagined + 1j * imagined_size)
-    pairs, counts = np.unique(pairs, return_counts=True)  # As complex numbers, pairs sort quickly.
-
-    def chance_above(difference: float) -> float:
-        return _chance_positive(pairs.real - difference * pairs.imag, counts)
-
-    excess = cache(lambda difference: chance_above(difference) - LEVEL / 2)
-    reach = 3 * np.hypot(imagined, np.linalg.norm(changes)) / (sizes.sum() + size)
+    chance_above = _chance_above(changes, sizes, imagined)
+    excess = cache(lambda end: chance_above(end) - LEVEL / 2)
+    value = changes.sum() / max(sizes.sum(), 1)
+    reach = 3 * np.hypot(imagined, np.linalg.norm(changes)) / (sizes.sum() + max(sizes.mean(), 1))
     while excess(value + reach) > 0 or excess(value - reach) < 0:
         reach *= 2
-    return chance_above(0), round(brentq(excess, value - reach, value + reach, xtol=1e-10), 9)
+    return round(float(brentq(excess, value - reach, value + reach, xtol=1e-10)), 9)
 
 
-def _imagined_change(changes: Values, size: float) -> float:
+def _chance_above(changes: Values, sizes: Values, imagined: float) -> Callable[[float], float]:
+    """Returns the chance that the true ratio is above a number, with one `imagined` group more."""
+    # That group is made large enough that the interval of a share stays within 1.
+    size = max(sizes.mean(), 1, imagined / max(changes.sum() / max(sizes.sum(), 1), 1))
+    pairs = np.append(changes + 1j * sizes, imagined + 1j * size)
+    pairs, counts = np.unique(pairs, return_counts=True)  # As complex numbers, pairs sort quickly.
+    return lambda ratio: _chance_positive(pairs.real - ratio * pairs.imag, counts)
+
+
+def _imagined_change(changes: Values, sizes: Values) -> float:
     """Returns the largest change that was seen in this direction, and at least a typical one.
 
-    With hardly any changes to judge by, it is most or all of a group of this `size`.
+    With hardly any changes to judge by, it is most or all of an average group.
     """
-    magnitudes = np.abs(changes[changes != 0])
+    size, magnitudes = max(sizes.mean(), 1), np.abs(changes[changes != 0])
     typical = np.average(magnitudes, weights=magnitudes) if len(magnitudes) else 0
     unseen = size if len(changes) < FEWEST_GROUPS else size / (len(magnitudes) + 1) ** 2
     return float(max(changes.max(), typical, unseen))

@@ -80,17 +80,30 @@ def test_the_calibration_error_is_the_textbooks():
     assert calibration_error(confidences, correct) == pytest.approx(0.8 * 0.2 + 0.2 * 0.8)
 
 
-def test_acceptance_takes_the_lowest_threshold_within_the_error_rate():
-    confidences = np.array([0.99, 0.98, 0.97, 0.96, 0.9, 0.9, 0.5])
-    correct = np.array([1, 0, 1, 1, 1, 0, 0], bool)
-    found = [acceptance(confidences, correct, rate, total=8) for rate in (0, 0.25, 0.34)]
-    assert [one[:3] for one in found] == [(0.99, 1, 0), (0.96, 4, 1), (0.9, 6, 2)]
+def test_acceptance_takes_the_lowest_threshold_whose_interval_is_within_the_error_rate():
+    confidences, correct = np.tile([0.99, 0.96, 0.9, 0.5], 500), np.tile([1, 1, 1, 0], 500) > 0
+    correct[2::40] = False
+    found = [acceptance(confidences, correct, rate, total=2500) for rate in (0.03, 0.1, 0.3)]
+    assert [one[:3] for one in found] == [(0.96, 1000, 0), (0.9, 1500, 50), (0.5, 2000, 550)]
     assert found[1].scores() == {
-        "accepted_share": 0.5,
-        "accepted_from": 0.96,
-        "accepted_error": 0.25,
+        "accepted_share": 0.6,
+        "accepted_from": 0.9,
+        "accepted_error": 50 / 1500,
     }
-    assert acceptance(confidences, ~correct, 0.1, total=7).scores() == {"accepted_share": 0}
+    assert 50 / 1500 < found[1].intervals()["accepted_error"][1] < 0.1
+    for hopeless in ((~correct & (confidences > 0.5), 0.05), (correct, 0)):
+        assert acceptance(confidences, *hopeless, total=2000).scores() == {"accepted_share": 0}
+
+
+@pytest.mark.parametrize("rate", [0.005, 0.01, 0.05])
+def test_few_lines_give_no_threshold_but_a_number_of_lines_that_would(rate):
+    def all_right(lines):
+        return acceptance(np.full(lines, 0.99), np.ones(lines, bool), rate, lines).scores()
+
+    scores = all_right(122)
+    assert scores.keys() == {"accepted_share", "lines_needed"} and not scores["accepted_share"]
+    assert all_right(scores["lines_needed"])["accepted_share"] == 1
+    assert all_right(scores["lines_needed"] // 2)["accepted_share"] == 0
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -112,8 +125,9 @@ def test_a_run_calibrates_its_checkpoint_and_its_export(tmp_path, family):
             True,
             pytest.approx(2 / 3, abs=0.07),
         )
-        scores = json.loads(run("eval", model, val, "--max-error", 0.4, "--json").stdout)
+        scores = json.loads(run("eval", model, val, "--max-error", 0.7, "--json").stdout)
         assert (scores["calibration_error"] < 0.05, scores["accepted_share"]) == (True, 1)
-        assert scores["intervals"]["accepted_error"] == pytest.approx([0.227, 0.459], abs=1e-3)
+        low, high = scores["intervals"]["accepted_error"]
+        assert low < scores["accepted_error"] == pytest.approx(1 / 3) and 0.4 < high < 0.7
     with pytest.raises(InputError, match=r"For 1%, give 0\.01"):
         Reader(model).evaluate(val, max_error=1)

@@ -92,6 +92,36 @@ def test_copies_and_pages_count_once(labels):
     assert "at least 6 pages or images, and it has 4" in by_tens.verdict
 
 
+def test_a_gain_within_one_run_of_crops_is_not_real_unless_they_are_unrelated(tmp_path):
+    labels = write_lines(tmp_path, ["abc"] * 10 + TEXTS[1:] * 10)
+    first, second = reading({"abc": "ab"}), reading({})
+    found = compare(first, second, labels)
+    assert (found.only_right, found.better, found.p_value_without_runs < 0.01) == (
+        [0, 10],
+        None,
+        True,
+    )
+    assert "--page-pattern" in found.notes[0]
+    assert compare(first, second, labels, page_pattern=".+").better == 1
+    low, high = found.evaluations[0]["intervals"]["accuracy"]
+    assert low < 0.6 and high > 0.95  # Those of 50 independent lines are 0.67 and 0.89.
+
+
+def test_the_verdict_names_a_gain_within_lines_that_stay_wrong(labels):
+    first, second = (reading({text: text + more for text in TEXTS}) for more in ("xx", "x"))
+    found = compare(first, second, labels)
+    assert (found.scores, found.better) == ([0, 0], None)
+    assert "But by cer, the second model is better. Its cer is 35.7 points lower" in found.verdict
+
+
+def test_each_side_is_named_with_its_overrides(labels):
+    report = labels.with_name("report.html")
+    options = ["--second", "model.beam=2", "--report", report]
+    printed = run("compare", EXPORT, EXPORT, labels, *options).stdout
+    assert f"First:   {EXPORT}\nSecond:  {EXPORT} model.beam=2\n" in printed
+    assert f"{EXPORT} model.beam=2<" in report.read_text()
+
+
 def test_annotated_pages_are_groups_and_a_common_heading_does_not_join_them(tmp_path):
     for number in range(3):
         sheet = Image.new("L", (60, 60), 255)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from raytrain_ocr.significance import paired_difference
+from raytrain_ocr.significance import error_interval, is_surely_below, paired_difference
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/significance.py"))
 
@@ -63,3 +63,42 @@ def test_equal_models_on_pages_are_rarely_called_different(metric):
     assert shares["false positives"] <= 0.05 < 0.15 < shares["t-test's false positives"]
     assert shares["coverage"] >= 0.95
     assert shares["power"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("metric", "page", "pages", "likeness"),
+    [("accuracy", 10, 6, 1), ("accuracy", 30, 30, 0.8), ("cer", 100, 12, 0.6)],
+)
+def test_equal_models_on_crops_without_page_names_are_rarely_called_different(
+    metric, page, pages, likeness
+):
+    case = SIMULATION["Case"]("", metric, page * pages, 0.3, 0.3, 0, page, likeness=likeness)
+    assert SIMULATION["called_different"](case, 0, 150) <= 1 / 15
+
+
+def test_a_clear_gain_on_independent_lines_is_still_found():
+    case = SIMULATION["Case"]("", "accuracy", 2500, 0.5, 0.5, 0.2)
+    assert SIMULATION["called_different"](case, case.gain, 50) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("errors", "lines", "least_accepted"),
+    [
+        ("rare pages, 30% wrong", 120, 0),
+        ("rare pages, 30% wrong", 600, 0),
+        ("pages differ", 2500, 0.7),
+    ],
+)
+def test_a_threshold_keeps_its_error_rate_on_new_lines(errors, lines, least_accepted):
+    failed, accepted, _ = SIMULATION["thresholds"](errors, lines, 30, 0.05, 40)
+    assert failed <= 1 / 20 and accepted >= least_accepted
+
+
+@pytest.mark.parametrize("errors", [[0] * 8, [0, 9, 0, 1, 0, 0, 2, 0], [30] * 8])
+def test_the_bound_on_an_error_rate_is_wider_than_that_of_independent_lines(errors):
+    errors, sizes = np.array(errors, float), np.full(8, 30.0)
+    low, high = error_interval(errors, sizes)
+    independent = stats.binomtest(int(errors.sum()), 240).proportion_ci()
+    assert low <= independent.low and independent.high <= high <= 1
+    assert is_surely_below(high + 1e-6, errors, sizes)
+    assert not is_surely_below(high - 1e-6, errors, sizes)

@@ -17,8 +17,8 @@ def describe(result: "Comparison", report: str | None) -> list[str | Table]:
     for name, test in result.metrics.items():
         table.add_row(name, *test.cells())
     return [
-        f"First:   {result.evaluations[0]['checkpoint']}",
-        f"Second:  {result.evaluations[1]['checkpoint']}",
+        f"First:   {result.models[0]}",
+        f"Second:  {result.models[1]}",
         table,
         f"They differ on {result.differing:,} of {result.samples:,} lines. Only the first is right "
         f"on {result.only_right[0]:,}, and only the second on {result.only_right[1]:,}.",

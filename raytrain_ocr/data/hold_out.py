@@ -1,5 +1,7 @@
 """Splits the data, and holds out validation samples if the config has no `data.val`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +12,12 @@ from raytrain_ocr.data.storage.packing import Pack
 
 HELD_OUT_FRACTION = 0.05
 MAX_HELD_OUT = 5000
+# Small data gives up to this fraction, so that its score does not rest on a handful of lines.
+ENOUGH_HELD_OUT, LARGEST_FRACTION = 50, 0.2
+# A run of rows shares a page with the training data only at its ends. So it is several pages long,
+# and longer still once there are enough runs to stand for the whole data.
+RUN, LONG_RUN, FEWEST_LONG_RUNS = 100, 300, 5
+MOST_VARIANTS = 6  # More files with one common name are a series, such as `book.p1.png`.
 # `0001.png`, `0001.jpg` and `0001.dewarp.bin.png` are variants of one line. Removing these suffixes
 # gives their common name, `0001`.
 _SUFFIXES = r"(\.[A-Za-z]\w*)+$"
@@ -17,13 +25,13 @@ _FOLDER = r".*[/\\]"
 WHY_EXCLUDED = "are checked elsewhere, or are validation lines, variants of them or on their pages"
 
 
-def open_splits(train_packs: list[Pack], val_packs: list[Pack]) -> tuple[Split, Split]:
+def open_splits(train_packs: list[Pack], val_packs: list[Pack], rule: str) -> tuple[Split, Split]:
     """Returns the training and validation splits. Without `val_packs`, samples are held out.
 
-    A model's label is in neither if `excluded_from_teaching` says so.
+    `rule` is `data.hold_out`. A model's label is in neither if `excluded_from_teaching` says so.
     """
     dataset = Dataset(train_packs)
-    held_out = np.zeros(len(dataset), bool) if val_packs else hold_out(dataset)
+    held_out = np.zeros(len(dataset), bool) if val_packs else hold_out(dataset, rule)
     val = Dataset(val_packs).whole() if val_packs else Split(dataset, np.flatnonzero(held_out))
     train, by_model = Split(dataset, np.flatnonzero(~held_out)), dataset.by_model()
     if by_model.any():
@@ -69,19 +77,68 @@ def _are_variants(lines: Dataset, of: Split) -> NDArray[np.bool_]:
     return same_stem & ~same_name
 
 
-def hold_out(dataset: Dataset) -> NDArray[np.bool_]:
-    """Returns (len(dataset),), True for the validation rows.
+def hold_out(dataset: Dataset, rule: str = "runs") -> NDArray[np.bool_]:
+    """Returns (len(dataset),), True for the validation rows. They all have a person's label.
 
-    The choice depends on a hash of each line's pixels. So copies and variants of a line stay in one
-    split, and the order of the rows does not matter. Lines of pages are held out a page at a time,
-    unless there is only one page. A page that has most of the lines is never held out, and neither
-    is a label that a model has made.
+    The choice is made on the data as it is without `data.corrections`, so these move no line.
     """
+    if rule != "runs":
+        return _scattered(dataset, rule)
+    checked = dataset.readable & dataset.own() & ~dataset.by_model()
+    given = dataset
+    if any(pack.corrections for pack in dataset.packs):
+        given = Dataset([replace(pack, corrections={}) for pack in dataset.packs])
+    images, counted = given.column("fingerprint"), given.readable & given.own() & ~given.by_model()
+    if 2 * counted.sum() < checked.sum():  # The corrections themselves are most of the labels.
+        counted = given.own() & np.isin(images, dataset.column("fingerprint")[checked], kind="sort")
+    chosen = images[_in_runs(given, counted)]
+    return checked & np.isin(dataset.column("fingerprint"), chosen, kind="sort")
+
+
+def _in_runs(dataset: Dataset, counted: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Chooses whole pages, and runs of the rows that have none, until enough are `counted`.
+
+    Neighbouring rows are often crops of one page, and a model that has trained on the rest of a
+    page scores too well on it. Hashes of the pixels decide, and each source gives its share.
+    """
+    copies = first_copies(dataset, dataset.readable & dataset.own())
+    lines = np.unique(copies[counted])
+    if len(lines) < 2:
+        return np.zeros(len(dataset), bool)
+    wanted = max(
+        HELD_OUT_FRACTION * len(lines), min(LARGEST_FRACTION * len(lines), ENOUGH_HELD_OUT)
+    )
+    wanted = max(min(round(wanted), MAX_HELD_OUT), 1)
+    run = LONG_RUN if wanted >= FEWEST_LONG_RUNS * LONG_RUN else RUN
+
+    # A page that has most of the lines cannot be spared. It is divided if the rest is too small.
+    pages = dataset.pages()
+    names, sizes = np.unique(pages[lines], return_counts=True)
+    on_main_page = np.isin(pages, names[(2 * sizes > len(lines)) & (names > 0)])
+    pages = np.where(on_main_page, 0, pages)
+    groups = page_groups(pages, copies)
+    firsts, sizes = np.unique(groups[lines], return_counts=True)  # The first row of each group.
+    hashes, sources = dataset.column("fingerprint")[firsts], dataset.sources()[firsts]
+
+    places = np.zeros(len(firsts))  # How far down its source's order of choice each group is.
+    for own in np.split(np.arange(len(firsts)), np.flatnonzero(np.diff(sources)) + 1):
+        of_runs = np.minimum.reduceat(hashes[own], np.arange(0, len(own), run)).repeat(run)
+        lots = np.where(pages[firsts[own]] > 0, hashes[own], of_runs[: len(own)])
+        own = own[np.lexsort((lots, on_main_page[firsts[own]]))]
+        places[own] = (sizes[own].cumsum() - sizes[own] / 2) / sizes[own].sum()
+    order = np.lexsort((hashes, places))
+    return np.isin(groups, firsts[order][sizes[order].cumsum() - sizes[order] < wanted])
+
+
+def _scattered(dataset: Dataset, rule: str) -> NDArray[np.bool_]:
+    """Chooses each line or page by its own hash. It cannot change: earlier runs resume by it."""
     eligible = dataset.readable & dataset.real() & ~dataset.by_model()
-    fingerprints, pages = line_fingerprints(dataset, eligible), dataset.pages()
-    by_page = np.where(pages > 0, pages, fingerprints)
-    if len(np.unique(by_page[eligible])) > 1:
-        fingerprints = by_page
+    fingerprints, pages = dataset.column("fingerprint"), dataset.pages()
+    if rule == "lines":
+        fingerprints = line_fingerprints(dataset, eligible, same_label=True)
+        by_page = np.where(pages > 0, pages, fingerprints)
+        if len(np.unique(by_page[eligible])) > 1:
+            fingerprints = by_page
     distinct, sizes = np.unique(fingerprints[eligible], return_counts=True)
     if len(distinct) < 2:
         return np.zeros(len(dataset), bool)
@@ -91,22 +148,54 @@ def hold_out(dataset: Dataset) -> NDArray[np.bool_]:
     return eligible & np.isin(fingerprints, chosen, kind="sort")
 
 
-def line_fingerprints(dataset: Dataset, eligible: NDArray[np.bool_]) -> NDArray[np.uint64]:
-    """Returns (len(dataset),) hashes that are equal for all copies and variants of a line."""
+def page_groups(pages: NDArray[np.uint64], copies: NDArray[np.intp]) -> NDArray[np.intp]:
+    """Returns for each row the first row of its page, or of its `first_copies` if it has no page.
+
+    A copy joins the group of the first one. If it joined their pages too, a heading that is on
+    every page would leave a single group.
+    """
+    return np.where(pages > 0, _first_equal(pages), np.arange(len(pages)))[copies]
+
+
+def first_copies(dataset: Dataset, eligible: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """Returns for each row the first one that is a copy or a variant of it, or else itself."""
+    firsts = _first_equal(line_fingerprints(dataset, eligible))
+    return np.where(eligible, firsts, np.arange(len(dataset)))
+
+
+def _first_equal(values: NDArray[np.uint64]) -> NDArray[np.intp]:
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
+def line_fingerprints(
+    dataset: Dataset, eligible: NDArray[np.bool_], same_label: bool = False
+) -> NDArray[np.uint64]:
+    """Returns (len(dataset),) hashes that are equal for all copies and variants of a line.
+
+    Variants have a common name. Unless `same_label`, a few of one source need no common label,
+    because a person may have corrected only one of them.
+    """
     fingerprints = dataset.column("fingerprint")
-    stems = pc.replace_substring_regex(dataset.texts("name"), _SUFFIXES, "")
-    lines = pc.binary_join_element_wise(stems, dataset.texts("label"), "\n").filter(eligible)
-    if len(distinct := pc.unique(lines)) == len(lines):
+    stems = pc.replace_substring_regex(dataset.texts("name"), _SUFFIXES, "").filter(eligible)
+    if len(pc.unique(stems)) == len(stems):
         return fingerprints
     from scipy.sparse import coo_array, csgraph  # It is slow to import.
 
-    line_index = pc.index_in(lines, distinct).to_numpy()
+    def numbered(others: pa.Array | pa.ChunkedArray) -> NDArray[np.intp]:
+        keys = pc.binary_join_element_wise(stems, others.filter(eligible), "\n")
+        return np.asarray(pc.index_in(keys, pc.unique(keys)), np.intp)
+
     images, image_index = np.unique(fingerprints[eligible], return_inverse=True)
     # In this graph the nodes are the images, followed by the lines. Each row is an edge from its
     # image to its line, so a connected component is a group that must stay together.
-    nodes = len(images) + len(line_index)
-    edges = (image_index, len(images) + line_index)
-    graph = coo_array((np.ones(len(line_index)), edges), (nodes, nodes))
+    edges = np.stack([image_index, len(images) + numbered(dataset.texts("label"))])
+    if not same_label:
+        names = numbered(pa.array(dataset.sources()).cast(pa.string()))
+        by_name = np.stack([image_index, len(images) + len(stems) + names])
+        edges = np.hstack([edges, by_name[:, np.bincount(names)[names] <= MOST_VARIANTS]])
+    nodes = edges.max() + 1
+    graph = coo_array((np.ones(edges.shape[1]), edges), (nodes, nodes))
     groups = csgraph.connected_components(graph, directed=False)[1][: len(images)]
     # The XOR of a group's hashes is uniform. Their minimum would be held out too often.
     combined = np.zeros(nodes, np.uint64)

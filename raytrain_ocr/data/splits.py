@@ -46,10 +46,11 @@ class PackedData:
     corpus: list[str] = field(default_factory=list)
     lexicon: list[str] = field(default_factory=list)
     layout: dict[str, Any] = field(default_factory=dict)  # The result of `find_layout`.
+    hold_out: str = "runs"  # `data.hold_out`.
 
     def open(self) -> tuple[Split, Split]:
         """Returns the training split and the validation split."""
-        return open_splits(self.train, self.val)
+        return open_splits(self.train, self.val, self.hold_out)
 
     @property
     def taught(self) -> Pack | None:
@@ -113,9 +114,11 @@ def pack_data(
     lists_synthetic = any(source.path == SYNTHETIC for source in data.train)
     if lists_synthetic or data.synthetic_share:
         spec = add_training_labels(spec, real + extra, val, config)
+    # Under its own rule, a run of 0.2.0 validates on the synthetic lines that it lists too.
+    marks = data.hold_out != "images"
     train = [
         pack_by_source.get(source)
-        or replace(cached_pack(source, data, cache, spec=spec), is_synthetic=bool(real))
+        or replace(cached_pack(source, data, cache, spec=spec), is_synthetic=marks and bool(real))
         for source in data.train
     ] + extra
     if data.synthetic_share and not lists_synthetic:
@@ -127,7 +130,7 @@ def pack_data(
     source = config.train.base
     base = (resumed or Checkpoint.find(source)).vocab if source else None
     vocab = build_vocabulary(Dataset(train), config, base)
-    return PackedData(train, val, vocab, corpus, lexicon, layout)
+    return PackedData(train, val, vocab, corpus, lexicon, layout, data.hold_out)
 
 
 @contextmanager
@@ -182,7 +185,7 @@ def _pack_training_files(
         for s in data.train
         if s.path != SYNTHETIC
     }
-    if len(packs) < 2:
+    if len(packs) < 2 or data.hold_out == "images":
         return packs
     marked = {s: replace(pack, is_synthetic=is_synthetic_pack(pack)) for s, pack in packs.items()}
     return packs if all(pack.is_synthetic for pack in marked.values()) else marked

@@ -39,6 +39,6 @@ def add_training_labels(
     is_plain = config.data.synthetic_style == "plain"
     if not train or is_plain or config.model.tokenizer != "characters":
         return spec
-    train_split, _ = open_splits(train, val)
+    train_split, _ = open_splits(train, val, config.data.hold_out)
     labels = map(spec.vocab.clean, train_split.distinct_labels(MAX_LABEL_TEXTS))
     return spec._replace(texts=[*labels, *spec.texts], packs=train)

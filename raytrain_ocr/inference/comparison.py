@@ -10,14 +10,17 @@ from numpy.typing import NDArray
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.comparison_report import COMPARISON, render_comparison
 from raytrain_ocr.inference.findings import Findings
-from raytrain_ocr.inference.pairing import WEIGHTS, Pairing, common_rules, independent_groups
+from raytrain_ocr.inference.pairing import WEIGHTS, Pairing, common_rules, groups_of
 from raytrain_ocr.inference.pipeline import Pipeline
 from raytrain_ocr.inference.reader import MAX_ERROR, ProgressCallback, Reader
 from raytrain_ocr.inference.scoring import Place, Watch, normalizer, open_labelled, score_dataset
 from raytrain_ocr.inference.verdict import ORDINALS, Comparison, MetricTest
 from raytrain_ocr.location import Location
+from raytrain_ocr.logged_warnings import collect_warnings
 from raytrain_ocr.metrics import HIGHER_IS_BETTER
 from raytrain_ocr.outputs import check_file
+from raytrain_ocr.significance import Groups
+from raytrain_ocr.uris import redact
 
 _KEYS_OF_THE_FILES = ("root", "corrections", "format", "columns", "encoding")
 
@@ -44,7 +47,7 @@ def compare(
         metric: Decides the verdict: `accuracy`, `cer`, `edit_distance`, `bleu` or `token_accuracy`.
         protocol: As for `Reader.evaluate`.
         page_pattern: A regular expression. Images whose names give the same match are from one
-            page. Annotated pages need none.
+            page. Annotated pages need none. Without either, runs of neighbours count as pages.
         report: An HTML file to write, with the lines on which the models differ.
         watch: Is called after each prediction with the number done and the total.
 
@@ -63,11 +66,11 @@ def compare(
     rules = common_rules([reader.vocab for reader in readers])
     normalize = normalizer(protocol, rules)
 
-    with open_labelled(source, readers[0].config) as dataset:
-        groups = independent_groups(dataset, page_pattern)
+    with collect_warnings() as warnings, open_labelled(source, readers[0].config) as dataset:
+        groups = groups_of(dataset.whole(), page_pattern)
         evaluations, texts = [], []
         for number, reader in enumerate(readers):
-            findings = Findings(dataset, reader.vocab, normalizer(protocol, reader.vocab))
+            findings = Findings(dataset, reader.vocab, normalizer(protocol, reader.vocab), groups)
             scores = score_dataset(
                 Pipeline(reader.engine, reader.decoder),
                 findings,
@@ -85,19 +88,23 @@ def compare(
             rest = Pairing(dataset, unseen, texts, rules, normalize)
             without_trained_on = _test(rest, metric, groups)
         metrics = {name: _test(pairing, name, groups) for name in WEIGHTS}
+        as_if_unrelated = pairing.difference(metric, groups._replace(are_pages=True))
         edits = [line.edits for line in pairing.disagreements]
         result = Comparison(
             **vars(metrics[metric]),
             metric=metric,
+            models=[" ".join([r.checkpoint, *map(redact, r.overrides)]) for r in readers],
             differing=len(edits),
             only_right=[sum(pair[side] == 0 for pair in edits) for side in (0, 1)],
-            groups=len(np.unique(groups)),
+            groups=len(np.unique(groups.numbers)),
+            p_value_without_runs=None if groups.are_pages else as_if_unrelated.p_value,
             metrics=metrics,
             without_trained_on=without_trained_on,
             evaluations=evaluations,
         )
         if report is not None:
-            page = render_comparison(result, pairing, source, protocol)
+            shown = [*readers[0].warnings, *readers[1].warnings, *warnings]
+            page = render_comparison(result, pairing, source, protocol, shown)
             Location.of(report).write(page.encode(errors="replace"))
     return result
 
@@ -116,7 +123,7 @@ def _trained_on(readers: Sequence[Reader], images: NDArray[np.uint64]) -> NDArra
     return seen
 
 
-def _test(pairing: Pairing, metric: str, groups: NDArray[np.intp]) -> MetricTest:
+def _test(pairing: Pairing, metric: str, groups: Groups) -> MetricTest:
     found = pairing.difference(metric, groups)
     return MetricTest(
         samples=int(pairing.rates[0]["samples"]),

@@ -1,10 +1,10 @@
 """Renders a comparison as one HTML file, whose size does not grow with the data."""
 
 import heapq
-from typing import Any
+from collections.abc import Sequence
 
-from raytrain_ocr.inference.pairing import Disagreement, Pairing
-from raytrain_ocr.inference.report import SAMPLES_SHOWN, describe_line, mark_differences, page_kind
+from raytrain_ocr.inference.pairing import Pairing
+from raytrain_ocr.inference.report import SAMPLES_SHOWN, describe_line, page_kind
 from raytrain_ocr.inference.verdict import HEADINGS, Comparison
 from raytrain_ocr.pages import render
 
@@ -17,14 +17,19 @@ _SECTIONS = {
 }
 
 
-def render_comparison(result: Comparison, pairing: Pairing, data: str, protocol: str) -> str:
+def render_comparison(
+    result: Comparison, pairing: Pairing, data: str, protocol: str, warnings: Sequence[str]
+) -> str:
     """Returns the HTML of the report. `data` is the name of the data."""
     sections, images = [], pairing.dataset.column("fingerprint")
     for right, (anchor, title) in _SECTIONS.items():
         lines = [d for d in pairing.disagreements if tuple(e == 0 for e in d.edits) == right]
         distinct = {(images[line.row], line.edits): line for line in lines}.values()
         shown = heapq.nlargest(SAMPLES_SHOWN, distinct, lambda d: abs(d.edits[0] - d.edits[1]))
-        described = [_describe(pairing, line) for line in shown]
+        described = [
+            describe_line(pairing.dataset, row, pairing.truth(row), list(texts), pairing.rules)
+            for row, texts, _ in shown
+        ]
         sections.append({"anchor": anchor, "title": title, "total": len(lines), "shown": described})
     return render(
         "comparison.html",
@@ -34,10 +39,5 @@ def render_comparison(result: Comparison, pairing: Pairing, data: str, protocol:
         data=data,
         protocol=protocol,
         unit="character" if pairing.rules.tokenizer == "characters" else "token",
-        direction=pairing.rules.direction,
+        warnings=warnings,
     )
-
-
-def _describe(pairing: Pairing, line: Disagreement) -> dict[str, Any]:
-    truth, read = mark_differences(pairing.truth(line.row), list(line.texts), pairing.rules)
-    return describe_line(pairing.dataset, line.row) | {"truth": truth, "read": read}

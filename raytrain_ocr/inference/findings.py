@@ -1,6 +1,6 @@
 """The result for each sample of an evaluation, for the report and the confidence intervals."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
@@ -10,11 +10,12 @@ from rapidfuzz.distance import Levenshtein
 
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.inference.results import Prediction
-from raytrain_ocr.metrics import Interval, SampleScore, Tally, intervals_of
+from raytrain_ocr.metrics import Interval, SampleScore, Tally, intervals_of, intervals_over_pages
+from raytrain_ocr.significance import Groups
 from raytrain_ocr.vocab import Vocabulary
 
-# With more samples than this, the bootstrap resamples random groups of them, to limit its cost.
-GROUPS = 1000
+# With more samples than this, the bootstrap resamples neighbours together, to limit its cost.
+PARTS = 1000
 
 
 class Mistake(NamedTuple):
@@ -30,9 +31,9 @@ class Findings:
     """Collects the result of each sample. Each array has one entry per row."""
 
     def __init__(
-        self, dataset: Dataset, vocab: Vocabulary, normalize: Callable[[str], str]
+        self, dataset: Dataset, vocab: Vocabulary, normalize: Callable[[str], str], groups: Groups
     ) -> None:
-        self.dataset, self.vocab, self.normalize = dataset, vocab, normalize
+        self.dataset, self.vocab, self.normalize, self.groups = dataset, vocab, normalize, groups
         self.correct = np.zeros(len(dataset), bool)
         self.lengths = np.zeros(len(dataset), np.int32)
         self.confidences = np.zeros(len(dataset))
@@ -40,8 +41,9 @@ class Findings:
         self.mistakes: list[Mistake] = []
         # Counts pairs of a true and a predicted token. A deletion or an insertion has "" for one.
         self.confusions: Counter[tuple[str, str]] = Counter()
-        self._groups = [Tally() for _ in range(min(len(dataset), GROUPS))]
-        self._group_of = np.random.default_rng(0).permutation(len(dataset)) % GROUPS
+        self._parts = [Tally() for _ in range(min(len(dataset), PARTS))]
+        places = groups.numbers.argsort(kind="stable").argsort()
+        self._part_of = places * len(self._parts) // len(dataset)
 
     def truth(self, row: int) -> str:
         """Returns the label of a row, normalised by the protocol."""
@@ -49,7 +51,7 @@ class Findings:
 
     def record(self, row: int, prediction: Prediction | None, score: SampleScore) -> None:
         """Records one sample. An unreadable image has no prediction."""
-        self._groups[self._group_of[row]].add(**score.counts)
+        self._parts[self._part_of[row]].add(**score.counts)
         self.lengths[row] = len(score.expected)
         if prediction is None:
             return
@@ -68,4 +70,16 @@ class Findings:
 
     @cached_property
     def intervals(self) -> dict[str, Interval]:
-        return intervals_of(self._groups)
+        """The intervals of independent lines, widened by as much as whole pages differ."""
+        page_of = np.zeros(len(self._parts), int)
+        page_of[self._part_of] = self.groups.for_test(self.correct, np.ones(len(self.correct)))
+        pages = defaultdict[int, Tally](Tally)
+        for page, part in zip(page_of, self._parts, strict=True):
+            pages[page].add(**part.counts)
+        of_lines = intervals_of(self._parts)
+        if len(pages) in (1, len(self._parts)):
+            return of_lines
+        return {
+            name: (min(low, of_lines[name][0]), max(high, of_lines[name][1]))
+            for name, (low, high) in intervals_over_pages(list(pages.values())).items()
+        }

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain_ocr.data.hold_out import line_fingerprints
-from raytrain_ocr.data.storage.dataset import Dataset, Rows
+from raytrain_ocr.data.hold_out import first_copies, page_groups
+from raytrain_ocr.data.storage.dataset import Dataset, Rows, Split
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.metrics import Tally, score_sample
-from raytrain_ocr.significance import Difference, paired_difference
+from raytrain_ocr.significance import Difference, Groups, paired_difference
 from raytrain_ocr.vocab import Vocabulary
 
 # The count by which each line weighs in a metric.
@@ -33,22 +33,19 @@ def common_rules(vocabs: Sequence[Vocabulary]) -> Vocabulary:
     return Vocabulary((), tokenizer, vocabs[0].direction, normalize=normalize)
 
 
+def groups_of(scored: Split, page_pattern: str | None = None) -> Groups:
+    """Returns a group for each row of the dataset, also for those that are not scored."""
+    dataset, rows = scored
+    are_pages = page_pattern is not None or bool(
+        dataset.pages()[rows[dataset.readable[rows]]].all()
+    )
+    return Groups(independent_groups(dataset, page_pattern), are_pages)
+
+
 def independent_groups(dataset: Dataset, page_pattern: str | None) -> NDArray[np.intp]:
-    """Returns (len(dataset),) numbers that are equal for the lines of a page, and for copies.
-
-    A copy joins the group of the first one. If it joined their pages too, a heading that is on
-    every page would leave a single group.
-    """
+    """Returns (len(dataset),) numbers that are equal for the lines of a page, and for copies."""
     pages = dataset.pages() if page_pattern is None else _pages_by_name(dataset, page_pattern)
-    rows = np.arange(len(dataset))
-    images = line_fingerprints(dataset, dataset.readable)
-    originals = np.where(dataset.readable, _first_equal(images), rows)
-    return np.where(pages > 0, _first_equal(pages), rows)[originals]
-
-
-def _first_equal(values: NDArray[np.uint64]) -> NDArray[np.intp]:
-    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
-    return first[inverse]
+    return page_groups(pages, first_copies(dataset, dataset.readable))
 
 
 def _pages_by_name(dataset: Dataset, pattern: str) -> NDArray[np.uint64]:
@@ -122,13 +119,18 @@ class Pairing:
     def truth(self, row: int) -> str:
         return self.normalize(self.dataset.value("label", row))
 
-    def difference(self, metric: str, groups: NDArray[np.intp]) -> Difference:
+    def difference(self, metric: str, groups: Groups) -> Difference:
         """Tests one metric. `groups` has a number for every row of the dataset."""
         sizes, changes = self._weights[WEIGHTS[metric]], np.zeros(len(self.dataset))
         shares = self._changes[:, list(WEIGHTS).index(metric)]
         changes[[line.row for line in self.disagreements]] = shares * max(sizes.sum(), 1)
         # Rounding turns the changes of accuracy and CER back into whole numbers.
-        found = paired_difference(*(v[self._rows] for v in (changes.round(6), sizes, groups)))
+        lines, groups = (changes.round(6)[self._rows], sizes[self._rows]), groups.take(self._rows)
+        found = paired_difference(*lines, groups.numbers)
+        if not groups.are_pages:  # A few runs can agree by chance, so they only ever add doubt.
+            in_runs = paired_difference(*lines, groups.for_test(*lines))
+            ends = *found.interval, *in_runs.interval
+            found = Difference(0, (min(ends), max(ends)), max(found.p_value, in_runs.p_value))
         return found._replace(value=self.rates[1][metric] - self.rates[0][metric])
 
 

@@ -1,8 +1,7 @@
 """Renders an evaluation as one HTML file, whose size does not grow with the data."""
 
 import heapq
-import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from raytrain_ocr.inference.findings import Findings, Mistake
 from raytrain_ocr.metrics import Interval, share_interval
 from raytrain_ocr.outputs import FileKind
 from raytrain_ocr.pages import render, thumbnail
+from raytrain_ocr.unicode_text import line_direction, main_direction
 from raytrain_ocr.vocab import Vocabulary
 
 SAMPLES_SHOWN = 40
@@ -49,16 +49,22 @@ class Bar(NamedTuple):
 
 
 def render_report(
-    findings: Findings, rates: dict[str, float], model: str, data: str, protocol: str
+    findings: Findings,
+    rates: dict[str, Any],
+    model: str,
+    data: str,
+    max_error: float,
+    warnings: Sequence[str],
 ) -> str:
     """Returns the HTML of the report.
 
     Args:
         findings: The result for each sample.
-        rates: The metrics over all samples.
+        rates: The scores of all samples, with their protocol.
         model: The name of the checkpoint or ONNX file.
         data: The name of the data.
-        protocol: The name of the protocol by which texts were compared.
+        max_error: The error rate that was allowed among the accepted lines.
+        warnings: All that were logged.
     """
     dataset, wrong = findings.dataset, findings.mistakes
     confident = [sample for sample in wrong if sample.confidence >= CONFIDENT]
@@ -75,16 +81,17 @@ def render_report(
         "evaluation.html",
         model=model,
         data=data,
-        protocol=protocol,
+        protocol=rates["protocol"],
+        max_error=max_error,
+        warnings=warnings,
         rates=rates,
         intervals=findings.intervals,
         unit="character" if findings.vocab.tokenizer == "characters" else "token",
-        direction=findings.vocab.direction,
         by_length=_by_size(findings, findings.lengths),
         by_width=_by_size(findings, widths),
         by_confidence=_by_confidence(findings),
         confusions=[
-            (_display_token(truth), _display_token(predicted), times)
+            (truth[:40], predicted[:40], times)
             for (truth, predicted), times in findings.confusions.most_common(CONFUSIONS_SHOWN)
         ],
         wrong=len(wrong),
@@ -92,7 +99,6 @@ def render_report(
         threshold=CONFIDENT,
         confident=len(confident),
         surest=top(confident, lambda sample: sample.confidence),
-        unreadable=len(unreadable),
         faults=list(map(dataset.describe_fault, unreadable[:5])),
     )
 
@@ -135,21 +141,24 @@ def _bar(findings: Findings, members: NDArray[np.bool_], name: str) -> Bar:
 
 
 def _describe_mistake(findings: Findings, sample: Mistake) -> dict[str, Any]:
-    """Returns what the template shows for one wrong prediction."""
-    truth, (read,) = mark_differences(findings.truth(sample.row), [sample.text], findings.vocab)
-    return (
-        sample._asdict()
-        | describe_line(findings.dataset, sample.row)
-        | {"truth": truth, "read": read}
-    )
+    texts = findings.truth(sample.row), [sample.text]
+    return sample._asdict() | describe_line(findings.dataset, sample.row, *texts, findings.vocab)
 
 
-def describe_line(dataset: Dataset, row: int) -> dict[str, str]:
-    """Returns a line's image, and the place where the user can find it."""
+def describe_line(
+    dataset: Dataset, row: int, truth: str, predictions: list[str], vocab: Vocabulary
+) -> dict[str, Any]:
+    """Returns a line's image, the place where the user can find it, and its marked texts."""
     line = dataset.value("line", row)
+    label, read = mark_differences(truth, predictions, vocab)
+    if_mixed = "rtl" if vocab.direction == "rtl" else main_direction([truth])
     return {
         "image": thumbnail(decode(dataset.value("image", row), channels=3), THUMBNAIL),
         "place": dataset.value("name", row)[-200:] + (f", line {line}" if line else ""),
+        "truth": label,
+        "read": read,
+        # All its texts run the way that the label does, so that the eye can compare them.
+        "direction": line_direction(truth, if_mixed),
     }
 
 
@@ -176,10 +185,3 @@ def _pieces(tokens: list[str], marked: set[int], vocab: Vocabulary) -> Pieces:
         if (offset := len(text)) > CHARACTERS_SHOWN:
             return [*pieces, ("…", False)]
     return pieces
-
-
-def _display_token(token: str) -> str:
-    """Returns a token as the report shows it. An invisible one is shown by its code point."""
-    if len(token) == 1 and token != " " and unicodedata.category(token)[0] in "CZ":
-        return f"U+{ord(token):04X}"
-    return token[:40]

@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 
 from raytrain_ocr.config import Config
+from raytrain_ocr.data.images import MISSING
+from raytrain_ocr.data.layout import TURNED_ADVICE, turned_by_corners
 from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.data.storage.dataset import Dataset, Split
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.decoding.decoded import Decoded
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.findings import Findings
+from raytrain_ocr.inference.pairing import groups_of
 from raytrain_ocr.inference.pipeline import Pipeline
 from raytrain_ocr.inference.reliability import acceptance, calibration_error
 from raytrain_ocr.inference.report import REPORT, render_report
@@ -24,6 +27,7 @@ from raytrain_ocr.inference.results import Prediction
 from raytrain_ocr.inference.sample_results import RESULTS, write_results
 from raytrain_ocr.inference.sources import samples_of
 from raytrain_ocr.location import Location
+from raytrain_ocr.logged_warnings import collect_warnings
 from raytrain_ocr.metrics import PROTOCOLS, SampleScore, Tally
 from raytrain_ocr.outputs import check_file
 from raytrain_ocr.vocab import Vocabulary
@@ -43,7 +47,7 @@ def score_source(
     watch: Watch,
     results: Place | None,
     max_error: float,
-    earlier_warnings: Sequence[str] = (),
+    earlier_warnings: Sequence[str],
 ) -> dict[str, Any]:
     """`Reader.evaluate` describes the arguments and the result."""
     engine = pipeline.engine
@@ -53,14 +57,15 @@ def score_source(
     for file, kind in ((report, REPORT), (results, RESULTS)):
         if file is not None:
             check_file(Location.of(file), kind)
-    with open_labelled(source, engine.config) as dataset:
+    with collect_warnings() as warnings, open_labelled(source, engine.config) as dataset:
         if results is not None and str(Location.of(results)) == dataset.packs[0].source:
             raise InputError(f"{results} holds the labels. Give another name for the results.")
-        findings = Findings(dataset, engine.vocab, normalize)
+        findings = Findings(dataset, engine.vocab, normalize, groups_of(dataset.whole()))
         scores = score_dataset(pipeline, findings, watch, max_error, intervals)
         scores["protocol"] = protocol
         if report is not None:
-            page = render_report(findings, scores, engine.name, source, protocol)
+            shown = [*earlier_warnings, *warnings]
+            page = render_report(findings, scores, engine.name, source, max_error, shown)
             Location.of(report).write(page.encode(errors="replace"))
         if results is not None:
             write_results(findings, Location.of(results))
@@ -74,6 +79,16 @@ def open_labelled(source: str, config: Config) -> Iterator[Dataset]:
         count_unreadable(dataset.whole(), "count as wrong")
         for note in dataset.describe_marked():
             log.warning(note)
+        if dataset.by_model().any():
+            log.warning(
+                "A score against a model's labels shows only how well two models agree. Those "
+                "lines do not count for `accepted_share`."
+            )
+        if len(turned := turned_by_corners(dataset)):
+            log.warning(
+                f"{len(turned):,} boxes are turned by the order of their corners, such as "
+                f"{dataset.origin(turned[0])}: {TURNED_ADVICE}."
+            )
         yield dataset
 
 
@@ -90,10 +105,14 @@ def score_dataset(
     seen = _count_trained_on(dataset, pipeline.engine.seen, subject)
     scores: dict[str, Any] = _score(pipeline, findings, watch).rates()
     outcomes = findings.confidences[dataset.readable], findings.correct[dataset.readable]
-    accepted = acceptance(*outcomes, max_error, len(dataset))
     scores |= {"calibration_error": calibration_error(*outcomes)}
+    by_model = dataset.by_model()
+    rows = np.flatnonzero(dataset.readable & ~by_model)
+    checked = findings.confidences[rows], findings.correct[rows]
+    accepted = acceptance(*checked, max_error, int((~by_model).sum()), findings.groups.take(rows))
     scores |= accepted.scores() | {"unreadable": int((~dataset.readable).sum())}
-    scores |= {"trained_on": seen} if seen else {}
+    doubts = {"trained_on": seen, "model_labelled": int(by_model.sum())}
+    scores |= {name: lines for name, lines in doubts.items() if lines}
     if intervals:
         scores["intervals"] = findings.intervals | accepted.intervals()
     digest = hashlib.sha256(dataset.packs[0].digest().encode()).hexdigest()[:16]
@@ -138,7 +157,8 @@ def count_unreadable(split: Split, consequence: str) -> int:
     if len(unreadable := rows[~dataset.readable[rows]]):
         first = dataset.describe_fault(unreadable[0])
         if len(unreadable) == len(rows):
-            raise InputError(f"No image is readable. {first}. Is data.root needed?")
+            missing = dataset.value("fault", unreadable[0]).startswith(MISSING)
+            raise InputError(f"No image is readable. {first}.{' Is data.root needed?' * missing}")
         log.warning(f"{len(unreadable):,} unreadable images {consequence}. {first}.")
     return len(unreadable)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain_ocr.metrics import HIGHER_IS_BETTER, Interval
-from raytrain_ocr.significance import FEWEST_GROUPS
+from raytrain_ocr.significance import FEWEST_GROUPS, LEVEL
 
 ORDINALS = ("first", "second")
 HEADINGS = ("metric", "first", "second", "difference", "95% interval", "p-value")
@@ -39,6 +39,15 @@ class MetricTest:
         decimals = min(max(1 - math.floor(math.log10(100 * self.margin)), 1), 6)
         return f"{100 * value:{sign}.{decimals}f}"
 
+    def describe_gap(self, metric: str) -> str:
+        """Describes a real difference, as the better model's."""
+        low, high = (self.format(end) for end in sorted(map(abs, self.interval)))
+        return (
+            f"Its {metric} is {self.format(abs(self.difference))} points "
+            f"{'higher' if metric in HIGHER_IS_BETTER else 'lower'}, which is more than chance "
+            f"explains. The true gap is likely from {low} to {high} points."
+        )
+
     def cells(self) -> list[str]:
         """Returns the columns of HEADINGS after the first."""
         return [
@@ -55,40 +64,50 @@ class Comparison(MetricTest):
 
     Attributes:
         metric: The name of that metric.
+        models: Each model's checkpoint, followed by its overrides.
         differing: The number of lines that the models read differently.
         only_right: For each model, the number of lines that only it reads right.
-        groups: The number of independent pages and images.
+        groups: The number of pages, and of different images that have no page.
+        p_value_without_runs: The p-value if neighbouring images have nothing in common. It is None
+            if the pages are known, since runs of neighbours then need not stand in for them.
         metrics: The test of every metric.
         without_trained_on: If a model has trained on some lines, the test of the others.
         evaluations: What `eval` gives for each model.
     """
 
     metric: str
+    models: list[str]
     differing: int
     only_right: list[int]
     groups: int
+    p_value_without_runs: float | None
     metrics: dict[str, MetricTest]
     without_trained_on: MetricTest | None
     evaluations: list[dict[str, Any]]
 
     @property
     def verdict(self) -> str:
-        """Says whether the difference is real, and how large it may be."""
-        low, high = sorted(map(abs, self.interval))
+        """Says whether the difference is real, how large it may be, and what it leaves out."""
+        # Accuracy does not see a gain within lines that stay wrong, and CER is led by a few lines.
+        name = "cer" if self.metric == "accuracy" else "accuracy"
+        if (other := self.metrics[name]).better in (None, self.better):
+            return self._verdict_of_the_metric()
+        assert other.better is not None
+        return (
+            f"{self._verdict_of_the_metric()} But by {name}, the {ORDINALS[other.better]} model is "
+            f"better. {other.describe_gap(name)}"
+        )
+
+    def _verdict_of_the_metric(self) -> str:
         if self.better is not None:
-            side = "higher" if self.metric in HIGHER_IS_BETTER else "lower"
-            return (
-                f"The {ORDINALS[self.better]} model is better. Its {self.metric} is "
-                f"{self.format(abs(self.difference))} points {side}, which is more than chance "
-                f"explains. The true gap is likely from {self.format(low)} to "
-                f"{self.format(high)} points."
-            )
+            return f"The {ORDINALS[self.better]} model is better. {self.describe_gap(self.metric)}"
         if self.groups < FEWEST_GROUPS:
             return (
                 f"This data cannot show a real difference of any size. That takes at least "
                 f"{FEWEST_GROUPS} pages or images, and it has {self.groups}."
             )
-        why = "chance can explain the gap" if self.difference else "the scores are equal"
+        why = "chance can explain the gap" if self.difference else "it is the same for both"
+        high = max(map(abs, self.interval))
         return (
             f"These lines show no real difference in {self.metric}: {why}. "
             f"They cannot show a gap of less than about {self.format(self.margin)} points, and the "
@@ -122,6 +141,13 @@ class Comparison(MetricTest):
             yield (
                 f"On {rest.samples:,} lines that neither model has trained on, {self.metric} is "
                 f"{first} and {second}: {meaning}."
+            )
+        alone = self.p_value_without_runs
+        if self.better is None and alone is not None and alone < LEVEL:
+            yield (
+                "Neighbouring lines may be from one page, so the test counts a run of them once. "
+                "The gap would be real if they had nothing in common. If the names of the images "
+                "show their pages, give --page-pattern. If no two share a page, make it '.+'."
             )
         if any(
             not math.isclose(score, own[name])

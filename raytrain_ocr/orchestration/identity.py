@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from raytrain_ocr.config import Config, Dimension, build_config, flatten, with_values
+from raytrain_ocr.config import Config, DataConfig, Dimension, build_config, flatten, with_values
 from raytrain_ocr.config.loading import changes_from_preset
 from raytrain_ocr.config.presets import PRESETS
 from raytrain_ocr.config.schema import DEFAULT_MODEL
@@ -118,8 +118,13 @@ def claim(run: Location, config: Config, digests: dict[str, str], resumption: Re
 
 def with_defaults_of(run: Location, config: Config) -> Config:
     """Restores the defaults of the release that began the run, so that its command resumes it."""
-    stored = read_record(run)
-    if not stored or stored["began_in"] == FORMAT_VERSION:
+    if not (stored := read_record(run)):
+        return config
+    rule = stored_config(stored["config"]).data.hold_out
+    if config.data.hold_out == DataConfig().hold_out != rule:
+        log.info(f"This run keeps its validation split, so data.hold_out stays {rule}.")
+        config = with_values(config, {"data.hold_out": rule})
+    if stored["began_in"] == FORMAT_VERSION:
         return config
     if config.model.name == "auto":  # Those releases did not take the network from the base.
         config = with_values(config, {"model.name": DEFAULT_MODEL})
@@ -150,6 +155,8 @@ def read_record(run: Location) -> dict[str, Any] | None:
     try:
         stored = json.loads((run / FILE).read())
         check_format(stored, FORMAT_VERSION, run)
+        if stored["format_version"] < 3:  # `stored_config` cannot tell these from 0.3.0.
+            stored["config"]["data"].setdefault("hold_out", "images")
         return {"began_in": stored["format_version"], "id": stored["id"]} | stored
     except FileNotFoundError:
         return None

@@ -3,13 +3,18 @@
 import base64
 import hashlib
 import io
+import unicodedata
 from importlib.resources import files
 from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 from numpy.typing import NDArray
 from PIL import Image
+
+# These have no glyph, although Unicode counts them as marks or letters.
+_BLANK = {0x34F, 0x115F, 0x1160, *range(0x180B, 0x1810), 0x3164, *range(0xFE00, 0xFE10), 0xFFA0}
 
 
 class Script(NamedTuple):
@@ -29,8 +34,19 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"percent": "{:.1%}".format, "thousands": "{:,}".format}
+    environment.filters["visible"] = _visible
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}  # Keys keep their order.
     return environment.get_template(template).render(values)
+
+
+def _visible(text: str) -> Markup:
+    """Shows the code point of each character that has no glyph, or that looks like a space."""
+    return Markup().join(
+        Markup('<bdi class="code-point">U+{:04X}</bdi>').format(ord(c))
+        if ord(c) in _BLANK or (c != " " and unicodedata.category(c)[0] in "CZ")
+        else c
+        for c in text
+    )
 
 
 def read_script(name: str) -> Script:

@@ -56,6 +56,10 @@ class Dataset:
         """Returns the sampling weight of each row, as (len(self),)."""
         return np.repeat(np.array([pack.weight for pack in self.packs], np.float32), self._sizes)
 
+    def sources(self) -> NDArray[np.intp]:
+        """Returns the index of each row's pack, as (len(self),)."""
+        return np.repeat(np.arange(len(self.packs)), self._sizes)
+
     def real(self) -> NDArray[np.bool_]:
         """Returns (len(self),), False for the synthetic lines that were added to real data."""
         return np.repeat([not pack.is_synthetic for pack in self.packs], self._sizes)

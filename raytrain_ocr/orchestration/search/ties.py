@@ -1,10 +1,10 @@
-"""Finds the trials that the validation set cannot tell from the best one."""
+"""Tests which trials the best one has really beaten on the validation set."""
 
 import json
 from collections.abc import Sequence
 
 from raytrain_ocr.data.splits import PackedData
-from raytrain_ocr.inference.pairing import Pairing, independent_groups
+from raytrain_ocr.inference.pairing import Pairing, groups_of
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.search.trials import PREDICTIONS, Trial
 from raytrain_ocr.training.report import Report
@@ -19,17 +19,17 @@ def store_predictions(folder: Location, report: Report) -> None:
         (folder / PREDICTIONS).write(json.dumps(stored).encode())
 
 
-def tied_trials(
+def rival_trials(
     search: Location, ranked: Sequence[Trial], packs: PackedData, metric: str
-) -> list[Trial]:
-    """Returns the finished trials that a paired test does not find worse than `ranked[0]`."""
+) -> tuple[list[str], list[str]]:
+    """Names the trials that a paired test cannot tell from `ranked[0]`, and the worse ones."""
     winner, *others = ranked
     finished = [trial for trial in others if trial.outcome.status == "finished"]
     rivals = [trial for rank, trial in enumerate(finished) if rank < RIVALS or not trial.number]
     if not rivals:
-        return []
-    dataset, rows = packs.open()[1]
-    images, groups = dataset.column("fingerprint"), independent_groups(dataset, None)
+        return [], []
+    dataset, rows = val = packs.open()[1]
+    images, groups = dataset.column("fingerprint"), groups_of(val)
 
     def texts_of(trial: Trial) -> list[str] | None:
         """Returns None if an earlier release ran the trial, or if it had other validation lines."""
@@ -44,11 +44,9 @@ def tied_trials(
             texts[row] = text
         return texts
 
-    def is_tied(trial: Trial) -> bool:
-        if not (best and (texts := texts_of(trial))):
-            return False
-        pairing = Pairing(dataset, rows, [best, texts], packs.vocab, str)
-        return not pairing.difference(metric, groups).is_real
-
-    best = texts_of(winner)
-    return list(filter(is_tied, rivals))
+    best, tied, beaten = texts_of(winner), list[str](), list[str]()
+    for trial in rivals:
+        if best and (texts := texts_of(trial)):
+            pairing = Pairing(dataset, rows, [best, texts], packs.vocab, str)
+            (beaten if pairing.difference(metric, groups).is_real else tied).append(trial.name)
+    return tied, beaten

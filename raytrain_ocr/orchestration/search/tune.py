@@ -32,7 +32,7 @@ from raytrain_ocr.orchestration.lease import Lease
 from raytrain_ocr.orchestration.search.controller import Pruner, Search, TrialListener, TrialSource
 from raytrain_ocr.orchestration.search.result import SearchResult, continuation
 from raytrain_ocr.orchestration.search.space import Space
-from raytrain_ocr.orchestration.search.ties import tied_trials
+from raytrain_ocr.orchestration.search.ties import rival_trials
 from raytrain_ocr.orchestration.search.trial_function import TrialFunction
 from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, SUMMARY, Trial, stored_trials
 from raytrain_ocr.orchestration.tracking.destination import with_destination
@@ -94,10 +94,10 @@ def run_search(
             _record_winner(search, winner)
             results = [trial.result(folder) for trial in ranked]
             best, summary = results[0] if winner else None, str(folder / SUMMARY)
-            tied = tied_trials(folder, ranked, plan.packs, metric) if winner else []
+            tied, beaten = rival_trials(folder, ranked, plan.packs, metric) if winner else ([], [])
             command = continuation(search, winner, plan.steps) if winner else None
             result = SearchResult(
-                best, results, metric, None, summary, {}, [t.name for t in tied], space.own, command
+                best, results, metric, None, summary, {}, tied, space.own, command, beaten
             )
             if on_result:
                 on_result(result)
