@@ -77,7 +77,7 @@ class Findings:
         for page, part in zip(page_of, self._parts, strict=True):
             pages[page].add(**part.counts)
         of_lines = intervals_of(self._parts)
-        if len(pages) in (1, len(self._parts)):
+        if not 2 <= len(pages) <= len(self._parts) / 2:
             return of_lines
         return {
             name: (min(low, of_lines[name][0]), max(high, of_lines[name][1]))
