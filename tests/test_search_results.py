@@ -34,8 +34,8 @@ def page(page):
 
 
 @contextmanager
-def serving(*arguments):
-    """Yields the address and the process, once it answers."""
+def serving(*arguments, wait=True):
+    """Yields the address and the process, by default once it answers."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
@@ -44,7 +44,7 @@ def serving(*arguments):
     with subprocess.Popen(command, env=os.environ | {"PATH": path}, **options) as server:
         try:
             address = f"http://127.0.0.1:{port}"
-            for _ in range(600):
+            for _ in range(600 if wait else 0):
                 assert server.poll() is None
                 with suppress(OSError), urllib.request.urlopen(f"{address}/health"):
                     break
@@ -58,9 +58,11 @@ def serving(*arguments):
 def test_the_link_that_ui_prints_compares_the_trials(searched, page):
     storage, result = searched
     sane, wild = result.trials
-    with serving("raytrain_ocr", "ui", "--storage", storage) as (address, server):
-        assert "MLflow is starting" in server.stderr.readline()
-        page.goto(server.stderr.readline().split()[-1])
+    with serving("raytrain_ocr", "ui", "--storage", storage, wait=False) as (address, server):
+        links = (line.split()[-1] for line in server.stderr if address in line)
+        urllib.request.urlopen(f"{next(links)}/health").close()
+        trials, all_runs = next(links), next(links)
+        page.goto(trials)
         page.get_by_role("button", name="Close").first.click()  # MLflow's assistant.
 
         def column(name):
@@ -72,6 +74,7 @@ def test_the_link_that_ui_prints_compares_the_trials(searched, page):
         shown = column("metrics.`best/cer`").first.text_content()
         assert float(shown) == pytest.approx(sane.metrics["cer"])
 
+        page.get_by_role("button", name="Override saved view").click()
         page.locator("label:has(input[value=CHART])").click()
         expect(page.get_by_text("Parallel Coordinates")).to_be_visible()
         for name in ("001 lr=0.002", "000 lr=1e+04"):
@@ -83,6 +86,10 @@ def test_the_link_that_ui_prints_compares_the_trials(searched, page):
         page.get_by_role("button", name="Compare").click()
         expect(page.get_by_text("Comparing 2 Runs")).to_be_visible()
         expect(page.get_by_role("row", name="optim.lr 0.002 10000.0")).to_be_attached()
+        page.go_back()
+        expect(column("tags.`status`")).to_have_text(["finished", "diverged"])
+        page.goto(all_runs)
+        expect(page.get_by_role("link", name="run search")).to_be_visible()
 
         server.kill()
         server.communicate(timeout=60)  # Standard error closes once no process of it is left.

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from matplotlib import color_sequences, rc_context
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -31,8 +31,8 @@ _STYLE: Any = {
     "legend.frameon": False,
 }
 _BEST, _BROKEN, _OTHER = "#146c37", "#b3202c", "#9aa5b1"
-# The colours of the best curves, by rank. Green is for the winner, and grey for those that follow.
-_RANKS: list[Any] = [_BEST, *(c for n, c in enumerate(color_sequences["tab10"]) if n not in (2, 7))]
+# The colours of the best curves, by rank.
+_RANKS = (_BEST, "#2563c9", "#ff7f0e", "#9467bd", "#17becf", "#8c564b", "#e377c2", "#bcbd22")
 _WIDE, _HALF = (11.3, 3.9), (5.6, 3.3)
 
 

@@ -3,10 +3,13 @@
 import os
 import socket
 import sys
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from subprocess import PIPE, Popen
 from typing import TYPE_CHECKING
 
+from raytrain_ocr.config import load_config
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.tracking.delivery import replay_storage, stored_runs
@@ -17,7 +20,8 @@ from raytrain_ocr.orchestration.tracking.mlflow_client import (
     embedded_uri,
     mlflow_client,
 )
-from raytrain_ocr.orchestration.tracking.views import runs_page
+from raytrain_ocr.orchestration.tracking.views import TAG, pages_of
+from raytrain_ocr.uris import redact
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -42,13 +46,6 @@ def serve(storage: Location, port: int) -> None:
     except (OSError, OverflowError) as error:
         raise InputError(f"Cannot listen on port {port} ({error}). Give another --port.") from None
     client = close_abandoned_runs(storage)
-    address = f"http://127.0.0.1:{port}"
-    print(
-        f"MLflow is starting on {address}",
-        *_experiment_links(client, address),
-        sep="\n",
-        flush=True,
-    )
     # The server has no login, so it listens only on loopback. By default it starts 16 processes.
     command = ["mlflow", "server", "--backend-store-uri", embedded_uri(storage), "--workers", "1"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--no-serve-artifacts"]
@@ -60,13 +57,28 @@ def serve(storage: Location, port: int) -> None:
         suppress(KeyboardInterrupt),
         Popen(command, stdin=PIPE, env=environment, start_new_session=True) as server,
     ):
+        while server.poll() is None and not _listens(port):
+            time.sleep(0.1)
+        if server.poll() is None:
+            print(*_links(client, f"http://127.0.0.1:{port}"), sep="\n", flush=True)
         if status := server.wait():
             raise RunError(f"MLflow's server ended with status {status}.")
 
 
-def _experiment_links(client: "MlflowClient", address: str) -> list[str]:
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _links(client: "MlflowClient", address: str) -> Iterator[str]:
+    yield f"MLflow is ready on {address}"
     newest = client.search_experiments(max_results=MAX_LINKS, filter_string="name != 'Default'")
-    return [f"  {experiment.name}: {address}{runs_page(experiment)}" for experiment in newest]
+    for experiment in newest:
+        yield from (f"  {title}: {address}{path}" for title, path in pages_of(experiment).items())
+    if any(TAG in experiment.tags for experiment in newest):
+        yield 'On a page of trials, press "Override saved view", or Back will lose its columns.'
+    if uri := load_config().tracking.uri:
+        yield f"This shows only the storage's own database. New runs go to {redact(uri)}."
 
 
 def close_abandoned_runs(storage: Location) -> "MlflowClient":

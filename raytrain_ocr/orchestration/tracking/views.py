@@ -44,8 +44,11 @@ def trials_view(search_id: str, keys: list[str], metric: str, time: int) -> str:
     return json.dumps({"name": "Trials", "createdAt": time, "state": json.dumps(state)})
 
 
-def runs_page(experiment: Any) -> str:
-    """Returns the URL path of an experiment's runs, with the saved view if it has one."""
+def pages_of(experiment: Any) -> dict[str, str]:
+    """Returns the URL paths of an experiment's runs and of its saved view, by their titles."""
     # Without `workflowType`, the UI opens its pages for language models.
-    view = f"&viewStateShareKey={_KEY}" if TAG in experiment.tags else ""
-    return f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning{view}"
+    page = f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning"
+    trials = {f"{experiment.name}, trials": f"{page}&viewStateShareKey={_KEY}"}
+    # The browser may remember the view's filter, which hides every run that is not a trial.
+    runs = {f"{experiment.name}, all runs": f"{page}&searchFilter="}
+    return trials | runs if TAG in experiment.tags else runs
