@@ -21,6 +21,8 @@ def open_session(content: bytes, file: Location, threads: int = 1, optimize: boo
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        # Its fallback would print to standard output, and then try the same provider again.
+        providers = ["CPUExecutionProvider"]
+        return onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's exceptions have no other common base class.
         raise InputError(f"ONNX Runtime cannot open {file}: {str(error).strip()}") from None

@@ -141,15 +141,17 @@ def test_a_file_is_replaced_only_on_request(files, tmp_path, monkeypatch):
 def test_mistakes_are_named(files, tmp_path):
     graph = onnx.load(files["svtr"])
     (entry,) = graph.metadata_props
-    entry.value = json.dumps(json.loads(entry.value) | {"format_version": 99})
-    onnx.save(graph, tmp_path / "newer.onnx")
-    entry.value = json.dumps(json.loads(entry.value) | {"format_version": 2, "language": "AAAA"})
-    onnx.save(graph, tmp_path / "edited.onnx")
+    stored = json.loads(entry.value)
+    edits = {"newer": {"format_version": 99}, "edited": {"language": "AAAA"}}
+    for name, edit in (edits | {"longer": {"tokens": ["x", *stored["tokens"]]}}).items():
+        entry.value = json.dumps(stored | edit)
+        onnx.save(graph, tmp_path / f"{name}.onnx")
     del graph.metadata_props[:]
     onnx.save(graph, tmp_path / "foreign.onnx")
     (tmp_path / "cut.onnx").write_bytes(files["svtr"].read_bytes()[:5000])
     faults = {"newer": "Upgrade", "foreign": "is neither", "cut": "is damaged", "absent": "no file"}
-    for name, message in (faults | {"edited": "lacks the dictionary"}).items():
+    faults |= {"edited": "lacks the dictionary", "longer": "does not fit its 6 classes"}
+    for name, message in faults.items():
         with pytest.raises(InputError, match=message):
             Reader(tmp_path / f"{name}.onnx")
     with pytest.raises(InputError, match="beam cannot change after export"):

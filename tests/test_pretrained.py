@@ -204,19 +204,22 @@ def test_a_file_that_fails_only_on_wide_lines_is_named(tmp_path):
 LATIN_AND_GREEK = [*string.ascii_letters, *"äéñαβγδεζηθικλμνξοπρστυφχψω"]
 
 
+ARABIC = "ابتثجحخدذرزسشصضطظعغفقكلمنهوي"
+
+
 @pytest.mark.parametrize(
-    ("letters", "text"),
+    ("letters", "text", "direction"),
     [
-        ("ابتثجحخدذرزسشصضطظعغفقكلمنهوي", "كتاب abc جديد"),
-        ("אבגדהוזחטיכלמנסעפצקרשת", "ספר abc חדש"),
-        ("абвгдежзийклмнاب", "де اب abc"),
+        (ARABIC, "كتاب abc جديد", "rtl"),
+        (ARABIC, "the word كتاب is short", "ltr"),
+        ("אבגדהוזחטיכלמנסעפצקרשת", "ספר abc חדש", "rtl"),
+        ("абвгдежзийклмнاب", "اب де", "ltr"),
     ],
-    ids=["arabic", "hebrew", "cyrillic"],
+    ids=["arabic", "english", "hebrew", "cyrillic"],
 )
-def test_the_direction_follows_from_the_dictionary(tmp_path, letters, text):
+def test_the_direction_follows_from_the_dictionary(tmp_path, letters, text, direction):
     vocab = Reader(write_ppocr(tmp_path, characters=[*LATIN_AND_GREEK, *letters])).vocab
-    shown = visual_order(text, "ltr" if "д" in text else "rtl")
-    assert vocab.decode(vocab.ids[character] for character in shown) == text
+    assert vocab.decode(vocab.ids[c] for c in visual_order(text, direction)) == text
 
 
 def test_pytorch_has_every_operator_that_a_file_may_use():

@@ -16,7 +16,7 @@ from raytrain_ocr.location import Location
 from raytrain_ocr.onnx_session import EXPORT_METADATA, open_session
 from raytrain_ocr.pretrained.dictionary import find_tokens
 from raytrain_ocr.pretrained.refusal import UnsupportedGraph, running
-from raytrain_ocr.pretrained.scripts import text_direction
+from raytrain_ocr.pretrained.scripts import RIGHT_TO_LEFT, main_script
 
 if TYPE_CHECKING:
     from raytrain_ocr.pretrained.onnx_graph import Converted
@@ -100,10 +100,10 @@ def load(file: Location, shown_as: Location | None = None) -> PretrainedPpocr:
 
     graph = read_graph(file)
     session = open_session(graph.SerializeToString(), file, optimize=False)
-    metadata = session.get_modelmeta().custom_metadata_map
-    if EXPORT_METADATA in metadata:
-        raise InputError(f"{file} is an export. Give the checkpoint that it came from.")
     with running(file):
+        metadata = session.get_modelmeta().custom_metadata_map
+        if EXPORT_METADATA in metadata:
+            raise UnsupportedGraph("is an export. Give the checkpoint that it came from")
         converted = convert(graph)
         batch, _, side, width = session.get_inputs()[0].shape
         if isinstance(batch, int) or isinstance(width, int):
@@ -120,7 +120,9 @@ def load(file: Location, shown_as: Location | None = None) -> PretrainedPpocr:
     sizes = [(height, width) for width in (V6_WIDTHS if is_v6 else WIDTHS)]
     image = {"sizes": sizes, "fit": "pad", "resample": "linear"}
     model = {"name": "ppocr", "image": image, "definition": definition}
-    config = build_config({"model": model | {"direction": text_direction(tokens)}})
+    if main_script(tokens) in RIGHT_TO_LEFT:
+        model |= {"direction": "rtl", "bidi": "by_line"}
+    config = build_config({"model": model})
     vocab, weights = config.model.vocabulary(tokens), safetensors.numpy.save(state)
     files = {WEIGHTS: zlib.crc32(weights)}, {WEIGHTS: weights}
     return PretrainedPpocr(shown_as or file, config, vocab, Progress(), *files, probes)

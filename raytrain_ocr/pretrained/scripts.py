@@ -3,7 +3,8 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
-from typing import Literal
+
+RIGHT_TO_LEFT = ("ARABIC", "HEBREW", "SYRIAC", "THAANA")
 
 
 def main_script(tokens: Iterable[str]) -> str | None:
@@ -16,8 +17,3 @@ def main_script(tokens: Iterable[str]) -> str | None:
     scripts = Counter(name[0] for name in names if name[0] != "GREEK" or "WITH" in name)
     del scripts["LATIN"]
     return next((script for script, letters in scripts.most_common(1) if letters >= 7), None)
-
-
-def text_direction(tokens: Iterable[str]) -> Literal["rtl", "auto"]:
-    """Returns `model.direction`."""
-    return "rtl" if main_script(tokens) in ("ARABIC", "HEBREW", "SYRIAC", "THAANA") else "auto"

@@ -65,6 +65,11 @@ class ExportedEngine(OnnxEngine):
                 f"{file} lacks the dictionary and preprocessing that `raytrain-ocr export` stores."
             ) from None
         is_ctc = isinstance(stored.model, CtcConfig)
+        classes = self._session.get_outputs()[0].shape[-1]
+        if is_ctc and isinstance(classes, int) and classes != vocab.classes:
+            raise InputError(
+                f"{file} is damaged: its dictionary does not fit its {classes} classes."
+            )
         self.has_tokens = is_ctc or len(self._session.get_outputs()) > 2  # Format 1 has two.
         fixed = {"cluster.device"} if is_ctc else {"cluster.device", "model.beam"}
         config = reader_config(stored, overrides, OVERRIDABLE_KEYS - fixed, "export")

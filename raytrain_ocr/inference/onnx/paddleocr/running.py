@@ -77,7 +77,7 @@ class PaddleocrFile:
             "".join(self._characters[n] for n in ids) for ids in collapse(probabilities.argmax(2))
         ]
         if self._vocab.bidi or self._vocab.direction == "rtl":
-            return [logical_order(text, self._vocab.direction) for text in texts]
+            return [logical_order(text, self._vocab.direction_of(text)) for text in texts]
         return texts
 
 
