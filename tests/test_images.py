@@ -106,6 +106,14 @@ def test_a_preview_is_no_frame():
         assert decode(file, 1).shape == (PLAIN.height, PLAIN.width, 1)
 
 
+def test_a_tiff_may_begin_with_its_preview():
+    page = PLAIN.copy()
+    page.encoderinfo = {"tiffinfo": {254: 0}}
+    file = encoded(PLAIN.reduce(2), "TIFF", tiffinfo={254: 1}, save_all=True, append_images=[page])
+    for read in (decode, decode_checked):
+        assert np.array_equal(read(file, 1)[..., 0], PLAIN)
+
+
 def test_white_ink_on_transparency_does_not_vanish():
     assert np.array_equal(decode(encoded(on_transparency(255)), 1)[..., 0], ImageOps.invert(PLAIN))
 
@@ -122,9 +130,10 @@ def gigapixel():
         (b"", "empty"),
         (b"words", "not one of"),
         (encoded(PLAIN, "JPEG")[:-80], "damaged"),
+        (encoded(PLAIN, "GIF")[:-1] + b",\0", "damaged"),
         (gigapixel(), "limit of 40,000,000 pixels"),
     ],
-    ids=["empty", "text", "truncated", "gigapixel"],
+    ids=["empty", "text", "truncated", "second-frame", "gigapixel"],
 )
 def test_a_broken_file_is_named(file, fault):
     with pytest.raises(UnreadableImage, match=fault):

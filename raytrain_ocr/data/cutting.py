@@ -11,6 +11,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from raytrain_ocr.data.images import (
+    MAX_PAGE_BYTES,
+    MAX_PAGE_PIXELS,
     Pixels,
     UnreadableImage,
     frames_of,
@@ -23,8 +25,6 @@ from raytrain_ocr.data.regions import cut, fits_page
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.location import Location
 
-MAX_PAGE_PIXELS = 150_000_000
-MAX_PAGE_BYTES = 512 * 2**20
 # Lines overlap a little. This limit keeps many copies of a huge box from filling the memory.
 MAX_COVERAGE = 4
 _SMALL_PAGE_PIXELS = 10_000_000

@@ -2,9 +2,11 @@
 
 import io
 import re
+import struct
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import cv2
@@ -20,6 +22,9 @@ Side = int | NDArray[Any]
 
 MAX_PIXELS = 40_000_000
 MAX_FILE_BYTES = 128 * 2**20
+MAX_PAGE_PIXELS = 150_000_000
+MAX_PAGE_BYTES = 512 * 2**20
+MAX_FRAMES = 2000
 MISSING, CANNOT_OPEN = "is missing", "cannot be opened"
 BAD_NAME = "has a name that is not valid UTF-8. Rename the file"
 SUFFIXES = (
@@ -31,6 +36,7 @@ SUFFIXES = (
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000")
 _JPEG, _METADATA_MARKERS = b"\xff\xd8\xff", (b"Exif", b"Orientation", b"Adobe")
 _SUBFILE_TYPE, _THUMBNAIL_OR_MASK = 254, 0b101  # A TIFF tag, and its bits.
+_FRAME_ERRORS = (TypeError, LookupError, struct.error)  # Pillow's, for a damaged later frame.
 _MIN_CONTRAST = 1 / 8  # Of the range from black to white.
 
 # This warning adds nothing, because `opened` applies a limit of its own.
@@ -72,10 +78,10 @@ def read_image_file(file: Location, max_bytes: int = MAX_FILE_BYTES) -> bytes:
 def decode(data: bytes, channels: int, first_of_several: bool = False) -> Pixels:
     """Decodes an image file to (height, width, channels), or raises UnreadableImage.
 
-    `channels` is 1 for grey or 3 for RGB.
+    `channels` is 1 for grey or 3 for RGB. A file of several frames needs `first_of_several`.
     """
     with opened(data, MAX_PIXELS) as image:
-        if not first_of_several and (count := len(frames_of(image))) > 1:
+        if (count := len(frames_of(image))) > 1 and not first_of_several:
             raise UnreadableImage(f"has {count:,} frames. Save each as a file of its own")
         load(image, MAX_PIXELS)
         ImageOps.exif_transpose(image, in_place=True)
@@ -94,12 +100,14 @@ def opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
 
 
 def frames_of(image: Image.Image) -> Sequence[int]:
-    """Returns the indices of the frames that are pictures of their own, and not previews."""
+    """Returns the indices of the frames that are not previews, and goes to the first of them."""
     if image.format == "MPO" or not getattr(image, "is_animated", False):
         return [0]
     if not isinstance(image, TiffImageFile):
         return range(getattr(image, "n_frames", 1))
-    kinds = [frame.getexif().get(_SUBFILE_TYPE, 0) for frame in ImageSequence.Iterator(image)]
+    listed = islice(ImageSequence.Iterator(image), MAX_FRAMES + 1)
+    if len(kinds := [frame.getexif().get(_SUBFILE_TYPE, 0) for frame in listed]) > MAX_FRAMES:
+        raise UnreadableImage(f"is over the limit of {MAX_FRAMES:,} frames")
     frames = [index for index, kind in enumerate(kinds) if not kind & _THUMBNAIL_OR_MASK] or [0]
     image.seek(frames[0])
     return frames
@@ -129,7 +137,7 @@ def naming_damage(max_pixels: int = MAX_PIXELS) -> Iterator[None]:
         raise UnreadableImage(f"is over the limit of {max_pixels:,} pixels") from None
     except UnidentifiedImageError:
         raise UnreadableImage(f"is not one of {', '.join(_FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, KeyError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, *_FRAME_ERRORS) as error:
         raise UnreadableImage(f"is damaged ({error})") from None
 
 

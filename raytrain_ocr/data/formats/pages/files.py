@@ -11,12 +11,19 @@ from typing import NamedTuple
 
 from lxml.etree import _Element as Element
 
-from raytrain_ocr.data.cutting import MAX_PAGE_BYTES, MAX_PAGE_PIXELS
 from raytrain_ocr.data.formats.listing import files_below, folders_in, names_in
 from raytrain_ocr.data.formats.locate import fits_name
 from raytrain_ocr.data.formats.pages.lines import Line, page_samples, warn_of_empty_pages
 from raytrain_ocr.data.formats.source import Source, is_image, stem_of
-from raytrain_ocr.data.images import SUFFIXES, UnreadableImage, frames_of, opened, read_image_file
+from raytrain_ocr.data.images import (
+    MAX_PAGE_BYTES,
+    MAX_PAGE_PIXELS,
+    SUFFIXES,
+    UnreadableImage,
+    frames_of,
+    opened,
+    read_image_file,
+)
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location

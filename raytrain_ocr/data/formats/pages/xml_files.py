@@ -72,6 +72,8 @@ def foreign_markup(files: Sequence[Location]) -> str | None:
     for file in sorted(xml, key=lambda file: bool(_METADATA.fullmatch(file.name)))[:10]:
         if not _format_of(file):
             head, root = _beginning(file)
+            if not head.strip():
+                return f"{file} is empty, or cannot be opened."
             pattern, name, advice = _FOREIGN.get(root, ("", "", ""))
             if not name or not re.search(pattern, head):
                 return f"{file} is not ALTO, PAGE XML, hOCR or CVAT. {_CONVERT}."
