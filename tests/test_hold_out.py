@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from support import packed, small_config
+from support import packed, small_config, write_lines
 
 from raytrain_ocr import load_config
 from raytrain_ocr.config import with_values
@@ -136,3 +136,17 @@ def test_a_run_of_release_2_keeps_validating_on_the_synthetic_lines_that_it_list
     config = small_config(tmp_path, lines, data=data, data__synthetic_samples=100)
     dataset, rows = packed(with_values(config, {"data.hold_out": "images"})).open()[1]
     assert rows.tolist() == np.flatnonzero(dataset.column("fingerprint") < 0.05 * 2**64).tolist()
+
+
+def test_what_predict_wrote_is_never_validated_on_silently(tmp_path, caplog):
+    own, more = write_lines(tmp_path, 40), write_lines(tmp_path / "more", ["b2", "ca"] * 50)
+    more.write_text(more.read_text().replace("\n", "\t0.987\n"))
+    config = small_config(tmp_path, own, data__train=[str(more), str(own)], data__val=None)
+    assert packed(config).open()[1].rows.min() >= 100 and "a model's" not in caplog.text
+    hashes = Dataset(packed(config).train).column("fingerprint")
+    # A run that 0.3.0 began on them keeps its split.
+    earlier = packed(with_values(config, {"data.hold_out": "lines"})).open()[1].rows
+    assert earlier.tolist() == np.flatnonzero(hashes < 0.05 * 2**64).tolist()
+    assert f"of the {len(earlier)} validation labels are a model's" in caplog.text
+    packed(with_values(config, {"data.val": [str(more)]}))
+    assert "100 of the 100 validation labels are a model's" in caplog.text

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from raytrain_ocr.data.formats.predictions import PREDICTED
 from raytrain_ocr.data.storage.dataset import Dataset, Split
 from raytrain_ocr.data.storage.packing import Pack
 
@@ -33,11 +34,18 @@ def open_splits(train_packs: list[Pack], val_packs: list[Pack], rule: str) -> tu
     dataset = Dataset(train_packs)
     held_out = np.zeros(len(dataset), bool) if val_packs else hold_out(dataset, rule)
     val = Dataset(val_packs).whole() if val_packs else Split(dataset, np.flatnonzero(held_out))
-    train, by_model = Split(dataset, np.flatnonzero(~held_out)), dataset.by_model()
+    train, by_model = Split(dataset, np.flatnonzero(~held_out)), _by_model(dataset, rule)
     if by_model.any():
         excluded = by_model & excluded_from_teaching(dataset, train, val)
         train = Split(dataset, np.flatnonzero(~held_out & ~excluded))
     return train, val
+
+
+def _by_model(dataset: Dataset, rule: str) -> NDArray[np.bool_]:
+    """The releases that had the earlier rules took the output of `predict` for a person's."""
+    if rule == "runs":
+        return dataset.by_model()
+    return ~np.asarray(pc.ends_with(dataset.texts("labelled_by"), PREDICTED).fill_null(True))
 
 
 def excluded_from_teaching(lines: Dataset, train: Split, val: Split) -> NDArray[np.bool_]:
@@ -78,9 +86,10 @@ def _are_variants(lines: Dataset, of: Split) -> NDArray[np.bool_]:
 
 
 def hold_out(dataset: Dataset, rule: str = "runs") -> NDArray[np.bool_]:
-    """Returns (len(dataset),), True for the validation rows. They all have a person's label.
+    """Returns (len(dataset),), True for the validation rows.
 
-    The choice is made on the data as it is without `data.corrections`, so these move no line.
+    They have a person's label. The choice is made on the data as it is without `data.corrections`,
+    so these move no line.
     """
     if rule != "runs":
         return _scattered(dataset, rule)
@@ -132,7 +141,7 @@ def _in_runs(dataset: Dataset, counted: NDArray[np.bool_]) -> NDArray[np.bool_]:
 
 def _scattered(dataset: Dataset, rule: str) -> NDArray[np.bool_]:
     """Chooses each line or page by its own hash. It cannot change: earlier runs resume by it."""
-    eligible = dataset.readable & dataset.real() & ~dataset.by_model()
+    eligible = dataset.readable & dataset.real() & ~_by_model(dataset, rule)
     fingerprints, pages = dataset.column("fingerprint"), dataset.pages()
     if rule == "lines":
         fingerprints = line_fingerprints(dataset, eligible, same_label=True)

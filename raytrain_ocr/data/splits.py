@@ -1,6 +1,7 @@
 """Packs the training and validation data of a config into shards, or opens a single source."""
 
 import hashlib
+import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,6 +35,8 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.outputs import new_folder
 from raytrain_ocr.vocab import Vocabulary
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -130,7 +133,15 @@ def pack_data(
     source = config.train.base
     base = (resumed or Checkpoint.find(source)).vocab if source else None
     vocab = build_vocabulary(Dataset(train), config, base)
-    return PackedData(train, val, vocab, corpus, lexicon, layout, data.hold_out)
+    packed = PackedData(train, val, vocab, corpus, lexicon, layout, data.hold_out)
+    if any(Dataset([pack]).by_model().any() for pack in real + val):
+        dataset, rows = packed.open()[1]
+        if count := dataset.by_model()[rows].sum():
+            log.warning(
+                f"{count:,} of the {len(rows):,} validation labels are a model's, so the scores "
+                "reward its mistakes. In a new run, give data.val with a person's labels."
+            )
+    return packed
 
 
 @contextmanager

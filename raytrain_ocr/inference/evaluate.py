@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
-from raytrain_ocr.data.loading.batch import Labels
+from raytrain_ocr.data.images import Pixels, decode
+from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.storage.dataset import Rows
 from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder
+from raytrain_ocr.inference.long_lines import LongLineReader, is_long
 from raytrain_ocr.metrics import SampleScore, Tally
 from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.models.operations import predicting
@@ -86,10 +89,22 @@ def evaluate(
     score(unreadable, [[None] * len(unreadable)] * len(decoders))
     pixels = batch_pixels(model.device) if pixels is None else pixels
     batches = list(_batches(model, store, rows[dataset.readable[rows]], pixels))
+
+    def infer(canvases: Pixels, extents: Rows) -> Outputs:
+        return model.infer(Images(*map(torch.from_numpy, (canvases, extents))).to(model.device))
+
+    image, size = model.image, partial(batch_size, model, pixels=pixels)
+    readers = [LongLineReader(image, model.vocab, size, infer, decoder) for decoder in decoders]
+    in_pieces = is_long(dataset.column("height"), dataset.column("width"), image)
+    in_pieces &= isinstance(model, CtcRecognizer)
     with predicting(model.device), model.sharing_weights():
         for bucket, batch in batches[rank::ranks]:
             outputs = model.infer(store.gather(batch).to(model.device))
-            score(batch, [decoder(outputs) for decoder in decoders])
+            long = {
+                int(n): decode(dataset.value("image", batch[n]), image.channels)
+                for n in np.flatnonzero(in_pieces[batch])
+            }
+            score(batch, [reader(reader.decoder(outputs), long) for reader in readers])
             if len(batch) > 1:
                 truths = [dataset.value("label", row) for row in batch]
                 labels = _encode_labels(model, truths, model.image.sizes[bucket])

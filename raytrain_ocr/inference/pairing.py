@@ -29,8 +29,8 @@ _BY_LENIENCE = ("characters", "words", "latex")
 def common_rules(vocabs: Sequence[Vocabulary]) -> Vocabulary:
     """Returns rules for comparing texts, which forgive whatever one model's own rules forgive."""
     tokenizer = max((vocab.tokenizer for vocab in vocabs), key=_BY_LENIENCE.index)
-    normalize = any(vocab.normalize for vocab in vocabs)
-    return Vocabulary((), tokenizer, vocabs[0].direction, normalize=normalize)
+    first, normalize = vocabs[0], any(vocab.normalize for vocab in vocabs)
+    return Vocabulary((), tokenizer, first.direction, normalize=normalize, by_line=first.by_line)
 
 
 def groups_of(scored: Split, page_pattern: str | None = None) -> Groups:

@@ -151,7 +151,8 @@ def describe_line(
     """Returns a line's image, the place where the user can find it, and its marked texts."""
     line = dataset.value("line", row)
     label, read = mark_differences(truth, predictions, vocab)
-    if_mixed = "rtl" if vocab.direction == "rtl" else main_direction([truth])
+    always_rtl = vocab.direction == "rtl" and not vocab.by_line
+    if_mixed = "rtl" if always_rtl else main_direction([truth])
     return {
         "image": thumbnail(decode(dataset.value("image", row), channels=3), THUMBNAIL),
         "place": dataset.value("name", row)[-200:] + (f", line {line}" if line else ""),
