@@ -183,6 +183,12 @@ def test_the_box_columns_of_a_table_are_cut_out(tmp_path, header, row):
     assert [sample.region for sample in samples(tmp_path, format="table")] == [None] * 3
 
 
+def test_a_box_in_a_list_does_not_become_the_label(tmp_path):
+    file = saved(tmp_path, "a.txt", "0.png 120 90 241 130 KX 4071\n1.png 5 130 276 170 MB 2290\n")
+    with pytest.raises(InputError, match=r"If they are a box.* data\.format=space"):
+        samples(file)
+
+
 @pytest.mark.parametrize("kind", ["table", "jsonl", "parquet"])
 def test_a_box_of_unknown_form_is_not_ignored(tmp_path, kind):
     record = {"image": "p.png", "text": "a", "bbox": "[1, 2, 30, 40]"}

@@ -23,7 +23,7 @@ from raytrain_ocr.data.formats.lists import IMAGE_NAME, looks_like_pylaia
 from raytrain_ocr.data.formats.locate import count_nearby
 from raytrain_ocr.data.formats.names import no_labels_error
 from raytrain_ocr.data.formats.pages import xml_files
-from raytrain_ocr.data.formats.pages.box_columns import box_names
+from raytrain_ocr.data.formats.pages.box_columns import KNOWN_COLUMNS, box_names
 from raytrain_ocr.data.formats.pages.box_table import has_box_columns, reject_boxes
 from raytrain_ocr.data.formats.pages.boxes import BOX_SUFFIXES, count_boxes
 from raytrain_ocr.data.formats.pages.files import head_of
@@ -56,6 +56,7 @@ _SAMPLED_FILES = 10
 _BY_SUFFIX = {".parquet": "parquet", ".mdb": "lmdb"}
 _LABEL_FILE = re.compile(r"[^/]+\.(txt|tsv|csv|json|jsonl|ndjson|lst)", re.IGNORECASE)
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"')
+_BOX_THEN_TEXT = re.compile(r"\S+[ \t](?=.*\d\d)(\d++[ ,]){4,}+.*[^\W\d]")
 _BESIDE_PPOCRLABEL = {"Label.txt", "fileState.txt", "rec_gt.txt"}
 _OTHER_TEXT = re.compile(r"readme|licen[cs]e|dataset_info|.*\.matching\.txt", re.IGNORECASE)
 
@@ -142,9 +143,9 @@ def _detect_whole_folder(
     source: Source, files: list[str], images: list[str], lists: list[str]
 ) -> str | None:
     """Returns the format of a folder whose labels are spread over its files, or None."""
-    for found, ending in (("lmdb", "data.mdb"), ("parquet", ".parquet"), ("pairs", ".gt.txt")):
+    for kind, ending in (("lmdb", "data.mdb"), ("parquet", ".parquet"), ("pairs", ".gt.txt")):
         if any(name.endswith(ending) for name in files):
-            return found
+            return kind
     texts = {name.removesuffix(".txt") for name in files if name.endswith(".txt")}
     paired = sum(posixpath.splitext(name)[0] in texts for name in images)
     paired = paired if paired > len(images) / 2 else 0
@@ -238,6 +239,12 @@ def _detect_file(source: Source) -> str:
         raise InputError(
             f"Cannot tell the format of {source.place}, which begins {lines[0][:60]!r}. Expected "
             "an image path, a tab and the label; for other layouts, set data.format."
+        )
+    if found in ("tab", "space") and all(map(_BOX_THEN_TEXT.match, lines)):
+        raise InputError(
+            f"Each label of {source.place} begins with numbers, as in {lines[0][:60]!r}. If they "
+            f"are a box, save a CSV file whose header names image, text, and {KNOWN_COLUMNS}. If "
+            f"they belong to the labels, set data.format={found}."
         )
     if found == "tab" and has_confidences(source):  # Only its first rows have been checked.
         return "predictions"
