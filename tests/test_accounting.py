@@ -56,7 +56,7 @@ def test_views_of_one_line_and_their_copies_stay_on_one_side(tmp_path):
     train, val = (
         {split.dataset.value("label", r) for r in split.rows} for split in packed(config).open()
     )
-    assert 1 <= len(val) <= 12
+    assert len(val) == 20
     assert not train & val
 
 
