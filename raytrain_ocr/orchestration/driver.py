@@ -81,14 +81,14 @@ def open_run(
         if config.data.unlabelled:
             # The user's own data is checked first, because a teacher takes minutes.
             own = with_values(config, {"data.synthetic_share": 0})
-            labelled = make_plan(own, pack_data(own, cache, newest), newest is not None).packs
+            labelled = make_plan(own, pack_data(own, cache, newest), newest).packs
             unlabelled = [
                 cached_pack(s, config.data, cache, unlabelled=True) for s in config.data.unlabelled
             ]
             begun = newest is not None or (folder.name == SEARCH and (folder / FILE).exists())
             taught = taught_pack(config, labelled, unlabelled, folder, begun, train)
         packs = pack_data(config, cache, newest, taught)
-        plan = make_plan(config, packs, resuming=newest is not None)
+        plan = make_plan(config, packs, newest)
         for note in plan.notes:
             log.info(note)
         # The old packs go only now that the new ones are known to be usable.

@@ -5,13 +5,14 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from subprocess import PIPE, Popen
 from typing import TYPE_CHECKING
 
 from raytrain_ocr.config import load_config
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.tracking.database import back_up
 from raytrain_ocr.orchestration.tracking.delivery import replay_storage, stored_runs
 from raytrain_ocr.orchestration.tracking.mlflow_client import (
     ARTIFACTS,
@@ -53,10 +54,10 @@ def serve(storage: Location, port: int) -> None:
     command += ["--uvicorn-opts", "--log-level critical"]  # Its log would hide the links.
     environment = ENVIRONMENT | _SERVER_ENVIRONMENT | dict(os.environ)
     command = ["sh", "-c", _UNTIL_INPUT_CLOSES, "sh", sys.executable, "-m", *command]
-    with (
-        suppress(KeyboardInterrupt),
-        Popen(command, stdin=PIPE, env=environment, start_new_session=True) as server,
-    ):
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        stack.callback(back_up, storage)  # Users write notes and register models in the UI.
+        server = Popen(command, stdin=PIPE, env=environment, start_new_session=True)
+        stack.enter_context(server)
         while server.poll() is None and not _listens(port):
             time.sleep(0.1)
         if server.poll() is None:
