@@ -4,8 +4,11 @@ import csv
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from command_line import run
 from support import (
@@ -23,11 +26,13 @@ from test_review_page import decisions, leave_old_drafts, press, retype, save, t
 
 from raytrain_ocr import InputError, Reader
 from raytrain_ocr.data import trained_on
+from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.data.splits import open_dataset, pack_data
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.inference.results import ImageResult, Piece
 from raytrain_ocr.labelling import suspects
 from raytrain_ocr.labelling.judges import train_judges
+from raytrain_ocr.labelling.label_parts import LAYOUT, review_parts
 from raytrain_ocr.labelling.picking import pick
 from raytrain_ocr.labelling.readings import Reading, reading_of
 from raytrain_ocr.labelling.suspects import _judge
@@ -149,6 +154,26 @@ def test_label_shows_a_persons_text_first(tmp_path, pages, page):
     both = {"data__train": [str(pages), str(saved)], "data__corrections": saved}
     train = packed(small_config(tmp_path, saved, **both)).open()[0]
     assert set(labels_of(train).values()) == {TEXTS[0] + "x", "new"}
+
+
+@pytest.mark.parametrize(("lacking", "shown"), [([], "mine"), (["by_person"], "abc")])
+def test_label_on_a_cluster_shows_a_persons_text_too(tmp_path, lacking, shown):
+    reader, image = Reader(RUN), Location.of(write_lines(tmp_path, KNOWN).parent / "images/0.png")
+    rows = list(LAYOUT.rows(reader, [Sample("0.png", "mine", image=image)]))
+    table = pa.Table.from_pylist(rows, LAYOUT.schema).drop_columns(lacking)  # As 0.3 wrote it.
+    pq.write_table(table, tmp_path / "part.parquet")
+    out = Location.of(tmp_path)
+    review_parts(reader, SimpleNamespace(place=out, files=lambda: [out / "part.parquet"]), "", None)
+    assert (
+        f'"record":{{"image":"{image}","text":"{shown}"' in (tmp_path / "review.html").read_text()
+    )
+
+
+def test_a_persons_labels_set_the_direction_that_a_model_lacks(tmp_path, page):
+    lines = write_lines(tmp_path, KNOWN[:1])
+    lines.write_text("images/0.png\tملف PDF جديد\n", encoding="utf-8")
+    run("label", RUN, lines, tmp_path / "out")
+    assert visit(page, tmp_path / "out/review.html").get_attribute("main .text", "dir") == "rtl"
 
 
 def test_the_newest_file_holds_the_decisions_of_every_round_of_label(tmp_path, page):

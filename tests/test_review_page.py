@@ -15,10 +15,10 @@ from support import draw, encoded, fitting, folder_of, small_config, write_lines
 from raytrain_ocr import InputError, Reader
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.formats import open_source, read_samples
-from raytrain_ocr.labelling.review import REVIEW_PAGE, ReviewLine, render_review
+from raytrain_ocr.labelling.review import REVIEW_PAGE, ReviewLine, Rounds, render_review
 from raytrain_ocr.location import Location
 from raytrain_ocr.outputs import check_file
-from raytrain_ocr.unicode_text import line_direction
+from raytrain_ocr.vocab import Vocabulary
 
 CROP = encoded(draw("abc"))
 BAD = ("BAD", "unchecked")
@@ -50,9 +50,10 @@ def numbered(*texts):
     return [line(text, number) for number, text in enumerate(texts)]
 
 
-def write_page(file, lines, direction="ltr", images=None):
+def write_page(file, lines, direction="ltr", images=None, **options):
     pairs = zip(lines, images or [CROP] * len(lines), strict=True)
-    file.write_text(render_review("Review", "Lines", pairs, direction), encoding="utf-8")
+    html = render_review("Review", "Lines", pairs, direction, **options)
+    file.write_text(html, encoding="utf-8")
     return file
 
 
@@ -246,11 +247,14 @@ def test_marks_cover_whole_characters_and_follow_edits(show):
 
 @pytest.mark.parametrize("direction", ["ltr", "rtl"])
 def test_right_to_left_lines(show, direction):
+    vocab = Vocabulary((), direction=direction, bidi=True, by_line=True)
     labels = ["مكتبة", "رقم 25", "PDF ملف", "שלום!", "25", "(abc)", "۱۲", "١٢"]
-    page = show([line(text, n, doubts=[0]) for n, text in enumerate(labels)], direction=direction)
+    labels += ["the word كتاب means book", "a كتاب b"]
+    lines = [line(text, n, doubts=[0]) for n, text in enumerate(labels)]
+    page = show(lines, direction=direction, by_line=vocab.by_line)
     editors = page.locator("main .text")
     directions = editors.evaluate_all("all => all.map(text => getComputedStyle(text).direction)")
-    assert directions == [line_direction(text, direction) for text in labels]
+    assert directions == list(map(vocab.direction_of, labels))
     assert marked(page)[0] == "م"
     assert editors.first.evaluate("text => text.childNodes.length") == 1  # So letters stay joined.
     press(page, "Tab")
@@ -537,6 +541,11 @@ def test_a_draft_does_not_override_a_label_that_has_changed_since(show, tmp_path
     page.reload()
     expect(page.locator("main .text")).to_have_text(["newer", "bx", "cx"])
     expect(page.locator("#show-conflicts")).to_be_hidden()
+
+
+def test_a_draft_without_a_decision_does_not_hide_one_of_an_earlier_round(show):
+    press(show(numbered("a")), "x", "Backspace")
+    assert reviews(show(numbered("a"), rounds=Rounds(decisions=[checked("a", 0)]))) == ["checked"]
 
 
 def leave_old_drafts(page, records, edits):

@@ -20,6 +20,7 @@ from raytrain_ocr.labelling.review import ReviewLine, Rounds, render_review
 from raytrain_ocr.labelling.review_files import CROP_FILE, MAX_REVIEWED, LineFiles
 from raytrain_ocr.location import Location
 from raytrain_ocr.outputs import new_folder
+from raytrain_ocr.unicode_text import has_right_to_left, main_direction
 
 log = logging.getLogger(__name__)
 
@@ -101,9 +102,11 @@ def write_page(
     which = "" if total else "The most useful lines come first."
     if total and total > len(lines):
         which = f"These are the {len(lines):,} least sure of {total:,} lines."
-    title, direction = "Check the model's labels", reader.vocab.direction
-    page = render_review(title, f"{rounds.source}. {which}", lines, direction, rounds)
-    file.write(page.encode())
+    vocab, direction = reader.vocab, reader.vocab.direction
+    if not any(map(has_right_to_left, vocab.tokens)):  # A person's labels may have such letters.
+        direction = main_direction(line.text for line, _ in lines)
+    title, subtitle = "Check the model's labels", f"{rounds.source}. {which}"
+    file.write(render_review(title, subtitle, lines, direction, rounds, vocab.by_line).encode())
 
 
 def not_checked(reader: Reader, images: Fingerprints) -> Rows:

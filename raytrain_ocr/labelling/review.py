@@ -83,6 +83,7 @@ def render_review(
     lines: Iterable[tuple[ReviewLine, bytes]],
     direction: Direction,
     rounds: Rounds | None = None,
+    by_line: bool = False,
 ) -> str:
     """Returns the HTML of the page, which needs no other file. docs/review.md is its manual.
 
@@ -92,6 +93,7 @@ def render_review(
         lines: Each line with the content of its image file, in the order in which to show them.
             The copies of an image become one line.
         direction: The base direction of lines that mix scripts.
+        by_line: See `Vocabulary.by_line`.
     """
     rounds, records = rounds or Rounds(), list[Record]()
     copies, images = defaultdict[int, list[ReviewLine]](list), dict[int, dict[str, Any]]()
@@ -105,6 +107,7 @@ def render_review(
     content = {
         "key": _key(records),
         "direction": direction,
+        "byLine": by_line,
         "lines": described,
         "source": rounds.source,
         "images": "".join(f"{image:016x}" for image in islice(rounds.images, MAX_LISTED_IMAGES)),

@@ -81,8 +81,9 @@ def find_suspects(
             "lines differently from their labels. The likeliest mistakes come first."
         )
         rounds = files.rounds(config.data, old_records_of(page.read()) if page.exists() else ())
-        title, direction = "Labels that may be wrong", judge.vocab.direction
-        page.write(render_review(title, subtitle, shown, direction, rounds).encode())
+        title, vocab = "Labels that may be wrong", judge.vocab
+        html = render_review(title, subtitle, shown, vocab.direction, rounds, vocab.by_line)
+        page.write(html.encode())
     return [suspect for _, suspect in ranked], len(lines.rows)
 
 

@@ -57,8 +57,9 @@ function ownDraft(image) {
 /** A draft does not override a person's text that has changed in the files since it was made. */
 function isOutdated(draft) {
   const given = givenRecord(draft.record.fingerprint);
-  if (!given || given.labelled_by || labelOf(given) === labelOf(draft.record)) return false;
-  return !draft.seen.includes(versionOf(given));
+  if (!given || given.labelled_by) return false;
+  const agrees = isDecided(draft.record) && labelOf(given) === labelOf(draft.record);
+  return !agrees && !draft.seen.includes(versionOf(given));
 }
 
 function currentDraft(image) {

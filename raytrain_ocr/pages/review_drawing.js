@@ -51,7 +51,7 @@ function drawMarks(line) {
 
 function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
-  element.dir = directionOf(text, content.direction);
+  element.dir = directionOf(text, content);
 }
 
 function captionOf(line, state) {

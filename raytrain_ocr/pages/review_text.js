@@ -10,10 +10,16 @@ const graphemes = new Intl.Segmenter();
 const INVISIBLE = /(?! )[\p{Z}\p{Cc}\p{Default_Ignorable_Code_Point}]/gu;
 const ODD_SPACE = /^ | $|(?<= ) | (?= )/g;
 
-/** Follows `unicode_text.line_direction`, so that a label looks as training will read it. */
-function directionOf(text, ifMixed) {
-  if (!RTL.test(text)) return text ? "ltr" : ifMixed;
-  return LTR.test(text) ? ifMixed : "rtl";
+function isMainlyLeftToRight(text) {
+  const letters = text.match(/\p{L}/gu).map((letter) => LTR.test(letter));
+  return 2 * letters.filter(Boolean).length > letters.length && letters[0] && letters.at(-1);
+}
+
+/** Follows `Vocabulary.direction_of`, so that a label looks as training will read it. */
+function directionOf(text, { direction, byLine }) {
+  if (!RTL.test(text)) return text ? "ltr" : direction;
+  if (!LTR.test(text)) return "rtl";
+  return byLine && isMainlyLeftToRight(text) ? "ltr" : direction;
 }
 
 const isBlank = (text) => !/[^\p{Z}\p{Cc}\p{Cf}]/u.test(text);
