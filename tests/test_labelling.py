@@ -260,7 +260,7 @@ def test_pick_skips_what_a_person_has_dealt_with(tmp_path):
 
 def test_whole_pages_are_never_taken_for_lines_silently(tmp_path, pages):
     flat_page().save(pages / "other.png")
-    assert "are not read: 1, such as other.png" in run("predict", RUN, pages).stderr
+    assert "are not read: 1 (1 .png): other.png" in run("predict", RUN, pages).stderr
     (pages / "p.xml").unlink()
     (pages / "Label.txt").write_text(label_txt("p.png"))
     (pages / "classes.txt").write_text("text")
