@@ -12,12 +12,18 @@ import pytest
 from command_line import run
 from PIL import Image
 from scipy import stats
-from support import draw, write_lines
+from support import draw, packed, small_config, write_lines
 
 from raytrain_ocr import InputError, Reader, compare
+from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.inference.pairing import independent_groups
+from raytrain_ocr.location import Location
+from raytrain_ocr.orchestration.search.ties import rival_trials, store_predictions
+from raytrain_ocr.orchestration.search.trials import Trial
+from raytrain_ocr.orchestration.tracking.results import Outcome
+from raytrain_ocr.training.report import Report
 
 STORED = Path(__file__).parent / "stored"
 CHECKPOINT, VIT, EXPORT = STORED / "v1/runs/svtr", STORED / "v1/runs/vit", STORED / "v3/svtr.onnx"
@@ -214,3 +220,17 @@ def test_the_page_is_bounded_and_replaces_only_its_own_kind(tmp_path):
 )
 def test_a_mistake_is_named(labels, options, message):
     assert message in run("compare", EXPORT, EXPORT, labels, *options, status=2).stderr
+
+
+@pytest.mark.parametrize(("wrong", "tied"), [(range(12), True), (range(0, 60, 5), False)])
+def test_a_search_needs_more_than_one_run_of_crops_to_beat_a_trial(tmp_path, wrong, tied):
+    packs = packed(small_config(tmp_path, write_lines(tmp_path, ["abc"] * 60)))
+    images, trials = packs.open()[1].dataset.column("fingerprint").tolist(), []
+    for number, mistakes in enumerate([(), wrong]):
+        texts = {image: "ab" if row in mistakes else "abc" for row, image in enumerate(images)}
+        saved = Progress(step=8, best_step=8)
+        trials.append(Trial(number, {}, Outcome(status="finished", saved=saved)))
+        report = Report(8, 8, saved=saved, predictions=texts)
+        store_predictions(Location.of(tmp_path / trials[-1].name), report)
+    found = rival_trials(Location.of(tmp_path), trials, packs, "accuracy")
+    assert found == ((["trial-001"], []) if tied else ([], ["trial-001"]))

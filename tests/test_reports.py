@@ -38,9 +38,7 @@ def as_labelled_by_a_model(labels, count):
 
 
 @pytest.mark.parametrize("command", ["eval", "compare"])
-def test_every_warning_is_on_the_report(tmp_path, caplog, monkeypatch, command):
-    logger = logging.getLogger("raytrain_ocr")  # An earlier command may have set it up.
-    monkeypatch.setattr(logger, "propagate", True)
+def test_every_warning_is_on_the_report(tmp_path, caplog, command):
     labels = write_lines(tmp_path, TEXTS * 2)
     (tmp_path / "images/9.png").write_bytes(b"")
     labels = as_labelled_by_a_model(labels, 3)

@@ -15,7 +15,7 @@ SUSPECTS_PRINTED = 20
 _NOTES = {
     "calibration_error": "the mean gap between confidence and accuracy",
     "accepted_share": "of the lines can be accepted unseen, within --max-error at 95% confidence",
-    "lines_needed": "about so many labelled lines could show a threshold; these are too few",
+    "lines_needed": "or more labelled lines could show a threshold; these are too few",
     "model_labelled": "labels that a model made, and no person has checked",
     "accepted_from": "the lowest confidence that is accepted",
 }

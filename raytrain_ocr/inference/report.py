@@ -68,7 +68,6 @@ def render_report(
     """
     dataset, wrong = findings.dataset, findings.mistakes
     confident = [sample for sample in wrong if sample.confidence >= CONFIDENT]
-    unreadable = np.flatnonzero(~dataset.readable)
     widths = dataset.column("width")
 
     def top(samples: list[Mistake], key: Callable[[Mistake], float]) -> list[dict[str, Any]]:
@@ -99,7 +98,6 @@ def render_report(
         threshold=CONFIDENT,
         confident=len(confident),
         surest=top(confident, lambda sample: sample.confidence),
-        faults=list(map(dataset.describe_fault, unreadable[:5])),
     )
 
 
