@@ -131,7 +131,7 @@ def test_shards_hold_every_sample_in_order_and_train_like_their_source(
         pack_into(str(lines), DataConfig(), Location.of(tmp_path))
 
     manifest = tmp_path / "shards/shards.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     with pytest.raises(InputError, match="newer release"):
         Dataset([pack])
 

@@ -331,3 +331,16 @@ def test_the_models_note_leads_to_the_image_and_can_release_a_line(write):
     )
     assert_both_lines(found)
     assert [row["labelled_by"] for row in found] == [None, "m"]
+
+
+def test_a_line_of_hocr_that_has_an_engines_doubt_is_a_models_label(write):
+    lines = "".join(
+        f'<span class="ocr_line" title="bbox 30 40 270 90"><span class="ocrx_word" '
+        f'title="bbox 30 40 270 90{confidence}">word</span></span>'
+        for confidence in ("; x_wconf 91", "; x_wconf 100", "")
+    )
+    head = '<head><meta name="ocr-system" content="tesseract 5"/></head>'
+    folder = write(
+        {"p.png": PAGE, "p.hocr": f'<html>{head}<div class="ocr_page">{lines}</div></html>'}
+    )
+    assert [sample.labelled_by for sample in samples(folder)] == ["tesseract 5", None, None]

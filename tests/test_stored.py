@@ -51,6 +51,12 @@ def test_stored_shards_keep_their_marks_and_mix_with_older_ones():
     assert dataset.left_out() == {"illegible": ["stored (images/2.png)"]}
 
 
+def test_stored_shards_keep_the_orientation_of_their_lines():
+    folders = [Location.of(STORED / name) for name in ("v4/shards", "v3/shards-2")]
+    orientations = Dataset([Pack("stored", folder) for folder in folders]).texts("orientation")
+    assert orientations.to_pylist() == ["level", None, None]
+
+
 def test_a_stored_trial_opens():
     (trial,) = stored_trials(Location.of(STORED / "v1/runs/svtr/search"))
     assert (trial.params, trial.outcome.status, trial.error("cer")) == (

@@ -6,9 +6,9 @@ from itertools import chain, groupby
 from typing import TYPE_CHECKING, Literal
 
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
-from raytrain_ocr.data.cutting import MAX_PAGE_BYTES, by_page, cut_lines
+from raytrain_ocr.data.cutting import by_page, cut_lines
 from raytrain_ocr.data.formats.source import is_image
-from raytrain_ocr.data.images import UnreadableImage, read_image_file
+from raytrain_ocr.data.images import MAX_PAGE_BYTES, UnreadableImage, read_image_file
 from raytrain_ocr.data.parallel import in_threads
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.data.sources import Labels, Samples, find_samples

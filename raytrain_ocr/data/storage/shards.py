@@ -12,7 +12,7 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.format_version import check_format
 from raytrain_ocr.location import Location
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "shards.json"
 FILES = r"\d+-\w+\.arrow|shards\.json"
 SHARD_BYTES = 64 * 2**20

@@ -26,11 +26,7 @@ _ALTERNATIVES = etree.XPath("//del | //span[starts-with(@id, 'choice_')]")
 
 def parse_pages(source: Source, file: Location) -> Iterator[Page]:
     root = _parse(source, file)
-    if engines := root.xpath("//meta[@name='ocr-system']/@content"):
-        source.warn_once(
-            f"hOCR files of {source.place} were written by {engines[0][:60]!r}. Unless a person "
-            "has corrected them, their text is that engine's reading."
-        )
+    engine = next(iter(root.xpath("//meta[@name='ocr-system']/@content")), "")[:200] or "an engine"
     pages = _with_class(root, {"ocr_page"}) or [root]
     for position, page in enumerate(pages, start=1):
         declared, box = _properties(page), _box(file, page)
@@ -39,7 +35,7 @@ def parse_pages(source: Source, file: Location) -> Iterator[Page]:
         if re.fullmatch(r"\d{1,9}", declared.get("ppageno", "")):
             frame = int(declared["ppageno"]) + 1
         numbered = enumerate(_lines_in(page), start=1)
-        lines = [_line(file, element, str(n), size, frame) for n, element in numbered]
+        lines = [_line(file, element, str(n), size, frame, engine) for n, element in numbered]
         yield Page(file, lines, declared.get("image", "").strip("\"'"))
 
 
@@ -68,7 +64,12 @@ def _lines_in(page: Element) -> Iterator[Element]:
 
 
 def _line(
-    file: Location, line: Element, name: str, size: tuple[float, float] | None, frame: int | None
+    file: Location,
+    line: Element,
+    name: str,
+    size: tuple[float, float] | None,
+    frame: int | None,
+    engine: str,
 ) -> Line:
     outline = points_of(file, line, split_numbers(_properties(line).get("poly")))
     if not outline and (box := _box(file, line)):
@@ -79,7 +80,14 @@ def _line(
     is_level = slope is not None and abs(slope) < 1
     region = Region(outline, (), size, turn=turn, is_level=is_level, frame=frame)
     text = with_visible_hyphen(_text(file, line))
-    return Line(line.get("id") or name, text, region, line.sourceline)
+    # An engine states its doubts. A person's text has no confidence, or a full one.
+    is_reading = any(
+        (confidence := _first_number(file, element, key)) is not None and confidence < 100
+        for element in line.iter("*")
+        for key in ("x_wconf", "x_confs")
+    )
+    labelled_by = engine if is_reading else None
+    return Line(line.get("id") or name, text, region, line.sourceline, labelled_by=labelled_by)
 
 
 def _text(file: Location, line: Element) -> str:
