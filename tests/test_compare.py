@@ -222,15 +222,23 @@ def test_a_mistake_is_named(labels, options, message):
     assert message in run("compare", EXPORT, EXPORT, labels, *options, status=2).stderr
 
 
-@pytest.mark.parametrize(("wrong", "tied"), [(range(12), True), (range(0, 60, 5), False)])
-def test_a_search_needs_more_than_one_run_of_crops_to_beat_a_trial(tmp_path, wrong, tied):
+@pytest.mark.parametrize(
+    ("rivals", "tied", "beaten"),
+    [
+        ([range(12)], [1], []),  # Its mistakes may all be on one page.
+        ([range(0, 60, 5)] * 8, [], [1, 2, 3, 4, 5]),
+        ([[0], range(0, 60, 5)], [1], [2]),
+        ([[0], *[range(0, 60, 5)] * 12], [1], []),  # The best of so many may lead by luck.
+    ],
+)
+def test_a_search_names_only_the_trials_that_are_really_beaten(tmp_path, rivals, tied, beaten):
     packs = packed(small_config(tmp_path, write_lines(tmp_path, ["abc"] * 60)))
     images, trials = packs.open()[1].dataset.column("fingerprint").tolist(), []
-    for number, mistakes in enumerate([(), wrong]):
+    saved = Progress(step=8, best_step=8, best_metrics={"accuracy": 1})
+    for number, mistakes in enumerate([(), *rivals]):
         texts = {image: "ab" if row in mistakes else "abc" for row, image in enumerate(images)}
-        saved = Progress(step=8, best_step=8)
         trials.append(Trial(number, {}, Outcome(status="finished", saved=saved)))
         report = Report(8, 8, saved=saved, predictions=texts)
         store_predictions(Location.of(tmp_path / trials[-1].name), report)
     found = rival_trials(Location.of(tmp_path), trials, packs, "accuracy")
-    assert found == ((["trial-001"], []) if tied else ([], ["trial-001"]))
+    assert [[int(name[-3:]) for name in names] for names in found] == [tied, beaten]

@@ -7,6 +7,7 @@ from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.inference.pairing import Pairing, groups_of
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.search.trials import PREDICTIONS, Trial
+from raytrain_ocr.significance import LEVEL
 from raytrain_ocr.training.report import Report
 
 RIVALS = 5  # The winner is compared with so many of the next best trials, and with the first one.
@@ -44,9 +45,13 @@ def rival_trials(
             texts[row] = text
         return texts
 
-    best, tied, beaten = texts_of(winner), list[str](), list[str]()
+    best, p_values = texts_of(winner), dict[str, float]()
     for trial in rivals:
         if best and (texts := texts_of(trial)):
             pairing = Pairing(dataset, rows, [best, texts], packs.vocab, str)
-            (beaten if pairing.difference(metric, groups).is_real else tied).append(trial.name)
-    return tied, beaten
+            p_values[trial.name] = pairing.difference(metric, groups).p_value
+    tied = [name for name, p_value in p_values.items() if p_value >= LEVEL]
+    # These same lines chose the winner, so each other trial had a chance to lead by luck. A lead
+    # over the runner-up too needs no such allowance (https://arxiv.org/abs/1610.03944).
+    chances = sum(trial.scored for trial in others) if tied else 1
+    return tied, [name for name, p_value in p_values.items() if p_value * chances < LEVEL]
