@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from raytrain_ocr.config import load_config
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.tracking.database import back_up
 from raytrain_ocr.orchestration.tracking.delivery import replay_storage, stored_runs
 from raytrain_ocr.orchestration.tracking.mlflow_client import (
     ARTIFACTS,
@@ -47,6 +46,9 @@ def serve(storage: Location, port: int) -> None:
     except (OSError, OverflowError) as error:
         raise InputError(f"Cannot listen on port {port} ({error}). Give another --port.") from None
     client = close_abandoned_runs(storage)
+    # It imports MLflow, which must first have the settings that the client gives it.
+    from raytrain_ocr.orchestration.tracking.database import back_up
+
     # The server has no login, so it listens only on loopback. By default it starts 16 processes.
     command = ["mlflow", "server", "--backend-store-uri", embedded_uri(storage), "--workers", "1"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--no-serve-artifacts"]
