@@ -5,15 +5,14 @@ is busy with an earlier one. For a GPU, processes do that. Only a few chunks are
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from operator import length_hint
 
 import numpy as np
 from PIL import Image
 
-from raytrain_ocr.config import CtcConfig
 from raytrain_ocr.data.parallel import in_a_process, in_threads
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder
@@ -21,7 +20,7 @@ from raytrain_ocr.inference.characters import Geometry, locate
 from raytrain_ocr.inference.engine import Engine
 from raytrain_ocr.inference.inputs import ImageLike, bytes_held, load
 from raytrain_ocr.inference.long_lines import LongLineReader
-from raytrain_ocr.inference.preparing import Chunk, Prepared, Preparer
+from raytrain_ocr.inference.preparing import Chunk, Prepared
 from raytrain_ocr.inference.results import ImageResult
 from raytrain_ocr.process import usable_cores
 
@@ -99,14 +98,13 @@ class Pipeline:
     def _read(self, chunk: Chunk, alone: bool = False) -> list[ImageResult]:
         return self._recognise(self._prepare(chunk), alone)
 
-    @cached_property
-    def _prepare(self) -> Preparer:
-        return replace(self.engine.preparer, is_ctc=isinstance(self.engine.config.model, CtcConfig))
+    def _prepare(self, chunk: Chunk) -> Prepared:
+        return self.engine.preparer(chunk)
 
     def _prepare_apart(self, processes: int, chunk: Chunk) -> Prepared:
         if min(chunk) < IMAGES_BEFORE_PROCESSES:
             return self._prepare(chunk)
-        return in_a_process(self._prepare, chunk, processes)
+        return in_a_process(self.engine.preparer, chunk, processes)
 
     def _recognise(self, chunk: Prepared, alone: bool = False) -> list[ImageResult]:
         results, engine = chunk.results, self.engine

@@ -37,7 +37,7 @@ class Preparer:
     image: ImageConfig
     formulas: bool
     batch_sizes: dict[Size, int]  # By canvas.
-    is_ctc: bool = False  # Only CTC says where each token is, so that pieces can be joined.
+    is_ctc: bool  # Only CTC says where each token is, so that pieces can be joined.
 
     def __call__(self, chunk: Chunk) -> Prepared:
         config, results = self.image, dict[int, ImageResult]()
