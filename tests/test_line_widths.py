@@ -12,6 +12,8 @@ from raytrain_ocr import Reader, load_config
 from raytrain_ocr.checkpoint import latest_valid_checkpoint
 from raytrain_ocr.decoding.ctc import CtcDecoder
 from raytrain_ocr.inference.engine import Engine
+from raytrain_ocr.inference.torch_engine import TorchEngine
+from raytrain_ocr.pretrained import open_model
 from raytrain_ocr.training import prepared_data
 from raytrain_ocr.training.base import with_base
 from raytrain_ocr.training.plan import make_plan
@@ -118,3 +120,14 @@ def test_a_run_stores_its_width_and_resumes_with_it(tmp_path, monkeypatch):
     assert saved.config.model.image.widen == 2
     monkeypatch.setattr(prepared_data, "widened", lambda model, _: model.image)
     assert make_plan(config, packed(config), saved).data.image.widen == 2
+
+
+def test_a_checkpoint_is_scored_on_the_texts_that_it_predicts(tmp_path):
+    model = write_ppocr(tmp_path / "base")
+    reader = Reader(TorchEngine(open_model(str(model))))
+    colours = np.random.default_rng(0).integers(0, 2, (1, 1200, 3), np.uint8) * 255
+    Image.fromarray(colours.repeat(48, 0).repeat(16, 1)).save(tmp_path / "line.png")
+    (found,) = reader.read([tmp_path / "line.png"])
+    assert len(found.text) > 400  # The widest canvas has no more frames.
+    (tmp_path / "labels.txt").write_text(f"line.png\t{found.text}\n", "utf-8")
+    assert reader.evaluate(tmp_path / "labels.txt")["accuracy"] == 1

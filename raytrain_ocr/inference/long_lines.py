@@ -73,7 +73,7 @@ class LongLineReader:
         return Decoded(text, math.prod(token.probability for token in tokens), tokens=tokens)
 
     def _read(self, pixels: Pixels, starts: list[int], length: int) -> Iterator[list[Token]]:
-        """Yields the tokens of each piece. Their positions are shares of the whole line."""
+        """Yields the CTC tokens of each piece. Their positions are shares of the whole line."""
         height, width, _ = pixels.shape
         canvas = self.image.sizes[assign_buckets([height], [length], self.image)[0]]
         size = self.batch_size(canvas)
@@ -83,7 +83,8 @@ class LongLineReader:
             outputs = self.infer(np.stack(canvases), np.array(extents, np.int64))
             span = length * canvas[1] / extents[0][1]  # Of the canvas, in the line's pixels.
             for x, piece in zip(batch, self.decoder(outputs, with_tokens=True), strict=True):
-                yield [t._replace(position=(x + _at(t) * span) / width) for t in piece.tokens]
+                tokens = (token for token in piece.tokens if token.class_id)
+                yield [t._replace(position=(x + _at(t) * span) / width) for t in tokens]
 
 
 def _append(tokens: list[Token], piece: list[Token], overlap: tuple[float, float]) -> None:

@@ -50,8 +50,9 @@ def draw_sheet(checkpoint: str, train: list[str], val: list[str]) -> Image.Image
     `train` and `val` are folders of packs. Trials that share them show the same images.
     """
     train_packs, val_packs = ([Pack(f, Location.of(f)) for f in split] for split in (train, val))
-    vocab = Checkpoint.find(checkpoint).vocab
-    dataset, rows = PackedData(train_packs, val_packs, vocab).open()[1]
+    saved = Checkpoint.find(checkpoint)
+    vocab, hold_out = saved.vocab, saved.config.data.hold_out
+    dataset, rows = PackedData(train_packs, val_packs, vocab, hold_out=hold_out).open()[1]
     rows = np.random.default_rng(0).permutation(rows[dataset.readable[rows]])[:COUNT]
     files = [dataset.value("image", row) for row in rows]
     # The GPUs belong to the workers, so this predicts on the CPU.
