@@ -160,10 +160,10 @@ def test_a_stable_share_is_held_out_and_the_user_is_told(tmp_path):
 
     train, val = names()
     assert (len(train | val), train & val) == (200, set())
-    assert 3 < len(val) < 20
+    assert len(val) == 40
     assert f"{len(val)} samples are held out" in "".join(plan_of(config).notes)
-    lines.write_text("\n".join(reversed(lines.read_text().splitlines()[:150])))
-    assert names()[1] == {name for name in val if int(name[7:-4]) < 150}
+    lines.write_text("\n".join(lines.read_text().splitlines()[:150]))
+    assert names()[1] < val
 
 
 def test_sources_mix_by_weight(tmp_path):

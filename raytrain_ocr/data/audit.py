@@ -88,8 +88,8 @@ def audit(
     result = Audit(len(rows))
     heights, widths = dataset.column("height"), dataset.column("width")
     buckets = assign_buckets(heights, widths, image)
-    usable, unrotated = np.zeros(len(dataset), bool), np.zeros(len(dataset), bool)
-    usable[rows] = True
+    usable, unrotated, turned = np.zeros((3, len(dataset)), bool)
+    usable[rows] = turned[turned_by_corners(dataset)] = True
     if vocab.tokenizer != "latex":
         unrotated[vertical_lines(dataset)] = True
         unrotated &= ~should_rotate(heights, widths, image.rotation_ratio)
@@ -107,9 +107,11 @@ def audit(
             return "unknown_character", repr(label[:60])
         canvas = image.sizes[buckets[row]]
         if reason := too_long(ids, canvas):
-            return "label_too_long", f"the line is vertical; {_ROTATE_ADVICE}" if unrotated[
-                row
-            ] else reason
+            if turned[row]:
+                reason = f"the box is turned; {TURNED_ADVICE}"
+            elif unrotated[row]:
+                reason = f"the line is vertical; {_ROTATE_ADVICE}"
+            return "label_too_long", reason
         result.longest_labels[canvas] = max(result.longest_labels.get(canvas, 0), len(ids))
         return ids
 
@@ -130,7 +132,7 @@ def audit(
     result.usable = np.flatnonzero(usable)
     for row in np.flatnonzero(usable & unrotated).tolist():
         record(result.doubts, row, "vertical_line", _ROTATE_ADVICE)
-    for row in np.intersect1d(result.usable, turned_by_corners(dataset)).tolist():
+    for row in np.flatnonzero(usable & turned).tolist():
         record(result.doubts, row, "turned_box", TURNED_ADVICE)
     for row, detail in _conflicts(Split(dataset, result.usable), vocab):
         record(result.doubts, row, "conflicting_labels", detail)
