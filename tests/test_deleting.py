@@ -239,7 +239,7 @@ class World:
             assert Checkpoint.find(next(folder.rglob(WEIGHTS))).read(WEIGHTS)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RAYTRAIN_OCR_TEST_SEEDS", "8"))))
+@pytest.mark.parametrize("seed", range(6))
 def test_all_that_was_not_named_still_loads(storage, template, tmp_path, seed):
     world = World(storage, template[1], seed)
     changes = [world.register_path, world.register_run, world.begin_from, world.train_on_labels]

@@ -116,7 +116,7 @@ def disk_usage(folder):
 
 def test_runs_of_every_format_are_listed_without_heavy_imports_or_writes(tmp_path):
     for folder in (Path(__file__).parent / "stored").glob("v*/runs/svtr"):
-        shutil.copytree(folder, tmp_path / folder.parts[-3])
+        shutil.copytree(folder, tmp_path / folder.parts[-3], ignore=lambda *_: ["search"])
     for name in ("record", "weights", "newer"):
         shutil.copytree(tmp_path / "v2", tmp_path / name)
     (tmp_path / "record/run.json").write_text("[")
@@ -304,7 +304,7 @@ def test_a_run_and_a_search_in_one_folder_go_separately(tmp_path, name, left):
 def test_what_others_need_is_not_removed(tmp_path):
     run_id, model = store_run(tmp_path)
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
-    assert "is a copy of" in remove_run("copy", tmp_path).notes[0]
+    assert "run has them too" in remove_run("copy", tmp_path).notes[0]
     assert Checkpoint.find(tmp_path / run_id)
 
     student = begin(tmp_path, "student", **{"train.init_from": str(tmp_path / "run")})[1]
@@ -354,7 +354,7 @@ def test_a_copy_that_shares_a_database_leaves_it_to_the_original(tmp_path):
     first, copy = tmp_path / "first", tmp_path / "copy"
     _, model = store_run(first, **{"tracking.uri": f"sqlite:///{tmp_path}/mlflow.db"})
     shutil.copytree(first, copy)
-    assert "is a copy of" in remove_run("run", copy).notes[0]
+    assert "first/run has them too" in remove_run("run", copy).notes[0]
     assert not (copy / "run").exists()
     assert logged_weights(model, client_of(tmp_path).tracking_uri, tmp_path / "model")
 

@@ -138,7 +138,7 @@ def _unused_trials(plan: Plan, search: RunFolder, stores: Stores) -> list[list[D
 def _runs_of(trial: str, found: list[RunRecords]) -> dict[str, list[str]]:
     """Returns the ids of a trial's MLflow runs, each with the registered models that it has."""
     return {
-        run.info.run_id: records.registered(run.info.run_id)
+        run.info.run_id: records.registered({run.info.run_id})
         for records in found
         for run in records.runs
         if os.path.basename(run.data.tags.get("folder", "")) == trial

@@ -65,14 +65,11 @@ class Dependants:
         """Adds a need for the model at this address."""
         self._needs += [Need(place, reason, run) for place in self._places(model, is_model=True)]
 
-    def on(self, deletion: Deletion, top: Location | None = None) -> list[Need]:
-        """Returns the needs that lead to any file of the deletion.
-
-        Args:
-            top: The highest folder whose name stands for those files. The default is their own.
-        """
-        root = f"{(top or deletion.folder).real}/"
+    def on(self, deletion: Deletion) -> list[Need]:
+        """Returns the needs that lead to any file of the deletion."""
         folder = deletion.folder.real
+        # The folder that holds a search may stand for that search.
+        root = f"{folder.parent if folder.name == identity.SEARCH else folder}/"
         files = [f"{folder}/{name}/" for name in deletion.files]
         return [
             need

@@ -67,17 +67,11 @@ class RunFolder(NamedTuple):
         return self.folder.parent if self.is_search else self.folder
 
     def files(self) -> dict[str, FileStat]:
-        """Returns all its files. Those of a search that is inside a run's folder are left out."""
-        files = self.folder.files()
-        inside = {name: name.split("/")[1] for name in files if name.startswith(IN_THE_SEARCH)}
-        if self.is_search or not _is_run(self.folder / identity.SEARCH, set(inside.values())):
-            return files
-        return {name: stat for name, stat in files.items() if name not in inside}
+        """Returns all its files. The folder of a search inside a run's folder is left out."""
+        return {k: v for k, v in self.folder.files().items() if not k.startswith(IN_THE_SEARCH)}
 
     def wrote(self, name: str) -> bool:
         """Returns whether the file at this relative path is the run's, and not a user's."""
-        if not self.is_search and name.startswith(IN_THE_SEARCH):  # What a search has left behind.
-            return bool(re.fullmatch(_IN_A_SEARCH, name.removeprefix(IN_THE_SEARCH)))
         return bool(re.fullmatch(_IN_A_SEARCH if self.is_search else _IN_A_RUN, name))
 
 

@@ -35,7 +35,8 @@ def starts(run: Location) -> Iterator[Start]:
     """Yields the newest first. The journal is read only if more than the first is asked for."""
     with suppress(*_DAMAGE):
         record = json.loads((run / identity.FILE).read())
-        yield Start(_id_in(record["id"]), flatten(record["config"]))
+        if "format_version" in record:  # Other programs also write a `run.json`.
+            yield Start(_id_in(record["id"]), flatten(record["config"]))
     for line in reversed(read_copy(run / journal.FILE).splitlines()):
         with suppress(*_DAMAGE):
             if b'"start"' in line and isinstance(event := parse_event(line), StartEvent):

@@ -8,6 +8,7 @@ finishes the work.
 import json
 import os
 import re
+import textwrap
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -27,7 +28,6 @@ from raytrain_ocr.orchestration.managing.deletions import (
 )
 from raytrain_ocr.orchestration.managing.dependants import Dependants
 from raytrain_ocr.orchestration.managing.folders import (
-    IN_THE_SEARCH,
     RunFolder,
     holds_trials,
     open_storage,
@@ -44,8 +44,6 @@ from raytrain_ocr.orchestration.tracking.mlflow_client import (
 )
 from raytrain_ocr.orchestration.tracking.stored_records import RunRecords
 from raytrain_ocr.run_ids import INDEX, forget_run_ids
-
-_FILES_NAMED = 3
 
 
 def remove_run(
@@ -135,12 +133,10 @@ class _RunRemoval:
         self._check_it_is_ours(files := run.files())
         ours = {name: stat for name, stat in files.items() if run.wrote(name)}
         self.plan.add(Deletion(f"the {run.kind}'s files", run.folder, ours))
-        self._theirs = theirs = sorted(files.keys() - ours.keys() - {identity.REMOVED})
-        if theirs:
-            some = ", ".join(theirs[:_FILES_NAMED]) + (", ..." if theirs[_FILES_NAMED:] else "")
-            self.plan.notes.append(
-                f"{len(theirs):,} file(s) that it did not write will stay: {some}."
-            )
+        self._theirs = sorted(files.keys() - ours.keys() - {identity.REMOVED})
+        if self._theirs:
+            names = textwrap.shorten(", ".join(self._theirs), 200, placeholder=" ...")
+            self.plan.notes.append(f"The files that it did not write will stay: {names}.")
 
         self._dependants = Dependants(storage)
         self._stores = Stores(storage, tracking_uri, self._dependants)
@@ -169,7 +165,7 @@ class _RunRemoval:
         marker.write(read_if_present(marker))
         for uri, found in self._records.items():
             with self._stores.asking(uri):
-                found.delete()
+                found.store.find(self._our_ids).delete()  # Two URIs may name one database.
                 if not uri:
                     # In a copied database, `mlflow gc` would follow the addresses to the original.
                     mlflow_client(None, self._storage)
@@ -179,24 +175,20 @@ class _RunRemoval:
         forget_run_ids(self._run_ids, folder, self._storage)
         folder.delete_files(own.files.keys() - {LOCK, LEASE, identity.REMOVING})
         mirror = Location.of(folder.local)
-        if (
-            folder.remote
-        ):  # A journal that stayed in the mirror would join the next run of this name.
-            names = mirror.files().keys() - {LOCK, HOLDER}
-            mirror.delete_files(name for name in names if not name.startswith(IN_THE_SEARCH))
-        has_search = not run.is_search and len(runs_in(run.top)) > 1
+        if folder.remote:  # A journal that stayed here would join the next run of this name.
+            mirror.delete_files(run._replace(folder=mirror).files().keys() - {LOCK, HOLDER})
         for child in {*folder.folders(), *mirror.folders()}:
-            if not (has_search and child.name == identity.SEARCH):  # It may be running.
+            if child.name != identity.SEARCH:  # It may be running.
                 child.delete_empty_folders()
         # The search keeps the name NAME/search, so that repeating this command cannot remove it.
-        if self._theirs or has_search:
+        if self._theirs or (folder / identity.SEARCH).files():
             (folder / identity.REMOVED).write(b"")
         else:
             folder.delete_files([identity.REMOVED])
         folder.delete_files([identity.REMOVING])
 
     def _check_it_is_ours(self, files: Collection[str]) -> None:
-        """Other programs also write a `run.json`, and a newer release may write other files."""
+        """A newer release may write other files, and a search has other files than a run."""
         folder = self._run.folder
         with suppress(ValueError, KeyError, TypeError):
             record = json.loads(read_if_present(folder / identity.FILE))
@@ -210,26 +202,14 @@ class _RunRemoval:
             )
 
     def _check_dependants(self) -> None:
-        run, notes = self._run, []
+        run, needs = self._run, map(self._dependants.on, self.plan.deletions)
         if (other := self._dependants.starting()) and other != run:
             raise InputError(f"{other.name} is starting, and may begin from {run.name}. Try later.")
-        for other in self._dependants.latest.keys() - {run}:
-            if other.top == run.top:
-                notes.append(f"The {other.kind} in the same folder will stay, named {other.name}.")
-            elif other.name == f"{run.top.name}-teacher":
-                notes.append(f"Its teacher, the run {other.name}, will stay.")
-        for deletion in self.plan.deletions:
-            for need in self._dependants.on(
-                deletion, run.top if deletion.folder == run.folder else None
-            ):
-                if need.run and need.is_past():
-                    notes.append(f"{need.run.name} began from it, and has its own weights by now.")
-                elif need.run != run:
-                    raise InputError(
-                        f"Removing {run.name} would delete {need.place}, and {need.reason}. Remove "
-                        "that first."
-                    )
-        self.plan.notes += sorted(set(notes))
+        for need in (need for each in needs for need in each if need.run != run):
+            if not (need.run and need.is_past()):
+                raise InputError(f"{need.place} is needed: {need.reason}. Remove that first.")
+            note = f"{need.run.name} began from it, and has its own weights by now."
+            self.plan.notes += [] if note in self.plan.notes else [note]
 
     def _plan_for_mlflow(self) -> None:
         """MLflow's records and artifacts go only if no other folder can have a share in them."""
@@ -244,50 +224,39 @@ class _RunRemoval:
                 ) from None
             if not found or not found.runs:
                 continue
-            ids = {each.info.run_id for each in found.runs}
+            self._run_ids |= (ids := {each.info.run_id for each in found.runs})
             is_linked = not uri and is_link(self._storage.local / DATABASE)
-            originals, copies = self._twins(found, anywhere=bool(uri) or is_linked)
-            if not originals and (
-                models := sorted({m for id in ids for m in found.registered(id)})
-            ):
+            twins = self._twins(found, anywhere=bool(uri) or is_linked)
+            if (models := found.registered(ids)) and not any(twins.values()):
                 raise InputError(
                     f"{run.name} is the source of a registered model: {', '.join(models)}. Delete "
                     "that in MLflow first. To remove only the folder, give --keep-mlflow."
                 )
-            if originals:
-                self.plan.notes.append(
-                    f"It is a copy of {originals[0]}, whose MLflow runs will stay."
-                )
-            elif copies:
-                self.plan.notes.append(f"Its MLflow runs will stay for its copy, {copies[0]}.")
-            elif is_linked:
-                self.plan.notes.append(f"Its MLflow runs will stay, because {DATABASE} is a link.")
-            elif all(ids != {each.info.run_id for each in f.runs} for f in self._records.values()):
-                self._records[uri] = found  # Two URIs may name one database.
-            is_shared |= bool(originals or copies or is_linked)
-            self._run_ids |= ids
+            if is_linked or twins:
+                why = f"{next(iter(twins))} has them too" if twins else f"{DATABASE} is a link"
+                self.plan.notes.append(f"Its MLflow runs will stay, because {why}.")
+                is_shared = True
+            else:
+                self._records[uri] = found
         if self._records and not is_shared:
             self._plan_for_artifacts()
 
-    def _twins(self, found: RunRecords, anywhere: bool) -> tuple[list[Location], list[Location]]:
-        """Returns the other folders with this run's id: those that it came from, and the rest.
+    def _twins(self, found: RunRecords, anywhere: bool) -> dict[Location, bool]:
+        """Returns each other folder that has this run's id, and whether this is a copy of it.
 
         Args:
             anywhere: Whether a folder in another storage could use the same database.
         """
         inside = f"/{identity.SEARCH}" if self._run.is_search else ""
         names = {start.config.get("name") for start in self._history}
-        past = [(self._storage / (name + inside)).real for name in names if name]
-        others = [other.folder.real for other in self._dependants.latest]
+        past = {(self._storage / (name + inside)).real for name in names if name}
+        others = {other.folder.real for other in self._dependants.latest}
         if anywhere:
-            past += [Location(start.folder).real for start in self._history if start.folder]
+            past |= {Location(start.folder).real for start in self._history if start.folder}
             tags = (each.data.tags.get("folder") for each in found.runs)
-            others += [Location(folder).real for folder in tags if folder]
-        folders = sorted({*past, *others} - {self._run.folder.real}, key=str)
-        twins = [folder for folder in folders if latest_start(folder).id in self._our_ids]
-        return [each for each in twins if each in past], [
-            each for each in twins if each not in past
-        ]
+            others |= {Location(folder).real for folder in tags if folder}
+        folders = sorted((past | others) - {self._run.folder.real}, key=str)
+        return {each: each in past for each in folders if latest_start(each).id in self._our_ids}
 
     def _plan_for_artifacts(self) -> None:
         """They are found by their ids, since MLflow's addresses may lead to another storage."""

@@ -12,7 +12,6 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -274,10 +273,9 @@ def _follow_moved_storage(storage: Location, uri: str, embedded: bool) -> None:
                 continue
             for table, name in _RUN_ADDRESSES + _MODEL_ADDRESSES:
                 _replace_folder(connection, table, name, f"{old}/{ARTIFACTS}", here.as_uri())
-            # A model may be registered by any path in the storage.
-            for name, form in product(("source", "storage_location"), (Path.as_uri, str)):
-                folders = form(_path(old)), form(storage.local)
-                _replace_folder(connection, "model_versions", name, *folders)
+            for table, name in _MODEL_ADDRESSES:  # Any path in the storage can be registered.
+                _replace_folder(connection, table, name, old, storage.local.as_uri())
+                _replace_folder(connection, table, name, str(_path(old)), str(storage.local))
             ours = sql.column("key").in_(PATH_TAGS)
             _replace_folder(connection, "tags", "value", str(_path(old)), str(storage.local), ours)
     # MLflow caches addresses, and keeps files open that may have been moved or replaced since.

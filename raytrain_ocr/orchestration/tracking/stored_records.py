@@ -75,9 +75,9 @@ class RunRecords:
     runs: list["Run"]
     models: list["LoggedModel"]
 
-    def registered(self, run_id: str) -> list[str]:
-        """Returns the registered model versions that come from this MLflow run or its models."""
-        ids = {run_id} | {each.model_id for each in self.models if each.source_run_id == run_id}
+    def registered(self, run_ids: set[str]) -> list[str]:
+        """Returns the registered model versions that come from these runs or their models."""
+        ids = run_ids | {each.model_id for each in self.models if each.source_run_id in run_ids}
         return [
             version.title
             for version in self.store.versions
