@@ -75,9 +75,10 @@ def assert_refused(name, storage, match, error=InputError, **options):
 @pytest.mark.parametrize("by_path", [True, False])
 def test_a_backup_does_not_hide_that_a_run_is_registered(storage, template, by_path):
     run_id = template[1]["demo"]
-    register(storage, storage / "demo" / STEP if by_path else logged_model(storage, run_id))
+    source = storage / "demo" / STEP if by_path else logged_model(storage, run_id)
+    register(storage, source, run_id)
     shutil.copytree(storage / "demo", storage / "demo-backup")
-    assert_refused("demo", storage, "lines version 1")
+    assert_refused("demo", storage, "lines version 1. " + ("Remove" if by_path else "Delete"))
     if by_path:
         assert_refused("demo", storage, "lines version 1", keep_mlflow=True)
     remove_run("demo-backup", storage)

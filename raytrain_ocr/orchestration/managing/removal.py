@@ -228,6 +228,7 @@ class _RunRemoval:
             is_linked = not uri and is_link(self._storage.local / DATABASE)
             twins = self._twins(found, anywhere=bool(uri) or is_linked)
             if (models := found.registered(ids)) and not any(twins.values()):
+                self._check_dependants()  # If the model's files are here, no option helps.
                 raise InputError(
                     f"{run.name} is the source of a registered model: {', '.join(models)}. Delete "
                     "that in MLflow first. To remove only the folder, give --keep-mlflow."

@@ -168,6 +168,7 @@ def _copy_rows(source: Path, target: Path) -> None:
     header = _empty_database()[:28] + bytes(4) + _empty_database()[32:100]
     (readable := target.with_name("readable.db")).write_bytes(header + source.read_bytes()[100:])
     with closing(sqlite3.connect(readable)) as old, closing(sqlite3.connect(target)) as new, new:
+        old.execute("PRAGMA writable_schema = ON")  # It then accepts a part of the list of tables.
         tables = new.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
         for (table,) in set(tables) - {("alembic_version",)}:
             for order in ("ASC", "DESC"):  # Reading stops at the damage, so it begins at both ends.
