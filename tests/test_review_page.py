@@ -420,18 +420,21 @@ def test_a_slip_of_the_finger_changes_no_decision(show, tmp_path):
     assert decisions(page)[1] == ("bq", "checked")
 
 
-VIEW = """() => {
-    const top = document.querySelector("header").getBoundingClientRect().bottom;
-    return [...document.querySelectorAll(".line")].map(row => {
-        const text = row.querySelector(".text"), box = text.getBoundingClientRect();
-        return {
-            decision: [text.textContent, row.dataset.review],
-            current: row.classList.contains("current"),
-            inView: box.bottom > top && box.top < innerHeight,
-            top: row.getBoundingClientRect().top,
-            bottom: row.getBoundingClientRect().bottom,
-        };
-    });
+# The space bar may still be scrolling the page, so the view is noted as each event arrives.
+WATCH = """() => {
+    const inView = () => {
+        const box = document.querySelector(".current .text").getBoundingClientRect();
+        const top = document.querySelector("header").getBoundingClientRect().bottom;
+        const isInView = box.bottom > top && box.top < innerHeight;
+        return isInView ? document.querySelector(".current").dataset.index : null;
+    };
+    let target = null;
+    addEventListener("keydown", () => { target = inView() }, true);
+    addEventListener("mousedown", event => {
+        if (event.detail === 1) target = event.target.closest(".line")?.dataset.index;
+    }, true);
+    window.look = () => [target, inView(), [...document.querySelectorAll(".line")].map(
+        row => [row.querySelector(".text").textContent, row.dataset.review])];
 }"""
 
 
@@ -449,7 +452,8 @@ def test_random_keys_and_clicks_change_only_the_current_line(show, tmp_path):
         "ArrowDown",
         "PageUp",
     ]
-    chance, after, changes = random.Random(0), page.evaluate(VIEW), 0
+    page.evaluate(WATCH)
+    chance, after, changes = random.Random(0), [list(BAD)] * 20, 0
     for step in range(200):
         before, action = after, chance.choice([*keys, *travels, *["click"] * 6, "drag", "scroll"])
         x, y = chance.uniform(45, 200), chance.uniform(300, 700)
@@ -464,17 +468,11 @@ def test_random_keys_and_clicks_change_only_the_current_line(show, tmp_path):
             page.evaluate("by => scrollBy(0, by)", chance.uniform(-900, 900))
         else:
             press(page, action)
-        after = page.evaluate(VIEW)
-        for old, new in zip(before, after, strict=True):
-            if old["decision"] == new["decision"]:
-                continue
-            changes += 1
-            if action == "click":
-                assert old["top"] <= y <= old["bottom"], step
-            else:
-                shown = new if action in travels else old
-                assert action not in ("drag", "scroll"), step
-                assert shown["current"] and shown["inView"], (step, action)
+        target, in_view, after = page.evaluate("look()")
+        changed = {str(n) for n, pair in enumerate(after) if pair != before[n]}
+        allowed = None if action in ("drag", "scroll") else in_view if action in travels else target
+        assert changed <= {allowed}, (step, action)
+        changes += len(changed)
     assert changes > 40
     saved = save(page, tmp_path / "reviewed.jsonl")
     assert [record["review"] for record in saved] == reviews(page)

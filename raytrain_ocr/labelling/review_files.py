@@ -56,7 +56,7 @@ class LineFiles:
         decisions = self._decided | read_decisions(data)
         images = self._dataset.column("fingerprint")
         rows = np.flatnonzero(np.isin(images, np.array(list(decisions), np.uint64)))
-        files = {int(images[row]): self.line(row, "").image for row in rows}
+        files = {int(images[row]): self.line(row, "").image for row in rows.tolist()}
         records = [decided_record(sample, files.get(image)) for image, sample in decisions.items()]
         return Rounds(self._dataset.packs[0].source, map(int, images), records, old_records)
 
