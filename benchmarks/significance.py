@@ -113,9 +113,10 @@ def called_different(case, gain, pairs, told=False):
     rng, found = np.random.default_rng(case.lines + case.page), 0
     for _ in range(pairs):
         changes, sizes, groups = simulate(case, gain, rng)
-        if not told:
-            groups = Groups(np.arange(len(groups)), are_pages=False).for_test(changes, sizes)
-        found += p_value(np.bincount(groups, changes), np.bincount(groups, sizes)) < LEVEL
+        lines = Groups(np.arange(len(groups)), are_pages=False)
+        # As in `compare`, a difference must show both in runs and in single lines.
+        tests = [groups] if told else [lines.for_test(changes, sizes), lines.numbers]
+        found += all(p_value(np.bincount(g, changes), np.bincount(g, sizes)) < LEVEL for g in tests)
     return found / pairs
 
 

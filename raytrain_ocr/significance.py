@@ -19,9 +19,6 @@ FEWEST_GROUPS = 6  # Five groups that all favour one model are still chance one 
 # Lines whose pages are unknown are tested in runs of neighbours. More runs would find smaller
 # differences, but a few large pages would then pass for many. These come from the benchmark.
 FEWEST_RUNS, MOST_RUNS, LINES_PER_RUN = 8, 20, 150
-# A page on which a model is sure and wrong is rare, so the lines at hand may lack one. A bound on
-# an error rate always counts one with so many errors.
-UNSEEN_ERRORS = 5
 
 Values = NDArray[Any]
 
@@ -66,7 +63,7 @@ class Groups(NamedTuple):
         runs = min(max(len(distinct) // LINES_PER_RUN, FEWEST_RUNS), MOST_RUNS)
         for parts in (12, 24, 48):
             sums = np.bincount(members * parts // len(distinct), residuals)
-            correlation = sums[1:] @ sums[:-1] / max(sums @ sums, 1e-9) + 1 / parts
+            correlation = sums[1:] @ sums[:-1] / max(float(sums @ sums), 1e-9) + 1 / parts
             if parts <= len(distinct) and correlation > 2 / np.sqrt(parts):  # Two standard errors.
                 runs = min(runs, max(parts // 4, FEWEST_GROUPS))
         return members * min(runs, len(distinct)) // len(distinct)
@@ -102,15 +99,23 @@ def p_value(changes: Values, sizes: Values) -> float:
     return min(2 * min(chances), 1.0)
 
 
-def error_interval(errors: Values, sizes: Values) -> tuple[float, float]:
-    """Returns the 95% interval of an error rate, from the errors and lines of each group."""
-    high = _upper_end(errors, sizes, max(errors.max(), UNSEEN_ERRORS))
-    return max(0.0, -_upper_end(-errors, sizes, 0)) if errors.any() else 0.0, high
+class ErrorRate(NamedTuple):
+    """The wrong lines and all lines of each group."""
 
+    errors: Values
+    sizes: Values
+    unseen: float  # The fewest errors that the imagined group has.
 
-def is_surely_below(rate: float, errors: Values, sizes: Values) -> bool:
-    """Returns whether `error_interval` ends below `rate`, in a fraction of its time."""
-    return _chance_above(errors, sizes, max(errors.max(), UNSEEN_ERRORS))(rate) < LEVEL / 2
+    def interval(self) -> tuple[float, float]:
+        """Returns the ends of its 95% confidence interval."""
+        errors, sizes, unseen = self
+        low = -_upper_end(-errors, sizes, 0) if errors.any() else 0.0
+        return max(0.0, low), _upper_end(errors, sizes, max(errors.max(), unseen))
+
+    def is_surely_below(self, rate: float) -> bool:
+        """Returns whether the interval ends below `rate`, in a fraction of the time."""
+        errors, sizes, unseen = self
+        return _chance_above(errors, sizes, max(errors.max(), unseen))(rate) < LEVEL / 2
 
 
 def _upper_end(changes: Values, sizes: Values, imagined: float) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from raytrain_ocr.significance import error_interval, is_surely_below, paired_difference
+from raytrain_ocr.significance import ErrorRate, paired_difference
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/significance.py"))
 
@@ -96,9 +96,8 @@ def test_a_threshold_keeps_its_error_rate_on_new_lines(errors, lines, least_acce
 
 @pytest.mark.parametrize("errors", [[0] * 8, [0, 9, 0, 1, 0, 0, 2, 0], [30] * 8])
 def test_the_bound_on_an_error_rate_is_wider_than_that_of_independent_lines(errors):
-    errors, sizes = np.array(errors, float), np.full(8, 30.0)
-    low, high = error_interval(errors, sizes)
-    independent = stats.binomtest(int(errors.sum()), 240).proportion_ci()
+    rate = ErrorRate(np.array(errors, float), np.full(8, 30.0), unseen=5)
+    low, high = rate.interval()
+    independent = stats.binomtest(sum(errors), 240).proportion_ci()
     assert low <= independent.low and independent.high <= high <= 1
-    assert is_surely_below(high + 1e-6, errors, sizes)
-    assert not is_surely_below(high - 1e-6, errors, sizes)
+    assert rate.is_surely_below(high + 1e-6) and not rate.is_surely_below(high - 1e-6)

@@ -6,10 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raytrain_ocr.metrics import Interval
-from raytrain_ocr.significance import UNSEEN_ERRORS, Groups, Values, error_interval, is_surely_below
+from raytrain_ocr.significance import ErrorRate, Groups
 
 BINS = 10
 _SHARES_REJECTED = np.arange(50) / 50  # The thresholds that are tried.
+# A page on which a model is sure and wrong is rare, so the lines at hand may lack one. The interval
+# of an error rate always counts one with at least so many errors.
+UNSEEN_ERRORS = 5
 
 
 def calibration_error(confidences: NDArray[np.floating], correct: NDArray[np.bool_]) -> float:
@@ -29,7 +32,7 @@ class Acceptance(NamedTuple):
     wrong: int
     total: int
     lines_needed: int | None = None  # About how many lines could, if these are too few.
-    by_group: tuple[Values, Values] | None = None  # The wrong and the accepted lines of each.
+    error_rate: ErrorRate | None = None
 
     def scores(self) -> dict[str, float]:
         scores = {"accepted_share": self.accepted / max(self.total, 1)}
@@ -41,7 +44,7 @@ class Acceptance(NamedTuple):
         }
 
     def intervals(self) -> dict[str, Interval]:
-        return {"accepted_error": error_interval(*self.by_group)} if self.by_group else {}
+        return {"accepted_error": self.error_rate.interval()} if self.error_rate else {}
 
 
 def acceptance(
@@ -63,6 +66,10 @@ def acceptance(
     if not len(correct) or not max_error:
         return Acceptance(None, 0, 0, total)
     groups = groups or Groups(np.arange(len(correct)), are_pages=False)
+    members = groups.for_test(~correct, np.ones(len(correct)))
+    # The rejected lines hold most of the errors, so they show best how much worse a page can be.
+    rates = np.bincount(members, ~correct) / np.bincount(members)
+    worse = rates.max() / rates.mean() if rates.any() else 1
     # A threshold has the four decimals that are printed.
     steps = np.floor(confidences.astype(float) * 1e4) / 1e4
     needed = []
@@ -71,11 +78,12 @@ def acceptance(
         wrong = accepted & ~correct
         if (rate := wrong.sum() / accepted.sum()) >= max_error:
             continue
-        members = groups.for_test(wrong, accepted)
-        errors, sizes = np.bincount(members, wrong), np.bincount(members, accepted)
-        if is_surely_below(max_error, errors, sizes):
-            found = float(threshold), int(sizes.sum()), int(errors.sum())
-            return Acceptance(*found, total, by_group=(errors, sizes))
+        sizes = np.bincount(members, accepted)
+        unseen = max(UNSEEN_ERRORS, min(worse * max_error, 1) * sizes.mean())
+        found = ErrorRate(np.bincount(members, wrong), sizes, unseen)
+        if found.is_surely_below(max_error):
+            counts = int(accepted.sum()), int(wrong.sum())
+            return Acceptance(float(threshold), *counts, total, error_rate=found)
         needed.append(_lines_to_show(rate, max_error) * total / accepted.sum())
     if not needed and total >= _lines_to_show(0, max_error):
         return Acceptance(None, 0, 0, total)
