@@ -14,6 +14,7 @@ Tokenizer = Literal["characters", "words", "latex"]
 
 # Class 0 is CTC's blank, and also a decoder's start and end token. The other tokens start at 1.
 BLANK = 0
+FEW_SPACES = 0.03  # As a share of some labels' characters. Lines of text have a tenth or more.
 
 _LATEX_TOKEN = re.compile(r"\\(?:begin|end)\s*\{[^{}]{1,40}\}|\\[a-zA-Z]+|\\\S|\\|\S")
 _LATEX_TEXT = re.compile(r"(\\(?:text(?!style)[a-z]{0,6}|[mh]box)\{)((?:[^{}]|\{[^{}]*\})*)")

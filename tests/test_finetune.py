@@ -163,6 +163,38 @@ def test_labels_in_capitals_rehearse_no_small_letters(monkeypatch):
     assert pixels.shape == (40, 48, 192, 3) and len(np.unique(pixels, axis=0)) == 40
 
 
+@pytest.mark.parametrize(("word", "other_case"), [("TOTAL", str.islower), ("total", str.isupper)])
+def test_single_words_rehearse_spaces_in_their_own_case(monkeypatch, word, other_case):
+    from raytrain_ocr.data.synth import rehearsal as drawing
+
+    drawn, typeset = [], drawing.typeset
+    monkeypatch.setattr(drawing, "typeset", lambda t, *a: drawn.append(t) or typeset(t, *a))
+    tokens = [*map(chr, range(32, 127)), "漢"]
+    RehearsalLines(tokens, Counter(f"{word} {word}"), 48).gather(range(20))
+    assert " " not in "".join(drawn)  # The user's own lines show them.
+    RehearsalLines(tokens, Counter(word * 50 + " "), 48).gather(range(40))
+    assert sum(" " in text[:8] for text in drawn) >= 10
+    assert not any(map(other_case, "".join(drawn)))
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_joined"),
+    [
+        (["abc1abc", "cab"], True),
+        (["abc abc", "cab"], False),
+        (["漢字漢字漢字漢", "字漢字"], False),
+        (["abc", "1", "c"], False),
+    ],
+)
+def test_single_words_are_joined_so_that_spaces_are_trained(tmp_path, ppocr, labels, is_joined):
+    config = from_base(tmp_path, write_lines(tmp_path, labels * 3), ppocr)
+    plan, seen = make_plan(config, packed(config)), set()
+    for batch in map(plan.loader(10, DistributedContext(CPU)).batch, range(4)):
+        ids, lengths, _ = batch.parts[0].labels
+        seen |= {plan.model.vocab.decode(i[:n].tolist()) for i, n in zip(ids, lengths, strict=True)}
+    assert seen - set(labels) == ({"abc1abc cab", "cab abc1abc"} if is_joined else set())
+
+
 def test_accumulation_and_workers_share_the_rehearsal_exactly(tmp_path, lines, ppocr):
     def after_one_step(micro_batch_size):
         changes = {"train__micro_batch_size": micro_batch_size, "optim__name": "sgd"}

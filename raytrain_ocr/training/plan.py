@@ -15,7 +15,7 @@ from raytrain_ocr.checkpoint import Checkpoint, Progress
 from raytrain_ocr.config import Config, CtcConfig, ModelConfig, PpocrConfig
 from raytrain_ocr.config.schema import TrainConfig
 from raytrain_ocr.data.layout import with_layout
-from raytrain_ocr.data.loading.joining import Joiner
+from raytrain_ocr.data.loading.joining import OF_WORDS, Joiner, Joining, are_single_words
 from raytrain_ocr.data.loading.loader import Loader
 from raytrain_ocr.data.loading.plugin_augment import PluginAugmentations, unused_augmentations
 from raytrain_ocr.data.loading.sampler import Sampler
@@ -59,7 +59,7 @@ class Plan:
 
     @property
     def rehearses(self) -> bool:
-        return isinstance(self.model_config, PpocrConfig) and self.model_config.rehearsal > 0
+        return _rehearses(self.model_config)
 
     def is_finished(self, progress: Progress) -> bool:
         return progress.step >= self.steps or bool(plateau(progress, self.config.train.patience))
@@ -68,13 +68,16 @@ class Plan:
         """Returns the loader of one rank's share of each batch."""
         audit, is_ctc = self.data.audit, isinstance(self.model_config, CtcConfig)
         multiple = CTC_LABEL_MULTIPLE if is_ctc else DECODER_LABEL_MULTIPLE
+        longest = audit.longest_labels
+        if self.joiner and is_ctc:  # Joined labels must not each need a CUDA graph of their own.
+            longest = {canvas: 2 * length + 1 for canvas, length in longest.items()}
         return Loader(
             self.data.train_images,
             audit.labels,
             self.sampler,
             self.joiner,
             micro_batch_size,
-            audit.longest_labels,
+            longest,
             multiple if dist.on_gpu else 1,
             dist.device,
             dist.rank,
@@ -87,9 +90,8 @@ class Plan:
 def make_plan(
     config: Config,
     packs: PackedData,
-    resumed: Checkpoint | bool | None = None,
+    resumed: Checkpoint | None = None,
     cache: WorkerCache | None = None,
-    resuming: bool = False,
 ) -> Plan:
     """Builds the model, checks the data against it, and counts the steps.
 
@@ -107,8 +109,7 @@ def make_plan(
     parameters = sum(parameter.numel() for parameter in model.parameters())
 
     cache = cache or WorkerCache()
-    widen = resumed.config.model.image.widen if isinstance(resumed, Checkpoint) else None
-    resumed = resumed or resuming
+    widen = resumed.config.model.image.widen if resumed else None
     data = prepare_data(model, model_config, packs, config.data.cache_gib, cache.data, widen)
     cache.data, model.image = data, data.image
     model_config = model_config.model_copy(update={"image": data.image})
@@ -118,10 +119,14 @@ def make_plan(
     images, labels, usable = data.train_images, data.audit.labels, data.audit.usable
     weights = images.dataset.weights()
     sampler = Sampler(usable, images.buckets, weights, config.train.batch_size, config.seed)
+    space = [packs.vocab.ids[" "]] if " " in packs.vocab.ids else []
+    joining = Joining(config.data.join)
+    keeps_spaces = _rehearses(model_config) and space and not joining.share
+    if keeps_spaces and are_single_words(labels, usable, packs.vocab):
+        joining = OF_WORDS
     joiner = None
-    if config.data.join:
-        space = [packs.vocab.ids[" "]] if " " in packs.vocab.ids else []
-        joiner = Joiner(config.data.join, images, labels, usable, space, model.too_long)
+    if joining.share:
+        joiner = Joiner(joining, images, labels, usable, space, model.too_long)
     steps = _count_steps(config.train, sampler.steps_per_epoch, len(data.real_rows))
 
     summary = (
@@ -131,6 +136,8 @@ def make_plan(
     )
     notes = [summary, *data.notes, *_layout_notes(config.model, model_config)]
     notes += unused_augmentations(config)
+    if joining is OF_WORDS:
+        notes.append("The labels are single words. Some are joined, so the model keeps its spaces.")
     source = None if resumed else config.train.base
     if base := Checkpoint.find(source) if source else None:
         notes += [
@@ -150,6 +157,10 @@ def make_plan(
         base=base,
         notes=notes,
     )
+
+
+def _rehearses(model: ModelConfig) -> bool:
+    return isinstance(model, PpocrConfig) and model.rehearsal > 0
 
 
 def _count_steps(train: TrainConfig, per_epoch: int, samples: int) -> int:

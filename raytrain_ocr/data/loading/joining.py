@@ -1,8 +1,11 @@
 """An augmentation that joins a short line to a longer one (`data.join`).
 
-The model then sees new pairs of words, and the same letters at new widths.
+The model then sees new pairs of words, and the same letters at new widths. If the labels are single
+words, it also sees spaces, which a pretrained model would otherwise unlearn.
 """
 
+import re
+import unicodedata
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,10 +17,32 @@ from raytrain_ocr.data.images import Pixels, should_rotate
 from raytrain_ocr.data.loading.canvas import LengthCheck, Size, place
 from raytrain_ocr.data.loading.store import ImageStore, LabelStore
 from raytrain_ocr.data.storage.dataset import Rows
+from raytrain_ocr.vocab import FEW_SPACES, Vocabulary
 
-# As a fraction of the longer line's width. The pair is squeezed onto the longer line's canvas.
-MAX_ADDED_WIDTH = 0.5
-SPACE_WIDTH = 0.3  # As a fraction of the line's height.
+WORD_LENGTHS = (3, 12)  # The least and the most characters of an average label that is a word.
+_WITHOUT_SPACES = re.compile("CJK|HIRAGANA|KATAKANA|THAI|LAO|KHMER|MYANMAR|TIBETAN")
+
+
+class Joining(NamedTuple):
+    share: float  # The probability that a sample is joined.
+    # As a fraction of the longer line's width. The pair is squeezed onto the longer line's canvas.
+    max_added_width: float = 0.5
+    gaps: tuple[float, float] = (0.3, 0.3)  # The range of a space's width, in line heights.
+
+
+# Narrow spaces are the first to be lost, and a word's crop has margins of its own.
+OF_WORDS = Joining(0.5, 0.8, (0.0, 0.25))
+
+
+def are_single_words(labels: LabelStore, rows: Rows, vocab: Vocabulary) -> bool:
+    """Returns whether the labels are words of a script that puts spaces between its words."""
+    counts = {vocab.tokens[index - 1]: count for index, count in labels.counts().items()}
+    total = sum(counts.values())
+    unspaced = sum(
+        n for token, n in counts.items() if _WITHOUT_SPACES.match(unicodedata.name(token[0], ""))
+    )
+    is_short = WORD_LENGTHS[0] <= total / len(rows) <= WORD_LENGTHS[1]
+    return is_short and counts.get(" ", 0) < FEW_SPACES * total and unspaced < total / 4
 
 
 class JoinedLine(NamedTuple):
@@ -30,7 +55,7 @@ class JoinedLine(NamedTuple):
 class Joiner:
     """Replaces some samples of a batch with the concatenation of two lines."""
 
-    share: float  # The probability that a sample is joined.
+    how: Joining
     images: ImageStore
     labels: LabelStore
     rows: Rows  # The rows that may be added to a sample.
@@ -49,12 +74,13 @@ class Joiner:
     def join_some(self, rows: Rows, rng: np.random.Generator) -> dict[int, JoinedLine]:
         """Returns the joined lines of a batch, keyed by the position in `rows` that each takes."""
         draws = rng.random((len(rows), 3))
-        chosen = np.flatnonzero(draws[:, 0] < self.share).tolist()
+        chosen = np.flatnonzero(draws[:, 0] < self.how.share).tolist()
         return {i: line for i in chosen if (line := self._join(rows[i], *draws[i, 1:]))}
 
     def _join(self, row: int, partner_draw: float, order_draw: float) -> JoinedLine | None:
         """Returns None if no line is short enough to add, or if the label would be too long."""
-        candidates = np.searchsorted(self._sorted_aspects, self._aspects[row] * MAX_ADDED_WIDTH)
+        widest = self._aspects[row] * self.how.max_added_width
+        candidates = np.searchsorted(self._sorted_aspects, widest)
         if not candidates:
             return None
         other = self.rows[int(partner_draw * candidates)]
@@ -62,10 +88,12 @@ class Joiner:
         own, added = self._line_pixels(row, canvas[0]), self._line_pixels(other, canvas[0])
         # Match the brightness and contrast, or the seam would show the model where the space is.
         added = (added - added.mean()) * (own.std() / (added.std() + 1)) + own.mean()
-        gap = (canvas[0], round(SPACE_WIDTH * canvas[0]) * len(self.space), own.shape[2])
+        is_swapped, gap_draw = divmod(2 * order_draw, 1)
+        space_width = round(np.interp(gap_draw, (0, 1), self.how.gaps) * canvas[0])
+        gap = (canvas[0], space_width * len(self.space), own.shape[2])
         pieces = [own, np.full(gap, np.median(own, axis=(0, 1))), added]
         texts = [self._ids(row), self.space, self._ids(other)]
-        order = 1 if order_draw < 0.5 else -1
+        order = -1 if is_swapped else 1
         ids = [index for text in texts[::order] for index in text]
         if self.too_long(ids, canvas):
             return None

@@ -74,7 +74,7 @@ class Loader:
     images: ImageStore
     labels: LabelStore
     sampler: Sampler
-    joiner: Joiner | None  # None unless `data.join` is set.
+    joiner: Joiner | None  # None unless lines are joined.
     micro_batch_size: int  # The most samples in a micro-batch.
     longest_labels: dict[Size, int]  # In tokens, for each canvas. No label is padded beyond it.
     label_multiple: int  # Labels are padded to a multiple of this.

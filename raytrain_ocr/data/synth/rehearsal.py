@@ -17,6 +17,7 @@ from raytrain_ocr.data.synth import fonts, worn
 from raytrain_ocr.data.synth.strokes import draw_characters
 from raytrain_ocr.data.synth.texts import english_line
 from raytrain_ocr.data.synth.typesetting import Ink, needs_shaping, typeset
+from raytrain_ocr.vocab import FEW_SPACES
 
 ASPECT = 4  # The width of a line, divided by its height.
 ONE_CASE = 0.99  # If this share of the letters has one case, the labels ignore the print's case.
@@ -47,10 +48,14 @@ class RehearsalLines:
         self._symbols = [t for t in unseen if t in drawable and t.strip() and not needs_shaping(t)]
         others = sum(t not in drawable and unicodedata.category(t[0]) == "Lo" for t in unseen)
         knows_english = not one_case and set(tokens).issuperset(string.ascii_letters)
+        self._case = (str.upper if upper > lower else str.lower) if one_case else str
+        # Single words teach the model that no gap is a space.
+        lacks_spaces = " " in tokens and counts.get(" ", 0) < FEW_SPACES * sum(counts.values())
         self._shares = {
             self._made_up: 0.55 if others else 0.05,
             self._english: 0.3 * knows_english,
             self._random_symbols: 0.15 * bool(self._symbols),
+            self._short_words: 0.5 * lacks_spaces,
         }
 
     def gather(self, numbers: Sequence[int]) -> Pixels:
@@ -79,6 +84,12 @@ class RehearsalLines:
     def _english(self, rng: random.Random) -> Ink:
         text = f"{english_line(rng)} {english_line(rng)}"
         return typeset(text, fonts.choose(self._fonts, rng), "ltr", rng)
+
+    def _short_words(self, rng: random.Random) -> Ink:
+        """The words are cut short, so that a line has room for several spaces."""
+        words = " ".join(english_line(rng) for _ in range(ASPECT)).split()
+        text = " ".join(word[-rng.randint(1, 5) :] for word in words[: ASPECT + 1])
+        return typeset(self._case(text), fonts.choose(self._fonts, rng), "ltr", rng)
 
     def _random_symbols(self, rng: random.Random) -> Ink:
         font = fonts.choose(self._fonts, rng)
