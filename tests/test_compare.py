@@ -73,6 +73,7 @@ def test_a_real_difference_and_one_by_chance(labels):
     assert (found.scores, found.differing, found.only_right) == ([0.6, 0.8], 16, [0, 8])
     assert found.p_value == pytest.approx(stats.binomtest(0, 8).pvalue)
     assert found.verdict.startswith("The second model is better. Its accuracy is 20.0 points high")
+    assert "from fewer than 8 pages" in found.notes[0]
     assert swapped.verdict.startswith("The first model is better")
     for name, test in found.metrics.items():
         assert test.interval[0] < test.difference < test.interval[1]

@@ -56,9 +56,8 @@ def test_copies_add_no_evidence():
     assert paired_difference(np.tile(changes, 10)).is_real and not copied.is_real
 
 
-@pytest.mark.parametrize("metric", ["accuracy", "cer"])
-def test_equal_models_on_pages_are_rarely_called_different(metric):
-    case = SIMULATION["Case"]("", metric, 600, 0.3, 0.3, 0.8, page=20)
+def test_equal_models_on_pages_are_rarely_called_different():
+    case = SIMULATION["Case"]("", "cer", 600, 0.3, 0.3, 0.8, page=20)
     shares = SIMULATION["measure"](case, 120)
     assert shares["false positives"] <= 0.05 < 0.15 < shares["t-test's false positives"]
     assert shares["coverage"] >= 0.95

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain_ocr.metrics import HIGHER_IS_BETTER, Interval
-from raytrain_ocr.significance import FEWEST_GROUPS, LEVEL
+from raytrain_ocr.significance import FEWEST_GROUPS, FEWEST_RUNS, LEVEL, LINES_PER_RUN
 
 ORDINALS = ("first", "second")
 HEADINGS = ("metric", "first", "second", "difference", "95% interval", "p-value")
@@ -148,6 +148,15 @@ class Comparison(MetricTest):
                 "Neighbouring lines may be from one page, so the test counts a run of them once. "
                 "The gap would be real if they had nothing in common. If the names of the images "
                 "show their pages, give --page-pattern. If no two share a page, make it '.+'."
+            )
+        if (
+            self.better is not None
+            and alone is not None
+            and self.groups < FEWEST_RUNS * LINES_PER_RUN
+        ):
+            yield (
+                f"If these lines are from fewer than {FEWEST_RUNS} pages, the verdict may hold "
+                "only for those pages."
             )
         if any(
             not math.isclose(score, own[name])
