@@ -22,7 +22,9 @@ from raytrain_ocr.vocab import Vocabulary
 
 # These are multiples of the line's height. The longest line has about 10,000 Latin characters.
 LONGEST_LINE, LONGEST_PIECE, MOST_OVERLAP = 4000, 24, 5
-USUAL_SQUEEZE = 1.5  # A model that stretches each line to fill its canvas is used to this much.
+# A model that does not pad its lines is used to this much squeezing, and may have learned more. So
+# its pieces must be that many times as likely as its squeezed reading.
+USUAL_SQUEEZE, ODDS_OF_SQUEEZED = 1.5, 100
 
 
 def is_long(heights: ArrayLike, widths: ArrayLike, image: ImageConfig) -> NDArray[np.bool_]:
@@ -47,14 +49,14 @@ class LongLineReader:
 
     def __call__(self, squeezed: list[Decoded], long: Mapping[int, Pixels]) -> list[Decoded]:
         """Returns the best reading of each line. `long` has the images of some, by their index."""
-        lines = list(squeezed)
+        lines, odds = list(squeezed), 1 if self.image.fit == "pad" else ODDS_OF_SQUEEZED
         for index, pixels in long.items():
             (height, width, _), line = pixels.shape, lines[index]
             # A line that is squeezed to a blur can be read as a sure blank.
             may_be_blurred = squeeze(height, width, self.image) > MAX_SQUEEZE
             in_doubt = may_be_blurred or line.probability < CONFIDENT
             if in_doubt and not is_too_long(height, width, self.image):
-                lines[index] = _better(line, self._in_pieces(pixels))
+                lines[index] = _better(line, self._in_pieces(pixels), odds)
         return lines
 
     def _in_pieces(self, pixels: Pixels) -> Decoded:
@@ -115,9 +117,9 @@ def _at(token: Token) -> float:
     return token.position
 
 
-def _better(squeezed: Decoded, pieced: Decoded) -> Decoded:
+def _better(squeezed: Decoded, pieced: Decoded, odds: float) -> Decoded:
     """Squeezing loses characters, or leaves them in doubt. If it did neither, its text stays."""
     ratio = (len(pieced.text) + 1) / (len(squeezed.text) + 1)
-    is_surer = pieced.probability > squeezed.probability**ratio  # For each character.
+    is_surer = pieced.probability > odds * squeezed.probability**ratio  # For each character.
     lost_many = len(pieced.text) > 1.2 * len(squeezed.text) + 3
     return pieced if lost_many or (ratio >= 1 and is_surer) else squeezed
