@@ -126,7 +126,10 @@ def pack_data(
     ] + extra
     if data.synthetic_share and not lists_synthetic:
         added = cached_pack(SourceConfig(path=SYNTHETIC), data, cache, spec=spec)
-        lines = Dataset(train).weights().sum() * data.synthetic_share / (1 - data.synthetic_share)
+        dataset, rows = open_splits(train, val, data.hold_out)[0]
+        # Earlier runs have stored a weight that also counts their few held-out lines.
+        weights = dataset.weights()[rows] if data.hold_out == "runs" else dataset.weights()
+        lines = weights.sum() * data.synthetic_share / (1 - data.synthetic_share)
         weight = float(lines / data.synthetic_samples)
         train.append(replace(added, weight=weight, is_synthetic=True))
 
