@@ -107,7 +107,7 @@ def test_every_kind_of_source_resumes_without_ray_or_pytorch(tmp_path, images, p
         STORED / "shards",
         tmp_path / "lines.parquet",
     ]
-    code = "import sys; sys.modules.update(ray=None, mlflow=None, torch=None); "
+    code = "import sys; sys.modules.update(ray=None, mlflow=None, torch=None, fcntl=None); "
     code += "from raytrain_ocr.cli import main; main()"
     command = [sys.executable, "-c", code, "predict", EXPORT, *sources, "--out", out]
     subprocess.run(command, check=True)

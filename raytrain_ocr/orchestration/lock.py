@@ -1,12 +1,12 @@
 """Lets only one process at a time write a run: a file lock, and for a run in S3 also a lease."""
 
-import os
-import time
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
-from filelock import FileLock, Timeout, lock_descriptor
+from filelock import FileLock, Timeout
 
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.lease import (
     HOLDER,
@@ -84,14 +84,15 @@ def is_in_use(run: Location) -> bool:
 
 
 def _is_locked_locally(run: Location) -> bool:
-    file = run.local / LOCK
+    if sys.platform == "win32":
+        raise InputError("Runs need Linux or macOS. On Windows, use WSL.")
+    import fcntl  # filelock has no shared lock, and on NFS its own needs write access.
+
     try:
-        # FileLock would create the file, and needs write access, as every lock on NFS does.
-        with file.open("r+b" if os.access(file, os.W_OK) else "rb") as opened:
-            for _ in range(5):  # Another process that only asks holds the lock for an instant.
-                if lock_descriptor(opened.fileno(), blocking=False):
-                    return False
-                time.sleep(0.01)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    return True
+        # FileLock would create the file. The lock is shared, so that two processes that ask at the
+        # same time do not take each other for a writer.
+        with suppress(FileNotFoundError, NotADirectoryError), (run.local / LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
