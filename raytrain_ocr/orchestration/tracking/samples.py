@@ -60,9 +60,10 @@ def draw_sheet(checkpoint: str, train: list[str], val: list[str]) -> Image.Image
     tiles: list[Tile] = []
     for row, file, found in zip(rows, files, predictions, strict=True):
         truth = dataset.value("label", row)
-        right = score_sample(truth, found.text, vocab).correct
-        caption = (f"✓ {found.text}",) if right else (f"✗ {found.text}", f"≠ {truth}")
-        tiles.append((_thumbnail(file), *caption))
+        if score_sample(truth, found.text, vocab).correct:
+            tiles.append((_thumbnail(file), f"✓ {found.text}"))
+        else:
+            tiles.append((_thumbnail(file), f"✗ {found.text}", f"≠ {truth}"))
     return contact_sheet(tiles)
 
 
