@@ -225,7 +225,7 @@ def test_the_held_out_lines_are_those_of_the_run(tmp_path):
     dataset, rows = packed(config).open()[1]
     saved = Checkpoint.find(folder_of(config).uri)
     wanted = [(dataset.value("image", row), dataset.value("label", row)) for row in rows]
-    assert 0 < len(wanted) < 20
+    assert len(wanted) == 30
     assert sorted(own_lines(saved, [])) == sorted(wanted)
     labels.unlink()
     with pytest.raises(InputError, match=r"labels\.txt.*Give labelled lines with --data"):

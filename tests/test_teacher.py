@@ -42,7 +42,8 @@ def student(tmp_path, lines, unlabelled, teacher=TEACHER, **changes):
 def taught(config, folder="teacher-labels"):
     with open_dataset((folder_of(config) / folder).uri, config) as dataset:
         columns = ("name", "label", "labelled_by")
-        return [tuple(dataset.value(c, row) for c in columns) for row in range(len(dataset))]
+        rows = ([dataset.value(c, row) for c in columns] for row in range(len(dataset)))
+        return [(name.rpartition("/")[2], *others) for name, *others in rows]
 
 
 def test_sure_lines_are_trained_on_marked_and_never_validated(cluster, tmp_path, lines, unlabelled):
