@@ -242,8 +242,8 @@ def test_labelme(tmp_path, shape):
 
 
 def test_a_class_in_labelme_is_no_text(tmp_path):
-    with pytest.raises(InputError, match="looks like a class"):
-        samples(labelme(tmp_path, "a", lambda text: {"label": "line"}))
+    found = samples(labelme(tmp_path, "a", lambda text: {"label": "line"}))
+    assert {sample.left_out for sample in found} == {"untranscribed"}
     labelme(tmp_path, "a", lambda text: {"label": f"class {len(text)}", "description": text})
     with pytest.raises(InputError, match=r"data\.columns=\[imagePath, description\]"):
         samples(tmp_path)

@@ -17,7 +17,7 @@ from test_s3 import s3  # noqa: F401
 from raytrain_ocr import InputError
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data import cutting
-from raytrain_ocr.data.formats import holds_pages, open_source, read_samples
+from raytrain_ocr.data.formats import Source, holds_pages, open_source, read_samples
 from raytrain_ocr.data.hold_out import hold_out
 from raytrain_ocr.data.storage import scan as scanning
 from raytrain_ocr.data.storage.dataset import Dataset
@@ -223,7 +223,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_pixels_that_were_drawn(write, layout):
     folder = write(LAYOUTS[layout])
-    assert holds_pages(Location.of(folder))
+    assert holds_pages(Source(Location.of(folder)))
     assert_both_lines(rows(folder))
     assert_both_lines(rows(folder / next(iter(LAYOUTS[layout]))))
 
@@ -517,13 +517,13 @@ def test_xml_expands_no_entity_and_opens_no_connection(write, encoding):
 )
 def test_crops_are_not_taken_for_pages(write, files):
     folder = write(files)
-    assert not holds_pages(Location.of(folder))
+    assert not holds_pages(Source(Location.of(folder)))
     assert [(Path(s.name).name, s.region) for s in samples(folder)] == [("a.png", None)]
 
 
 def test_a_single_box_beside_its_image_is_ambiguous(write):
     folder = write({"p.png": PAGE})
-    assert not holds_pages(Location.of(folder))
+    assert not holds_pages(Source(Location.of(folder)))
     write({"p.txt": box_rows().splitlines()[0]})
     with pytest.raises(InputError, match=r"data.format=boxes.*data.format=pairs"):
         samples(folder)

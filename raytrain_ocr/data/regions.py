@@ -43,6 +43,8 @@ def cut(page: Image.Image, region: Region) -> Crop:
                 "has a baseline but no outline around its text. Let your editor compute the "
                 "outlines (the lines' polygons or masks), and export again"
             )
+        if len(outline) and 0 < outline.max() <= 1:
+            raise UnreadableImage("has an outline in fractions of the page. Give it in pixels")
         raise UnreadableImage("has an outline without an area")
     inside, _ = cv2.intersectConvexConvex(hull, _rectangle(0, 0, *page.size).astype(np.float32))
     if inside < cv2.contourArea(hull) / 2:

@@ -23,8 +23,10 @@ from raytrain_ocr.data.formats.unlabelled import (
     CONTAINER_SUFFIXES,
     IMAGES,
     TEXT_SUFFIXES,
+    find_path_column,
     is_image_folder,
     is_list_of_paths,
+    read_path_column,
     read_paths,
 )
 from raytrain_ocr.data.images import SUFFIXES, printable
@@ -78,8 +80,10 @@ def find_samples(given: SourceConfig, data: DataConfig, labels: Labels = "requir
         images = replace(source, format=IMAGES)
         if place.is_folder():
             files = files_below(place, hidden=True)
-            if source.format or is_image_folder(place, [n for n in files if not is_hidden(n)]):
+            if source.format or is_image_folder(source, [n for n in files if not is_hidden(n)]):
                 return _open_images(images, given, data, labels, files)
+        elif layout := find_path_column(source):
+            return Samples(images, partial(read_path_column, images, layout))
         elif source.format or is_list_of_paths(source):
             return Samples(images, partial(read_paths, images))
     source = open_source(given, data)

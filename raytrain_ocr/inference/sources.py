@@ -30,7 +30,12 @@ class Lines:
 
     @classmethod
     def of(cls, paths: Sequence[str], data: DataConfig, labels: Labels = "ignored") -> "Lines":
-        return cls([find_samples(SourceConfig(path=path), data, labels) for path in paths])
+        lines = cls([find_samples(SourceConfig(path=path), data, labels) for path in paths])
+        # Only images, their folders and packs have a total. They need no label file.
+        if labels == "ignored" and lines.total and (data.root or data.columns):
+            key = "data.root" if data.root else "data.columns"
+            raise InputError(f"`predict` uses {key} only for a list or for pages. Leave it out.")
+        return lines
 
     @property
     def total(self) -> int:

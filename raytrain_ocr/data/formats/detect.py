@@ -25,7 +25,7 @@ from raytrain_ocr.data.formats.names import no_labels_error
 from raytrain_ocr.data.formats.pages import xml_files
 from raytrain_ocr.data.formats.pages.box_columns import KNOWN_COLUMNS, box_names
 from raytrain_ocr.data.formats.pages.box_table import has_box_columns, reject_boxes
-from raytrain_ocr.data.formats.pages.boxes import BOX_SUFFIXES, count_boxes
+from raytrain_ocr.data.formats.pages.boxes import BOX_SUFFIXES, count_boxes, reject_unknown_header
 from raytrain_ocr.data.formats.pages.files import head_of
 from raytrain_ocr.data.formats.pages.label_studio import detect_studio_format
 from raytrain_ocr.data.formats.pages.labelme import looks_like_labelme
@@ -89,10 +89,10 @@ def _refined(source: Source) -> Source:
     return source
 
 
-def holds_pages(place: Location) -> bool:
+def holds_pages(source: Source) -> bool:
     """Returns whether a folder or file is detected as annotated pages. It opens no image."""
     try:
-        return detect(Source(place)).format in PAGE_FORMATS
+        return detect(source).format in PAGE_FORMATS
     except InputError:
         return False
 
@@ -100,14 +100,12 @@ def holds_pages(place: Location) -> bool:
 def _detect_folder(source: Source) -> Source:
     folder, files = source.place, files_below(source.place)
     images = list(filter(is_image, files))
-    lists = [name for name in files if _LABEL_FILE.fullmatch(name) and not _OTHER_TEXT.match(name)]
+    lists = list(filter(_is_list, files))
     if source.format is None and (found := _detect_whole_folder(source, files, images, lists)):
         return _refined(replace(source, format=found))
     if "Label.txt" in lists and _BESIDE_PPOCRLABEL.issuperset(lists):
         pages = replace(source, place=folder / "Label.txt")
         if (source.format or _detect_file(pages)) == "ppocrlabel":
-            if "rec_gt.txt" in lists:
-                source.log_once(f"Reading {pages.place}. For the saved crops, give rec_gt.txt.")
             return replace(pages, format="ppocrlabel")
     refusals: dict[str, InputError] = {}
     for name in lists[:_SAMPLED_FILES]:
@@ -136,7 +134,17 @@ def _unknown_folder_error(
         return refusals[0]
     if markup := xml_files.foreign_markup(_with_suffix(source, files, *xml_files.SUFFIXES)):
         return InputError(markup)
+    below = [name for name in files if "/" in name and _is_list(posixpath.basename(name))]
+    if below and not beside:
+        names = ", ".join(below[:6])
+        return InputError(
+            f"{source.place} has label files in subfolders. Give one, such as {names}."
+        )
     return beside or no_labels_error(source, images)
+
+
+def _is_list(name: str) -> bool:
+    return bool(_LABEL_FILE.fullmatch(name)) and not _OTHER_TEXT.match(name)
 
 
 def _detect_whole_folder(
@@ -211,11 +219,16 @@ def _detect_file(source: Source) -> str:
         return "labelme"
     if name := foreign_text(_head(source, source.place).splitlines()[:TOP_ROWS]):
         raise foreign_error(source.place, name)
+    reject_unknown_header(source)
     if count_boxes(source, [source.place]):
         return "boxes"
     lines = [line[:5000] for _, line in islice(source.lines(), TOP_ROWS)]
     if not lines:
         raise InputError(f"{source.place} holds no samples.")
+    if all(map(is_image, lines)) and count_nearby(source, lines) > len(lines) / 2:
+        raise InputError(
+            f"{source.place} lists images, but no labels. Add a tab and the label to each line."
+        )
     if looks_like_ppocrlabel(lines):
         return "ppocrlabel"
     if looks_like_iam(source):

@@ -15,7 +15,7 @@ from raytrain_ocr.location import Location
 
 _HIDDEN = re.compile(r"(^|/)(\.|__MACOSX)")
 _SYSTEM_FILE = re.compile(
-    r"(^|/)(\._|\.[^/]*/|__MACOSX|(\.DS_Store|\.git\w+|Thumbs\.db|desktop\.ini)$)"
+    r"(^|/)(\._|\.[^/]*/|__MACOSX|(\.DS_Store|\.git\w+|\.lock|Thumbs\.db|desktop\.ini)$)"
 )
 
 

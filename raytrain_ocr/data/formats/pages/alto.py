@@ -34,7 +34,11 @@ def parse_page(file: Location, root: Element) -> Page:
     illegible_tags = {tag.get("ID") for tag in tags if ILLEGIBLE_TAG.search(tag.get("LABEL", ""))}
     steps = root.iterfind("{*}Description//{*}processingStepDescription")
     notes = [step.text or "" for step in steps]
-    models, frame, lines = models_by_checksum(notes), _frame(root, page), []
+    software = {name.text or "" for name in root.iterfind(".//{*}softwareName")}
+    tesseract = next((name[:200] for name in software if "tesseract" in name.lower()), None)
+    # Editors keep `WC` on corrected words, so it counts only if no other program had the file.
+    engine = tesseract if len(software) == 1 else None
+    models, frame, lines = models_by_checksum(notes), _frame(page, from_0=bool(tesseract)), []
     for index, line in enumerate(page.iter("{*}TextLine"), start=1):
         # Before version 4.2, a baseline is a single height, which has no slant to level.
         numbers = split_numbers(line.get("BASELINE"))
@@ -46,18 +50,19 @@ def parse_page(file: Location, root: Element) -> Page:
         region = Region(outline, baseline, size, turn=turn, is_level=is_level, frame=frame)
         name, text = line.get("ID") or str(index), _text(file, line)
         model, text = models.get(checksum(name, text)), with_visible_hyphen(text)
+        if engine and any(re.match(r"0?\.|0$", w.get("WC", "")) for w in line.iter("{*}String")):
+            model = model or engine
         lines.append(Line(name, text, region, line.sourceline, illegible, fault, model, line))
     image_name = text_in(root, ".//{*}sourceImageInformation/{*}fileName")
     return Page(file, lines, image_name, root, paths=(noted_image(notes),))
 
 
-def _frame(root: Element, page: Element) -> int | None:
+def _frame(page: Element, from_0: bool) -> int | None:
     """Returns the page's number from 1. Tesseract counts from 0, and some tools always write 0."""
     number = page.get("PHYSICAL_IMG_NR", "").strip()
     if not re.fullmatch(r"\d{1,9}(\.0*)?", number):
         return None
-    software = " ".join(name.text or "" for name in root.iterfind(".//{*}softwareName"))
-    return max(int(float(number)) + ("tesseract" in software.lower()), 1)
+    return max(int(float(number)) + from_0, 1)
 
 
 def _outline(file: Location, line: Element) -> Outline:

@@ -18,6 +18,7 @@ _STARTS = (
     ("x0", "y0"),
     ("x1", "y1"),
     ("x", "y"),
+    ("hpos", "vpos"),
 )
 _ENDS = (("xmax", "ymax"), ("right", "bottom"), ("xbr", "ybr"), ("x1", "y1"), ("x2", "y2"))
 _SIZES = (("width", "height"), ("w", "h"))
@@ -99,4 +100,7 @@ def box_names(names: Sequence[str]) -> list[str]:
         return [names[index] for index in known.indices]
     xs, ys = (list(filter(axis.search, names)) for axis in (_X, _Y))
     whole = [name for name in names if _WHOLE_BOX.fullmatch(normalize_column(name))]
-    return whole + (xs + ys if xs and ys else [])
+    lower = {name.lower(): name for name in names}
+    twins = [(x, x.replace("x", "y")) for x in lower if "x" in x]  # Such as `startX` and `startY`.
+    twins = [(lower[x], lower[y]) for x, y in twins if y in lower]
+    return whole + (xs + ys if xs and ys else [name for pair in twins for name in pair])

@@ -5,7 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from raytrain_ocr.data.formats.pages.box_columns import BoxColumns, find_box_columns
+from raytrain_ocr.data.formats.pages.box_columns import (
+    KNOWN_COLUMNS,
+    BoxColumns,
+    box_names,
+    find_box_columns,
+)
 from raytrain_ocr.data.formats.pages.box_rows import (
     EMPTY_CELLS,
     count_box_rows,
@@ -34,6 +39,7 @@ from raytrain_ocr.data.formats.tables import (
     top_rows,
 )
 from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import Location
 
 BOX_SUFFIXES = (".txt", ".csv", ".tsv")
@@ -61,6 +67,20 @@ def count_boxes(source: Source, files: Sequence[Location]) -> int:
     Only the start of a few files in each folder is read.
     """
     return max((_count_in_folder(source, folder) for folder in by_folder(files)), default=0)
+
+
+def reject_unknown_header(file: Source) -> None:
+    """Raises InputError if the file of one page has a header with a box that cannot be read."""
+    text = head_of(file.place).decode(file.encoding, "replace")
+    if _find_header(text) or names_image(text):
+        return
+    for cells in (row for mark in DELIMITERS for row in top_rows(text, mark, quoted=True)[:1]):
+        is_page = any(map(file.is_label_column, cells)) and not file.find_columns(cells)
+        if is_page and (found := box_names(cells)):
+            raise InputError(
+                f"{file.place} has boxes in {', '.join(map(repr, found))}, which cannot be read in "
+                f"this form. Save it with the columns text, and {KNOWN_COLUMNS}, without an angle."
+            )
 
 
 def _count_in_folder(source: Source, files: Sequence[Location]) -> int:
@@ -99,7 +119,9 @@ def _pages(source: Source) -> Iterator[Page]:
             f"Leaving out the text files of {source.place} that hold no boxes: {len(others):,}, "
             f"such as {others[0]}."
         )
-    first = (replace(source, place=file) for file in pages[:_SAMPLED_FILES])
+    first = [replace(source, place=file) for file in pages[:_SAMPLED_FILES]]
+    for page in first:
+        reject_unknown_header(page)
     reject_further_columns([file for file in first if not _find_header(_text(file))])
     titles: list[str] = []
     for file in pages:

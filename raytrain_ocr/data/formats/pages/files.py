@@ -216,12 +216,12 @@ class ImageFinder:
                 return False
             return own.isdisjoint(_annotations_in(folder))
 
-        siblings, uncles = _subfolders(here.parent), _subfolders(here.parent.parent)
+        children, siblings, uncles = map(_subfolders, (here, here.parent, here.parent.parent))
         groups = (
-            _subfolders(here),
+            [folder for folder in children if _fits(folder, here)],
             [folder for folder in siblings if _fits(folder, here)],
             [folder / here.name for folder in uncles if _fits(folder, here.parent)],
-            [*siblings, *(folder / here.name for folder in uncles)],
+            [*children, *siblings, *(folder / here.name for folder in uncles)],
         )
         return [[here], [here.parent], *(list(filter(may_hold_pages, group)) for group in groups)]
 

@@ -77,18 +77,19 @@ def _load(source: Source, file: Location) -> Record | None:
 
 
 def _text_key(source: Source, shapes: list[Record]) -> str:
-    """Returns the key of the text. A `label` that is the same for all shapes is a class."""
+    """Returns the key of the text. A `label` is a class if the shapes share only a few."""
     if source.columns:
         return source.columns[1]
     labels = {str(shape.get("label")) for shape in shapes}
-    if len(labels) > 1 or len(shapes) < 2:
+    if len(labels) > max(1, len(shapes) / 10) or len(shapes) < 2:
         return "label"
     if other := _other_key(shapes):
         return other
-    raise InputError(
-        f"{source.place}: each shape has the label {labels.pop()!r:.60}, which looks like a class, "
-        "and no other text. If it is the text, set 'data.columns=[imagePath, label]'."
+    source.warn_once(
+        f"{source.place}: the labels {sorted(labels)!s:.60} look like classes, so the shapes count "
+        "as untranscribed. If they are the text, set 'data.columns=[imagePath, label]'."
     )
+    return _TEXT_KEYS[0]
 
 
 def _other_key(shapes: list[Record]) -> str | None:

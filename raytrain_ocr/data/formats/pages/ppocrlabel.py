@@ -21,6 +21,8 @@ _ROW = re.compile(r'[^\t]+\t\s*"?\[\s*(\]\s*$|\{.*"points")')
 
 def read_ppocrlabel(source: Source) -> Iterator[Sample]:
     """Reads rows of `image<TAB>[{"transcription": ..., "points": ...}, ...]`."""
+    if (source.place.parent / "rec_gt.txt").exists():
+        source.log_once(f"Reading {source.place}. For the saved crops, give rec_gt.txt.")
     require_size(source.place, MAX_EXPORT_BYTES)
     return listed_samples(source, (_page(source, *row) for row in source.lines()))
 

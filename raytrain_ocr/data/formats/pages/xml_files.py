@@ -98,7 +98,7 @@ def _format_of(file: Location) -> str | None:
 
 def parse_pages(source: Source) -> Iterator[Page]:
     """Yields the pages in the source's format. ALTO is followed by PAGE, and PAGE by ALTO."""
-    files = annotation_files(source, SUFFIXES if source.format == "hocr" else (".xml",))
+    files = annotation_files(source, SUFFIXES if source.format == "hocr" else (".xml", ".hocr"))
     formats = {file: _format_of(file) for file in files}
     has_both = set(formats.values()).issuperset(FORMAT_BY_ROOT.values())
     others = []
