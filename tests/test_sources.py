@@ -130,6 +130,7 @@ def test_written_pages_have_the_corrections_and_the_name_of_their_image(option, 
         (["predict", MODEL, "DATA"], "data.corrections=r.jsonl"),
         (["predict", MODEL, "DATA", "--out", "OUT"], "data={corrections: r.jsonl}"),
         (["predict", MODEL, "DATA"], "train.steps=3"),
+        (["predict", MODEL, "DATA"], "data.join=0"),  # The model's own value.
         (["predict", MODEL, "DATA"], "model.image.scale=2"),
         (["eval", MODEL.parent / "runs/svtr", "DATA", "model.ngram=0"], "model.ngram_weight=1"),
         (["train", "CONFIG"], "tune.trials=3"),

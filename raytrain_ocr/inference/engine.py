@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raytrain_ocr.config import Config, CtcConfig, flatten, with_overrides, with_values
+from raytrain_ocr.config.loading import parse_overrides
 from raytrain_ocr.data.images import Pixels
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.data.trained_on import SeenImages
@@ -95,9 +96,11 @@ def reader_config(
     """Returns a stored config for use on other files, with overrides of the `allowed` keys."""
     device = "auto" if "cluster.device" in allowed else "cpu"
     stored = with_values(stored, _TRAINING_FILE_KEYS | {"cluster.device": device})
-    config = with_overrides(stored, overrides)
+    config = with_overrides(stored, overrides := list(overrides))
     before, after = flatten(stored.model_dump()), flatten(config.model_dump())
-    if fixed := [key for key in after if after[key] != before.get(key) and key not in allowed]:
+    fixed = [key for key in after if after[key] != before.get(key) and key not in allowed]
+    fixed += [key for key in flatten(parse_overrides(overrides)) if key not in OVERRIDABLE_KEYS]
+    if fixed:
         raise InputError(
             f"{fixed[0]} cannot change after {fixed_by}. "
             f"These can: {', '.join(sorted(allowed & set(after)))}."
