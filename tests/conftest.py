@@ -66,25 +66,35 @@ def assert_cluster_becomes_idle(seconds=60):
         time.sleep(0.2)
 
 
-@pytest.fixture
-def chromium(tmp_path_factory):
-    """Returns a function that starts Chromium, on a new profile unless it is given a folder."""
+@pytest.fixture(scope="module")
+def chromium():
+    """Returns a function that starts Chromium. Given a folder, it keeps a profile there.
+
+    Playwright leaves an event loop running in this thread, so it ends with each module.
+    """
     if not (program := shutil.which("chromium")):
         pytest.skip("chromium is not installed")
     offline = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    options = {"executable_path": program, "args": [*offline, "--disable-quic", "--no-first-run"]}
     with sync_playwright() as playwright:
-        yield lambda profile=None: playwright.chromium.launch_persistent_context(
-            profile or tmp_path_factory.mktemp("profile"),
-            executable_path=program,
-            args=[*offline, "--disable-quic", "--no-first-run"],
+        yield lambda profile=None: (
+            playwright.chromium.launch_persistent_context(profile, **options)
+            if profile
+            else playwright.chromium.launch(**options)
         )
 
 
-@pytest.fixture
-def page(chromium):
-    """An empty tab in Chromium."""
+@pytest.fixture(scope="module")
+def browser(chromium):
     with chromium() as browser:
-        yield browser.pages[0]
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """An empty tab in Chromium, which shares no storage with other tests."""
+    with browser.new_context() as context:
+        yield context.new_page()
 
 
 def sane_and_wild(storage, lines, workers):
