@@ -75,13 +75,17 @@ def chromium():
     if not (program := shutil.which("chromium")):
         pytest.skip("chromium is not installed")
     offline = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    options = {"executable_path": program, "args": [*offline, "--disable-quic", "--no-first-run"]}
+    # A smooth scroll would still be moving the page when a test's next key arrives.
+    flags = [*offline, "--disable-quic", "--no-first-run", "--disable-smooth-scrolling"]
+    options = {"executable_path": program, "args": flags}
+
+    def start(profile=None):
+        if profile:
+            return playwright.chromium.launch_persistent_context(profile, **options)
+        return playwright.chromium.launch(**options)
+
     with sync_playwright() as playwright:
-        yield lambda profile=None: (
-            playwright.chromium.launch_persistent_context(profile, **options)
-            if profile
-            else playwright.chromium.launch(**options)
-        )
+        yield start
 
 
 @pytest.fixture(scope="module")
