@@ -321,8 +321,23 @@ def test_corrections_that_cannot_apply_are_reported(tmp_path, prelabelled, lines
     assert "that the review page has saved" in check(mine, 2)
     gone = write_records(tmp_path / "c.jsonl", [r | {"review": "illegible"} for r in records])
     assert "every line" in run("data", "check", mine, f"data.corrections={gone}", status=2).stderr
-    twice = write_records(tmp_path / "b.jsonl", [checked, checked | {"text": "other"}])
-    assert "line 2: an earlier line has the same image" in check(twice, 2)
+
+
+def test_of_two_decisions_on_an_image_the_later_counts_and_both_are_named(tmp_path, prelabelled):
+    lines, records = prelabelled
+    copy = str(shutil.copy(records[0]["image"], tmp_path / "copy.png"))
+    first, second = (record | {"review": "checked"} for record in records[:2])
+    rows = [first | {"text": "aa"}, second | {"text": "bc"}, first | {"image": copy, "text": "cc"}]
+    twice = write_records(tmp_path / "twice.jsonl", rows)
+    split, _ = packed(small_config(tmp_path, twice, data__corrections=[str(twice)])).open()
+    assert labels_of(split) == {first["image"]: "cc", second["image"]: "bc", copy: "cc"}
+
+    theirs = write_records(tmp_path / "theirs.jsonl", [second | {"review": "illegible"}, rows[2]])
+    both = run("data", "check", lines, f"data.corrections=[{twice}, {theirs}]").stderr
+    source = run("label", RUN, twice, tmp_path / "again").stderr
+    assert f"{twice}, line 2 has 'bc', but {theirs}, line 1 has it as illegible" in both
+    for said in (both, source):
+        assert f"{twice}, line 1 has 'aa', but {twice}, line 3 has 'cc'" in said
 
 
 @pytest.fixture(scope="module")

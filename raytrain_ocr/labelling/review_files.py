@@ -10,7 +10,7 @@ from PIL import Image
 from raytrain_ocr.config import DataConfig
 from raytrain_ocr.data.formats import PAGE_FORMATS
 from raytrain_ocr.data.formats.containers import container_files
-from raytrain_ocr.data.storage.corrections import read_decisions
+from raytrain_ocr.data.storage.corrections import last_decisions, read_decisions
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.labelling.review import Record, ReviewLine, Rounds, decided_record
 from raytrain_ocr.location import Location
@@ -29,7 +29,7 @@ class LineFiles:
 
     def __init__(self, dataset: Dataset, crops: Location) -> None:
         self._dataset, self._crops = dataset, crops
-        opened, self._files, self._decided = dataset.packs[0].opened, {}, {}
+        opened, self._files, reviewed = dataset.packs[0].opened, {}, []
         # A pack does not store where its images were, so the source is read once more.
         if (
             opened
@@ -38,8 +38,9 @@ class LineFiles:
         ):
             for sample in opened:
                 self._files[sample.name] = sample.image
-                if sample.review and sample.review.checked:
-                    self._decided[sample.review.fingerprint] = sample
+                if sample.review:
+                    reviewed.append((opened.source, sample))
+        self._decided = last_decisions(reviewed)
 
     def line(self, row: int, text: str, **fields: Any) -> ReviewLine:
         """`fields` are the other fields of `ReviewLine` that do not follow from the row."""

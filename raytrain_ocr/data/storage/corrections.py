@@ -5,7 +5,7 @@ every copy.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -31,38 +31,50 @@ def read_corrections(data: DataConfig) -> Corrections:
 
 
 def read_decisions(data: DataConfig) -> dict[int, Sample]:
-    """Returns the checked lines by their fingerprints. A later file overrides an earlier one."""
-    decisions: dict[int, Sample] = {}
-    for place in data.corrections or ():
-        decisions |= _read_file(Source(Location.of(place)))
-    return decisions
+    """Returns the checked lines of `data.corrections` by their fingerprints."""
+    sources = (Source(Location.of(place)) for place in data.corrections or ())
+    return last_decisions((source, line) for source in sources for line in _read_file(source))
+
+
+def last_decisions(lines: Iterable[tuple[Source, Sample]]) -> dict[int, Sample]:
+    """Returns the last checked line of each image, and warns of those that it overrules."""
+    last, overruled = dict[int, tuple[Source, Sample]](), list[str]()
+    for source, sample in lines:
+        if sample.review and sample.review.checked:
+            earlier = last.get(sample.review.fingerprint)
+            if earlier and _label_of(earlier[1]) != _label_of(sample):
+                overruled.append(f"{_describe(*earlier)}, but {_describe(source, sample)}.")
+            last[sample.review.fingerprint] = source, sample
+    if overruled:
+        summary = (
+            f"A later decision on the same image overrules an earlier one, in {len(overruled):,} "
+            "of the saved lines. To choose for yourself, load each file on the review page."
+        )
+        log.warning("\n  ".join([summary, *overruled[:3]]))
+    return {image: sample for image, (_, sample) in last.items()}
+
+
+def _describe(source: Source, sample: Sample) -> str:
+    decision = "it as illegible" if sample.left_out else repr(sample.label)
+    return f"{source.place}, line {sample.line} has {decision}"
 
 
 def _label_of(sample: Sample) -> str | None:
     return None if sample.left_out else sample.label
 
 
-def _read_file(source: Source) -> dict[int, Sample]:
+def _read_file(source: Source) -> list[Sample]:
     hint = "data.corrections takes a file that the review page has saved"
     try:
         samples = list(clean_samples(read_json_lines(source), source))
     except InputError as error:
         raise InputError(f"{error} ({hint}.)") from None
-    decisions: dict[int, Sample] = {}
     for sample in samples:
         if not sample.review:
             raise source.error(sample.line or 1, f"it has no review or no fingerprint; {hint}.")
-        if sample.review.checked:
-            first = decisions.setdefault(sample.review.fingerprint, sample)
-            if _label_of(first) != _label_of(sample):
-                raise source.error(
-                    sample.line or 1,
-                    f"an earlier line has the same image and another decision: line {first.line}. "
-                    "Delete one of the two, or load the file on a new review page and choose.",
-                )
-    if not decisions:
+    if not any(sample.review and sample.review.checked for sample in samples):
         source.warn_once(f"No line of {source.place} has been checked, so it corrects nothing.")
-    return decisions
+    return samples
 
 
 def corrections_for(table: pa.Table, corrections: Corrections, source: str) -> Corrections:
