@@ -209,6 +209,7 @@ def test_moving_restoring_and_jumping(show):
     assert position(page) == 3
     press(page, "ArrowUp", "Escape")
     assert (texts(page)[2], reviews(page)[2]) == ("c", "unchecked")
+    expect(page.locator("#notice")).to_contain_text("Dropped the change to line 3")
     press(page, "Control+z")
     assert (texts(page)[2], reviews(page)[2]) == ("cx", "checked")
     press(page, "End", "Backspace")  # A slip of the finger does not pass a text as checked.
@@ -309,6 +310,18 @@ def test_composing_and_pasting(show):
     )
     press(page, "Control+a", "Control+c", "Control+v", "Control+Shift+Enter")
     assert page.locator("main .text").first.inner_html() == "one two"
+
+
+def test_a_cancelled_composition_gives_back_the_text_that_it_replaced(show):
+    page = show([line("abc", doubts=[1])])
+    session = page.context.new_cdp_session(page)
+    press(page, "Tab")
+    for text in ("に", ""):
+        caret = {"selectionStart": len(text), "selectionEnd": len(text)}
+        session.send("Input.imeSetComposition", {"text": text} | caret)
+    assert (decisions(page), marked(page)) == ([("abc", "unchecked")], ["b"])
+    press(page, "x")
+    assert texts(page) == ["axc"]
 
 
 def test_an_empty_text_does_not_become_a_label(show, tmp_path):
@@ -420,7 +433,7 @@ def test_a_slip_of_the_finger_changes_no_decision(show, tmp_path):
     assert decisions(page)[1] == ("bq", "checked")
 
 
-# The space bar may still be scrolling the page, so the view is noted as each event arrives.
+# The view is noted as each event arrives, before the page can answer it by scrolling.
 WATCH = """() => {
     const inView = () => {
         const box = document.querySelector(".current .text").getBoundingClientRect();
@@ -503,6 +516,17 @@ def test_a_saved_file_is_matched_by_fingerprint_and_each_conflict_is_shown(show,
     load(page, tmp_path / "strange.jsonl", [checked("other", 9)])
     expect(page.locator("#notice")).to_contain_text("none of this review's images")
     assert len(save(page, file)) == 5 and texts(page)[3] == "d"
+
+
+def test_a_conflict_outlasts_a_save_and_a_reload_until_it_is_decided(show, tmp_path):
+    page = show(numbered("a", "b"))
+    press(page, "1", "Enter", "2", "Enter")
+    load(page, tmp_path / "theirs.jsonl", [checked("ax", 0), checked("bx", 1)])
+    page.get_by_role("button", name="a1").click()
+    assert save(page, tmp_path / "reviewed.jsonl") == [checked("a1", 0), checked("b2", 1)]
+    page.reload()
+    page.get_by_role("button", name="1 conflict").click()
+    expect(page.locator(".conflict .version")).to_have_text(["b2", "bx"])
 
 
 def test_a_refused_download_is_not_called_saved(page, tmp_path):

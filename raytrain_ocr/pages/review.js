@@ -56,7 +56,7 @@ function reveal() {
 function mayChange() {
   if (!isInView()) {
     reveal();
-    notify("This line was out of sight, so it has not changed.");
+    notify("This line was out of sight, so the first key or click only brought it back.");
   } else if (hasConflictingDraft(current.image)) showConflicts();
   else return true;
   return false;
@@ -123,6 +123,18 @@ function onInput({ target }) {
   justArrived = false;
 }
 
+/** An input method deletes the selection as it begins, and does not give it back if cancelled. */
+function onCompositionStart() {
+  const [line, state, end] = [current, stateOf(current.image), caretIn(current)];
+  const { length } = getSelection().toString();
+  const onEnd = ({ data }) => {
+    if (data || line !== current) return;
+    setState(state, { joinsTyping: true, isTyping: true });
+    select(line, end - length, end);
+  };
+  if (length) line.editor.addEventListener("compositionend", onEnd, { once: true });
+}
+
 function decide(text, review, { move = goTo, ...options } = {}) {
   setState(settled({ text, review }), options);
   endTyping();
@@ -155,6 +167,9 @@ function restore() {
   if (isDecided(state) && state.typed !== state.text) setState(settled(state));
   else setState(earlier?.review === "checked" ? settled(earlier) : originalState(current));
   goTo(current.index);
+  if (versionOf(outcomeOf(state)) !== versionOf(stateOf(current.image))) {
+    notify(`Dropped the change to line ${current.index + 1}. Undo brings it back.`);
+  }
 }
 
 function undo(isBack) {
@@ -308,8 +323,9 @@ function run(action) {
 
 function onKey(event) {
   // Safari ends a composition before the keydown of its Enter, which then has the code 229.
-  if (event.isComposing || event.keyCode === 229 || $("dialog").open) return;
+  if (event.isComposing || event.keyCode === 229) return;
   const action = KEYS[shortcutOf(event)];
+  if ($("dialog").open && action !== "save") return;
   const isForButton = event.target.closest("button") && ["Enter", "Tab"].includes(event.key);
   // A held key must not decide lines that nobody has seen.
   const isHeld = event.repeat && !(action in MOVES);
@@ -363,6 +379,7 @@ function listen() {
   document.addEventListener("click", onClick);
   main.addEventListener("beforeinput", onBeforeInput);
   main.addEventListener("input", onInput);
+  main.addEventListener("compositionstart", onCompositionStart);
   main.addEventListener("paste", onPaste);
   main.addEventListener("focusin", ({ target }) => makeCurrent(lineOf(target)));
   $("#file").addEventListener("change", async ({ target }) => {

@@ -144,7 +144,9 @@ function receive(entries) {
 
 // Conflicts. Each has another `record` for an image, and says `where` that comes from.
 
-const offered = new Set();
+const OFFERED = `offered ${source}`; // It lists the conflicts that no draft holds.
+const offered = () => stored.get(OFFERED) ?? [];
+const choiceOf = ({ record }) => JSON.stringify([record.fingerprint, labelOf(record)]);
 const EARLIER_PAGE = "an earlier page";
 
 function differs(record) {
@@ -162,7 +164,7 @@ function conflicts() {
   const drafts = draftedImages().filter(hasConflictingDraft).map(draftOf);
   return [
     ...drafts.map(({ record }) => ({ record, where: EARLIER_PAGE })),
-    ...[...offered].filter(({ record }) => differs(record)),
+    ...offered().filter(({ record }) => differs(record)),
   ];
 }
 
@@ -172,34 +174,35 @@ function resolve(chosen, takesOther) {
     return drafted(record.fingerprint, state, record);
   };
   change(chosen.map(draftFor));
-  for (const conflict of chosen) offered.delete(conflict);
+  const closed = new Set(chosen.map(choiceOf));
+  keep([[OFFERED, offered().filter((conflict) => !closed.has(choiceOf(conflict)))]]);
 }
 
 /** Takes the decisions on undecided images as one step, and returns how many there are. */
 function merge(records, where) {
-  const news = new Map();
+  const [news, rivals] = [new Map(), []];
   for (const record of records.filter(isDecided)) {
     const image = record.fingerprint;
     const own = hasConflictingDraft(image) ? givenRecord(image) : decisionOn(image);
     const first = own ?? news.get(image)?.record;
-    if (first) offer(record, where, first);
-    else news.set(image, drafted(image, settled(record), record));
+    if (!first) news.set(image, drafted(image, settled(record), record));
+    else if (labelOf(first) !== labelOf(record)) rivals.push(record);
   }
+  offer(rivals, where);
   if (news.size) change([...news.values()]);
   return news.size;
 }
 
-function offer(record, where, own) {
-  const isSame = (other) => labelOf(other) === labelOf(record);
-  if (isSame(own)) return;
-  const rivals = [...offered].filter((other) => other.record.fingerprint === record.fingerprint);
-  if (!rivals.some((other) => isSame(other.record))) offered.add({ record, where });
+function offer(records, where) {
+  const all = [...offered(), ...records.map((record) => ({ record, where }))];
+  const distinct = new Map(all.map((conflict) => [choiceOf(conflict), conflict]));
+  if (records.length) keep([[OFFERED, [...distinct.values()]]]);
 }
 
 /** A page of an earlier release kept its edits by the place of a line among its records. */
 async function adoptOldDrafts({ key: oldKey, records }) {
   const work = await readOldStorage(oldKey);
-  const adopted = new Map();
+  const [adopted, rivals] = [new Map(), []];
   for (const [index, old] of records.entries()) {
     const edit = work.get(index);
     if (!edit) continue;
@@ -207,8 +210,10 @@ async function adoptOldDrafts({ key: oldKey, records }) {
     const record = withOutcome(old, { text: edit.text, review });
     const draft = adopted.get(old.fingerprint) ?? draftOf(old.fingerprint);
     if (!draft) adopted.set(old.fingerprint, withSeen({ source, record, seen: [] }, old, record));
-    else if (!draft.seen.includes(versionOf(record))) offer(record, EARLIER_PAGE, draft.record);
+    else if (labelOf(draft.record) === labelOf(record)) continue;
+    else if (!draft.seen.includes(versionOf(record))) rivals.push(record);
   }
+  offer(rivals, EARLIER_PAGE);
   if (adopted.size) keep([...adopted.values()].map(entryOf));
 }
 
