@@ -86,6 +86,14 @@ def test_a_backup_does_not_hide_that_a_run_is_registered(storage, template, by_p
     assert Checkpoint.find(storage / run_id).read(WEIGHTS)
 
 
+@pytest.mark.parametrize("holder", ["runs", "team"])
+def test_a_second_registry_hides_no_registered_model(storage, template, monkeypatch, holder):
+    team, run_id = shutil.copytree(storage, storage.with_name("team")), template[1]["demo"]
+    register(storage.with_name(holder), logged_model(storage, run_id), run_id)
+    monkeypatch.setenv("MLFLOW_REGISTRY_URI", f"sqlite:///{team}/mlflow.db")
+    assert_refused("demo", storage, "model: lines version 1. Delete")
+
+
 def test_mlflows_records_go_with_the_last_copy(storage):
     shutil.copytree(storage / "demo", storage / "demo-backup")
     remove_run("demo", storage)
@@ -148,7 +156,7 @@ def test_a_trial_that_was_registered_by_its_path_survives_a_move(storage, form):
 @pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(b"damage" * 999)])
 def test_nothing_changes_while_the_registry_cannot_be_read(storage, damage):
     damage(storage / "mlflow.db")
-    assert_refused("demo", storage, "`raytrain-ocr ui` repairs it", RunError, confirm=refuse)
+    assert_refused("demo", storage, f"ui --storage {storage}` repairs", RunError, confirm=refuse)
     before = contents(storage)
     clean_storage(storage)
     assert contents(storage) == before

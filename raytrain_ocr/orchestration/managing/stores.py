@@ -1,5 +1,6 @@
 """Asks the MLflow servers and databases to which a stored run was sent. It changes none of them."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -69,7 +70,8 @@ class Stores:
             yield
         except Exception as error:
             cause = describe_mlflow_error(error, self._with_secrets[uri])
-            cause += "" if uri else "; `raytrain-ocr ui` repairs it"
+            storage = shlex.quote(str(self._storage))
+            cause += "" if uri else f"; `raytrain-ocr ui --storage {storage}` repairs it"
             self._failures[uri] = MlflowFailed(f"MLflow at {self.name(uri)} failed ({cause})")
             raise self._failures[uri] from None
 

@@ -11,6 +11,7 @@ from raytrain_ocr.orchestration.tracking import views
 from raytrain_ocr.orchestration.tracking.mlflow_client import KEY_TAG, mlflow_client
 
 if TYPE_CHECKING:
+    from mlflow import MlflowClient
     from mlflow.entities import LoggedModel, Run
 
 _EXPERIMENTS_AT_ONCE = 200  # A database limits the number of values in one query.
@@ -33,19 +34,16 @@ class StoredRecords:
     """
 
     def __init__(self, uri: str | None, storage: Location) -> None:
+        from mlflow import MlflowClient
         from mlflow.entities import ViewType
 
         self.client = client = mlflow_client(uri, storage, as_it_is=True)
         self._experiments = [
             each.experiment_id for each in _pages(partial(client.search_experiments, ViewType.ALL))
         ]
-        self.versions = []
-        for each in _pages(client.search_model_versions):
-            source = each.source or ""
-            if re.match(r"models:/.+[/@]", source):  # It is a copy of another version.
-                source = client.get_model_version_download_uri(each.name, each.version)
-            title = f"{each.name} version {each.version}"
-            self.versions.append(Version(title, source, each.run_id))
+        # With MLFLOW_REGISTRY_URI or `set_registry_uri`, `client` sees only that other registry.
+        own = MlflowClient(client.tracking_uri, client.tracking_uri)
+        self.versions = list(dict.fromkeys([*_versions(own), *_versions(client)]))
 
     def find(self, our_ids: Collection[str]) -> "RunRecords":
         """Returns the records of every attempt and trial of a run, deleted runs included.
@@ -96,6 +94,14 @@ class RunRecords:
         for run in self.runs:
             if run.info.lifecycle_stage == "active":
                 client.delete_run(run.info.run_id)
+
+
+def _versions(client: "MlflowClient") -> Iterator[Version]:
+    for each in _pages(client.search_model_versions):
+        source = each.source or ""
+        if re.match(r"models:/.+[/@]", source):  # It is a copy of another version.
+            source = client.get_model_version_download_uri(each.name, each.version)
+        yield Version(f"{each.name} version {each.version}", source, each.run_id)
 
 
 def _pages(search: Callable[..., Any]) -> Iterator[Any]:
