@@ -10,6 +10,7 @@ from tiny_pretrained import write_ppocr
 
 from raytrain_ocr import Reader, load_config
 from raytrain_ocr.checkpoint import latest_valid_checkpoint
+from raytrain_ocr.config import with_values
 from raytrain_ocr.decoding.ctc import CtcDecoder
 from raytrain_ocr.inference.engine import Engine
 from raytrain_ocr.inference.torch_engine import TorchEngine
@@ -131,3 +132,14 @@ def test_a_checkpoint_is_scored_on_the_texts_that_it_predicts(tmp_path):
     assert len(found.text) > 400  # The widest canvas has no more frames.
     (tmp_path / "labels.txt").write_text(f"line.png\t{found.text}\n", "utf-8")
     assert reader.evaluate(tmp_path / "labels.txt")["accuracy"] == 1
+
+
+def test_a_lexicon_holds_for_every_word_of_a_long_line(tmp_path):
+    words = random.Random(0).choices(["abba1", "1ab", "bab1ab1ab1"], k=40)
+    (lexicon := tmp_path / "words.txt").write_text(" ".join(words))
+    engine, text = BarEngine(fit="pad"), " ".join(words)
+    engine.config = with_values(engine.config, {"data.lexicon": str(lexicon)})
+    reader = Reader(engine)
+    assert reader.read([bars(engine, text.replace("1ab1", "1aa1"))])[0].text == text
+    wordless = "ab1" * 30  # No word fits it, so the best path stays.
+    assert reader.read([bars(engine, wordless)])[0].text == wordless

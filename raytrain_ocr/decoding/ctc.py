@@ -52,11 +52,13 @@ class CtcDecoder:
         config: Gives the beam width and the weight of the n-grams.
         vocab: Maps classes to tokens.
         language: The n-grams and the lexicon that guide the search. It may have neither.
+        takes_logits: False if the network gives probabilities.
     """
 
     config: CtcConfig
     vocab: Vocabulary
     language: LanguageModel
+    takes_logits: bool = True
 
     @property
     def beam_width(self) -> int:
@@ -67,7 +69,7 @@ class CtcDecoder:
     def __call__(self, outputs: Outputs, with_tokens: bool = False) -> list[Decoded]:
         """Decodes logits of (batch, frames, classes)."""
         (logits,) = outputs
-        return self.decode(softmax(logits), with_tokens)
+        return self.decode(softmax(logits) if self.takes_logits else logits, with_tokens)
 
     def decode(self, probabilities: Array, with_tokens: bool = False) -> list[Decoded]:
         """Decodes probabilities of (batch, frames, classes)."""

@@ -6,7 +6,7 @@ Each piece is decoded by itself, because aligning a whole text takes the square 
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -15,8 +15,9 @@ from numpy.typing import ArrayLike, NDArray
 from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.images import Pixels, should_rotate
 from raytrain_ocr.data.loading.canvas import Size, assign_buckets, place, squeeze, upright
-from raytrain_ocr.decoding.ctc import CONFIDENT
+from raytrain_ocr.decoding.ctc import CONFIDENT, CtcDecoder
 from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder, Token
+from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.inference.unlike_lines import MAX_SQUEEZE
 from raytrain_ocr.vocab import Vocabulary
 
@@ -65,14 +66,41 @@ class LongLineReader:
         height, width, _ = pixels.shape
         widest = max(w / h for h, w in self.image.sizes)
         length = min(int(height * max(min(widest, LONGEST_PIECE) / self.image.widen, 2)), width)
+        if isinstance(self.decoder, CtcDecoder) and self.decoder.language.lexicon:
+            # A piece begins and ends within a word, and a lexicon has only whole ones.
+            free = replace(self, decoder=replace(self.decoder, language=LanguageModel()))
+            tokens = list(self._between_spaces(pixels, free._overlapping(pixels, length), length))
+        else:
+            tokens = self._overlapping(pixels, length)
+        text = self.vocab.decode(token.class_id for token in tokens)
+        return Decoded(text, math.prod(token.probability for token in tokens), tokens=tokens)
+
+    def _overlapping(self, pixels: Pixels, length: int) -> list[Token]:
+        height, width, _ = pixels.shape
         step = length - min(length / 2, MOST_OVERLAP * height)
         starts = np.linspace(0, width - length, math.ceil((width - length) / step) + 1).astype(int)
         pieces = self._read(pixels, starts.tolist(), length)
         tokens = next(pieces)
         for (before, start), piece in zip(pairwise(starts), pieces, strict=True):
             _append(tokens, piece, overlap=(start / width, (before + length) / width))
-        text = self.vocab.decode(token.class_id for token in tokens)
-        return Decoded(text, math.prod(token.probability for token in tokens), tokens=tokens)
+        return tokens
+
+    def _between_spaces(self, pixels: Pixels, tokens: list[Token], length: int) -> Iterator[Token]:
+        """Reads the line again, in pieces that end at the spaces of `tokens`."""
+        (height, width, _), ratio = pixels.shape, self.image.rotation_ratio
+        cuts = {n: round(_at(t) * width) for n, t in enumerate(tokens[:-1]) if t.text == " "}
+        cuts[len(tokens)] = width
+        first, start, next_ends = 0, 0, [*cuts.values(), math.inf][1:]
+        for (index, end), following in zip(cuts.items(), next_ends, strict=True):
+            if following - start <= length:
+                continue
+            span = end - start
+            if 0 < span <= MAX_SQUEEZE * length and not should_rotate(height, span, ratio):
+                yield from next(self._read(pixels, [start], span))
+            else:  # The piece would be blurred or turned, so its first reading stays.
+                yield from tokens[first:index]
+            yield from tokens[index : index + 1]
+            first, start = index + 1, end
 
     def _read(self, pixels: Pixels, starts: list[int], length: int) -> Iterator[list[Token]]:
         """Yields the CTC tokens of each piece. Their positions are shares of the whole line."""

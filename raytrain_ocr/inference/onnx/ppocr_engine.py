@@ -31,5 +31,4 @@ class PpocrEngine(OnnxEngine):
         return 1  # One line's activations already fill a core's cache.
 
     def build_decoder(self, language: LanguageModel) -> TextDecoder:
-        decoder = CtcDecoder(self._model, self.vocab, language)
-        return lambda outputs, with_tokens=False: decoder.decode(outputs[0], with_tokens)
+        return CtcDecoder(self._model, self.vocab, language, takes_logits=False)
