@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from support import packed, small_config, write_lines
+from support import fitting, folder_of, packed, small_config, write_lines
 
 from raytrain_ocr import load_config
 from raytrain_ocr.config import with_values
@@ -19,6 +19,8 @@ from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.data.storage.shards import SCHEMA, LeftOut, write_shards
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.identity import Resumption, claim, with_defaults_of
+from raytrain_ocr.training.base import with_base
+from raytrain_ocr.training.plan import make_plan
 
 
 def made_up(folder, count, seed=0, **columns):
@@ -150,3 +152,14 @@ def test_what_predict_wrote_is_never_validated_on_silently(tmp_path, caplog):
     assert f"of the {len(earlier)} validation labels are a model's" in caplog.text
     packed(with_values(config, {"data.val": [str(more)]}))
     assert "100 of the 100 validation labels are a model's" in caplog.text
+
+
+def test_a_run_says_if_its_base_has_trained_on_its_validation_lines(tmp_path):
+    first, new = write_lines(tmp_path, 20), write_lines(tmp_path / "new", ["b2", "ca"])
+    config = small_config(tmp_path, first, train__steps=1)
+    list(fitting(config))
+    for val, count in (first, 1), (new, 0):
+        changes = {"train.init_from": str(folder_of(config)), "data.val": [str(val)], "name": "b"}
+        child = with_base(with_values(config, changes))
+        notes = " ".join(make_plan(child, packed(child)).notes)
+        assert notes.count("has trained on") == notes.count("20 of the 20 validation") == count

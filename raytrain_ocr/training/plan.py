@@ -20,6 +20,7 @@ from raytrain_ocr.data.loading.loader import Loader
 from raytrain_ocr.data.loading.plugin_augment import PluginAugmentations, unused_augmentations
 from raytrain_ocr.data.loading.sampler import Sampler
 from raytrain_ocr.data.splits import PackedData
+from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.models import build_model
 from raytrain_ocr.models.recognizer import Recognizer
 from raytrain_ocr.training.distributed import DistributedContext
@@ -144,6 +145,12 @@ def make_plan(
             f"Starting from the weights of {config.train.init_from}.",
             *initialize_from(model, model_config, base),
         ]
+        validated = data.val_images.dataset.column("fingerprint")[data.val_rows]
+        if seen := SeenImages.of(base).count_trained_on(validated):
+            notes.append(
+                f"The base has trained on {seen:,} of the {len(validated):,} validation images, so "
+                "the scores will be too high. Give lines that are new to it as data.val."
+            )
     return Plan(
         config=config,
         model_config=model_config,
