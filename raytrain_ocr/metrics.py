@@ -141,6 +141,9 @@ def intervals_of(groups: Sequence[Tally]) -> dict[str, Interval]:
     intervals = {"accuracy": share_interval(total["exact"], total["samples"])}
     for name in _RESAMPLED:
         low, high = np.quantile([rate[name] for rate in rates], [0.025, 0.975]).tolist()
+        if math.isclose(low, high):  # All samples score alike, but a share of new ones may not.
+            other = share_interval(0, total["samples"])[1]
+            low, high = low * (1 - other), high + other * max(1 - high, 0)
         intervals[name] = low, high
     return intervals
 

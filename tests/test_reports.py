@@ -1,17 +1,22 @@
 """What the reports of `eval` and `compare` share: their warnings, and how they show a line."""
 
+import base64
 import html
+import io
 import logging
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from support import write_lines
 
 from raytrain_ocr import Reader, compare
 from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.data.trained_on import SeenImages
+from raytrain_ocr.inference.report import THUMBNAIL
 from raytrain_ocr.location import Location
+from raytrain_ocr.pages import thumbnail
 
 EXPORT = Path(__file__).parent / "stored/v3/svtr.onnx"
 TEXTS = ["abc", "c1", "21a", "bb", "a2c1"]  # What it has learned.
@@ -92,3 +97,13 @@ def test_a_line_reads_like_its_image_on_a_phone(tmp_path, page, command):
     assert hidden.inner_text() == "cU+200BU+202E1"
     assert english.bounding_box()["width"] > 200
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_a_very_long_line_has_a_thumbnail():
+    url = thumbnail(np.zeros((48, 48_000, 3), np.uint8), THUMBNAIL)
+    assert Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).size == (720, 1)
+
+
+def test_a_few_lines_without_an_error_do_not_promise_that_none_has_one(tmp_path):
+    scores = Reader(EXPORT).evaluate(write_lines(tmp_path, TEXTS), intervals=True)
+    assert (scores["cer"], scores["intervals"]["cer"]) == (0, pytest.approx((0, 0.43), abs=0.01))

@@ -81,8 +81,8 @@ def open_labelled(source: str, config: Config) -> Iterator[Dataset]:
             log.warning(note)
         if dataset.by_model().any():
             log.warning(
-                "A score against a model's labels shows only how well two models agree. Those "
-                "lines do not count for `accepted_share`."
+                "A score against a model's labels shows only how well two models agree. `eval` "
+                "bases no threshold on those lines."
             )
         if len(turned := turned_by_corners(dataset)):
             log.warning(

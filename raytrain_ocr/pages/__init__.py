@@ -55,9 +55,16 @@ def read_script(name: str) -> Script:
     return Script(source, "sha256-" + base64.b64encode(digest).decode())
 
 
+def shrink(pixels: NDArray[np.uint8], size: tuple[int, int]) -> Image.Image:
+    """Fits an image into (width, height). Pillow's `thumbnail` can leave a long line no row."""
+    image = Image.fromarray(pixels)
+    scale = min(1, size[0] / image.width, size[1] / image.height)
+    width, height = (max(round(side * scale), 1) for side in image.size)
+    return image.resize((width, height), reducing_gap=2)
+
+
 def thumbnail(pixels: NDArray[np.uint8], size: tuple[int, int], quality: int = 85) -> str:
     """Returns a copy of an RGB image that fits into (width, height), as a data URL."""
-    image, file = Image.fromarray(pixels), io.BytesIO()
-    image.thumbnail(size)
-    image.save(file, "JPEG", quality=quality, optimize=True)
+    file = io.BytesIO()
+    shrink(pixels, size).save(file, "JPEG", quality=quality, optimize=True)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()

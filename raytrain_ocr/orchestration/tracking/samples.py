@@ -16,6 +16,7 @@ from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.location import Location
 from raytrain_ocr.metrics import score_sample
+from raytrain_ocr.pages import shrink
 
 FILE = "predictions.png"
 COUNT = 16
@@ -68,6 +69,4 @@ def draw_sheet(checkpoint: str, train: list[str], val: list[str]) -> Image.Image
 
 
 def _thumbnail(file: bytes) -> Pixels:
-    image = Image.fromarray(decode(file, channels=3))
-    image.thumbnail(_MAX_SIZE)
-    return np.asarray(image)
+    return np.asarray(shrink(decode(file, channels=3), _MAX_SIZE))
