@@ -14,9 +14,9 @@ from support import fitting, folder_of, packed, small_config, write_lines
 from raytrain_ocr import load_config
 from raytrain_ocr.config import with_values
 from raytrain_ocr.data.hold_out import hold_out
+from raytrain_ocr.data.shards import SCHEMA, LeftOut, write_shards
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.storage.packing import Pack
-from raytrain_ocr.data.storage.shards import SCHEMA, LeftOut, write_shards
 from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.identity import Resumption, claim, with_defaults_of
 from raytrain_ocr.training.base import with_base

@@ -25,9 +25,9 @@ from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.formats import open_source, read_samples
 from raytrain_ocr.data.images import UnreadableImage, read_image_file
 from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.data.shards import map_shards
 from raytrain_ocr.data.storage import scan as scanning
 from raytrain_ocr.data.storage.packing import cached_pack
-from raytrain_ocr.data.storage.shards import map_shards
 from raytrain_ocr.inference.results import ImageResult
 from raytrain_ocr.location import Location
 

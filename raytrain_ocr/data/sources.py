@@ -13,6 +13,7 @@ from itertools import chain, islice
 from typing import Literal
 
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
+from raytrain_ocr.data import shards
 from raytrain_ocr.data.formats import PAGE_FORMATS, Source, open_source, read_samples
 from raytrain_ocr.data.formats.labels import clean_samples
 from raytrain_ocr.data.formats.listing import files_below, is_hidden, names_in
@@ -32,7 +33,6 @@ from raytrain_ocr.data.formats.unlabelled import (
 from raytrain_ocr.data.images import SUFFIXES, printable
 from raytrain_ocr.data.parallel import in_threads
 from raytrain_ocr.data.sample import Sample
-from raytrain_ocr.data.storage import shards
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.location import S3_THREADS, Location
 from raytrain_ocr.plugins.registry import FORMATS

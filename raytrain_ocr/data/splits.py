@@ -11,9 +11,9 @@ from typing import Any
 from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.config import Config, DataConfig
 from raytrain_ocr.config.schema import SYNTHETIC, SourceConfig
+from raytrain_ocr.data import shards
 from raytrain_ocr.data.hold_out import open_splits
 from raytrain_ocr.data.layout import find_layout, with_layout
-from raytrain_ocr.data.storage import shards
 from raytrain_ocr.data.storage.corrections import Corrections, read_corrections
 from raytrain_ocr.data.storage.dataset import Dataset, Split
 from raytrain_ocr.data.storage.packing import (

@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raytrain_ocr.data.storage.corrections import corrected
-from raytrain_ocr.data.storage.packing import Pack
-from raytrain_ocr.data.storage.shards import (
+from raytrain_ocr.data.shards import (
     SCHEMA,
     LeftOut,
     map_shards,
     read_manifest,
     write_shards,
 )
+from raytrain_ocr.data.storage.corrections import corrected
+from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.location import Location
 
 Rows = NDArray[np.int64]  # Indices into a dataset.

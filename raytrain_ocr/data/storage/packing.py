@@ -17,13 +17,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raytrain_ocr.config.schema import SYNTHETIC, DataConfig, SourceConfig
+from raytrain_ocr.data import shards
 from raytrain_ocr.data.formats import Source
 from raytrain_ocr.data.formats.containers import container_files
 from raytrain_ocr.data.formats.labels import clean_samples
 from raytrain_ocr.data.images import CANNOT_OPEN
 from raytrain_ocr.data.sample import RENDERED, Sample
 from raytrain_ocr.data.sources import Labels, Samples, find_samples, is_pack, with_file_states
-from raytrain_ocr.data.storage import shards
 from raytrain_ocr.data.storage.corrections import Corrections, corrections_for, read_corrections
 from raytrain_ocr.data.storage.scan import scan
 from raytrain_ocr.location import Location

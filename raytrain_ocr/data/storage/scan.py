@@ -13,7 +13,7 @@ from raytrain_ocr.data.cutting import by_page, cut_lines
 from raytrain_ocr.data.images import UnreadableImage, decode, read_image_file
 from raytrain_ocr.data.parallel import in_parallel
 from raytrain_ocr.data.sample import Sample
-from raytrain_ocr.data.storage.shards import SCHEMA
+from raytrain_ocr.data.shards import SCHEMA
 from raytrain_ocr.location import Location
 
 # The target size of a chunk, in samples and in bytes. A worker stops at twice these bytes.

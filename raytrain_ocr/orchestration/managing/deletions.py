@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from raytrain_ocr.checkpoint import MANIFEST
-from raytrain_ocr.data.storage import shards
+from raytrain_ocr.data import shards
 from raytrain_ocr.location import FileStat, Location
 
 

@@ -8,10 +8,10 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from raytrain_ocr.checkpoint import Checkpoint
+from raytrain_ocr.data import shards
 from raytrain_ocr.data.images import Pixels, decode
 from raytrain_ocr.data.preview import Tile, contact_sheet
 from raytrain_ocr.data.splits import PackedData
-from raytrain_ocr.data.storage import shards
 from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.location import Location
