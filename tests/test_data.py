@@ -15,8 +15,9 @@ from support import CPU, SMALL_VIT, draw, fitting, packed, small_config, write_l
 from raytrain_ocr import InputError, Reader, load_config
 from raytrain_ocr.cli.data_inspection import check_data, preview_data
 from raytrain_ocr.config import DataConfig, with_values
+from raytrain_ocr.data import shards
 from raytrain_ocr.data.audit import audit
-from raytrain_ocr.data.storage import scan, shards
+from raytrain_ocr.data.storage import scan
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.storage.packing import pack_into
 from raytrain_ocr.data.text_files import read_dictionary
