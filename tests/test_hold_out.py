@@ -12,6 +12,7 @@ import pytest
 from support import fitting, folder_of, packed, small_config, write_lines
 
 from raytrain_ocr import load_config
+from raytrain_ocr.checkpoint import latest_valid_checkpoint
 from raytrain_ocr.config import with_values
 from raytrain_ocr.data.hold_out import hold_out
 from raytrain_ocr.data.shards import SCHEMA, LeftOut, write_shards
@@ -163,3 +164,29 @@ def test_a_run_says_if_its_base_has_trained_on_its_validation_lines(tmp_path):
         child = with_base(with_values(config, changes))
         notes = " ".join(make_plan(child, packed(child)).notes)
         assert notes.count("has trained on") == notes.count("20 of the 20 validation") == count
+
+
+@pytest.mark.parametrize("rule_of_base", ["runs", "lines"])
+def test_a_second_round_validates_on_no_line_that_its_base_trained_on(tmp_path, rule_of_base):
+    def split_of(config, resumed=None):
+        dataset, rows = packed(config, resumed).open()[1]
+        return {dataset.value("name", row) for row in rows}
+
+    labels = write_lines(tmp_path, [f"{n:b}".translate({48: "a"})[:7] + "c" for n in range(130)])
+    rows = labels.read_text().splitlines(keepends=True)
+    labels.write_text("".join(rows[30:]))
+    changes = {"data__val": None, "train__steps": 2}
+    first = small_config(tmp_path, labels, data__hold_out=rule_of_base, **changes)
+    list(fitting(first))
+    before = split_of(first)
+
+    labels.write_text("".join(rows))
+    base = folder_of(first).uri
+    second = with_base(small_config(tmp_path, labels, name="2", train__init_from=base, **changes))
+    after = split_of(second)
+    new = {row.split("\t")[0] for row in rows[:30]}
+    assert before < after and after - before < new and len(after - before) == 6
+
+    list(fitting(second))
+    shutil.rmtree(base)
+    assert split_of(second, latest_valid_checkpoint(folder_of(second))[0]) == after

@@ -57,6 +57,13 @@ def test_stored_shards_keep_the_orientation_of_their_lines():
     assert orientations.to_pylist() == ["level", None, None]
 
 
+def test_a_stored_checkpoint_keeps_its_split():
+    reader = Reader(STORED / "v4/svtr")
+    assert reader.evaluate(STORED / "v3/shards")["accuracy"] == 1
+    images = Dataset([Pack("stored", Location.of(STORED / "v3/shards"))]).column("fingerprint")
+    assert len(held_out := set(reader.engine.seen.held_out)) == 1 and held_out < set(images)
+
+
 def test_a_stored_trial_opens():
     (trial,) = stored_trials(Location.of(STORED / "v1/runs/svtr/search"))
     assert (trial.params, trial.outcome.status, trial.error("cer")) == (

@@ -1,15 +1,18 @@
 """Splits the data, and holds out validation samples if the config has no `data.val`."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.data.formats.predictions import PREDICTED
 from raytrain_ocr.data.storage.dataset import Dataset, Split
 from raytrain_ocr.data.storage.packing import Pack
+from raytrain_ocr.data.trained_on import SeenImages
 
 HELD_OUT_FRACTION = 0.05
 MAX_HELD_OUT = 5000
@@ -26,19 +29,62 @@ _FOLDER = r".*[/\\]"
 WHY_EXCLUDED = "are checked elsewhere, or are validation lines, variants of them or on their pages"
 
 
-def open_splits(train_packs: list[Pack], val_packs: list[Pack], rule: str) -> tuple[Split, Split]:
+class HoldOut(NamedTuple):
+    """Says how a run without `data.val` is split."""
+
+    rule: str = "runs"  # `data.hold_out`.
+    images: tuple[int, ...] = ()  # If set, the fingerprints of the lines to take instead.
+
+    @classmethod
+    def kept_by(cls, saved: Checkpoint, rule: str) -> "HoldOut":
+        """Returns the split of the run that saved this checkpoint."""
+        return cls(rule, tuple(SeenImages.of(saved).held_out.tolist()) if rule == "runs" else ())
+
+    @classmethod
+    def new_to(cls, base: Checkpoint, dataset: Dataset, rule: str) -> "HoldOut":
+        """Avoids the base's training lines, on which no later checkpoint could fairly beat it.
+
+        It takes the base's own validation lines, and the usual share of the lines that are new.
+        """
+        seen, images = SeenImages.of(base), dataset.column("fingerprint")
+        trained_on = np.isin(images, seen.trained_on, kind="sort")
+        if rule != "runs" or not trained_on.any():
+            return cls(rule)
+        copies = first_copies(dataset, dataset.readable & dataset.own())
+        unseen = _has_own_label(dataset) & ~np.isin(copies, copies[trained_on])
+        validated = seen.held_out if len(seen.held_out) else seen.checked
+        is_old = unseen & np.isin(images, validated, kind="sort")
+        # A large `data.val` that has joined the training data is there to be trained on.
+        kept = is_old & (is_old.cumsum() <= 2 * hold_out(dataset).sum())
+        chosen = kept | _in_runs(dataset, unseen & ~is_old)
+        return cls(rule, tuple(images[unseen & np.isin(copies, copies[chosen])].tolist()))
+
+    def rows_of(self, dataset: Dataset) -> NDArray[np.bool_]:
+        """Returns (len(dataset),), True for the validation rows."""
+        images = np.array(self.images, np.uint64)
+        named = _has_own_label(dataset) & np.isin(dataset.column("fingerprint"), images)
+        return named if named.any() else hold_out(dataset, self.rule)
+
+
+def open_splits(
+    train_packs: list[Pack], val_packs: list[Pack], how: HoldOut
+) -> tuple[Split, Split]:
     """Returns the training and validation splits. Without `val_packs`, samples are held out.
 
-    `rule` is `data.hold_out`. A model's label is in neither if `excluded_from_teaching` says so.
+    A model's label is in neither if `excluded_from_teaching` says so.
     """
     dataset = Dataset(train_packs)
-    held_out = np.zeros(len(dataset), bool) if val_packs else hold_out(dataset, rule)
+    held_out = np.zeros(len(dataset), bool) if val_packs else how.rows_of(dataset)
     val = Dataset(val_packs).whole() if val_packs else Split(dataset, np.flatnonzero(held_out))
-    train, by_model = Split(dataset, np.flatnonzero(~held_out)), _by_model(dataset, rule)
+    train, by_model = Split(dataset, np.flatnonzero(~held_out)), _by_model(dataset, how.rule)
     if by_model.any():
         excluded = by_model & excluded_from_teaching(dataset, train, val)
         train = Split(dataset, np.flatnonzero(~held_out & ~excluded))
     return train, val
+
+
+def _has_own_label(dataset: Dataset) -> NDArray[np.bool_]:
+    return dataset.readable & dataset.own() & ~dataset.by_model()
 
 
 def _by_model(dataset: Dataset, rule: str) -> NDArray[np.bool_]:
@@ -93,11 +139,11 @@ def hold_out(dataset: Dataset, rule: str = "runs") -> NDArray[np.bool_]:
     """
     if rule != "runs":
         return _scattered(dataset, rule)
-    checked = dataset.readable & dataset.own() & ~dataset.by_model()
+    checked = _has_own_label(dataset)
     given = dataset
     if any(pack.corrections for pack in dataset.packs):
         given = Dataset([replace(pack, corrections={}) for pack in dataset.packs])
-    images, counted = given.column("fingerprint"), given.readable & given.own() & ~given.by_model()
+    images, counted = given.column("fingerprint"), _has_own_label(given)
     if 2 * counted.sum() < checked.sum():  # The corrections themselves are most of the labels.
         counted = given.own() & np.isin(images, dataset.column("fingerprint")[checked], kind="sort")
     chosen = images[_in_runs(given, counted)]

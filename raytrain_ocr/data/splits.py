@@ -12,7 +12,7 @@ from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.config import Config, DataConfig
 from raytrain_ocr.config.schema import SYNTHETIC, SourceConfig
 from raytrain_ocr.data import shards
-from raytrain_ocr.data.hold_out import open_splits
+from raytrain_ocr.data.hold_out import HoldOut, open_splits
 from raytrain_ocr.data.layout import find_layout, with_layout
 from raytrain_ocr.data.storage.corrections import Corrections, read_corrections
 from raytrain_ocr.data.storage.dataset import Dataset, Split
@@ -49,7 +49,7 @@ class PackedData:
     corpus: list[str] = field(default_factory=list)
     lexicon: list[str] = field(default_factory=list)
     layout: dict[str, Any] = field(default_factory=dict)  # The result of `find_layout`.
-    hold_out: str = "runs"  # `data.hold_out`.
+    hold_out: HoldOut = field(default_factory=HoldOut)
 
     def open(self) -> tuple[Split, Split]:
         """Returns the training split and the validation split."""
@@ -114,9 +114,18 @@ def pack_data(
     if taught or not data.unlabelled:  # Otherwise they may be for lines that are yet to come.
         warn_of_unused(corrections, real + extra + val)
 
+    origin = (resumed or Checkpoint.find(config.train.base)) if config.train.base else None
+    hold_out = HoldOut(data.hold_out)
+    if origin and real and not val:
+        hold_out = (
+            HoldOut.kept_by(origin, data.hold_out)
+            if resumed
+            else HoldOut.new_to(origin, Dataset(real), data.hold_out)
+        )
+
     lists_synthetic = any(source.path == SYNTHETIC for source in data.train)
     if lists_synthetic or data.synthetic_share:
-        spec = add_training_labels(spec, real + extra, val, config)
+        spec = add_training_labels(spec, real + extra, val, config, hold_out)
     # Under its own rule, a run of 0.2.0 validates on the synthetic lines that it lists too.
     marks = data.hold_out != "images"
     train = [
@@ -126,17 +135,15 @@ def pack_data(
     ] + extra
     if data.synthetic_share and not lists_synthetic:
         added = cached_pack(SourceConfig(path=SYNTHETIC), data, cache, spec=spec)
-        dataset, rows = open_splits(train, val, data.hold_out)[0]
+        dataset, rows = open_splits(train, val, hold_out)[0]
         # Earlier runs have stored a weight that also counts their few held-out lines.
         weights = dataset.weights()[rows] if data.hold_out == "runs" else dataset.weights()
         lines = weights.sum() * data.synthetic_share / (1 - data.synthetic_share)
         weight = float(lines / data.synthetic_samples)
         train.append(replace(added, weight=weight, is_synthetic=True))
 
-    source = config.train.base
-    base = (resumed or Checkpoint.find(source)).vocab if source else None
-    vocab = build_vocabulary(Dataset(train), config, base)
-    packed = PackedData(train, val, vocab, corpus, lexicon, layout, data.hold_out)
+    vocab = build_vocabulary(Dataset(train), config, origin.vocab if origin else None)
+    packed = PackedData(train, val, vocab, corpus, lexicon, layout, hold_out)
     if any(Dataset([pack]).by_model().any() for pack in real + val):
         dataset, rows = packed.open()[1]
         if count := dataset.by_model()[rows].sum():

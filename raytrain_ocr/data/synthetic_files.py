@@ -4,6 +4,7 @@ import tempfile
 
 from raytrain_ocr.config import Config
 from raytrain_ocr.config.schema import SYNTHETIC
+from raytrain_ocr.data.hold_out import HoldOut
 from raytrain_ocr.data.layout import find_layout, with_layout
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.storage.packing import SyntheticTextSpec, cached_pack
@@ -36,4 +37,5 @@ def _training_spec(config: Config) -> SyntheticTextSpec:
         val = [cached_pack(s, data, cache) for s in data.val or () if s.path != SYNTHETIC]
         if train:
             config = with_layout(config, find_layout(Dataset(train), [], config.model.tokenizer))
-        return add_training_labels(synthetic_spec_for(SYNTHETIC, config), train, val, config)
+        spec = synthetic_spec_for(SYNTHETIC, config)
+        return add_training_labels(spec, train, val, config, HoldOut(data.hold_out))

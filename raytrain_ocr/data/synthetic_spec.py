@@ -2,7 +2,7 @@
 
 from raytrain_ocr.config import Config, ModelConfig
 from raytrain_ocr.config.schema import SYNTHETIC
-from raytrain_ocr.data.hold_out import open_splits
+from raytrain_ocr.data.hold_out import HoldOut, open_splits
 from raytrain_ocr.data.layout import find_layout, with_layout
 from raytrain_ocr.data.storage.packing import Pack, SyntheticTextSpec
 from raytrain_ocr.data.text_files import read_corpus, read_dictionary
@@ -30,7 +30,7 @@ def synthetic_spec_for(path: str, config: Config) -> SyntheticTextSpec:
 
 
 def add_training_labels(
-    spec: SyntheticTextSpec, train: list[Pack], val: list[Pack], config: Config
+    spec: SyntheticTextSpec, train: list[Pack], val: list[Pack], config: Config, hold_out: HoldOut
 ) -> SyntheticTextSpec:
     """Returns `spec` with the labels of the real training data added to its texts.
 
@@ -39,6 +39,6 @@ def add_training_labels(
     is_plain = config.data.synthetic_style == "plain"
     if not train or is_plain or config.model.tokenizer != "characters":
         return spec
-    train_split, _ = open_splits(train, val, config.data.hold_out)
+    train_split, _ = open_splits(train, val, hold_out)
     labels = map(spec.vocab.clean, train_split.distinct_labels(MAX_LABEL_TEXTS))
     return spec._replace(texts=[*labels, *spec.texts], packs=train)

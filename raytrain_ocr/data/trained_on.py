@@ -18,6 +18,7 @@ MOST_RECORDED = 100_000
 class SeenImages(NamedTuple):
     trained_on: Fingerprints = np.zeros(0, np.uint64)
     checked: Fingerprints = np.zeros(0, np.uint64)  # A person has labelled them, in any split.
+    held_out: Fingerprints = np.zeros(0, np.uint64)  # By this run, if it has no `data.val`.
 
     @classmethod
     def of(cls, saved: Checkpoint | None) -> "SeenImages":
@@ -34,8 +35,11 @@ class SeenImages(NamedTuple):
         return base64.b64encode(self.trained_on.astype("<u8").tobytes()).decode()
 
     def joined(self, other: "SeenImages") -> "SeenImages":
-        pairs = zip(self, other, strict=True)
-        return SeenImages(*(np.union1d(*pair)[:MOST_RECORDED] for pair in pairs))
+        """Adds the record of a base, or of an earlier part of the run."""
+        return self._replace(
+            trained_on=np.union1d(self.trained_on, other.trained_on)[:MOST_RECORDED],
+            checked=np.union1d(self.checked, other.checked)[:MOST_RECORDED],
+        )
 
     def arrays(self) -> Arrays:
         return {name: array.view(np.int64) for name, array in self._asdict().items()}

@@ -70,7 +70,9 @@ def open_run(
     with locked(folder):
         begin_use(folder, Location.of(config.storage))
         config = with_defaults_of(folder, config)
-        newest, _ = latest_valid_checkpoint(folder, verify=False)  # The workers verify it.
+        # The workers verify it, but a fine-tuning's split is read from it before they start.
+        has_split = bool(config.train.init_from) and not config.data.val
+        newest, _ = latest_valid_checkpoint(folder, verify=has_split)
         require_plugin((newest.config if newest else config).model)
         if newest and newest.config.train.init_from and config.train.init_from:
             config = _with_base_of(newest, folder, config)

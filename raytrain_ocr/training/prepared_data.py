@@ -62,9 +62,10 @@ class PreparedData:
         return self.audit.usable[self._splits[0].dataset.real()[self.audit.usable]]
 
     def seen_images(self) -> SeenImages:
-        (train, _), (val, _) = self._splits
+        (train, _), (val, val_rows) = self._splits
         checked = np.concatenate([train.checked_images(), val.checked_images()])
-        return SeenImages(train.column("fingerprint")[self.real_rows], checked)
+        held_out = val.column("fingerprint")[[] if self.packs.val else val_rows]
+        return SeenImages(train.column("fingerprint")[self.real_rows], checked, held_out)
 
     def check_left_out(self, limit: float) -> None:
         """Raises InputError if more than this share of the samples is unusable, for any reason."""

@@ -9,6 +9,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.data import shards
+from raytrain_ocr.data.hold_out import HoldOut
 from raytrain_ocr.data.images import Pixels, decode
 from raytrain_ocr.data.preview import Tile, contact_sheet
 from raytrain_ocr.data.splits import PackedData
@@ -52,7 +53,7 @@ def draw_sheet(checkpoint: str, train: list[str], val: list[str]) -> Image.Image
     """
     train_packs, val_packs = ([Pack(f, Location.of(f)) for f in split] for split in (train, val))
     saved = Checkpoint.find(checkpoint)
-    vocab, hold_out = saved.vocab, saved.config.data.hold_out
+    vocab, hold_out = saved.vocab, HoldOut.kept_by(saved, saved.config.data.hold_out)
     dataset, rows = PackedData(train_packs, val_packs, vocab, hold_out=hold_out).open()[1]
     rows = np.random.default_rng(0).permutation(rows[dataset.readable[rows]])[:COUNT]
     files = [dataset.value("image", row) for row in rows]
