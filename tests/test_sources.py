@@ -103,6 +103,13 @@ def test_a_correction_makes_an_untranscribed_line_a_sample(reviewed, tmp_path, c
     assert train.dataset.left_out() == {"untranscribed": [f"{pages} (p.png#l3)"]}
 
 
+def test_corrections_of_plain_images_are_advised_as_the_source(reviewed, lines):
+    corrections = f"data.corrections={reviewed[1]}"
+    said = run("data", "check", lines.parent / "images", corrections, status=2).stderr
+    assert f"Give {reviewed[1]} as the source" in " ".join(said.split())
+    run("data", "check", reviewed[1], corrections)
+
+
 @pytest.mark.parametrize("option", ["--alto", "--page-xml"])
 def test_written_pages_have_the_corrections_and_the_name_of_their_image(option, reviewed, tmp_path):
     pages, file, records = reviewed

@@ -86,6 +86,10 @@ def find_samples(given: SourceConfig, data: DataConfig, labels: Labels = "requir
             return Samples(images, partial(read_path_column, images, layout))
         elif source.format or is_list_of_paths(source):
             return Samples(images, partial(read_paths, images))
+    elif data.corrections and not source.format and _has_only_images(place):
+        raise InputError(
+            f"{place} has no labels to correct. Give {data.corrections[-1]} as the source instead."
+        )
     source = open_source(given, data)
 
     def read() -> Iterator[Sample]:
@@ -131,6 +135,10 @@ def _is_one_image(source: Source) -> bool:
         return not os.path.isdir(place.uri)  # This spares S3 a request for each file.
     has_format = source.format not in (None, IMAGES) or plugin_format_of(place)
     return not (has_format or place.name.lower().endswith(_LABEL_FILES) or place.is_folder())
+
+
+def _has_only_images(place: Location) -> bool:
+    return place.is_folder() and all(map(is_image, files_below(place) or [""]))
 
 
 def _open_pack(source: Source) -> Samples:

@@ -121,9 +121,10 @@ class Comparison(MetricTest):
 
     def _notes(self) -> Iterator[str]:
         if self.groups < self.samples:
+            at_most = "" if self.p_value_without_runs is None else "at most "
             yield (
                 "Lines of one page and copies of one image are not independent, so the test counts "
-                f"these {self.samples:,} lines as {self.groups:,}."
+                f"these {self.samples:,} lines as {at_most}{self.groups:,}."
             )
         if self.groups < min(self.samples, FEWEST_GROUPS):
             yield "For a verdict that holds only for these pages, give --page-pattern '.+'."
