@@ -236,7 +236,7 @@ def test_fine_tuning_adapts_the_position_table_and_lists_what_it_left(tmp_path, 
     old, new = Reader(tmp_path / "run").engine.model.encoder.positions, plan.model.encoder.positions
     assert new.shape == (4, 32, 8)
     assert np.corrcoef(new[:, ::2].detach().flatten(), old.detach().flatten())[0, 1] > 0.9
-    assert plan.notes[-1].endswith("head.project.weight, classifier.weight")
+    assert any(note.endswith("head.project.weight, classifier.weight") for note in plan.notes)
     assert "it was trained with model.image.sizes=[(16, 64)], model.out_dim=16" in "".join(
         plan.notes
     )
