@@ -1,5 +1,6 @@
 """`Location`: one interface to files and folders on a disk and in S3."""
 
+import errno
 import os
 import re
 import shutil
@@ -30,6 +31,8 @@ _TRANSIENT_ERROR = re.compile(
     r"AWS Error (NETWORK_CONNECTION|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|SLOW_DOWN|THROTTLING"
     r"|REQUEST_TIMEOUT|UNKNOWN \(HTTP status (408|429|500|502|503|504)\))"
 )
+# A read is two requests, and Arrow raises FileNotFoundError only for the first.
+_DELETED_MEANWHILE = re.compile(r"AWS Error (RESOURCE_NOT_FOUND|NO_SUCH_KEY) during GetObject")
 _OTHER_REGION = re.compile(r"the bucket is located in '([\w-]+)'")
 # The active `guard_writes` blocks, as (folder, check). This is process-wide because any code can
 # make a Location from a string, and a lost lease must stop the writes of all of them.
@@ -256,6 +259,8 @@ class Location:
             try:
                 return action(filesystem)
             except OSError as error:
+                if _DELETED_MEANWHILE.search(str(error)):
+                    raise FileNotFoundError(errno.ENOENT, "No such file", self.uri) from None
                 if not (self.remote and is_outage(error)) or time.monotonic() > deadline:
                     raise
                 time.sleep(2)

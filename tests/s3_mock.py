@@ -18,7 +18,8 @@ class S3(ThreadingHTTPServer):
         self.statuses = []  # What it answers next, whatever it is asked.
         self.only_prefix = None  # As in a policy. It then denies questions about the bucket too.
         self.region = "us-east-1"
-        self.before_put = self.after_put = lambda key: None
+        self.missing = b""  # The body of the answer for a key that does not exist.
+        self.before_put = self.after_put = self.after_head = lambda key: None
 
 
 @contextmanager
@@ -90,11 +91,13 @@ class _Handler(BaseHTTPRequestHandler):
             s3.after_put(key)
         elif method == "DELETE":
             s3.objects.pop(key, None)
-        elif key not in s3.objects:
-            return 404, b"", {}
+        elif (content := s3.objects.get(key)) is None:
+            return 404, s3.missing, {}
         else:
+            if method == "HEAD":
+                s3.after_head(key)
             first, last = re.findall(r"\d+", self.headers.get("Range", "")) or (0, 2**60)
-            return 200, s3.objects[key][int(first) : int(last) + 1], {}
+            return 200, content[int(first) : int(last) + 1], {}
         return 200, b"", {}
 
 

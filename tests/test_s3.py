@@ -57,6 +57,14 @@ def take_over(s3):
     return s3.objects[LEASE]
 
 
+@pytest.mark.parametrize("body", [b"", b"<Error><Code>NoSuchKey</Code></Error>"])
+def test_a_file_that_is_deleted_during_its_read_is_missing(s3, body):
+    (RUN / "claim").write(b"mine")
+    s3.after_head, s3.missing = lambda key: s3.objects.pop(key, None), body
+    with pytest.raises(FileNotFoundError):
+        (RUN / "claim").read()
+
+
 def test_an_outage_is_waited_out_and_a_refusal_is_not(s3):
     (RUN / "file").write(b"")
     s3.statuses += [500, 502, 503, 504, 429, 408]
