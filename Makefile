@@ -37,4 +37,4 @@ drill: install
 
 # Kills each command and runs it again. Needs root.
 kills: install
-	.ci/sealed $(BIN)/python tests/kills.py $(ARGS)
+	PYTHONPATH=tests .ci/sealed $(BIN)/python tests/drill/kills.py $(ARGS)

@@ -13,9 +13,9 @@ import numpy as np
 from raytrain_ocr import Reader
 from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.decoding.calibration import Calibration, features
-from raytrain_ocr.inference.reliability import calibration_error
-from raytrain_ocr.inference.sources import samples_of
-from raytrain_ocr.metrics import score_sample
+from raytrain_ocr.evaluation.reliability import calibration_error
+from raytrain_ocr.inference.fetching import samples_of
+from raytrain_ocr.text.metrics import score_sample
 
 
 def measure(model: str, data: str, folds: int) -> None:

@@ -19,7 +19,7 @@ import psutil
 from raytrain_ocr.data.images import decode
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.storage.packing import Pack
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 # What a worker does between its imports and its first batch.
 START_UP = """

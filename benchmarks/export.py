@@ -13,7 +13,7 @@ import torch
 
 from raytrain_ocr import Reader
 from raytrain_ocr.data.splits import open_dataset
-from raytrain_ocr.inference.onnx.export import export
+from raytrain_ocr.exporting.export import export
 
 ROUNDS = 3
 SINGLES = 300

@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 from joblib.externals.loky import get_reusable_executor
 
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.tracking import journal
 
 T = TypeVar("T")

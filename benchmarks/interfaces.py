@@ -25,8 +25,8 @@ import psutil
 from PIL import Image
 
 from raytrain_ocr import Reader
-from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.orchestration.pyfunc import save_model
+from raytrain_ocr.runs.checkpoint import Checkpoint
 
 PER_REQUEST = 256  # The images in each request to the server.
 PROGRAMS = Path(sys.executable).parent

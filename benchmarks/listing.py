@@ -19,11 +19,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from raytrain_ocr import list_runs
-from raytrain_ocr.checkpoint import WINNER, Checkpoint, Progress
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.search.trials import Trial
 from raytrain_ocr.orchestration.tracking.events import EndEvent, LogEvent, StartEvent
 from raytrain_ocr.orchestration.tracking.results import Outcome
+from raytrain_ocr.runs.checkpoint import WINNER, Checkpoint, Progress
 
 SAMPLE = Path(__file__).parents[1] / "tests/stored/v3/runs/svtr"
 LOGS = 600

@@ -16,8 +16,8 @@ from rapidocr.ch_ppocr_rec import TextRecInput
 from raytrain_ocr import Reader
 from raytrain_ocr.data.images import decode
 from raytrain_ocr.data.splits import open_dataset
-from raytrain_ocr.inference.onnx.export import export
-from raytrain_ocr.metrics import Tally
+from raytrain_ocr.exporting.export import export
+from raytrain_ocr.text.metrics import Tally
 
 PAGE = 50  # RapidOCR gets this many lines at a time, as it would from one page.
 

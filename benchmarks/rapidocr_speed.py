@@ -18,8 +18,8 @@ from rapidocr.ch_ppocr_rec import TextRecInput
 from raytrain_ocr import Reader
 from raytrain_ocr.data.images import decode
 from raytrain_ocr.data.splits import open_dataset
-from raytrain_ocr.metrics import Tally
-from raytrain_ocr.process import usable_cores
+from raytrain_ocr.runtime.process import usable_cores
+from raytrain_ocr.text.metrics import Tally
 
 ROUNDS = 3
 SINGLES = 200

@@ -14,15 +14,15 @@ import torch
 from raytrain_ocr import load_config, tune
 from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.torch_engine import choose_device
-from raytrain_ocr.location import Location
-from raytrain_ocr.metrics import error_of
 from raytrain_ocr.orchestration.driver import packs_folder
-from raytrain_ocr.orchestration.identity import SEARCH
 from raytrain_ocr.orchestration.search.space import Space
 from raytrain_ocr.orchestration.search.trials import stored_trials
-from raytrain_ocr.training.base import with_base
+from raytrain_ocr.runs.identity import SEARCH
+from raytrain_ocr.text.metrics import error_of
 from raytrain_ocr.training.distributed import DistributedContext
+from raytrain_ocr.training.init_from import with_base
 from raytrain_ocr.training.plan import WorkerCache
 from raytrain_ocr.training.trainer import fit
 

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special, stats
 
-from raytrain_ocr.inference.reliability import acceptance
-from raytrain_ocr.significance import LEVEL, Groups, p_value, paired_difference
+from raytrain_ocr.evaluation.reliability import acceptance
+from raytrain_ocr.evaluation.significance import LEVEL, Groups, p_value, paired_difference
 
 
 class Case(NamedTuple):

@@ -11,9 +11,9 @@ import argparse
 import numpy as np
 
 from raytrain_ocr import Reader
-from raytrain_ocr.inference.pairing import WEIGHTS, Pairing, common_rules
-from raytrain_ocr.inference.scoring import open_labelled
-from raytrain_ocr.significance import Groups
+from raytrain_ocr.evaluation.evaluate import open_labelled
+from raytrain_ocr.evaluation.pairing import WEIGHTS, Pairing, common_rules
+from raytrain_ocr.evaluation.significance import Groups
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("models", nargs=2)

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raytrain_ocr.config import load_config
     from raytrain_ocr.config.augmentation import register_augmentation
-    from raytrain_ocr.config.plugin_models import register_model
+    from raytrain_ocr.config.registry import register_family
     from raytrain_ocr.data.formats import register_format
     from raytrain_ocr.errors import InputError, RunError
-    from raytrain_ocr.inference.comparison import compare
+    from raytrain_ocr.evaluation.comparison import compare
     from raytrain_ocr.inference.reader import Reader
+    from raytrain_ocr.models.frames.registering import register_model
     from raytrain_ocr.orchestration.entry import train, tune
     from raytrain_ocr.orchestration.managing.cleaning import clean_storage
     from raytrain_ocr.orchestration.managing.listing import list_runs
@@ -27,6 +28,7 @@ __all__ = [
     "load_config",
     "record_scores",
     "register_augmentation",
+    "register_family",
     "register_format",
     "register_model",
     "remove_run",
@@ -39,13 +41,14 @@ _HOMES = {
     "Reader": "inference.reader",
     "RunError": "errors",
     "clean_storage": "orchestration.managing.cleaning",
-    "compare": "inference.comparison",
+    "compare": "evaluation.comparison",
     "list_runs": "orchestration.managing.listing",
     "load_config": "config",
     "record_scores": "orchestration.tracking.evaluations",
     "register_augmentation": "config.augmentation",
+    "register_family": "config.registry",
     "register_format": "data.formats",
-    "register_model": "config.plugin_models",
+    "register_model": "models.frames.registering",
     "remove_run": "orchestration.managing.removal",
     "train": "orchestration.entry",
     "tune": "orchestration.entry",

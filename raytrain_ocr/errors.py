@@ -2,7 +2,6 @@
 
 import os
 import traceback
-from importlib.util import find_spec
 
 NODE_LOST = "a node has left the cluster."  # The end of a failure's reason.
 
@@ -48,9 +47,3 @@ def describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)[-1:]
     place = "".join(f" ({os.path.basename(f.filename)}, line {f.lineno})" for f in frames)
     return f"{type(error).__name__}: {first_line(error)}{place}"
-
-
-def require_trocr() -> None:
-    """Raises InputError if the trocr extra is missing. Call it before importing its packages."""
-    if not find_spec("transformers"):
-        raise InputError(f"TrOCR {missing_package('transformers')}")

@@ -2,16 +2,18 @@ import logging
 import os
 import shutil
 import tarfile
-import time
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 from playwright.sync_api import sync_playwright
-from support import small_config, write_lines
+from support import write_lines
+from support.cluster import sane_and_wild
 
-from raytrain_ocr import run_ids
+from raytrain_ocr.runs import run_ids
+
+pytest_plugins = ["support.labelling", "support.pages", "support.s3"]
 
 os.environ.pop("MLFLOW_TRACKING_URI", None)  # Tests must not write to a developer's own server.
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -57,15 +59,6 @@ def cluster():
         yield
 
 
-def assert_cluster_becomes_idle(seconds=60):
-    import ray
-
-    deadline = time.monotonic() + seconds
-    while ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"]:
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-
-
 @pytest.fixture(scope="module")
 def chromium():
     """Returns a function that starts Chromium. Given a folder, it keeps a profile there.
@@ -99,14 +92,6 @@ def page(browser):
     """An empty tab in Chromium, which shares no storage with other tests."""
     with browser.new_context() as context:
         yield context.new_page()
-
-
-def sane_and_wild(storage, lines, workers):
-    space = {"optim.lr": {"grid": ["10000", "0.002"]}, "optim.momentum": {"uniform": [0.8, 0.9]}}
-    return small_config(
-        storage, lines, tune={"space": space, "trials": 2}, cluster__workers=workers,
-        train__log_every=8, train__steps=40,
-    )  # fmt: skip
 
 
 @pytest.fixture(scope="session")

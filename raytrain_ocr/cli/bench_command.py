@@ -26,7 +26,7 @@ def bench(
     """Measure training speed, and show the time of each phase of a step. No run is stored."""
     with output.command(as_json) as out:
         loaded = load_for("bench", config, overrides)
-        from raytrain_ocr.location import Location
+        from raytrain_ocr.files.location import Location
         from raytrain_ocr.orchestration.bench import bench_here
 
         measured = bench_here(loaded, seconds, Location.of(trace) if trace else None)

@@ -25,9 +25,9 @@ def predict(
     out: Output,
 ) -> None:
     """Prints a summary, and then raises InputError if any image was unreadable."""
-    from raytrain_ocr.inference.part_folder import PartFolder
-    from raytrain_ocr.inference.part_predictor import PortableModel, prediction_layout
-    from raytrain_ocr.location import Location
+    from raytrain_ocr.files.location import Location
+    from raytrain_ocr.inference.bulk.part_folder import PartFolder
+    from raytrain_ocr.inference.bulk.part_predictor import PortableModel, prediction_layout
     from raytrain_ocr.orchestration.bulk import BulkJob
 
     model, reader = PortableModel.open(checkpoint, overrides)
@@ -59,11 +59,11 @@ def label(
     count: int | None,
     cluster: str,
 ) -> tuple["Reader", "Prelabelled"]:
-    from raytrain_ocr.inference.part_folder import PartFolder
-    from raytrain_ocr.inference.part_predictor import PortableModel
+    from raytrain_ocr.files.location import Location
+    from raytrain_ocr.inference.bulk.part_folder import PartFolder
+    from raytrain_ocr.inference.bulk.part_predictor import PortableModel
     from raytrain_ocr.labelling.label_parts import LAYOUT, PARTS, review_parts
     from raytrain_ocr.labelling.prelabel import PAGE, Prelabelled
-    from raytrain_ocr.location import Location
     from raytrain_ocr.orchestration.bulk import BulkJob
 
     model, reader = PortableModel.open(checkpoint, overrides)

@@ -27,8 +27,8 @@ from raytrain_ocr.cli import (
 from raytrain_ocr.cli.arguments import ConfigFile, Json, Overrides, Plugins
 from raytrain_ocr.cli.keys import load_for
 from raytrain_ocr.errors import RunError
-from raytrain_ocr.process import reduce_gc_overhead
-from raytrain_ocr.timing import CommandClock
+from raytrain_ocr.runtime.process import reduce_gc_overhead
+from raytrain_ocr.runtime.timing import CommandClock
 
 if TYPE_CHECKING:
     from raytrain_ocr.config import Config
@@ -102,7 +102,7 @@ def ui(
     """Serve MLflow's UI for the stored runs. It listens only on 127.0.0.1."""
     with output.command(as_json=False):
         from raytrain_ocr import load_config
-        from raytrain_ocr.location import Location
+        from raytrain_ocr.files.location import Location
         from raytrain_ocr.orchestration.tracking.ui import serve
 
         serve(Location.of(storage or load_config().storage), port)

@@ -6,11 +6,11 @@ from rich.box import SIMPLE_HEAD
 from rich.table import Column, Table
 
 if TYPE_CHECKING:
-    from raytrain_ocr.inference.verdict import Comparison
+    from raytrain_ocr.evaluation.verdict import Comparison
 
 
 def describe(result: "Comparison", report: str | None) -> list[str | Table]:
-    from raytrain_ocr.inference.verdict import HEADINGS
+    from raytrain_ocr.evaluation.verdict import HEADINGS
 
     numbers = (Column(name, justify="right") for name in HEADINGS[1:])
     table = Table(HEADINGS[0], *numbers, box=SIMPLE_HEAD)

@@ -48,7 +48,7 @@ def preview(
     """Draw a grid of samples exactly as the model sees them in training."""
     with output.command(as_json=False) as printer:
         from raytrain_ocr.cli.data_inspection import preview_data
-        from raytrain_ocr.location import Location
+        from raytrain_ocr.files.location import Location
 
         loaded = load_for("data preview", config, overrides, data)
         preview_data(data, loaded, count, Location.of(out))
@@ -67,8 +67,8 @@ def suspects(
 ) -> None:
     """Rank the labels that are probably wrong, and write a page on which to correct them."""
     with output.command(as_json) as printer:
-        from raytrain_ocr.config.presets import FINE_TUNING
-        from raytrain_ocr.location import Location
+        from raytrain_ocr.config.schema import FINE_TUNING
+        from raytrain_ocr.files.location import Location
 
         names_model = any(override.startswith("model.name=") for override in overrides or ())
         loaded = load_for(
@@ -96,7 +96,7 @@ def pack(
     """Pack data into shards, on a disk or in S3, that any run can use directly."""
     with output.command(as_json) as printer:
         from raytrain_ocr.data.splits import save_dataset
-        from raytrain_ocr.location import Location
+        from raytrain_ocr.files.location import Location
 
         config = load_for("data pack", None, overrides, data)
         readable = save_dataset(data, config, Location.of(out)).readable
@@ -113,7 +113,7 @@ def synth(
     """Write synthetic images of text lines, and a labels.txt that lists them."""
     with output.command(as_json=False) as printer:
         from raytrain_ocr.data.synthetic_files import write_lines
-        from raytrain_ocr.location import Location
+        from raytrain_ocr.files.location import Location
 
         labels = write_lines(Location.of(out), count, load_for("data synth", None, overrides))
         printer.result({}, [f"Wrote {labels}."])

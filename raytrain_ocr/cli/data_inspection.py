@@ -17,14 +17,13 @@ from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.vocabulary import build_vocabulary
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
-from raytrain_ocr.models import build_model
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.outputs import check_file
 from raytrain_ocr.models.ctc.widening import widened
+from raytrain_ocr.models.opening import open_model
 from raytrain_ocr.models.recognizer import Recognizer
-from raytrain_ocr.outputs import check_file
-from raytrain_ocr.pretrained import open_model
-from raytrain_ocr.training.base import inherit_model
-from raytrain_ocr.vocab import Vocabulary
+from raytrain_ocr.text.vocab import Vocabulary
+from raytrain_ocr.training.init_from import inherit_model
 
 CASES_PRINTED = 20
 
@@ -114,6 +113,6 @@ def _build_model_and_audit(
     dataset: Dataset, config: Config, base: Vocabulary | None
 ) -> tuple[Recognizer, Audit]:
     config = with_layout(config, find_layout(dataset, [], config.model.tokenizer))
-    model = build_model(config.model, build_vocabulary(dataset, config, base))
+    model = config.model.build(build_vocabulary(dataset, config, base))
     model.image = widened(model, dataset.whole())
     return model, audit(dataset.whole(), model.vocab, model.image, model.too_long, name_all=True)

@@ -39,7 +39,7 @@ def export(
 ) -> None:
     """Export a model as one ONNX file, and check its outputs against the checkpoint."""
     with output.command(as_json) as out:
-        from raytrain_ocr.inference.onnx.export import export
+        from raytrain_ocr.exporting.export import export
 
         options: dict[str, Any] = {
             "format": format,

@@ -33,7 +33,7 @@ def weights(
 ) -> None:
     """Convert SVTR weights to a checkpoint that predicts the same. No code in the file is run."""
     with output.command(as_json=False) as printer:
-        from raytrain_ocr.interop.weights import import_weights
+        from raytrain_ocr.interop.configs import import_weights
 
         unused = import_weights(peer, file, out, dictionary)
         printer.result({}, [f"Wrote {out}.", *(f"Not used: {name}" for name in unused)])

@@ -256,8 +256,8 @@ def label(
     """Label images with a model, and write a page on which to check and correct the labels."""
     with output.command(as_json) as out:
         from raytrain_ocr import Reader
+        from raytrain_ocr.files.location import Location
         from raytrain_ocr.labelling.prelabel import prelabel
-        from raytrain_ocr.location import Location
 
         if cluster:
             reader, done = bulk_commands.label(

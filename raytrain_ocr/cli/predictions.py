@@ -5,13 +5,13 @@ import logging
 from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TextIO
 
-from raytrain_ocr import spreadsheets
 from raytrain_ocr.cli.output import Output
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.files import spreadsheets
 
 if TYPE_CHECKING:
+    from raytrain_ocr.inference.prediction import ImageResult
     from raytrain_ocr.inference.reader import ProgressCallback, Reader
-    from raytrain_ocr.inference.results import ImageResult
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ LOCATED_COLUMNS = (*COLUMNS, "level", "left", "top", "right", "bottom")
 def stream(
     reader: "Reader", paths: list[str], characters: bool, watch: "ProgressCallback"
 ) -> Generator["ImageResult"]:
-    from raytrain_ocr.inference.sources import Lines, cut_pages
+    from raytrain_ocr.inference.fetching import Lines, cut_pages
 
     lines = Lines.of(paths, reader.config.data)
     total = lines.total

@@ -7,7 +7,7 @@ from importlib.metadata import files
 from pathlib import Path
 
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.version import PACKAGE
 
 FOLDERS = ("experiments", "cluster")

@@ -134,9 +134,9 @@ def describe_records(
     best: RunResult | None, seconds: dict[str, float], config: Config, summary: str | None = None
 ) -> list[str]:
     """Returns the last lines of the output, which are known only after MLflow has every event."""
-    from raytrain_ocr.location import Location
+    from raytrain_ocr.files.location import Location
+    from raytrain_ocr.files.uris import redact
     from raytrain_ocr.orchestration.tracking.destination import with_destination
-    from raytrain_ocr.uris import redact
 
     folder = Location.of(summary).parent if summary else Location.of(config.storage) / config.name
     config = with_destination(config, folder)

@@ -1,8 +1,9 @@
 """The config. `load_config` applies a YAML file and then `key=value` overrides to the defaults.
 
-`schema` and `models` define the keys, and `presets` the named models.
+`schema` defines the keys. The class of the `model` section is a `Family`, from the `registry`.
 """
 
+from raytrain_ocr.config.family import CtcConfig, PretrainedConfig, RecognizerConfig
 from raytrain_ocr.config.loading import (
     build_config,
     flatten,
@@ -10,19 +11,9 @@ from raytrain_ocr.config.loading import (
     with_overrides,
     with_values,
 )
-from raytrain_ocr.config.models import (
-    CtcConfig,
-    ImageConfig,
-    InheritedConfig,
-    ModelConfig,
-    PluginConfig,
-    PpocrConfig,
-    PretrainedConfig,
-    SvtrConfig,
-    TrocrConfig,
-    VitConfig,
-)
+from raytrain_ocr.config.registry import InheritedConfig
 from raytrain_ocr.config.schema import Config, DataConfig, Dimension, OptimConfig
+from raytrain_ocr.config.sections import ImageConfig
 
 __all__ = [
     "Config",
@@ -31,14 +22,9 @@ __all__ = [
     "Dimension",
     "ImageConfig",
     "InheritedConfig",
-    "ModelConfig",
     "OptimConfig",
-    "PluginConfig",
-    "PpocrConfig",
     "PretrainedConfig",
-    "SvtrConfig",
-    "TrocrConfig",
-    "VitConfig",
+    "RecognizerConfig",
     "build_config",
     "flatten",
     "load_config",

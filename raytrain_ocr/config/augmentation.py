@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import ConfigDict, Field, ValidationInfo, model_validator
 
-from raytrain_ocr.config.models import Section
+from raytrain_ocr.config.sections import Section
 from raytrain_ocr.plugins.registry import AUGMENTATIONS, how_to_allow
 
 

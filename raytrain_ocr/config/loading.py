@@ -13,15 +13,14 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from raytrain_ocr.config.models import ModelConfig
-from raytrain_ocr.config.plugin_models import preset_of
-from raytrain_ocr.config.presets import PRESETS
-from raytrain_ocr.config.schema import DEFAULT_MODEL, Config, Plugins
+from raytrain_ocr.config.family import RecognizerConfig
+from raytrain_ocr.config.registry import DEFAULT_MODEL, preset_of, presets
+from raytrain_ocr.config.schema import Config, Plugins
 from raytrain_ocr.config.yaml_text import MAX_DEPTH, Document
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location, read_text
+from raytrain_ocr.files.location import Location, read_text
+from raytrain_ocr.files.uris import redact
 from raytrain_ocr.plugins.importing import import_plugins
-from raytrain_ocr.uris import redact
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +110,7 @@ def with_values(config: Config, changes: Mapping[str, Any]) -> Config:
     return build_config(config.model_dump() | {"tracking": tracking}, changes)
 
 
-def changes_from_preset(model: ModelConfig) -> dict[str, Any]:
+def changes_from_preset(model: RecognizerConfig) -> dict[str, Any]:
     """Returns the shortest form of the `model` section: its name and the keys that were changed."""
     named = preset_of(model.name)
     preset = flatten(named.model_dump(mode="json")) | {"name": None} if named else {}
@@ -167,7 +166,7 @@ def _switch_model(section: Any, name: Any, origins: dict[str, str]) -> Any:
         return {}  # Its keys were chosen for that network, and the base may be of any family.
     if previous == name or not preset_of(previous) or not (preset := preset_of(name)):
         return section
-    if "name" not in section and section.keys() - type(PRESETS[previous]).model_fields.keys():
+    if "name" not in section and section.keys() - presets()[previous].family.model_fields.keys():
         return section  # The section was written for the family that the override names.
     customised = changes_from_preset(_validate({"model": section}, origins).model)
     keys = type(preset).model_fields

@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    SerializeAsAny,
     ValidationInfo,
     field_validator,
     model_serializer,
@@ -19,24 +20,20 @@ from pydantic import (
 )
 
 from raytrain_ocr.config.augmentation import Strength, StrengthConfig
-from raytrain_ocr.config.models import (
-    CtcConfig,
-    InheritedConfig,
-    ModelConfig,
-    Positive,
-    Section,
-    Share,
-    TrocrConfig,
-)
-from raytrain_ocr.config.plugin_models import plugin_section
-from raytrain_ocr.config.presets import PRESETS, PRETRAINED
-from raytrain_ocr.plugins.registry import MODELS, how_to_allow
-from raytrain_ocr.uris import redact, reject_credentials
+from raytrain_ocr.config.family import CtcConfig, RecognizerConfig
+from raytrain_ocr.config.registry import InheritedConfig, model_section
+from raytrain_ocr.config.sections import Positive, Section, Share
+from raytrain_ocr.files.uris import redact, reject_credentials
 
 Auto = Literal["auto"]
 Metric = Literal["cer", "accuracy", "bleu", "edit_distance", "token_accuracy"]
 SYNTHETIC = "synthetic"
-DEFAULT_MODEL = "svtrv2-tiny"
+# How the teacher and the judges of `data suspects` are fine-tuned, as in experiments/finetune.yaml.
+FINE_TUNING: dict[str, Any] = {
+    "train.init_from": "ppocrv6-small",
+    "train.steps": "auto",
+    "train.batch_size": 8,
+}
 
 
 Place = Annotated[str, Field(min_length=1), AfterValidator(reject_credentials)]
@@ -255,7 +252,7 @@ class Config(Section):
     storage: Place = "runs"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     plugins: Plugins = Field(default_factory=list)  # Only `load_config` imports them.
-    model: ModelConfig = Field(default={}, validate_default=True)
+    model: SerializeAsAny[RecognizerConfig] = Field(default={}, validate_default=True)
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = Field(OptimConfig(), validate_default=True)
@@ -285,23 +282,7 @@ class Config(Section):
             return given
         if not isinstance(given, dict):
             raise ValueError("write the model as a section, such as `model: {name: svtrv2-tiny}`")
-        name = given.get("name", DEFAULT_MODEL)
-        if section := plugin_section(given):
-            return section
-        if name not in (names := [*PRESETS, *MODELS, *PRETRAINED, "auto"]):
-            raise ValueError(
-                f"model.name {name!r} is not one of {', '.join(names)}. If a plugin has it, "
-                f"{how_to_allow()}"
-            )
-        if name in PRETRAINED and "definition" in given:
-            return PRETRAINED[name].model_validate(given)
-        if name not in PRESETS:
-            changes = {key: value for key, value in given.items() if key != "name"}
-            return InheritedConfig(name=name, changes=changes)
-        keys: dict[str, Any] = PRESETS[name].model_dump() | {"name": name}
-        image = given.get("image", {})
-        image = keys["image"] | image if isinstance(image, dict) else image
-        return type(PRESETS[name]).model_validate(keys | given | {"image": image})
+        return model_section(given)
 
     @field_validator("optim")
     @classmethod
@@ -323,9 +304,9 @@ class Config(Section):
             return self
         if not isinstance(self.model, CtcConfig) and (self.train.refine or self.data.lexicon):
             raise ValueError("train.refine and data.lexicon are for the models that use CTC")
-        if isinstance(self.model, TrocrConfig) and (self.data.dictionary or self.data.join):
+        if self.model.OWN_VOCABULARY and (self.data.dictionary or self.data.join):
             raise ValueError(
-                "TrOCR keeps its subwords, so it takes no data.dictionary or data.join"
+                f"{self.model.name} keeps its subwords, so it takes no data.dictionary or data.join"
             )
         if self.model.tokenizer != "characters" and (
             self.data.synthetic_share or self.data.lexicon

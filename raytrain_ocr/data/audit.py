@@ -20,8 +20,8 @@ from raytrain_ocr.data.layout import (
 from raytrain_ocr.data.loading.canvas import LengthCheck, Size, assign_buckets
 from raytrain_ocr.data.loading.store import LabelStore
 from raytrain_ocr.data.storage.dataset import CASES_NAMED, Rows, Split
-from raytrain_ocr.unicode_text import is_visible
-from raytrain_ocr.vocab import Vocabulary
+from raytrain_ocr.text.unicode import is_visible
+from raytrain_ocr.text.vocab import Vocabulary
 
 _HEADINGS = {
     "unreadable_image": "with an unreadable image",

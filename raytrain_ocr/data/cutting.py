@@ -23,7 +23,7 @@ from raytrain_ocr.data.images import (
 )
 from raytrain_ocr.data.regions import cut, fits_page
 from raytrain_ocr.data.sample import Sample
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 # Lines overlap a little. This limit keeps many copies of a huge box from filling the memory.
 MAX_COVERAGE = 4

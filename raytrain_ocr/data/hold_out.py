@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.data.formats.predictions import PREDICTED
 from raytrain_ocr.data.storage.dataset import Dataset, Split
 from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.data.trained_on import SeenImages
+from raytrain_ocr.runs.checkpoint import Checkpoint
 
 HELD_OUT_FRACTION = 0.05
 MAX_HELD_OUT = 5000

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 from PIL.TiffImagePlugin import TiffImageFile
 
-from raytrain_ocr.location import Location, is_outage
+from raytrain_ocr.files.location import Location, is_outage
 
 Pixels = NDArray[np.uint8]  # (height, width, channels), grey or RGB
 Side = int | NDArray[Any]

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from raytrain_ocr.config import Config, flatten, with_values
 from raytrain_ocr.data.images import should_rotate
 from raytrain_ocr.data.storage.dataset import Dataset, Rows
-from raytrain_ocr.unicode_text import main_direction
+from raytrain_ocr.text.unicode import main_direction
 
 # The candidates for `model.image.rotate_tall`, as height over width. The first does not suit all
 # data, because an upright 1 or I is often taller than that.

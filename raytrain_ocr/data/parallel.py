@@ -12,7 +12,7 @@ from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
-from raytrain_ocr.process import cores_of_machine
+from raytrain_ocr.runtime.process import cores_of_machine
 
 Chunk = TypeVar("Chunk")
 Result = TypeVar("Result")

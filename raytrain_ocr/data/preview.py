@@ -7,7 +7,7 @@ from PIL import Image
 
 from raytrain_ocr.data.images import Pixels, UnreadableImage, decode
 from raytrain_ocr.data.synth.captions import HEIGHT, draw_captions
-from raytrain_ocr.outputs import FileKind
+from raytrain_ocr.files.outputs import FileKind
 
 WIDTH, GAP = 1200, 12  # In pixels.
 BACKGROUND = (221, 230, 240)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 # This JPEG comment marks each synthetic image, so that it is recognised wherever it is copied.
 RENDERED = b"Rendered by raytrain-ocr"

@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.format_version import check_format
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.format_version import check_format
+from raytrain_ocr.files.location import Location
 
 FORMAT_VERSION = 3
 MANIFEST = "shards.json"

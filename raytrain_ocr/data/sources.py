@@ -15,8 +15,8 @@ from typing import Literal
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data import shards
 from raytrain_ocr.data.formats import PAGE_FORMATS, Source, open_source, read_samples
+from raytrain_ocr.data.formats.folder_files import files_below, is_hidden, names_in
 from raytrain_ocr.data.formats.labels import clean_samples
-from raytrain_ocr.data.formats.listing import files_below, is_hidden, names_in
 from raytrain_ocr.data.formats.pages import xml_files
 from raytrain_ocr.data.formats.plugin_formats import plugin_format_of
 from raytrain_ocr.data.formats.source import is_image
@@ -34,7 +34,7 @@ from raytrain_ocr.data.images import SUFFIXES, printable
 from raytrain_ocr.data.parallel import in_threads
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import S3_THREADS, Location
+from raytrain_ocr.files.location import S3_THREADS, Location
 from raytrain_ocr.plugins.registry import FORMATS
 
 # `train` and `eval` require labels. `label` shows those that exist, and `predict` ignores them.

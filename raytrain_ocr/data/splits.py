@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.config import Config, DataConfig
 from raytrain_ocr.config.schema import SYNTHETIC, SourceConfig
 from raytrain_ocr.data import shards
@@ -32,9 +31,10 @@ from raytrain_ocr.data.synthetic_spec import (
 from raytrain_ocr.data.text_files import read_corpus, read_dictionary, read_lexicon
 from raytrain_ocr.data.vocabulary import build_vocabulary
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
-from raytrain_ocr.outputs import new_folder
-from raytrain_ocr.vocab import Vocabulary
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.outputs import new_folder
+from raytrain_ocr.runs.checkpoint import Checkpoint
+from raytrain_ocr.text.vocab import Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.storage.packing import SyntheticTextSpec, cached_pack
 from raytrain_ocr.data.synth import render_lines
 from raytrain_ocr.data.synthetic_spec import add_training_labels, synthetic_spec_for
-from raytrain_ocr.location import Location
-from raytrain_ocr.outputs import new_folder
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.outputs import new_folder
 
 
 def write_lines(folder: Location, count: int, config: Config) -> Location:

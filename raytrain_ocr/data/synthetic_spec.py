@@ -1,6 +1,6 @@
 """Collects the text that synthetic lines are made from: dictionary, corpus and real labels."""
 
-from raytrain_ocr.config import Config, ModelConfig
+from raytrain_ocr.config import Config, RecognizerConfig
 from raytrain_ocr.config.schema import SYNTHETIC
 from raytrain_ocr.data.hold_out import HoldOut, open_splits
 from raytrain_ocr.data.layout import find_layout, with_layout
@@ -12,7 +12,7 @@ MAX_LABEL_TEXTS = 100_000
 
 
 def build_synthetic_spec(
-    model: ModelConfig, dictionary: list[str] | None, corpus: list[str]
+    model: RecognizerConfig, dictionary: list[str] | None, corpus: list[str]
 ) -> SyntheticTextSpec:
     """Returns a spec of the dictionary and the corpus, normalised like the model's labels."""
     vocab = model.vocabulary()

@@ -5,8 +5,8 @@ import re
 
 from raytrain_ocr.config import DataConfig
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location, read_text
-from raytrain_ocr.unicode_text import is_visible
+from raytrain_ocr.files.location import Location, read_text
+from raytrain_ocr.text.unicode import is_visible
 
 log = logging.getLogger(__name__)
 

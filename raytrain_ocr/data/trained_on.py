@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raytrain_ocr.checkpoint import TRAINED_ON, Arrays, Checkpoint
 from raytrain_ocr.data.storage.dataset import Fingerprints
+from raytrain_ocr.runs.checkpoint import TRAINED_ON, Arrays, Checkpoint
 
 MOST_RECORDED = 100_000
 

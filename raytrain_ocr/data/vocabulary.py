@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
-from raytrain_ocr.config import Config, TrocrConfig
+from raytrain_ocr.config import Config
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.text_files import read_dictionary
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.vocab import Vocabulary
+from raytrain_ocr.text.vocab import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def build_vocabulary(
     `train.init_from`.
     """
     data, vocab = config.data, config.model.vocabulary()
-    if isinstance(config.model, TrocrConfig):
+    if config.model.OWN_VOCABULARY:
         return vocab
     label_tokens = vocab.tokens_in(dataset.labels())
     entries = Counter(read_dictionary(data) or label_tokens)

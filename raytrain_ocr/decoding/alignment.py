@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from raytrain_ocr.decoding.arrays import to_host
 from raytrain_ocr.decoding.decoded import Array
-from raytrain_ocr.vocab import BLANK
+from raytrain_ocr.text.vocab import BLANK
 
 _TINY = 1e-300
 

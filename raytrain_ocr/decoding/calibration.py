@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from raytrain_ocr.checkpoint import CALIBRATION, Arrays, Checkpoint
 from raytrain_ocr.decoding.decoded import Decoded
+from raytrain_ocr.runs.checkpoint import CALIBRATION, Arrays, Checkpoint
 
 MIN_LINES = 20  # With fewer, the probability is left as it is.
 # Near 1, float32 probabilities are mostly rounding, which differs between devices.

@@ -11,7 +11,7 @@ from raytrain_ocr.decoding.alignment import Lattice
 from raytrain_ocr.decoding.arrays import softmax, to_host, top_k
 from raytrain_ocr.decoding.decoded import Array, Decoded, Outputs, Token
 from raytrain_ocr.decoding.language_model import Ids, LanguageModel
-from raytrain_ocr.vocab import BLANK, Vocabulary
+from raytrain_ocr.text.vocab import BLANK, Vocabulary
 
 AUTO_WIDTH = 8
 # Without a lexicon, a line is not searched if its best path has at least this probability.

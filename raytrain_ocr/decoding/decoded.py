@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple, Protocol
 
-from raytrain_ocr.vocab import BLANK, Vocabulary
+from raytrain_ocr.text.vocab import BLANK, Vocabulary
 
 # A NumPy array from ONNX Runtime, or a PyTorch tensor on any device.
 Array = Any

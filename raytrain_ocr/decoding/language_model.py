@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain_ocr.checkpoint import LANGUAGE, Arrays, Checkpoint
-from raytrain_ocr.config import CtcConfig, ModelConfig
+from raytrain_ocr.config import CtcConfig, RecognizerConfig
 from raytrain_ocr.decoding.redaction import HIDDEN, Redactor
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.vocab import BLANK, Vocabulary
+from raytrain_ocr.runs.checkpoint import LANGUAGE, Arrays, Checkpoint
+from raytrain_ocr.text.vocab import BLANK, Vocabulary
 
 if TYPE_CHECKING:
     from raytrain_ocr.decoding.prefix_search import Prior
@@ -194,12 +194,12 @@ class LanguageModel:
         return stored
 
     def fit(
-        self, config: ModelConfig, texts: list[str], words: list[str], vocab: Vocabulary
+        self, config: RecognizerConfig, texts: list[str], words: list[str], vocab: Vocabulary
     ) -> "LanguageModel":
         """Returns a new language model, with the n-grams of `texts` and a lexicon of `words`.
 
         Args:
-            config: Gives the order of the n-grams. With order 0, or for a ViT, there are none.
+            config: Gives the order of the n-grams. With order 0, or without CTC, there are none.
             texts: The lines to count. If there are none, the present n-grams are kept.
             words: The words of the lexicon. If there are none, the present lexicon is kept.
             vocab: Maps tokens to classes.

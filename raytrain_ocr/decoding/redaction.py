@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from raytrain_ocr.vocab import BLANK, Vocabulary
+from raytrain_ocr.text.vocab import BLANK, Vocabulary
 
 HIDDEN = -2  # Stands for each letter of a code or an address.
 

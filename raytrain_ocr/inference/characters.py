@@ -13,9 +13,9 @@ from rapidfuzz.distance import Levenshtein
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.data.sample import Outline, rectangle
 from raytrain_ocr.decoding.decoded import Decoded, Token
-from raytrain_ocr.inference.results import Box, Piece, union
-from raytrain_ocr.unicode_text import has_right_to_left, visual_indices
-from raytrain_ocr.vocab import Vocabulary
+from raytrain_ocr.inference.prediction import Box, Piece, union
+from raytrain_ocr.text.unicode import has_right_to_left, visual_indices
+from raytrain_ocr.text.vocab import Vocabulary
 
 # No character reaches further from its middle than this share of the usual distance between two.
 # That keeps a wide gap out of the boxes on either side of it.

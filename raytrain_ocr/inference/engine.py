@@ -18,7 +18,7 @@ from raytrain_ocr.decoding.decoded import Outputs, TextDecoder
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.preparing import Preparer
-from raytrain_ocr.vocab import Vocabulary
+from raytrain_ocr.text.vocab import Vocabulary
 
 # These keys describe the training files. They are reset, because the Reader is given other files.
 _TRAINING_FILE_KEYS = {

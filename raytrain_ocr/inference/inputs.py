@@ -17,7 +17,7 @@ from raytrain_ocr.data.images import (
     to_pixels,
 )
 from raytrain_ocr.data.sample import Outline, Sample
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 ImageLike = str | os.PathLike | bytes | Image.Image | np.ndarray | Sample
 _CHANNELS = ((), (1,), (3,), (4,))

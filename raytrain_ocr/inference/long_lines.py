@@ -19,7 +19,7 @@ from raytrain_ocr.decoding.ctc import CONFIDENT, CtcDecoder
 from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder, Token
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.inference.unlike_lines import MAX_SQUEEZE
-from raytrain_ocr.vocab import Vocabulary
+from raytrain_ocr.text.vocab import Vocabulary
 
 # These are multiples of the line's height. The longest line has about 10,000 Latin characters.
 LONGEST_LINE, LONGEST_PIECE, MOST_OVERLAP = 4000, 24, 5

@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from raytrain_ocr.checkpoint import Checkpoint
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.engine import Engine, reader_config
+from raytrain_ocr.inference.exported_engine import ExportedEngine, read_export
 from raytrain_ocr.inference.gpus import wants_gpu
-from raytrain_ocr.inference.onnx.exported import ExportedEngine, read_export
-from raytrain_ocr.location import Location
-from raytrain_ocr.pretrained import open_unchecked
-from raytrain_ocr.pretrained.ppocr import PretrainedPpocr
+from raytrain_ocr.inference.graph_engine import GraphEngine
+from raytrain_ocr.models.ctc.converted import Converted
+from raytrain_ocr.models.opening import open_unchecked
+from raytrain_ocr.runs.checkpoint import Checkpoint
 
 
 class ExportFile(NamedTuple):
@@ -33,13 +34,10 @@ def find_model(place: str | os.PathLike[str]) -> ExportFile | Checkpoint:
 def start_engine(model: ExportFile | Checkpoint, overrides: Iterable[str] = ()) -> Engine:
     if isinstance(model, ExportFile):
         return ExportedEngine(*model, overrides)
-    if isinstance(model, PretrainedPpocr):
+    if isinstance(model, Converted):
         overrides = list(overrides)
         if not wants_gpu(reader_config(model.config, overrides).cluster.device):
-            # This import is here because onnx is slow to import, and an export does not need it.
-            from raytrain_ocr.inference.onnx.ppocr_engine import PpocrEngine
-
-            return PpocrEngine(model, overrides)
+            return GraphEngine(model, overrides)
         model.checked_in_pytorch()
     from raytrain_ocr.inference.torch_engine import TorchEngine
 

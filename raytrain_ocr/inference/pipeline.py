@@ -20,9 +20,9 @@ from raytrain_ocr.inference.characters import Geometry, locate
 from raytrain_ocr.inference.engine import Engine
 from raytrain_ocr.inference.inputs import ImageLike, bytes_held, load
 from raytrain_ocr.inference.long_lines import LongLineReader
+from raytrain_ocr.inference.prediction import ImageResult
 from raytrain_ocr.inference.preparing import Chunk, Prepared
-from raytrain_ocr.inference.results import ImageResult
-from raytrain_ocr.process import usable_cores
+from raytrain_ocr.runtime.process import usable_cores
 
 CHUNK_BYTES = 32 * 2**20  # The most pixels and file contents that a chunk holds as it is formed.
 FIRST_CHUNK = 64

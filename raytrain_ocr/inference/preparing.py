@@ -13,7 +13,7 @@ from raytrain_ocr.data.loading.canvas import Size, assign_buckets, place
 from raytrain_ocr.inference.characters import Geometry
 from raytrain_ocr.inference.inputs import ImageLike, Line, load
 from raytrain_ocr.inference.long_lines import LONGEST_LINE, is_long, is_too_long
-from raytrain_ocr.inference.results import ImageResult
+from raytrain_ocr.inference.prediction import ImageResult
 from raytrain_ocr.inference.unlike_lines import describe_misfit
 
 Chunk = dict[int, ImageLike | Line]  # By the index of each image.

@@ -15,8 +15,8 @@ from raytrain_ocr.inference.engine import Engine
 from raytrain_ocr.inference.inputs import ImageLike
 from raytrain_ocr.inference.opening import open_engine
 from raytrain_ocr.inference.pipeline import BatchCallback, Pipeline
-from raytrain_ocr.inference.results import ImageResult, Prediction
-from raytrain_ocr.logged_warnings import collect_warnings
+from raytrain_ocr.inference.prediction import ImageResult, Prediction
+from raytrain_ocr.runtime.logged_warnings import collect_warnings
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +153,7 @@ class Reader:
             InputError: If no image is readable, or an argument cannot be used.
         """
         # This import is here because prediction needs none of what scoring imports.
-        from raytrain_ocr.inference.scoring import score_source
+        from raytrain_ocr.evaluation.evaluate import score_source
 
         pipeline = Pipeline(self.engine, self.decoder)
         source = os.fspath(data)

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.config import CtcConfig
 from raytrain_ocr.data.images import Pixels
 from raytrain_ocr.data.loading.batch import Images
@@ -17,11 +16,12 @@ from raytrain_ocr.decoding.decoded import Outputs, TextDecoder
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.engine import Engine, reader_config
-from raytrain_ocr.inference.evaluate import batch_pixels, batch_size
-from raytrain_ocr.models import build_decoder, load_model
 from raytrain_ocr.models.operations import predicting
+from raytrain_ocr.runs.checkpoint import Checkpoint
 
 LARGEST_CHUNK = 2048
+# A GPU of 16 GiB holds 64 of the widest lines, and more lines if they are narrower.
+PIXELS_PER_GIB = 64 * 32 * 1024 // 16
 
 
 class TorchEngine(Engine):
@@ -30,7 +30,7 @@ class TorchEngine(Engine):
         stored = LanguageModel.from_checkpoint(saved), Calibration.from_checkpoint(saved)
         super().__init__(str(saved.folder), config, saved.vocab, *stored, SeenImages.of(saved))
         self.stored_config = saved.config
-        self.model = load_model(saved, config.model).place(choose_device(config.cluster.device))
+        self.model = saved.network(config.model).place(choose_device(config.cluster.device))
         self._device = self.model.device
         self.on_gpu = self._device.type == "cuda"
         self.decodes_on_host = isinstance(config.model, CtcConfig)
@@ -38,7 +38,7 @@ class TorchEngine(Engine):
         self.chunk_size = min(sum(map(self.batch_size, config.model.image.sizes)), LARGEST_CHUNK)
 
     def batch_size(self, canvas: Size) -> int:
-        return batch_size(self.model, canvas, int(self.gpu_share * batch_pixels(self._device)))
+        return self.model.batch_size(canvas, int(self.gpu_share * batch_pixels(self._device)))
 
     def infer(self, pixels: Pixels, extents: NDArray[np.int64], alone: bool = False) -> Outputs:
         images = Images(torch.from_numpy(pixels), torch.from_numpy(extents)).to(self._device)
@@ -46,7 +46,7 @@ class TorchEngine(Engine):
             return self.model.infer(images)
 
     def build_decoder(self, language: LanguageModel) -> TextDecoder:
-        return build_decoder(self.model, language)
+        return self.model.build_decoder(language)
 
 
 def choose_device(setting: str) -> torch.device:
@@ -55,3 +55,10 @@ def choose_device(setting: str) -> torch.device:
         raise InputError("cluster.device is gpu, but PyTorch finds no GPU on this machine.")
     on_gpu = setting != "cpu" and torch.cuda.is_available()
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def batch_pixels(device: torch.device) -> int:
+    """Returns how many pixels a prediction batch may hold. A CPU gets 0: the smallest batch."""
+    if device.type != "cuda":
+        return 0
+    return int(PIXELS_PER_GIB * torch.cuda.get_device_properties(device).total_memory / 2**30)

@@ -33,7 +33,7 @@ def describe_misfit(
         shrinking = min(max(across / h, along * image.widen / w) for h, w in image.sizes)
         if shrinking * image.scale > MAX_SQUEEZE:
             return f"{size}, far larger than any that the model was trained on. Crop or shrink it"
-    # A model with only a square size, such as TrOCR, is trained on lines that are squeezed into it.
+    # A model with only a square size is trained on lines that are squeezed into it.
     elif not in_pieces and 1 < widest < along * image.widen / across / MAX_SQUEEZE:
         return f"{size}, far wider than any that the model was trained on. Cut it into pieces"
     if formulas:

@@ -2,11 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from raytrain_ocr.config.yaml_text import Document
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location, read_text
+from raytrain_ocr.files.location import Location, read_text
+
+
+class Translation(NamedTuple):
+    values: dict[str, Any]  # Our config, nested as in YAML.
+    tokens: list[str] | None = None  # The peer's classes after the CTC blank, if they were read.
 
 
 class PeerFile:
@@ -63,6 +68,10 @@ class PeerFile:
 
     def unused_keys(self) -> list[str]:
         return [key for key in self.values if key not in self._taken]
+
+    @property
+    def run_name(self) -> str:
+        return os.path.splitext(os.path.basename(self.path))[0].lstrip(".")[:80]
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.path}: {problem}")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 
 class _Placeholder:

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from raytrain_ocr.checkpoint import Checkpoint, step_folder
 from raytrain_ocr.config import Config, CtcConfig, with_values
 from raytrain_ocr.data.hold_out import line_fingerprints
 from raytrain_ocr.data.splits import PackedData, pack_data
@@ -14,11 +13,12 @@ from raytrain_ocr.data.storage.dataset import Rows, Split
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.data.vocabulary import build_vocabulary
 from raytrain_ocr.errors import InputError, RunError
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.inference.torch_engine import choose_device
-from raytrain_ocr.location import Location
-from raytrain_ocr.training.base import with_base
+from raytrain_ocr.runs.checkpoint import Checkpoint, step_folder
 from raytrain_ocr.training.distributed import DistributedContext
+from raytrain_ocr.training.init_from import with_base
 from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.report import Report
 from raytrain_ocr.training.trainer import fit

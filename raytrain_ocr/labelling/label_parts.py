@@ -13,17 +13,17 @@ from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.data.storage.corrections import read_decisions
 from raytrain_ocr.data.storage.scan import scan_sample
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.inference.part_folder import PartFolder, open_part
-from raytrain_ocr.inference.part_predictor import Layout
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.inference.bulk.part_folder import PartFolder, open_part
+from raytrain_ocr.inference.bulk.part_predictor import Layout
+from raytrain_ocr.inference.fetching import cut_pages
 from raytrain_ocr.inference.pipeline import Pipeline
 from raytrain_ocr.inference.reader import Reader
-from raytrain_ocr.inference.sources import cut_pages
 from raytrain_ocr.labelling.picking import pick
 from raytrain_ocr.labelling.prelabel import CROPS, PAGE, least_sure, not_checked, write_page
 from raytrain_ocr.labelling.readings import Reading, reading_of
 from raytrain_ocr.labelling.review import ReviewLine, Rounds, decided_record
 from raytrain_ocr.labelling.review_files import describe_origin, write_crop
-from raytrain_ocr.location import Location
 
 PARTS = "labels"
 _READING = ("text", "confidence", "probability", "doubts")

@@ -13,14 +13,14 @@ from raytrain_ocr.data.splits import open_unlabelled_dataset
 from raytrain_ocr.data.storage.corrections import read_corrections
 from raytrain_ocr.data.storage.dataset import Dataset, Fingerprints, Rows, Split
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.outputs import new_folder
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
 from raytrain_ocr.labelling.picking import pick
 from raytrain_ocr.labelling.readings import Reading, read_split, readable_rows
 from raytrain_ocr.labelling.review import ReviewLine, Rounds, render_review
 from raytrain_ocr.labelling.review_files import CROP_FILE, MAX_REVIEWED, LineFiles
-from raytrain_ocr.location import Location
-from raytrain_ocr.outputs import new_folder
-from raytrain_ocr.unicode_text import has_right_to_left, main_direction
+from raytrain_ocr.text.unicode import has_right_to_left, main_direction
 
 log = logging.getLogger(__name__)
 

@@ -13,11 +13,11 @@ from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.dataset import Dataset, Split
 from raytrain_ocr.data.synthetic_spec import MAX_LABEL_TEXTS
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
 from raytrain_ocr.labelling.conventions import conventions_of, follow
 from raytrain_ocr.labelling.readings import read_split, readable_rows
-from raytrain_ocr.location import Location
-from raytrain_ocr.unicode_text import is_visible
+from raytrain_ocr.text.unicode import is_visible
 
 log = logging.getLogger(__name__)
 

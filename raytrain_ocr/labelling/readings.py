@@ -9,9 +9,9 @@ import numpy as np
 from raytrain_ocr.data.storage.dataset import Dataset, Rows, Split
 from raytrain_ocr.decoding.decoded import Decoded, Outputs
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.inference.fetching import samples_of
+from raytrain_ocr.inference.prediction import ImageResult
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
-from raytrain_ocr.inference.results import ImageResult
-from raytrain_ocr.inference.sources import samples_of
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from rapidfuzz.distance import Levenshtein
 
 from raytrain_ocr.data.images import UnreadableImage, decode
 from raytrain_ocr.data.sample import Sample
-from raytrain_ocr.outputs import FileKind
-from raytrain_ocr.pages import read_script, render, thumbnail
-from raytrain_ocr.unicode_text import Direction, is_visible
+from raytrain_ocr.files.outputs import FileKind
+from raytrain_ocr.templates import read_script, render, thumbnail
+from raytrain_ocr.text.unicode import Direction, is_visible
 
 # A limit on the area leaves a long line its width and a tall formula its height.
 THUMBNAIL_PIXELS = 100_000

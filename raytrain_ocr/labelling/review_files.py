@@ -12,8 +12,8 @@ from raytrain_ocr.data.formats import PAGE_FORMATS
 from raytrain_ocr.data.formats.containers import container_files
 from raytrain_ocr.data.storage.corrections import last_decisions, read_decisions
 from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.labelling.review import Record, ReviewLine, Rounds, decided_record
-from raytrain_ocr.location import Location
 
 MAX_REVIEWED = 5000  # The most lines on one page.
 CROP_FILE = r"[0-9a-f]{16}\.\w+"

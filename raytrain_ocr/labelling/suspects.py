@@ -13,17 +13,17 @@ from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.data.storage.dataset import Rows, Split
 from raytrain_ocr.decoding.decoded import Decoded, Outputs
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.outputs import check_file
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
 from raytrain_ocr.inference.torch_engine import TorchEngine
 from raytrain_ocr.labelling.judges import train_judges
 from raytrain_ocr.labelling.readings import read_split, readable_rows
 from raytrain_ocr.labelling.review import REVIEW_PAGE, old_records_of, render_review
 from raytrain_ocr.labelling.review_files import MAX_REVIEWED, LineFiles
-from raytrain_ocr.location import Location
 from raytrain_ocr.models.ctc.loss import ctc_losses
 from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.models.recognizer import Recognizer
-from raytrain_ocr.outputs import check_file
 from raytrain_ocr.training.report import Report
 
 log = logging.getLogger(__name__)

@@ -1,34 +1,27 @@
-"""The interface that training, evaluation and prediction expect of a model."""
+"""What training, evaluation, prediction and export expect of a model that reads text."""
 
-from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Self
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from raytrain_ocr.config import ImageConfig
+from raytrain_ocr.config import RecognizerConfig
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
-from raytrain_ocr.decoding.decoded import Outputs
-from raytrain_ocr.vocab import Vocabulary
+from raytrain_ocr.decoding.decoded import Outputs, TextDecoder
+from raytrain_ocr.decoding.language_model import LanguageModel
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.models.network import Loss, Network
+from raytrain_ocr.text.vocab import Vocabulary
 
 # The encoder's output for a batch. Every tensor has the batch as its first dimension.
 Features = tuple[Tensor, ...]
 
 # A weight whose name has one of these endings has one row for each class.
 PER_CLASS = ("classifier.weight", "classifier.bias", "embedding.weight")
-
-
-class Loss(NamedTuple):
-    """A summed loss and the count to divide it by, both scalars.
-
-    They are kept apart so that one division, after all micro-batches and ranks, gives the exact
-    mean.
-    """
-
-    total: Tensor
-    num_targets: Tensor  # The number of samples for CTC, and of tokens for a ViT.
+PIXELS_PER_CACHED_TOKEN = 32  # A cached token takes about the memory of this many pixels.
 
 
 def over_token_limit(ids: list[int], limit: int) -> str | None:
@@ -38,19 +31,17 @@ def over_token_limit(ids: list[int], limit: int) -> str | None:
     return f"it has {len(ids)} tokens; raise model.max_tokens from {limit}"
 
 
-class Recognizer(nn.Module, ABC):
-    """The base class of the networks. It holds weights, and no state of training or decoding.
+class Recognizer(Network):
+    """A network that turns images into text.
 
-    Training calls `forward`. Prediction calls `infer`, and passes the result to a `TextDecoder`.
+    Training calls `forward`. Prediction calls `infer`, and passes the result to `.build_decoder()`.
     """
 
-    config: Any  # Each subclass keeps the config section that it was built from.
     cached_tokens = 0  # The most tokens in the key-value cache while one image is decoded.
-    is_capturable = True  # Whether a CUDA graph can capture `forward`.
 
-    def __init__(self, image: ImageConfig, vocab: Vocabulary) -> None:
-        super().__init__()
-        self.image, self.vocab = image, vocab
+    def __init__(self, config: RecognizerConfig, vocab: Vocabulary) -> None:
+        super().__init__(config.image)
+        self.config, self.vocab = config, vocab
 
     @abstractmethod
     def encode(self, images: Images) -> Features:
@@ -74,27 +65,16 @@ class Recognizer(nn.Module, ABC):
         """Returns what this model's text decoder takes."""
 
     @abstractmethod
-    def too_long(self, ids: list[int], canvas: Size) -> str | None:
-        """Returns why this label is too long for this canvas, and the fix. None if it fits."""
+    def build_decoder(self, language: LanguageModel | None = None) -> TextDecoder:
+        """Returns what turns `outputs` into text. Only CTC uses the n-grams and the lexicon."""
 
     @abstractmethod
-    def uniform_loss(self, canvas: Size) -> float:
-        """Returns the loss per target of a uniform guess. Divergence is measured against it."""
+    def too_long(self, ids: list[int], canvas: Size) -> str | None:
+        """Returns why this label is too long for this canvas, and the fix. None if it fits."""
 
     def loss_of_outputs(self, outputs: Outputs, labels: Labels) -> Loss:
         """Returns `loss` from the result of `infer`, which by default is the features."""
         return self.loss(outputs, labels)
-
-    def check_trainable(self) -> None:
-        """Raises InputError if the network cannot be trained. Only a plugin's needs checking."""
-
-    def sharing_weights(self) -> AbstractContextManager[None]:
-        """Lets the forward passes in a block share what they derive from the weights.
-
-        Enter it inside autocast. The block may not change the weights, and is followed by one
-        backward pass at most.
-        """
-        return nullcontext()
 
     def forward(
         self, images: Images, labels: Labels, refine: bool = False, use_kernels: bool = False
@@ -106,24 +86,27 @@ class Recognizer(nn.Module, ABC):
         """Returns `outputs` for images of (batch, height, width, channels)."""
         return self.outputs(self.encode(images))
 
-    @property
-    def trainable(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+    def batch_limits(self, canvas: Size) -> tuple[int, int]:
+        """Returns the size of a prediction batch on a CPU, and the largest on a GPU."""
+        return 64, 1024
 
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
+    def batch_size(self, canvas: Size, pixels: int) -> int:
+        """Returns how many images of this canvas go in a batch of at most `pixels` pixels."""
+        per_image = math.prod(canvas) + PIXELS_PER_CACHED_TOKEN * self.cached_tokens
+        smallest, largest = self.batch_limits(canvas)
+        return max(min(pixels // per_image, largest), smallest)
 
-    def place(self, device: torch.device) -> Self:
-        """Moves the weights to the device, in the layout of the images."""
-        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    def replayed_decoding(self, images: Images) -> Callable[[bool], object] | None:
+        """For `doctor`: a function that decodes with or without CUDA graphs, if it uses them."""
+        return None
 
-    def normalize(self, images: Images) -> Tensor:
-        """Returns floats centred on 0, (batch, height, width, channels). Padding is exactly 0."""
-        pixels, mask = images.pixels.float(), images.mask()
-        if self.image.normalize == "symmetric":
-            return (pixels / 127.5 - 1) * mask
-        values = images.extents.prod(1)[:, None, None, None] * self.image.channels
-        centred = (pixels - (pixels * mask).sum((1, 2, 3), keepdim=True) / values) * mask
-        # Adding 16 to the variance keeps the noise of an empty crop from looking like ink.
-        return centred * (centred.square().sum((1, 2, 3), keepdim=True) / values + 16).rsqrt()
+    def onnx_graph(self) -> Any:
+        """Returns the `onnx.ModelProto` that `inference/exported_engine.py` describes."""
+        raise InputError(f"A {self.config.name} model cannot be exported. Use its checkpoint.")
+
+    def export_difference(self, images: Images, exported: list[Tensor]) -> float:
+        """Returns how far the outputs of `onnx_graph` for these images are from its own.
+
+        It compares numbers and not texts, since rounding can change a text where two tokens tie.
+        """
+        raise NotImplementedError("A family with `onnx_graph` needs `export_difference` too.")

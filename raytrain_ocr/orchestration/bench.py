@@ -9,17 +9,17 @@ import torch
 
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import pack_data
-from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.caches import using_caches
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.outputs import FileKind, check_file
 from raytrain_ocr.orchestration.cluster.connection import connected
 from raytrain_ocr.orchestration.cluster.ray_internals import local_resources
 from raytrain_ocr.orchestration.cluster.resources import allocate_run
 from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
 from raytrain_ocr.orchestration.driver import packs_folder
-from raytrain_ocr.outputs import FileKind, check_file
-from raytrain_ocr.training.base import with_base
+from raytrain_ocr.runs.caches import using_caches
 from raytrain_ocr.training.diagnostics.advice import advise
 from raytrain_ocr.training.diagnostics.bench import bench
+from raytrain_ocr.training.init_from import with_base
 from raytrain_ocr.training.report import Report
 
 TRACE = FileKind("trace", (".json",), lambda content: b'"traceEvents"' in content)

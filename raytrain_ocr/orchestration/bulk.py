@@ -11,14 +11,14 @@ from dataclasses import dataclass, field
 
 from raytrain_ocr.data.sources import Labels
 from raytrain_ocr.errors import InputError, RunError
-from raytrain_ocr.inference.part_folder import Footer, PartFolder
-from raytrain_ocr.inference.part_predictor import Layout, PortableModel, predict_part
-from raytrain_ocr.inference.parts import Backlog, FinishedPart, Survey
+from raytrain_ocr.files.location import Location, guard_writes
+from raytrain_ocr.inference.bulk.part_folder import Footer, PartFolder
+from raytrain_ocr.inference.bulk.part_predictor import Layout, PortableModel, predict_part
+from raytrain_ocr.inference.bulk.parts import Backlog, FinishedPart, Survey
+from raytrain_ocr.inference.fetching import Lines, openable
 from raytrain_ocr.inference.reader import Messages, ProgressCallback, Reader
-from raytrain_ocr.inference.sources import Lines, openable
-from raytrain_ocr.location import Location, guard_writes
-from raytrain_ocr.orchestration.lease import RunInUse, lease_on
-from raytrain_ocr.orchestration.lock import locked
+from raytrain_ocr.runs.lease import RunInUse, lease_on
+from raytrain_ocr.runs.lock import locked
 
 log = logging.getLogger(__name__)
 

@@ -10,22 +10,22 @@ from typing import Any
 import ray
 import torch
 
-from raytrain_ocr.config import Config, PluginConfig, with_values
+from raytrain_ocr.config import Config, with_values
+from raytrain_ocr.config.registry import FromPlugin
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.errors import InputError, RunError
-from raytrain_ocr.location import Location
-from raytrain_ocr.models import build_model
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.cluster import preflight
 from raytrain_ocr.orchestration.cluster.connection import connected, live_nodes, node_resources
 from raytrain_ocr.orchestration.cluster.resources import Allocation, allocate, uses_gpu
 from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
 from raytrain_ocr.orchestration.version import code_version
-from raytrain_ocr.training.base import with_base
+from raytrain_ocr.text.vocab import Vocabulary
 from raytrain_ocr.training.diagnostics.fast_path_checks import fast_path_checks
 from raytrain_ocr.training.diagnostics.machine_checks import Check, compiler_check, gpu_checks
 from raytrain_ocr.training.distributed import DistributedContext
+from raytrain_ocr.training.init_from import with_base
 from raytrain_ocr.training.report import Report
-from raytrain_ocr.vocab import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,8 @@ _NETWORK = (
 def doctor(config: Config) -> dict[str, Any]:
     """Returns `ok`, whether it can train, and `nodes`, each with `name`, `address` and `checks`."""
     config, storage = with_base(config), Location.of(config.storage)
-    if isinstance(config.model, PluginConfig):  # Its faults are reported before Ray starts.
-        build_model(config.model, config.model.vocabulary("0")).check_trainable()
+    if isinstance(config.model, FromPlugin):  # Its faults are reported before Ray starts.
+        config.model.build(config.model.vocabulary("0")).check_trainable()
     with connected():
         nodes = live_nodes()
         log.info(f"Checking {len(nodes)} node(s).")

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, Progress, latest_valid_checkpoint
-from raytrain_ocr.config import Config, with_values
-from raytrain_ocr.config.plugin_models import require_plugin
+from raytrain_ocr.config import Config, InheritedConfig, with_values
+from raytrain_ocr.config.registry import require_plugin
 from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.data.storage.packing import Pack, cached_pack, delete_pack, outdated_packs
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.caches import PACKS, begin_use, record_use
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.uris import check_tracking_uri, redact
+from raytrain_ocr.models.opening import locate_pretrained
 from raytrain_ocr.orchestration.cluster.connection import Connection, node_resources
 from raytrain_ocr.orchestration.cluster.preflight import check_nodes, manifests
 from raytrain_ocr.orchestration.cluster.resources import (
@@ -23,26 +23,26 @@ from raytrain_ocr.orchestration.cluster.resources import (
     allocate_run,
     can_share_gpu,
 )
-from raytrain_ocr.orchestration.identity import (
-    FILE,
-    SEARCH,
-    check_folder,
-    possible_runs,
-    stored_model,
-    with_defaults_of,
-)
-from raytrain_ocr.orchestration.lock import is_in_use, locked
 from raytrain_ocr.orchestration.teacher import taught_pack
 from raytrain_ocr.orchestration.tracking.mlflow_client import ARTIFACTS, DATABASE
 from raytrain_ocr.orchestration.tracking.results import RunResult
 from raytrain_ocr.orchestration.tracking.tracker import Tracker
-from raytrain_ocr.pretrained import locate_pretrained
-from raytrain_ocr.pretrained.ppocr import TRAINING_WIDTHS, V6_TRAINING_WIDTHS
-from raytrain_ocr.timing import CommandClock
-from raytrain_ocr.training.base import inherit_model, with_base
+from raytrain_ocr.runs.caches import PACKS, begin_use, record_use
+from raytrain_ocr.runs.checkpoint import MANIFEST, Checkpoint, Progress, latest_valid_checkpoint
+from raytrain_ocr.runs.identity import (
+    FILE,
+    SEARCH,
+    check_folder,
+    possible_runs,
+    read_record,
+    stored_model,
+    with_defaults_of,
+)
+from raytrain_ocr.runs.lock import is_in_use, locked
+from raytrain_ocr.runtime.timing import CommandClock
+from raytrain_ocr.training.init_from import inherit_model, with_base
 from raytrain_ocr.training.plan import Plan, make_plan
 from raytrain_ocr.training.report import Report
-from raytrain_ocr.uris import check_tracking_uri, redact
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def open_run(
         if newest and newest.config.train.init_from and config.train.init_from:
             config = _with_base_of(newest, folder, config)
         else:
-            config = _with_widths_of(folder, with_base(config))
+            config = _with_sizes_of(folder, config)
 
         unlabelled, taught = [], None
         if config.data.unlabelled:
@@ -114,12 +114,14 @@ def _with_base_of(newest: Checkpoint, folder: Location, config: Config) -> Confi
     return inherit_model(config, newest.config.model.model_dump() | stored_model(folder))
 
 
-def _with_widths_of(search: Location, config: Config) -> Config:
-    """A search that release 0.3.0 began has PP-OCRv6 without its narrow sizes, and keeps it so."""
-    stored = stored_model(search).get("image", {}).get("sizes", []) if search.name == SEARCH else []
-    before, now = (tuple(w for _, w in sizes) for sizes in (stored, config.model.image.sizes))
-    is_earlier = (before, now) == (TRAINING_WIDTHS, V6_TRAINING_WIDTHS)
-    return with_values(config, {"model.image.sizes": stored}) if is_earlier else config
+def _with_sizes_of(folder: Location, config: Config) -> Config:
+    """Completes the config from its base. A search keeps the image sizes that it began with."""
+    complete, own = with_base(config), config.model
+    stored = read_record(folder) if folder.name == SEARCH else None
+    inherits = isinstance(own, InheritedConfig) and "image" not in own.changes
+    if inherits and stored and stored["config"]["train"]["init_from"] == complete.train.init_from:
+        return with_values(complete, {"model.image.sizes": stored_model(folder)["image"]["sizes"]})
+    return complete
 
 
 def _check_destination(config: Config, folder: Location) -> None:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from raytrain_ocr.config import Config
 from raytrain_ocr.config.schema import SYNTHETIC
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.cluster.connection import Connection
 from raytrain_ocr.orchestration.cluster.ray_internals import local_resources
 from raytrain_ocr.orchestration.cluster.resources import uses_gpu, workers_for_batch
-from raytrain_ocr.timing import CommandClock
+from raytrain_ocr.runtime.timing import CommandClock
 
 if TYPE_CHECKING:
     from raytrain_ocr.orchestration.driver import Watcher

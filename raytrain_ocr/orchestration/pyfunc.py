@@ -12,15 +12,15 @@ from importlib.metadata import requires, version
 from pathlib import Path
 from typing import Any
 
-from raytrain_ocr.checkpoint import MANIFEST, OPTIMIZER, Checkpoint
-from raytrain_ocr.config import PluginConfig, TrocrConfig
+from raytrain_ocr.config.registry import FromPlugin
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.orchestration.version import PACKAGE
 from raytrain_ocr.plugins.importing import import_plugin
 from raytrain_ocr.plugins.registry import MODELS, SCRIPT
 from raytrain_ocr.plugins.shipping import write_files
-from raytrain_ocr.plugins.sources import remember_sources
+from raytrain_ocr.plugins.source_files import remember_sources
+from raytrain_ocr.runs.checkpoint import MANIFEST, OPTIMIZER, Checkpoint
 
 PLUGIN = "plugin.txt"  # It names the plugin that is part of the model's code, if there is one.
 _NOT_FOR_CHECKPOINTS = ("huggingface-hub", "nvidia-ml-py", "onnx", "onnxruntime", "optuna", "ray")
@@ -67,7 +67,7 @@ def save_model(checkpoint: Checkpoint, scratch: Path, **identity: Any) -> Path:
 def _plugin_code(checkpoint: Checkpoint, folder: Path, data: Path) -> list[str]:
     """Writes the files of the network's plugin into `folder`, and returns their top level."""
     model = checkpoint.config.model
-    if not isinstance(model, PluginConfig) or model.name not in MODELS or model.plugin == SCRIPT:
+    if not isinstance(model, FromPlugin) or model.name not in MODELS or model.plugin == SCRIPT:
         return []
     write_files(remember_sources(model.plugin).files, folder)
     (data / PLUGIN).write_text(model.plugin, encoding="utf-8")
@@ -78,7 +78,7 @@ def _requirements(checkpoint: Checkpoint) -> list[str]:
     """Returns the dependencies that prediction needs, pinned to the installed versions."""
     lines = (line for line in requires("raytrain-ocr") or () if "extra ==" not in line)
     names = [re.split(r"[^\w.-]", line)[0] for line in lines]
-    names += ["transformers"] if isinstance(checkpoint.config.model, TrocrConfig) else []
+    names += checkpoint.config.model.REQUIRES
     return [f"{n}=={version(n).split('+')[0]}" for n in names if n not in _NOT_FOR_CHECKPOINTS]
 
 

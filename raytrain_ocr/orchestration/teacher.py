@@ -7,19 +7,18 @@ from collections.abc import Callable
 import torch
 
 from raytrain_ocr.config import Config, build_config
-from raytrain_ocr.config.presets import FINE_TUNING
-from raytrain_ocr.config.schema import SYNTHETIC, TrainConfig
+from raytrain_ocr.config.schema import FINE_TUNING, SYNTHETIC, TrainConfig
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.errors import InputError, RunError
-from raytrain_ocr.inference.onnx.exported import ExportedEngine
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.inference.exported_engine import ExportedEngine
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
 from raytrain_ocr.labelling.pseudo_labels import new_lines, write_pseudo_labels
-from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.identity import TEACHER_LABELS
+from raytrain_ocr.models.opening import locate_pretrained
 from raytrain_ocr.orchestration.tracking.results import RunResult
-from raytrain_ocr.pretrained import locate_pretrained
+from raytrain_ocr.runs.identity import TEACHER_LABELS
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,9 @@ from contextlib import closing
 from itertools import chain
 from typing import Any
 
-from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.config import Config
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.cluster.connection import Connection
 from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
 from raytrain_ocr.orchestration.driver import (
@@ -20,12 +19,13 @@ from raytrain_ocr.orchestration.driver import (
     open_tracker,
     use_cluster,
 )
-from raytrain_ocr.orchestration.identity import Resumption, claim
-from raytrain_ocr.orchestration.lease import lease_on
 from raytrain_ocr.orchestration.tracking.destination import with_destination
 from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunResult
-from raytrain_ocr.timing import CommandClock
+from raytrain_ocr.runs.checkpoint import Progress
+from raytrain_ocr.runs.identity import Resumption, claim
+from raytrain_ocr.runs.lease import lease_on
+from raytrain_ocr.runtime.timing import CommandClock
 from raytrain_ocr.training.patience import plateau
 from raytrain_ocr.training.plan import Plan, WorkerCache
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from raytrain_ocr.errors import InputError, first_line
 from raytrain_ocr.plugins.registry import REGISTRIES, registering_modules
-from raytrain_ocr.plugins.sources import remember_sources
+from raytrain_ocr.plugins.source_files import remember_sources
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def findable(plugin: str) -> str:
 
 def import_plugin(name: str, folder: Path | None = None) -> None:
     """Imports a module, from `folder` if it is given. If that fails, it has registered nothing."""
-    before = [dict(registry) for registry in REGISTRIES]
+    before = [registry.of_plugins for registry in REGISTRIES]
     loaded = set(sys.modules)
     try:
         if folder:
@@ -63,8 +63,7 @@ def import_plugin(name: str, folder: Path | None = None) -> None:
         for module in set(registering_modules()) - loaded:
             sys.modules.pop(module, None)
         for registry, entries in zip(REGISTRIES, before, strict=True):
-            registry.clear()
-            registry.update(entries)
+            registry.restore(entries)
         if isinstance(error, InputError):
             raise
         raise InputError(f"The plugin {name} cannot be imported: {blame(name, error)}") from error

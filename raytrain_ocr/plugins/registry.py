@@ -1,9 +1,11 @@
-"""What plugins have registered in this process."""
+"""What the package and its plugins have registered in this process."""
 
 import re
 import sys
 from collections.abc import Callable, Collection
 from typing import Any, Generic, NamedTuple, TypeVar
+
+from pydantic import ValidationError
 
 from raytrain_ocr.errors import InputError
 
@@ -19,7 +21,7 @@ class Entry(NamedTuple, Generic[T]):
 
 
 class Registry(dict[str, Entry[T]]):
-    """The plugins' entries of one kind, by name."""
+    """The entries of one kind, by name."""
 
     def __init__(self, kind: str) -> None:
         super().__init__()
@@ -39,16 +41,36 @@ class Registry(dict[str, Entry[T]]):
         def decorate(target: Any) -> Any:
             definition = getattr(target, "__qualname__", type(target).__name__)
             name = given if isinstance(given, str) else definition.rpartition(".")[2].lower()
-            try:
-                self._check_name(name, built_in, module, definition)
-                self[name] = Entry(module, definition, make(target))
-            except ValueError as error:
-                raise InputError(
-                    f"The plugin {module} cannot register the {self.kind} {name!r}: {error}."
-                ) from None
+            self.add(name, module, definition, built_in, lambda: make(target))
             return target
 
         return decorate(given) if callable(given) else decorate
+
+    def add(
+        self, name: str, module: str, definition: str, taken: Collection[str], make: Callable[[], T]
+    ) -> None:
+        """Registers the result of `make`. Its ValueError becomes a message about the plugin."""
+        try:
+            self._check_name(name, taken, module, definition)
+            self[name] = Entry(module, definition, make())
+        except ValueError as error:
+            problem = str(error)
+            if isinstance(error, ValidationError):
+                first = error.errors()[0]
+                key = ".".join(map(str, (self.kind, *first["loc"])))
+                problem = f"its default for {key} is invalid ({first['msg']})"
+            raise InputError(
+                f"The plugin {module} cannot register the {self.kind} {name!r}: {problem}."
+            ) from None
+
+    @property
+    def of_plugins(self) -> dict[str, Entry[T]]:
+        return {name: entry for name, entry in self.items() if not is_built_in(entry.module)}
+
+    def restore(self, of_plugins: dict[str, Entry[T]]) -> None:
+        for name in self.of_plugins:
+            del self[name]
+        self.update(of_plugins)
 
     def _check_name(
         self, name: str, built_in: Collection[str], module: str, definition: str
@@ -68,8 +90,13 @@ FORMATS = Registry[Any]("format")
 REGISTRIES = (MODELS, AUGMENTATIONS, FORMATS)
 
 
+def is_built_in(module: str) -> bool:
+    return module.startswith("raytrain_ocr.")
+
+
 def registering_modules() -> list[str]:
-    return list(dict.fromkeys(e.module for registry in REGISTRIES for e in registry.values()))
+    entries = (entry for registry in REGISTRIES for entry in registry.of_plugins.values())
+    return list(dict.fromkeys(entry.module for entry in entries))
 
 
 def how_to_allow(module: str = "MODULE") -> str:

@@ -17,7 +17,7 @@ import cloudpickle
 from raytrain_ocr.errors import InputError, first_line
 from raytrain_ocr.plugins.importing import import_plugin
 from raytrain_ocr.plugins.registry import REGISTRIES, SCRIPT, registering_modules
-from raytrain_ocr.plugins.sources import remember_sources, remembered_modules
+from raytrain_ocr.plugins.source_files import remember_sources, remembered_modules
 
 # The token of this process, and those of the processes whose plugins it has installed.
 _TOKEN = uuid.uuid4().hex
@@ -41,7 +41,7 @@ class Shipment:
         """Packs every plugin that this process has imported."""
         names = dict.fromkeys([*remembered_modules(), *registering_modules()])
         try:
-            entries = cloudpickle.dumps([dict(registry) for registry in REGISTRIES])
+            entries = cloudpickle.dumps([registry.of_plugins for registry in REGISTRIES])
         except Exception as error:
             raise InputError(
                 f"The plugins cannot be sent to the workers ({first_line(error)}). Define them at "

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from raytrain_ocr.torch_internals import foreach_add_, foreach_mul_, foreach_sub
+from raytrain_ocr.runtime.torch_internals import foreach_add_, foreach_mul_, foreach_sub
 
 _UPDATES, _LIVE = "average_updates", "live:"  # These are names in stored checkpoints.
 WARM_UP = 9  # Early on, the average spans about the last tenth of the steps.

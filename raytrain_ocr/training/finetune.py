@@ -4,18 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raytrain_ocr.checkpoint import WEIGHTS, Checkpoint
-from raytrain_ocr.config import ModelConfig, flatten
+from raytrain_ocr.config import RecognizerConfig, flatten
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.models.recognizer import PER_CLASS, Recognizer
-from raytrain_ocr.pretrained.ppocr import for_training
-from raytrain_ocr.vocab import BLANK, Vocabulary
+from raytrain_ocr.runs.checkpoint import WEIGHTS, Checkpoint
+from raytrain_ocr.text.vocab import BLANK, Vocabulary
 
 # These keys do not change what the network computes.
 _NOT_SHAPING = ("model.beam", "model.ngram", "model.freeze_encoder", "model.rehearsal")
 
 
-def initialize_from(model: Recognizer, config: ModelConfig, source: Checkpoint) -> list[str]:
+def initialize_from(model: Recognizer, config: RecognizerConfig, source: Checkpoint) -> list[str]:
     """Copies every weight that fits, class rows by their token. Returns notes about the rest."""
     stored, own = source.tensors(WEIGHTS), model.state_dict()
     missed = []
@@ -39,8 +38,8 @@ def initialize_from(model: Recognizer, config: ModelConfig, source: Checkpoint) 
 
     notes = []
     before, after = (flatten(c.model_dump(), "model.") for c in (source.config.model, config))
-    # PP-OCR always trains on fewer sizes than it predicts with, so that is not worth a note.
-    before["model.image.sizes"] = for_training(source.config.model.image.model_dump())["sizes"]
+    # A family may train on fewer sizes than it predicts with, which is not worth a note.
+    before["model.image.sizes"] = source.config.model.for_fine_tuning()["image"]["sizes"]
     shaping = {key: value for key, value in before.items() if not key.startswith(_NOT_SHAPING)}
     differing = {key: value for key, value in shaping.items() if after.get(key) != value}
     if changed := [f"{key}={value}" for key, value in differing.items() if value != "auto"]:

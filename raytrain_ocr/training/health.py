@@ -45,5 +45,6 @@ class Health:
         self._warned = True
         return (
             "The model ignores its images so far: its validation loss is as low with them "
-            "shuffled. Train longer or, for a ViT, raise train.batch_size or model.ctc_weight.",
+            "shuffled. Train longer or, for a decoder, raise train.batch_size or "
+            "model.ctc_weight.",
         )

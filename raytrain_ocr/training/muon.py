@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from raytrain_ocr.models.operations import multiply
-from raytrain_ocr.torch_internals import foreach_copy_, foreach_mul_, foreach_sub_
+from raytrain_ocr.runtime.torch_internals import foreach_copy_, foreach_mul_, foreach_sub_
 
 # The coefficients of x, x^3 and x^5 in each iteration. Each polynomial is the flattest on the range
 # that those before it leave (Amsel et al., 2025; https://arxiv.org/abs/2505.16932), with a margin

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.config import Config
-from raytrain_ocr.metrics import error_of
+from raytrain_ocr.runs.checkpoint import Progress
+from raytrain_ocr.text.metrics import error_of
 
 LOSS_GAIN = 0.01  # The share by which the loss must fall to count as a gain.
 

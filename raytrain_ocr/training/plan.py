@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from raytrain_ocr.checkpoint import Checkpoint, Progress
-from raytrain_ocr.config import Config, CtcConfig, ModelConfig, PpocrConfig
+from raytrain_ocr.config import Config, CtcConfig, RecognizerConfig
 from raytrain_ocr.config.schema import TrainConfig
 from raytrain_ocr.data.layout import with_layout
 from raytrain_ocr.data.loading.joining import OF_WORDS, Joiner, Joining, are_single_words
@@ -21,8 +20,8 @@ from raytrain_ocr.data.loading.plugin_augment import PluginAugmentations, unused
 from raytrain_ocr.data.loading.sampler import Sampler
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.trained_on import SeenImages
-from raytrain_ocr.models import build_model
 from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.runs.checkpoint import Checkpoint, Progress
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.finetune import initialize_from
 from raytrain_ocr.training.patience import plateau
@@ -47,7 +46,9 @@ class WorkerCache:
 @dataclass(frozen=True)
 class Plan:
     config: Config
-    model_config: ModelConfig  # It has the direction, rotation and width that the data implies.
+    model_config: (
+        RecognizerConfig  # It has the direction, rotation and width that the data implies.
+    )
     packs: PackedData
     data: PreparedData
     model: Recognizer  # It is on the CPU, with its initial weights.
@@ -60,7 +61,7 @@ class Plan:
 
     @property
     def rehearses(self) -> bool:
-        return _rehearses(self.model_config)
+        return self.model_config.rehearses
 
     def is_finished(self, progress: Progress) -> bool:
         return progress.step >= self.steps or bool(plateau(progress, self.config.train.patience))
@@ -105,7 +106,7 @@ def make_plan(
     """
     torch.manual_seed(config.seed)
     model_config = with_layout(config, packs.layout).model
-    model = build_model(model_config, packs.vocab)
+    model = model_config.build(packs.vocab)
     model.check_trainable()
     parameters = sum(parameter.numel() for parameter in model.parameters())
 
@@ -122,7 +123,7 @@ def make_plan(
     sampler = Sampler(usable, images.buckets, weights, config.train.batch_size, config.seed)
     space = [packs.vocab.ids[" "]] if " " in packs.vocab.ids else []
     joining = Joining(config.data.join)
-    keeps_spaces = _rehearses(model_config) and space and not joining.share
+    keeps_spaces = model_config.rehearses and space and not joining.share
     if keeps_spaces and are_single_words(labels, usable, packs.vocab):
         joining = OF_WORDS
     joiner = None
@@ -166,10 +167,6 @@ def make_plan(
     )
 
 
-def _rehearses(model: ModelConfig) -> bool:
-    return isinstance(model, PpocrConfig) and model.rehearsal > 0
-
-
 def _count_steps(train: TrainConfig, per_epoch: int, samples: int) -> int:
     if train.steps != "auto":
         return train.steps or train.epochs * per_epoch
@@ -177,7 +174,7 @@ def _count_steps(train: TrainConfig, per_epoch: int, samples: int) -> int:
     return math.ceil(max(epochs, AUTO_FEWEST_EPOCHS) * per_epoch)
 
 
-def _layout_notes(given: ModelConfig, resolved: ModelConfig) -> list[str]:
+def _layout_notes(given: RecognizerConfig, resolved: RecognizerConfig) -> list[str]:
     """Says which settings the data has given an unusual value."""
     notes = []
     if given.direction == "auto" and resolved.direction == "rtl":

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from raytrain_ocr.config import CtcConfig, ImageConfig, ModelConfig
+from raytrain_ocr.config import CtcConfig, ImageConfig, RecognizerConfig
 from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.hold_out import WHY_EXCLUDED
 from raytrain_ocr.data.images import MISSING
@@ -82,7 +82,7 @@ class PreparedData:
 
 def prepare_data(
     model: Recognizer,
-    config: ModelConfig,
+    config: RecognizerConfig,
     packs: PackedData,
     cache_gib: float,
     earlier: PreparedData | None = None,

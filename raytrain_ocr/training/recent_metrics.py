@@ -7,8 +7,8 @@ between, the run resumes beyond the end of its curves, and only this file can fi
 import json
 from collections.abc import Iterable
 
-from raytrain_ocr.checkpoint import RECORDS
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.runs.checkpoint import RECORDS
 from raytrain_ocr.training.report import Report
 
 KEPT = 1000  # A worker waits for the driver every few seconds, so it is never this many logs ahead.

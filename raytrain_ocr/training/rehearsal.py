@@ -15,7 +15,7 @@ from torch import Tensor
 from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.data.loading.loader import REHEARSAL_LINES
 from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
-from raytrain_ocr.vocab import BLANK
+from raytrain_ocr.text.vocab import BLANK
 
 _BASE = "base:"  # This prefix is in stored checkpoints.
 # The weights of the two losses of each frame, beside the CTC loss of a line. The features keep the

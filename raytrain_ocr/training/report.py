@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from raytrain_ocr.checkpoint import Progress
+from raytrain_ocr.runs.checkpoint import Progress
 
 LoopStatus = Literal["running", "finished", "diverged", "stopped"]
 

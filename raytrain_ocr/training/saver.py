@@ -8,8 +8,11 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from raytrain_ocr import checkpoint
-from raytrain_ocr.checkpoint import (
+from raytrain_ocr.config import Config
+from raytrain_ocr.errors import RunError
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.runs import checkpoint
+from raytrain_ocr.runs.checkpoint import (
     CALIBRATION,
     LANGUAGE,
     OPTIMIZER,
@@ -20,9 +23,6 @@ from raytrain_ocr.checkpoint import (
     Files,
     Progress,
 )
-from raytrain_ocr.config import Config
-from raytrain_ocr.errors import RunError
-from raytrain_ocr.location import Location
 from raytrain_ocr.training.recent_metrics import KEPT, store_metrics
 from raytrain_ocr.training.report import Report
 from raytrain_ocr.training.step import Step

@@ -9,26 +9,25 @@ from dataclasses import replace
 
 import torch
 
-from raytrain_ocr.checkpoint import (
+from raytrain_ocr.config import Config, with_values
+from raytrain_ocr.data.splits import PackedData
+from raytrain_ocr.data.trained_on import SeenImages
+from raytrain_ocr.decoding.calibration import Calibration
+from raytrain_ocr.decoding.language_model import LanguageModel
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
+from raytrain_ocr.runs.checkpoint import (
     OPTIMIZER,
     WEIGHTS,
     Checkpoint,
     Progress,
     latest_valid_checkpoint,
 )
-from raytrain_ocr.config import Config, with_values
-from raytrain_ocr.data.splits import PackedData
-from raytrain_ocr.data.trained_on import SeenImages
-from raytrain_ocr.decoding.calibration import Calibration
-from raytrain_ocr.decoding.language_model import LanguageModel
-from raytrain_ocr.location import Location
-from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
-from raytrain_ocr.timing import Stopwatch
+from raytrain_ocr.runtime.timing import Stopwatch
 from raytrain_ocr.training.acceleration.accelerated_step import AcceleratedStep
 from raytrain_ocr.training.acceleration.compiling import Choices
 from raytrain_ocr.training.acceleration.memory import largest_micro_batch
 from raytrain_ocr.training.acceleration.warm_up import warm_up
-from raytrain_ocr.training.base import with_decoding_of
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import (
     DTYPES,
@@ -38,6 +37,7 @@ from raytrain_ocr.training.hardware import (
     resolve_precision,
 )
 from raytrain_ocr.training.health import Health
+from raytrain_ocr.training.init_from import with_decoding_of
 from raytrain_ocr.training.optim import learning_rate
 from raytrain_ocr.training.patience import count_validation, plateau
 from raytrain_ocr.training.plan import Plan, WorkerCache, make_plan

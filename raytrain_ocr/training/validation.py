@@ -12,17 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrain_ocr.checkpoint import CALIBRATION, LANGUAGE, Checkpoint, Files, Progress
 from raytrain_ocr.config.schema import TrainConfig
 from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.storage.dataset import Rows
 from raytrain_ocr.decoding.calibration import Calibration, features
 from raytrain_ocr.decoding.decoded import Decoded, TextDecoder
 from raytrain_ocr.decoding.language_model import LanguageModel
-from raytrain_ocr.inference.evaluate import batch_pixels, evaluate
-from raytrain_ocr.metrics import SampleScore, Tally, error_of
-from raytrain_ocr.models import build_decoder, load_model
+from raytrain_ocr.evaluation.network_scores import batch_pixels, evaluate
 from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.runs.checkpoint import CALIBRATION, LANGUAGE, Checkpoint, Files, Progress
+from raytrain_ocr.text.metrics import SampleScore, Tally, error_of
 from raytrain_ocr.training.hardware import autocast
 from raytrain_ocr.training.prepared_data import PreparedData
 from raytrain_ocr.training.step import Step
@@ -104,7 +103,7 @@ class Validator:
         self._with_ngrams, self._amend = data.language, amend
         without = data.language.without_ngrams
         languages = [data.language, without] if data.language.ngrams else [data.language]
-        self._decoders = [build_decoder(self._model, language) for language in languages]
+        self._decoders = [self._model.build_decoder(language) for language in languages]
         # The language model that the latest validation has chosen for its checkpoint.
         self.language = data.language if had_ngrams else without
         self._calibration = calibration
@@ -182,8 +181,8 @@ class Validator:
 
     def validate_base(self, base: Checkpoint, progress: Progress) -> tuple[Checkpoint, Progress]:
         """Scores and calibrates the base. In the returned `progress`, it is the best."""
-        model = load_model(base).place(self._dist.device)
-        decoder = build_decoder(model, LanguageModel.from_checkpoint(base))
+        model = base.network().place(self._dist.device)
+        decoder = model.build_decoder(LanguageModel.from_checkpoint(base))
         images = ImageStore(self._images.dataset, model.image)
         (found,) = self._evaluate(model, [decoder], images, self._rows, "fp32")
         scores, calibration, self._best_predictions = found

@@ -20,8 +20,8 @@ from raytrain_ocr.data.formats import (
     tables,
 )
 from raytrain_ocr.data.formats.detect import PAGE_FORMATS, detect, holds_pages
+from raytrain_ocr.data.formats.image_paths import locate_images
 from raytrain_ocr.data.formats.labels import clean_samples
-from raytrain_ocr.data.formats.locate import locate_images
 from raytrain_ocr.data.formats.pages import (
     box_table,
     boxes,

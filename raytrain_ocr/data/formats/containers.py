@@ -11,13 +11,13 @@ import lmdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raytrain_ocr.data.formats.listing import files_below
+from raytrain_ocr.data.formats.folder_files import files_below
 from raytrain_ocr.data.formats.predictions import A_MODEL, labelled_by
 from raytrain_ocr.data.formats.reviews import MARKS, with_review
 from raytrain_ocr.data.formats.source import Source, split_in
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 _SUFFIXES = {"parquet": ".parquet", "lmdb": "data.mdb"}
 _READ_BYTES = 8 * 2**20

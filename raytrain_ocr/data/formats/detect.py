@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import islice
 
 from raytrain_ocr.data.formats.containers import is_predicted, parquet_schema
+from raytrain_ocr.data.formats.folder_files import files_below
 from raytrain_ocr.data.formats.folders import MATCHING, numbered_folders
 from raytrain_ocr.data.formats.foreign import (
     ForeignFormat,
@@ -17,10 +18,9 @@ from raytrain_ocr.data.formats.foreign import (
     sidecar_error,
 )
 from raytrain_ocr.data.formats.iam import looks_like_iam
+from raytrain_ocr.data.formats.image_paths import count_nearby
 from raytrain_ocr.data.formats.json_records import first_keys, read_json
-from raytrain_ocr.data.formats.listing import files_below
 from raytrain_ocr.data.formats.lists import IMAGE_NAME, looks_like_pylaia
-from raytrain_ocr.data.formats.locate import count_nearby
 from raytrain_ocr.data.formats.names import no_labels_error
 from raytrain_ocr.data.formats.pages import xml_files
 from raytrain_ocr.data.formats.pages.box_columns import KNOWN_COLUMNS, box_names
@@ -40,7 +40,7 @@ from raytrain_ocr.data.formats.tables import (
 )
 from raytrain_ocr.data.formats.titles import TOP_ROWS
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 PAGE_FILE_FORMATS = (*xml_files.FORMATS, "boxes", "labelme")  # Each page may have its own file.
 PAGE_FORMATS = (*PAGE_FILE_FORMATS, "box_table", "ppocrlabel", "label_studio")

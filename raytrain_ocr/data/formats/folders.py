@@ -4,12 +4,12 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-from raytrain_ocr.data.formats.listing import files_below, folders_in, names_in
-from raytrain_ocr.data.formats.locate import fits_name
+from raytrain_ocr.data.formats.folder_files import files_below, folders_in, names_in
+from raytrain_ocr.data.formats.image_paths import fits_name
 from raytrain_ocr.data.formats.source import Source, is_image, split_in, stem_of
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 MATCHING = ".matching.txt"
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 _CONVERT = "Convert it to one CSV file with the columns image,left,top,right,bottom,text."
 # A format is known by these keys, which its outermost object has.

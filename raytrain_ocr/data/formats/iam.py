@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from raytrain_ocr.data.formats.locate import count_nearby
+from raytrain_ocr.data.formats.image_paths import count_nearby
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.formats.titles import TOP_ROWS
 from raytrain_ocr.data.sample import Sample

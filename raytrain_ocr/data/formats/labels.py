@@ -9,8 +9,8 @@ from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.images import BAD_NAME, is_valid_text, printable
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import S3, Location
-from raytrain_ocr.uris import redact
+from raytrain_ocr.files.location import S3, Location
+from raytrain_ocr.files.uris import redact
 
 MAX_LABEL_CHARACTERS = 10_000
 _LABELS_AHEAD = 100

@@ -6,7 +6,7 @@ These formats are never detected, because `invoice_0.png` looks the same with an
 import re
 from collections.abc import Iterator, Sequence
 
-from raytrain_ocr.data.formats.listing import files_below
+from raytrain_ocr.data.formats.folder_files import files_below
 from raytrain_ocr.data.formats.source import Source, is_image, stem_of
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError

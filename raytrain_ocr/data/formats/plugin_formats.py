@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.plugins.importing import blame
 from raytrain_ocr.plugins.registry import FORMATS
 

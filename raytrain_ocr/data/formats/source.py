@@ -10,7 +10,7 @@ from functools import cached_property
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.images import SUFFIXES
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location, read_text
+from raytrain_ocr.files.location import Location, read_text
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from raytrain_ocr.data.formats.locate import count_nearby
+from raytrain_ocr.data.formats.image_paths import count_nearby
 from raytrain_ocr.data.formats.predictions import (
     ONLY_LINES,
     is_piece,
@@ -19,7 +19,7 @@ from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source, is_image, nor
 from raytrain_ocr.data.formats.titles import TOP_ROWS, count_titles, log_title
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.spreadsheets import unescape_cell
+from raytrain_ocr.files.spreadsheets import unescape_cell
 
 DELIMITERS = "\t,;|"
 _EASYOCR_HEADER = ("filename", "words")

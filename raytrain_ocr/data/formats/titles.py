@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
-from raytrain_ocr.data.formats.locate import count_nearby
+from raytrain_ocr.data.formats.image_paths import count_nearby
 from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source, is_label_column
 
 # A title, a `sep=` hint and empty rows may come before the header.

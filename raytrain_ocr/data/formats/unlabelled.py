@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import islice
 
 from raytrain_ocr.data.formats import holds_pages
+from raytrain_ocr.data.formats.image_paths import count_nearby, locate_images
 from raytrain_ocr.data.formats.labels import clean_samples
-from raytrain_ocr.data.formats.locate import count_nearby, locate_images
 from raytrain_ocr.data.formats.pages.box_columns import box_names
 from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source, is_image
 from raytrain_ocr.data.formats.tables import (

@@ -17,7 +17,7 @@ from raytrain_ocr.data.images import Pixels, should_rotate
 from raytrain_ocr.data.loading.canvas import LengthCheck, Size, place
 from raytrain_ocr.data.loading.store import ImageStore, LabelStore
 from raytrain_ocr.data.storage.dataset import Rows
-from raytrain_ocr.vocab import FEW_SPACES, Vocabulary
+from raytrain_ocr.text.vocab import FEW_SPACES, Vocabulary
 
 WORD_LENGTHS = (3, 12)  # The least and the most characters of an average label that is a word.
 _WITHOUT_SPACES = re.compile("CJK|HIRAGANA|KATAKANA|THAI|LAO|KHMER|MYANMAR|TIBETAN")

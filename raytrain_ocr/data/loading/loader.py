@@ -21,8 +21,8 @@ from torch import Tensor
 from raytrain_ocr.data.loading.augment import DRAWS
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
-from raytrain_ocr.data.loading.decoding import Decoder, decode_in_process, decoding_processes
 from raytrain_ocr.data.loading.joining import JoinedLine, Joiner
+from raytrain_ocr.data.loading.placing import Decoder, decode_in_process, decoding_processes
 from raytrain_ocr.data.loading.plugin_augment import PluginAugmentations
 from raytrain_ocr.data.loading.sampler import Sampler
 from raytrain_ocr.data.loading.store import ImageStore, LabelStore

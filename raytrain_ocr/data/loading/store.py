@@ -11,9 +11,9 @@ from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.images import Pixels
 from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.data.loading.canvas import assign_buckets
-from raytrain_ocr.data.loading.decoding import Decoder, decode_in_process
+from raytrain_ocr.data.loading.placing import Decoder, decode_in_process
 from raytrain_ocr.data.storage.dataset import Dataset, Rows
-from raytrain_ocr.vocab import BLANK
+from raytrain_ocr.text.vocab import BLANK
 
 
 class ImageStore:

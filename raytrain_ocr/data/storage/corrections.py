@@ -17,7 +17,7 @@ from raytrain_ocr.data.formats.json_records import read_json_lines
 from raytrain_ocr.data.formats.labels import clean_samples
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 log = logging.getLogger(__name__)
 

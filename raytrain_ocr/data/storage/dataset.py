@@ -18,7 +18,7 @@ from raytrain_ocr.data.shards import (
 )
 from raytrain_ocr.data.storage.corrections import corrected
 from raytrain_ocr.data.storage.packing import Pack
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 Rows = NDArray[np.int64]  # Indices into a dataset.
 Fingerprints = NDArray[np.uint64]  # See `shards.SCHEMA`.

@@ -26,10 +26,10 @@ from raytrain_ocr.data.sample import RENDERED, Sample
 from raytrain_ocr.data.sources import Labels, Samples, find_samples, is_pack, with_file_states
 from raytrain_ocr.data.storage.corrections import Corrections, corrections_for, read_corrections
 from raytrain_ocr.data.storage.scan import scan
-from raytrain_ocr.location import Location
-from raytrain_ocr.outputs import new_folder
-from raytrain_ocr.unicode_text import has_right_to_left
-from raytrain_ocr.vocab import Vocabulary
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.outputs import new_folder
+from raytrain_ocr.text.unicode import has_right_to_left
+from raytrain_ocr.text.vocab import Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from raytrain_ocr.data.images import UnreadableImage, decode, read_image_file
 from raytrain_ocr.data.parallel import in_parallel
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.data.shards import SCHEMA
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 # The target size of a chunk, in samples and in bytes. A worker stops at twice these bytes.
 CHUNK = 500

@@ -18,8 +18,8 @@ from raytrain_ocr.data.synth import fonts, plain, worn
 from raytrain_ocr.data.synth.texts import TextGenerator
 from raytrain_ocr.data.synth.typesetting import typeset
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.unicode_text import is_visible
-from raytrain_ocr.vocab import Vocabulary
+from raytrain_ocr.text.unicode import is_visible
+from raytrain_ocr.text.vocab import Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from matplotlib.font_manager import FontProperties, fontManager
 from PIL import Image
 
 from raytrain_ocr.data.synth import fonts
-from raytrain_ocr.unicode_text import line_direction, main_direction
+from raytrain_ocr.text.unicode import line_direction, main_direction
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 
 from raytrain_ocr.data.synth.fonts import Font
 from raytrain_ocr.data.synth.typesetting import is_shaped
-from raytrain_ocr.unicode_text import Direction
+from raytrain_ocr.text.unicode import Direction
 
 
 def draw(text: str, font: Font, direction: Direction, rng: random.Random) -> Image.Image:

@@ -17,7 +17,7 @@ from raytrain_ocr.data.synth import fonts, worn
 from raytrain_ocr.data.synth.strokes import draw_characters
 from raytrain_ocr.data.synth.texts import english_line
 from raytrain_ocr.data.synth.typesetting import Ink, needs_shaping, typeset
-from raytrain_ocr.vocab import FEW_SPACES
+from raytrain_ocr.text.vocab import FEW_SPACES
 
 ASPECT = 4  # The width of a line, divided by its height.
 ONE_CASE = 0.99  # If this share of the letters has one case, the labels ignore the print's case.

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, features
 
 from raytrain_ocr.data.synth.fonts import Font
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.unicode_text import Direction
+from raytrain_ocr.text.unicode import Direction
 
 Ink = NDArray[np.float32]  # (height, width), from 0 for paper to 1 for full ink
 

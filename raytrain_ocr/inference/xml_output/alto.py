@@ -8,7 +8,7 @@ from typing import Self
 from lxml import etree
 from lxml.etree import _Element as Element
 
-from raytrain_ocr.inference.results import Box, union
+from raytrain_ocr.inference.prediction import Box, union
 from raytrain_ocr.inference.xml_output import tree
 from raytrain_ocr.inference.xml_output.content import (
     Polygon,

@@ -11,9 +11,9 @@ import numpy as np
 from raytrain_ocr.data.images import UnreadableImage
 from raytrain_ocr.data.regions import Points, in_pixels
 from raytrain_ocr.data.sample import Outline, Region, Sample, rectangle
-from raytrain_ocr.inference.results import Box, ImageResult, Piece, union
+from raytrain_ocr.inference.prediction import Box, ImageResult, Piece, union
 from raytrain_ocr.inference.xml_output.tree import UniqueNames, as_id, xml_text
-from raytrain_ocr.vocab import Vocabulary
+from raytrain_ocr.text.vocab import Vocabulary
 
 Size = tuple[int, int]  # Width and height.
 Polygon = list[tuple[int, int]]

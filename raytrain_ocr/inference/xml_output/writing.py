@@ -19,22 +19,22 @@ from raytrain_ocr.data.parallel import in_threads
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.data.storage.corrections import Corrections, read_corrections
 from raytrain_ocr.data.storage.scan import scan_sample
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.outputs import new_folder
+from raytrain_ocr.inference.fetching import PAGE_THREADS, Lines
+from raytrain_ocr.inference.prediction import ImageResult
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
-from raytrain_ocr.inference.results import ImageResult
-from raytrain_ocr.inference.sources import PAGE_THREADS, Lines
 from raytrain_ocr.inference.xml_output.alto import Alto
 from raytrain_ocr.inference.xml_output.content import line_text, shapes_of
 from raytrain_ocr.inference.xml_output.document import Document
 from raytrain_ocr.inference.xml_output.page_xml import PageXml
-from raytrain_ocr.inference.xml_output.sources import (
+from raytrain_ocr.inference.xml_output.targets import (
     SourcePage,
     find_pages,
     image_reference,
     open_pages,
 )
 from raytrain_ocr.inference.xml_output.tree import serialize
-from raytrain_ocr.location import Location
-from raytrain_ocr.outputs import new_folder
 
 log = logging.getLogger(__name__)
 

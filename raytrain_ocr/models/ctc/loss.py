@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.errors import first_line
 from raytrain_ocr.models.operations import linear
-from raytrain_ocr.vocab import BLANK
+from raytrain_ocr.text.vocab import BLANK
 
 # With more classes than this, PyTorch's CPU loss spends most of its time on classes in no label.
 _MANY_CLASSES = 1000

@@ -2,16 +2,24 @@
 
 import math
 from abc import abstractmethod
+from typing import Any
 
 from torch import Tensor, nn
 
-from raytrain_ocr.data.loading.batch import Labels
+from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
-from raytrain_ocr.decoding.decoded import Outputs
+from raytrain_ocr.decoding.ctc import CtcDecoder
+from raytrain_ocr.decoding.decoded import Outputs, TextDecoder
+from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.models.ctc.loss import classified_losses, ctc_losses, frames_needed
 from raytrain_ocr.models.ctc.risk import risk_losses
+from raytrain_ocr.models.network import Loss
 from raytrain_ocr.models.operations import linear
-from raytrain_ocr.models.recognizer import Features, Loss, Recognizer
+from raytrain_ocr.models.recognizer import Features, Recognizer
+
+# With many classes, 64 wide lines would need gigabytes for their logits, and would be slower.
+MANY_CLASSES, MANY_CLASSES_PIXELS = 1000, 8 * 48 * 320
+MOST_LOGITS = 2**26  # Those of a batch. Its decoder needs as many probabilities.
 
 
 class CtcRecognizer(Recognizer):
@@ -48,6 +56,9 @@ class CtcRecognizer(Recognizer):
         """Returns the logits, (batch, frames, classes)."""
         return (self.classify(features[0]),)
 
+    def build_decoder(self, language: LanguageModel | None = None) -> TextDecoder:
+        return CtcDecoder(self.config, self.vocab, language or LanguageModel())
+
     def loss_of_outputs(self, outputs: Outputs, labels: Labels) -> Loss:
         return Loss((ctc_losses(outputs[0], labels) * labels.weights).sum(), labels.weights.sum())
 
@@ -68,3 +79,22 @@ class CtcRecognizer(Recognizer):
 
     def uniform_loss(self, canvas: Size) -> float:
         return self.frames(canvas[1]) * math.log(self.vocab.classes)
+
+    def batch_limits(self, canvas: Size) -> tuple[int, int]:
+        smallest, largest = super().batch_limits(canvas)
+        if self.vocab.classes <= MANY_CLASSES:
+            return smallest, largest
+        smallest = max(min(MANY_CLASSES_PIXELS // math.prod(canvas), smallest), 2)
+        return smallest, min(MOST_LOGITS // (self.frames(canvas[1]) * self.vocab.classes), largest)
+
+    def onnx_graph(self) -> Any:
+        from raytrain_ocr.models.ctc.graph import logits_graph
+
+        return logits_graph(self, self.image)
+
+    def export_difference(self, images: Images, exported: list[Tensor]) -> float:
+        """Returns the largest difference in a frame's probabilities."""
+        expected, (actual,) = self.classifier(self.encode(images)[0]), exported
+        if expected.shape != actual.shape:
+            return math.inf
+        return (expected.softmax(2) - actual.softmax(2)).abs().max().item()

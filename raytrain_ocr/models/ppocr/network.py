@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raytrain_ocr.config.ppocr_graph import INPUT, Graph
 from raytrain_ocr.models.layers import Repeated
+from raytrain_ocr.models.ppocr.definition import INPUT, Graph
 from raytrain_ocr.models.ppocr.operators import OPERATORS
-from raytrain_ocr.torch_internals import foreach_copy_, foreach_mul, foreach_mul_
+from raytrain_ocr.runtime.torch_internals import foreach_copy_, foreach_mul, foreach_mul_
 
 
 class Network(Repeated):

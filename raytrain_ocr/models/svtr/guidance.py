@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.models.layers import attend, split_heads
-from raytrain_ocr.vocab import BLANK
+from raytrain_ocr.text.vocab import BLANK
 
 CONTEXT = 5  # The number of tokens on each side.
 

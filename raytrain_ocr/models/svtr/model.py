@@ -5,11 +5,11 @@ SVTRv2 (Du et al., 2024): https://arxiv.org/abs/2411.15858
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from raytrain_ocr.config import SvtrConfig
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
@@ -23,10 +23,11 @@ from raytrain_ocr.models.layers import (
     conv_unit,
 )
 from raytrain_ocr.models.recognizer import Features
+from raytrain_ocr.models.svtr.family import SvtrConfig
 from raytrain_ocr.models.svtr.guidance import Guidance
 from raytrain_ocr.models.svtr.heads import HEADS
 from raytrain_ocr.models.svtr.rectifier import Rectifier
-from raytrain_ocr.vocab import Vocabulary
+from raytrain_ocr.text.vocab import Vocabulary
 
 STEM_STRIDE = 4
 
@@ -35,8 +36,7 @@ class Svtr(CtcRecognizer):
     """An optional rectifier, an encoder, a head that makes frames, and a linear classifier."""
 
     def __init__(self, config: SvtrConfig, vocab: Vocabulary) -> None:
-        super().__init__(config.image, vocab)
-        self.config = config
+        super().__init__(config, vocab)
         self.rectifier: nn.Module = nn.Identity()
         if config.rectifier:
             self.rectifier = Rectifier(config.rectifier, config.image.channels)
@@ -75,6 +75,11 @@ class Svtr(CtcRecognizer):
         if self.config.rectifier:
             return "widen model.rectifier.size"
         return super().how_to_add_frames(canvas)
+
+    def onnx_graph(self) -> Any:
+        from raytrain_ocr.models.svtr.graph import svtr_graph
+
+        return svtr_graph(self)
 
     def uniform_loss(self, canvas: Size) -> float:
         return super().uniform_loss(canvas) * (1 + self.config.guidance)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raytrain_ocr.config.models import RectifierConfig
+from raytrain_ocr.models.svtr.family import RectifierConfig
 
 # The input size and the channels of the localisation network.
 _INPUT_SIZE = (32, 64)

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raytrain_ocr.config import VitConfig
 from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.decoding.decoded import Decoded, Outputs, generated, until_end
 from raytrain_ocr.errors import first_line
 from raytrain_ocr.models.cuda_graph import CudaRecorder, Recorder, Work
 from raytrain_ocr.models.vit.decoder import Decoder
-from raytrain_ocr.vocab import BLANK, Vocabulary
+from raytrain_ocr.models.vit.family import VitConfig
+from raytrain_ocr.text.vocab import BLANK, Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raytrain_ocr.config import VitConfig
 from raytrain_ocr.models.layers import DropPath, Repeated, attend, split_heads
+from raytrain_ocr.models.vit.family import VitConfig
 
 
 def sinusoids(count: int, dim: int) -> Tensor:

@@ -6,28 +6,33 @@ The auxiliary CTC loss (Kim et al., 2016): https://arxiv.org/abs/1609.06773
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raytrain_ocr.config import VitConfig
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
-from raytrain_ocr.decoding.decoded import Outputs
+from raytrain_ocr.decoding.decoded import Outputs, TextDecoder
+from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.models.ctc.loss import classified_losses
+from raytrain_ocr.models.cuda_graph import CudaRecorder
 from raytrain_ocr.models.layers import Attention, Block, Conv, Repeated, conv_unit
-from raytrain_ocr.models.recognizer import Features, Loss, Recognizer, over_token_limit
+from raytrain_ocr.models.network import Loss
+from raytrain_ocr.models.recognizer import Features, Recognizer, over_token_limit
+from raytrain_ocr.models.vit.beam_search import BeamSearchDecoder, beam_search
 from raytrain_ocr.models.vit.decoder import Decoder, sinusoids
-from raytrain_ocr.vocab import BLANK, Vocabulary
+from raytrain_ocr.models.vit.family import VitConfig
+from raytrain_ocr.text.vocab import BLANK, Vocabulary
 
 
 class Vit(Recognizer):
     """An encoder-decoder model. BLANK is both its start token and its end token."""
 
     def __init__(self, config: VitConfig, vocab: Vocabulary) -> None:
-        super().__init__(config.image, vocab)
-        self.config = config
+        super().__init__(config, vocab)
         self.cached_tokens = config.beam * config.max_tokens
         self.encoder = Encoder(config)
         self.decoder = Decoder(config, vocab.classes)
@@ -73,6 +78,30 @@ class Vit(Recognizer):
     def outputs(self, features: Features) -> Outputs:
         """Returns the features unchanged, because the beam search runs the decoder itself."""
         return features
+
+    def build_decoder(self, language: LanguageModel | None = None) -> TextDecoder:
+        return BeamSearchDecoder(self.decoder, self.config, self.vocab)
+
+    def replayed_decoding(self, images: Images) -> Callable[[bool], object]:
+        patches, attention_mask = (part[:16] for part in self.encode(images))
+        limits = self.config.beam, min(self.config.max_tokens, 64)
+        return lambda replayed: beam_search(
+            self.decoder, patches, attention_mask, *limits, CudaRecorder() if replayed else None
+        )
+
+    def onnx_graph(self) -> Any:
+        from raytrain_ocr.models.vit.graph import vit_graph
+
+        return vit_graph(self)
+
+    def export_difference(self, images: Images, exported: list[Tensor]) -> float:
+        """Returns the largest difference in the mean log-probability of a text's tokens."""
+        tokens, actual, _ = exported
+        before = F.pad(tokens, (1, 0), value=BLANK)[:, :-1]
+        logits = self.decoder(before, *self.encode(images))
+        losses = F.cross_entropy(logits.mT, tokens, reduction="none")
+        in_text = (before == BLANK).cumsum(1) == 1  # True up to and including the end token.
+        return (((losses * in_text).sum(1) + actual).abs() / in_text.sum(1)).max().item()
 
     def too_long(self, ids: list[int], canvas: Size) -> str | None:
         return over_token_limit(ids, self.config.max_tokens)

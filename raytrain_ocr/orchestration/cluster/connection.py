@@ -21,11 +21,11 @@ import yaml
 
 from raytrain_ocr.config import Config
 from raytrain_ocr.errors import InputError, RunError, first_line
+from raytrain_ocr.files.uris import redact
 from raytrain_ocr.orchestration.cluster import ray_internals
 from raytrain_ocr.orchestration.cluster.launcher import start_launcher
 from raytrain_ocr.orchestration.cluster.resources import allocate_run
 from raytrain_ocr.orchestration.version import PACKAGE
-from raytrain_ocr.uris import redact
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from raytrain_ocr.errors import InputError, RunError, describe
 from raytrain_ocr.orchestration.cluster.heartbeat import Heartbeat, heartbeats
 from raytrain_ocr.orchestration.cluster.ray_files import ray_storage
 from raytrain_ocr.orchestration.cluster.resources import Allocation
-from raytrain_ocr.process import reduce_gc_overhead
+from raytrain_ocr.runtime.process import reduce_gc_overhead
 
 if TYPE_CHECKING:
     import torch
@@ -85,7 +85,7 @@ class Launcher:
         # These imports take seconds, so they run now, while the driver is busy with the data.
         import_module("raytrain_ocr.orchestration.cluster.workers")
         if trains:
-            import_module("raytrain_ocr.torch_internals").import_compiler()
+            import_module("raytrain_ocr.runtime.torch_internals").import_compiler()
         else:
             import_module("ray.train.torch")
         self._messages: queue.Queue[Message] = queue.Queue()

@@ -30,10 +30,10 @@ from ray.util.queue import Empty, Queue
 from raytrain_ocr.config import load_config
 from raytrain_ocr.config.schema import ClusterConfig
 from raytrain_ocr.errors import InputError, RunError, describe, first_line
-from raytrain_ocr.inference.part_predictor import Layout, PortableModel, predict_part
-from raytrain_ocr.inference.parts import FEWEST, Backlog, FinishedPart
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.inference.bulk.part_predictor import Layout, PortableModel, predict_part
+from raytrain_ocr.inference.bulk.parts import FEWEST, Backlog, FinishedPart
 from raytrain_ocr.inference.reader import Reader
-from raytrain_ocr.location import Location
 from raytrain_ocr.orchestration.cluster.connection import (
     connected,
     node_resources,
@@ -41,7 +41,7 @@ from raytrain_ocr.orchestration.cluster.connection import (
 )
 from raytrain_ocr.orchestration.cluster.preflight import check_readers
 from raytrain_ocr.orchestration.cluster.resources import Allocation, allocate, uses_gpu
-from raytrain_ocr.process import reduce_gc_overhead
+from raytrain_ocr.runtime.process import reduce_gc_overhead
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain_ocr.data import shards
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.cluster.connection import live_nodes
 from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.version import code_version

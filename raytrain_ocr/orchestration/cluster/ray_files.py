@@ -5,7 +5,7 @@ from typing import Any
 from fsspec.implementations.arrow import ArrowFSWrapper
 from pyarrow import fs
 
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 
 def ray_storage(run: Location) -> tuple[fs.FileSystem, str]:

@@ -8,7 +8,7 @@ from unittest import mock
 
 from ray._private import accelerators, state, utils, worker
 
-from raytrain_ocr.process import cores_of_machine
+from raytrain_ocr.runtime.process import cores_of_machine
 
 HEAD_NODE = "node:__internal_head__"  # A resource that only the head node has.
 

@@ -13,15 +13,15 @@ import torch
 from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.errors import CaptureFailed, InputError, RunError
-from raytrain_ocr.location import OUTAGE_SECONDS, Location
+from raytrain_ocr.files.location import OUTAGE_SECONDS, Location
 from raytrain_ocr.orchestration.cluster.growth import Growth
 from raytrain_ocr.orchestration.cluster.launcher import WorkerLost, cause_of, start_launcher
 from raytrain_ocr.orchestration.cluster.node_watch import NODE_LOST, NodeWatch, answering_nodes
 from raytrain_ocr.orchestration.cluster.preflight import check_nodes, manifests
 from raytrain_ocr.orchestration.cluster.ray_internals import free_resources
 from raytrain_ocr.orchestration.cluster.resources import Allocation
-from raytrain_ocr.orchestration.lease import Lease
 from raytrain_ocr.plugins.shipping import Shipment
+from raytrain_ocr.runs.lease import Lease
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.plan import WorkerCache
 from raytrain_ocr.training.report import Report

@@ -4,13 +4,8 @@ import os
 import re
 from typing import Any
 
-from raytrain_ocr.checkpoint import BASES, WINNER
 from raytrain_ocr.errors import InputError, first_line
-from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration import caches, identity
-from raytrain_ocr.orchestration.caches import CLEANING, PACKS
-from raytrain_ocr.orchestration.lease import RunInUse
-from raytrain_ocr.orchestration.lock import is_in_use, locked_briefly
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.managing.deletions import Confirm, Deletion, Plan, Removal
 from raytrain_ocr.orchestration.managing.dependants import Dependants
 from raytrain_ocr.orchestration.managing.folders import (
@@ -27,6 +22,11 @@ from raytrain_ocr.orchestration.search.trials import stored_trials
 from raytrain_ocr.orchestration.tracking import journal
 from raytrain_ocr.orchestration.tracking.mlflow_client import ARTIFACTS, RUN_CHECKPOINTS
 from raytrain_ocr.orchestration.tracking.stored_records import RunRecords
+from raytrain_ocr.runs import caches, identity
+from raytrain_ocr.runs.caches import CLEANING, PACKS
+from raytrain_ocr.runs.checkpoint import BASES, WINNER
+from raytrain_ocr.runs.lease import RunInUse
+from raytrain_ocr.runs.lock import is_in_use, locked_briefly
 
 _CACHE_ENTRY = rf"{re.escape(PACKS)}/[0-9a-f]{{24}}|{re.escape(BASES)}/[0-9a-f]{{16}}"
 

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from raytrain_ocr.checkpoint import MANIFEST
 from raytrain_ocr.data import shards
-from raytrain_ocr.location import FileStat, Location
+from raytrain_ocr.files.location import FileStat, Location
+from raytrain_ocr.runs.checkpoint import MANIFEST
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ from pathlib import PurePath
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from raytrain_ocr.checkpoint import saved_steps
 from raytrain_ocr.config.loading import SPACE
-from raytrain_ocr.location import S3, Location
-from raytrain_ocr.orchestration import identity
-from raytrain_ocr.orchestration.lock import is_in_use
+from raytrain_ocr.files.location import S3, Location
 from raytrain_ocr.orchestration.managing.deletions import Deletion
 from raytrain_ocr.orchestration.managing.folders import RunFolder, map_over, run_folders
 from raytrain_ocr.orchestration.managing.history import latest_start
-from raytrain_ocr.run_ids import indexed_folder
+from raytrain_ocr.runs import identity
+from raytrain_ocr.runs.checkpoint import saved_steps
+from raytrain_ocr.runs.lock import is_in_use
+from raytrain_ocr.runs.run_ids import indexed_folder
 
 _MODEL_KEYS = ("train.init_from", "train.teacher")
 

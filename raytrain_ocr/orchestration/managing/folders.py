@@ -7,17 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
-from raytrain_ocr import checkpoint
 from raytrain_ocr.config import load_config
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import PARTIAL, S3_THREADS, FileStat, Location
-from raytrain_ocr.orchestration import caches, identity
-from raytrain_ocr.orchestration.lease import HOLDER, LEASE
-from raytrain_ocr.orchestration.lock import LOCK, REPLAY_LOCK, is_in_use
+from raytrain_ocr.files.location import PARTIAL, S3_THREADS, FileStat, Location
 from raytrain_ocr.orchestration.search import trials
 from raytrain_ocr.orchestration.tracking import journal
 from raytrain_ocr.orchestration.tracking.journal_copy import TAIL
-from raytrain_ocr.run_ids import INDEX
+from raytrain_ocr.runs import caches, checkpoint, identity
+from raytrain_ocr.runs.lease import HOLDER, LEASE
+from raytrain_ocr.runs.lock import LOCK, REPLAY_LOCK, is_in_use
+from raytrain_ocr.runs.run_ids import INDEX
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from raytrain_ocr.config import flatten
-from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration import identity
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.tracking import journal
 from raytrain_ocr.orchestration.tracking.events import StartEvent, parse_event
 from raytrain_ocr.orchestration.tracking.journal_copy import read_copy
-from raytrain_ocr.run_ids import INDEX
+from raytrain_ocr.runs import identity
+from raytrain_ocr.runs.run_ids import INDEX
 
 # Other errors, such as a denied permission, say nothing about the file and must stop a deletion.
 _DAMAGE = (

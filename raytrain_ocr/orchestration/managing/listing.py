@@ -9,11 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from raytrain_ocr.checkpoint import MANIFEST, WINNER, Progress, saved_steps, step_folder
 from raytrain_ocr.errors import InputError, first_line
-from raytrain_ocr.location import FileStat, Location, is_outage
-from raytrain_ocr.orchestration import identity
-from raytrain_ocr.orchestration.lock import is_in_use
+from raytrain_ocr.files.location import FileStat, Location, is_outage
 from raytrain_ocr.orchestration.managing.folders import (
     RunFolder,
     map_over,
@@ -24,6 +21,9 @@ from raytrain_ocr.orchestration.search import trials
 from raytrain_ocr.orchestration.tracking import journal
 from raytrain_ocr.orchestration.tracking.events import EndEvent, LogEvent, StartEvent
 from raytrain_ocr.orchestration.tracking.journal_copy import TAIL
+from raytrain_ocr.runs import identity
+from raytrain_ocr.runs.checkpoint import MANIFEST, WINNER, Progress, saved_steps, step_folder
+from raytrain_ocr.runs.lock import is_in_use
 
 # What reading a file raises if it is missing, cut short, or has other content than was written.
 DAMAGE = (InputError, OSError, ValueError, LookupError, TypeError, AttributeError)

@@ -13,11 +13,8 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from raytrain_ocr.errors import InputError, RunError
-from raytrain_ocr.format_version import check_format
-from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration import identity
-from raytrain_ocr.orchestration.lease import HOLDER, LEASE, RunInUse
-from raytrain_ocr.orchestration.lock import LOCK, delete_lock, is_in_use, locked
+from raytrain_ocr.files.format_version import check_format
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.managing.deletions import (
     Confirm,
     Deletion,
@@ -43,7 +40,10 @@ from raytrain_ocr.orchestration.tracking.mlflow_client import (
     mlflow_client,
 )
 from raytrain_ocr.orchestration.tracking.stored_records import RunRecords
-from raytrain_ocr.run_ids import INDEX, forget_run_ids
+from raytrain_ocr.runs import identity
+from raytrain_ocr.runs.lease import HOLDER, LEASE, RunInUse
+from raytrain_ocr.runs.lock import LOCK, delete_lock, is_in_use, locked
+from raytrain_ocr.runs.run_ids import INDEX, forget_run_ids
 
 
 def remove_run(

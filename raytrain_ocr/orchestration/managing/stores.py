@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from raytrain_ocr.errors import RunError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.uris import check_tracking_uri, redact
 from raytrain_ocr.orchestration.managing.dependants import Dependants
 from raytrain_ocr.orchestration.managing.history import Start
 from raytrain_ocr.orchestration.tracking.mlflow_client import (
@@ -15,7 +16,6 @@ from raytrain_ocr.orchestration.tracking.mlflow_client import (
     trusted_uri,
 )
 from raytrain_ocr.orchestration.tracking.stored_records import RunRecords, StoredRecords
-from raytrain_ocr.uris import check_tracking_uri, redact
 
 
 class MlflowFailed(RunError):

@@ -14,9 +14,9 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from raytrain_ocr.metrics import HIGHER_IS_BETTER, error_of
 from raytrain_ocr.orchestration.search.space import Space
 from raytrain_ocr.orchestration.search.trials import Trial, short
+from raytrain_ocr.text.metrics import HIGHER_IS_BETTER, error_of
 
 _STYLE: Any = {
     "svg.fonttype": "none",  # The browser has glyphs that matplotlib's fonts lack.

@@ -8,7 +8,6 @@ from ray.tune import Callback
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from raytrain_ocr.checkpoint import keep_only, latest_valid_checkpoint, saved_steps
 from raytrain_ocr.config import flatten, with_values
 from raytrain_ocr.data.splits import PackedData, pack_data
 from raytrain_ocr.errors import InputError
@@ -16,7 +15,6 @@ from raytrain_ocr.orchestration.cluster.node_watch import NODE_LOST, NodeWatch
 from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.cluster.workers import Job
 from raytrain_ocr.orchestration.driver import Watcher, packs_folder
-from raytrain_ocr.orchestration.lease import lease_on
 from raytrain_ocr.orchestration.search.pruning import should_prune
 from raytrain_ocr.orchestration.search.sampler import Sampler
 from raytrain_ocr.orchestration.search.space import Params, Space
@@ -24,8 +22,10 @@ from raytrain_ocr.orchestration.search.ties import store_predictions
 from raytrain_ocr.orchestration.search.trials import Trial
 from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunStatus
-from raytrain_ocr.timing import CommandClock
-from raytrain_ocr.training.base import with_base
+from raytrain_ocr.runs.checkpoint import keep_only, latest_valid_checkpoint, saved_steps
+from raytrain_ocr.runs.lease import lease_on
+from raytrain_ocr.runtime.timing import CommandClock
+from raytrain_ocr.training.init_from import with_base
 from raytrain_ocr.training.report import Report
 
 log = logging.getLogger(__name__)

@@ -17,9 +17,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raytrain_ocr.metrics import error_of
 from raytrain_ocr.orchestration.search.space import LR, Space
 from raytrain_ocr.orchestration.search.trials import Trial
+from raytrain_ocr.text.metrics import error_of
 from raytrain_ocr.training.report import Report
 
 NO_SCORE = {"percent": 0.0, "error": 1e9}  # A trial reports this until its first full validation.

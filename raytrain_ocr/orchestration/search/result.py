@@ -4,14 +4,14 @@ import os
 import shlex
 from dataclasses import dataclass, field
 
-from raytrain_ocr.checkpoint import step_folder
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.search.controller import Search
 from raytrain_ocr.orchestration.search.space import Params
 from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, Trial
 from raytrain_ocr.orchestration.teacher import same_teacher
 from raytrain_ocr.orchestration.tracking.results import RunResult
 from raytrain_ocr.plugins.importing import findable, imported_plugins
+from raytrain_ocr.runs.checkpoint import step_folder
 
 FURTHER = 3  # The winner trains further for so many times the steps of its trial.
 

@@ -9,10 +9,10 @@ from functools import reduce
 from itertools import product
 from typing import Any
 
-from raytrain_ocr.config import Config, Dimension, TrocrConfig, flatten, with_values
+from raytrain_ocr.config import Config, Dimension, flatten, with_values
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.orchestration.identity import under
 from raytrain_ocr.plugins.registry import AUGMENTATIONS
+from raytrain_ocr.runs.identity import under
 
 Params = dict[str, Any]
 
@@ -26,7 +26,6 @@ _SHARED = (
 # What `optim.lr: auto` searches with each optimizer. docs/searches.md has the measurements.
 _FROM_SCRATCH = {"muon": (1e-3, 3e-2), "adamw": (2e-4, 5e-3), "sgd": (3e-3, 0.1)}
 _FINE_TUNING = {"muon": (4e-4, 1e-2), "adamw": (3e-4, 5e-3), "sgd": (2e-3, 0.05)}
-_TROCR_SCALE = 0.015  # This centres its range on TrOCR's own default rate.
 
 
 class Space:
@@ -110,7 +109,7 @@ def _rates(config: Config) -> tuple[float, float]:
     table = _FINE_TUNING if config.train.init_from else _FROM_SCRATCH
     searched = config.tune.space.get("optim.name")
     names = (searched and searched.options) or [config.optim.name]
-    scale = _TROCR_SCALE if isinstance(config.model, TrocrConfig) else 1
+    scale = config.model.LR_SCALE
     rates = [scale * rate for name in names for rate in table.get(str(name), table["muon"])]
     # A rate that the user has chosen says more about their task than the table does.
     if config.optim.lr not in ("auto", config.model.OPTIM.get("lr")):

@@ -9,7 +9,7 @@ from raytrain_ocr.orchestration.search.controller import Search
 from raytrain_ocr.orchestration.search.result import SearchResult, repetition
 from raytrain_ocr.orchestration.search.space import Params, Space
 from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, SUMMARY, Trial, short
-from raytrain_ocr.pages import render
+from raytrain_ocr.templates import render
 
 EDGE = 0.1  # The outer share of a range, on the scale on which it is sampled.
 

@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 
 from raytrain_ocr.data.splits import PackedData
-from raytrain_ocr.inference.pairing import Pairing, groups_of
-from raytrain_ocr.location import Location
+from raytrain_ocr.evaluation.pairing import Pairing, groups_of
+from raytrain_ocr.evaluation.significance import LEVEL
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.search.trials import PREDICTIONS, Trial
-from raytrain_ocr.significance import LEVEL
 from raytrain_ocr.training.report import Report
 
 RIVALS = 5  # The winner is compared with so many of the next best trials, and with the first one.

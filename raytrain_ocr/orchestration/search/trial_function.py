@@ -9,7 +9,7 @@ from typing import Any
 import ray.tune
 
 from raytrain_ocr.errors import InputError, RunError, describe
-from raytrain_ocr.location import OUTAGE_SECONDS
+from raytrain_ocr.files.location import OUTAGE_SECONDS
 from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
 from raytrain_ocr.orchestration.search.pruning import NO_SCORE, score_of
 from raytrain_ocr.training.plan import WorkerCache

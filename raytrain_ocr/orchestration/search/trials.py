@@ -4,12 +4,12 @@ import json
 import math
 from dataclasses import asdict, dataclass, field
 
-from raytrain_ocr.checkpoint import Progress
 from raytrain_ocr.errors import NODE_LOST
-from raytrain_ocr.location import Location
-from raytrain_ocr.metrics import error_of
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.search.space import Params
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunResult
+from raytrain_ocr.runs.checkpoint import Progress
+from raytrain_ocr.text.metrics import error_of
 
 FILE = "trial.json"
 PREDICTIONS = "predictions.json"

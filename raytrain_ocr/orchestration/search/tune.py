@@ -10,10 +10,9 @@ from typing import Any
 
 import ray.tune
 
-from raytrain_ocr.checkpoint import WINNER
 from raytrain_ocr.config import Config
 from raytrain_ocr.errors import InputError, RunError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.cluster.connection import Connection
 from raytrain_ocr.orchestration.cluster.node_watch import NodeWatch
 from raytrain_ocr.orchestration.cluster.ray_files import ray_storage
@@ -27,8 +26,6 @@ from raytrain_ocr.orchestration.driver import (
     open_tracker,
     use_cluster,
 )
-from raytrain_ocr.orchestration.identity import SEARCH, Resumption, as_yaml, claim, stored_space
-from raytrain_ocr.orchestration.lease import Lease
 from raytrain_ocr.orchestration.search.controller import Pruner, Search, TrialListener, TrialSource
 from raytrain_ocr.orchestration.search.result import SearchResult, continuation
 from raytrain_ocr.orchestration.search.space import Space
@@ -39,7 +36,10 @@ from raytrain_ocr.orchestration.tracking.destination import with_destination
 from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome
 from raytrain_ocr.orchestration.train import side_runs
-from raytrain_ocr.timing import CommandClock
+from raytrain_ocr.runs.checkpoint import WINNER
+from raytrain_ocr.runs.identity import SEARCH, Resumption, as_yaml, claim, stored_space
+from raytrain_ocr.runs.lease import Lease
+from raytrain_ocr.runtime.timing import CommandClock
 from raytrain_ocr.training.plan import Plan
 from raytrain_ocr.training.prepared_data import PreparedData
 

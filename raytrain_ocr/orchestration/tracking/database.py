@@ -20,8 +20,7 @@ from filelock import FileLock
 from mlflow import __version__ as mlflow_version
 
 from raytrain_ocr.errors import InputError, RunError
-from raytrain_ocr.location import PARTIAL, Location
-from raytrain_ocr.orchestration.identity import SEARCH
+from raytrain_ocr.files.location import PARTIAL, Location
 from raytrain_ocr.orchestration.tracking import mlflow_internals as internals
 from raytrain_ocr.orchestration.tracking.events import PATH_TAGS
 from raytrain_ocr.orchestration.tracking.journal import BOOKMARK, relocate
@@ -35,7 +34,8 @@ from raytrain_ocr.orchestration.tracking.mlflow_client import (
     local_path,
     sqlite_uri,
 )
-from raytrain_ocr.run_ids import INDEX
+from raytrain_ocr.runs.identity import SEARCH
+from raytrain_ocr.runs.run_ids import INDEX
 
 log = logging.getLogger(__name__)
 

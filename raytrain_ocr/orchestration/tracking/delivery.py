@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from raytrain_ocr.config import Config
 from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.errors import InputError, first_line
-from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration import identity
-from raytrain_ocr.orchestration.lease import is_leased
-from raytrain_ocr.orchestration.lock import locked_for_replay
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.tracking.events import EvaluationEvent, Event, LogEvent
 from raytrain_ocr.orchestration.tracking.journal import BOOKMARK, Entry, Journal
 from raytrain_ocr.orchestration.tracking.mlflow_client import REBUILDING
 from raytrain_ocr.orchestration.tracking.mlflow_store import MlflowStore
+from raytrain_ocr.runs import identity
+from raytrain_ocr.runs.lease import is_leased
+from raytrain_ocr.runs.lock import locked_for_replay
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

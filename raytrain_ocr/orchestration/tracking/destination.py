@@ -7,10 +7,10 @@ from urllib.parse import unquote
 from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.config.schema import TrackingConfig
 from raytrain_ocr.errors import RunError
-from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration import identity
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.uris import redact
 from raytrain_ocr.orchestration.tracking.mlflow_client import DATABASE, trusted_uri
-from raytrain_ocr.uris import redact
+from raytrain_ocr.runs import identity
 
 _SQLITE = "sqlite:///"
 

@@ -23,9 +23,8 @@ from raytrain_ocr.config.schema import SYNTHETIC
 from raytrain_ocr.data.images import printable
 from raytrain_ocr.data.text_files import read_corpus, read_lexicon
 from raytrain_ocr.errors import RunError
-from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration import identity
-from raytrain_ocr.orchestration.lock import locked_for_replay
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.uris import check_tracking_uri
 from raytrain_ocr.orchestration.tracking.events import EvaluationEvent, StartEvent, parse_event
 from raytrain_ocr.orchestration.tracking.journal import EVALUATIONS, FILE, Journal
 from raytrain_ocr.orchestration.tracking.journal_copy import read_copy
@@ -35,7 +34,8 @@ from raytrain_ocr.orchestration.tracking.mlflow_client import (
     mlflow_client,
     trusted_uri,
 )
-from raytrain_ocr.uris import check_tracking_uri
+from raytrain_ocr.runs import identity
+from raytrain_ocr.runs.lock import locked_for_replay
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

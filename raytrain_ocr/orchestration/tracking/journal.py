@@ -11,9 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration import identity
-from raytrain_ocr.orchestration.lease import lease_on
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.tracking.events import (
     EndEvent,
     EvaluationEvent,
@@ -30,6 +28,8 @@ from raytrain_ocr.orchestration.tracking.events import (
     parse_event,
 )
 from raytrain_ocr.orchestration.tracking.journal_copy import merge_journals, read_copy
+from raytrain_ocr.runs import identity
+from raytrain_ocr.runs.lease import lease_on
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 
 from raytrain_ocr.errors import RunError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 log = logging.getLogger(__name__)
 

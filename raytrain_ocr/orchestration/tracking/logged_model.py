@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.orchestration.pyfunc import save_model
 from raytrain_ocr.orchestration.tracking.mlflow_client import KEY_TAG, key_filter
 from raytrain_ocr.orchestration.tracking.uploads import Uploader
+from raytrain_ocr.runs.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

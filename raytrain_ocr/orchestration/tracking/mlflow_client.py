@@ -14,9 +14,9 @@ from filelock import FileLock
 
 from raytrain_ocr.config import load_config
 from raytrain_ocr.errors import RunError, missing_package
-from raytrain_ocr.location import Location
-from raytrain_ocr.run_ids import was_registered_here
-from raytrain_ocr.uris import is_server, percent_encode, redact
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.uris import is_server, percent_encode, redact
+from raytrain_ocr.runs.run_ids import was_registered_here
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -13,11 +13,10 @@ from typing import TYPE_CHECKING
 import yaml
 from filelock import FileLock
 
-from raytrain_ocr.checkpoint import MANIFEST, Checkpoint, saved_steps, step_folder
 from raytrain_ocr.config import Config, flatten
 from raytrain_ocr.errors import RunError
-from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.caches import PACKS
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.uris import is_server
 from raytrain_ocr.orchestration.tracking import views
 from raytrain_ocr.orchestration.tracking.evaluations import log_evaluation
 from raytrain_ocr.orchestration.tracking.events import (
@@ -42,8 +41,9 @@ from raytrain_ocr.orchestration.tracking.mlflow_client import (
     key_filter,
 )
 from raytrain_ocr.orchestration.tracking.uploads import Uploader
-from raytrain_ocr.run_ids import register_run_id
-from raytrain_ocr.uris import is_server
+from raytrain_ocr.runs.caches import PACKS
+from raytrain_ocr.runs.checkpoint import MANIFEST, Checkpoint, saved_steps, step_folder
+from raytrain_ocr.runs.run_ids import register_run_id
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -4,19 +4,19 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import count
 
-from raytrain_ocr.checkpoint import Progress, step_folder
 from raytrain_ocr.config import Config, flatten
 from raytrain_ocr.data.splits import PackedData
-from raytrain_ocr.location import Location
-from raytrain_ocr.orchestration.identity import OPERATIONAL, under
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.uris import redact
 from raytrain_ocr.orchestration.tracking.events import PATH_TAGS, MlflowStatus
 from raytrain_ocr.orchestration.tracking.journal import Journal
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunStatus
 from raytrain_ocr.orchestration.version import code_version, git_commit
-from raytrain_ocr.run_ids import ATTEMPT
+from raytrain_ocr.runs.checkpoint import Progress, step_folder
+from raytrain_ocr.runs.identity import OPERATIONAL, under
+from raytrain_ocr.runs.run_ids import ATTEMPT
 from raytrain_ocr.training.recent_metrics import stored_metrics
 from raytrain_ocr.training.report import Report
-from raytrain_ocr.uris import redact
 
 _MLFLOW_STATUS: dict[RunStatus, MlflowStatus] = {
     "finished": "FINISHED",

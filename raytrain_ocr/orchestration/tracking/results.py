@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from raytrain_ocr.checkpoint import Progress, step_folder
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.runs.checkpoint import Progress, step_folder
 from raytrain_ocr.training.report import Report
 
 RunStatus = Literal["running", "finished", "pruned", "diverged", "failed", "interrupted"]

@@ -7,17 +7,17 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.data import shards
 from raytrain_ocr.data.hold_out import HoldOut
 from raytrain_ocr.data.images import Pixels, decode
 from raytrain_ocr.data.preview import Tile, contact_sheet
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.packing import Pack
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.reader import Reader
-from raytrain_ocr.location import Location
-from raytrain_ocr.metrics import score_sample
-from raytrain_ocr.pages import shrink
+from raytrain_ocr.runs.checkpoint import Checkpoint
+from raytrain_ocr.templates import shrink
+from raytrain_ocr.text.metrics import score_sample
 
 FILE = "predictions.png"
 COUNT = 16

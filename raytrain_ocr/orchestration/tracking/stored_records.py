@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.tracking import views
 from raytrain_ocr.orchestration.tracking.mlflow_client import KEY_TAG, mlflow_client
 

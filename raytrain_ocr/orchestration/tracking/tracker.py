@@ -6,7 +6,8 @@ import time
 
 from raytrain_ocr.config import Config
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.uris import is_server, redact
 from raytrain_ocr.orchestration.tracking.delivery import Delivery, replay_storage
 from raytrain_ocr.orchestration.tracking.journal import FILE, Journal
 from raytrain_ocr.orchestration.tracking.journal_copy import JournalCopy
@@ -17,7 +18,6 @@ from raytrain_ocr.orchestration.tracking.mlflow_client import (
     mlflow_client,
 )
 from raytrain_ocr.orchestration.tracking.mlflow_store import MlflowStore
-from raytrain_ocr.uris import is_server, redact
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from raytrain_ocr.config import load_config
 from raytrain_ocr.errors import InputError, RunError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.uris import redact
 from raytrain_ocr.orchestration.tracking.delivery import replay_storage, stored_runs
 from raytrain_ocr.orchestration.tracking.mlflow_client import (
     ARTIFACTS,
@@ -21,7 +22,6 @@ from raytrain_ocr.orchestration.tracking.mlflow_client import (
     mlflow_client,
 )
 from raytrain_ocr.orchestration.tracking.views import TAG, pages_of
-from raytrain_ocr.uris import redact
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

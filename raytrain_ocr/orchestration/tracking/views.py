@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from raytrain_ocr.metrics import HIGHER_IS_BETTER
+from raytrain_ocr.text.metrics import HIGHER_IS_BETTER
 
 _KEY = "trials"
 TAG = f"mlflow.sharedViewState.{_KEY}"

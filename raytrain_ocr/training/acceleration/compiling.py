@@ -19,7 +19,7 @@ from raytrain_ocr.errors import first_line
 from raytrain_ocr.models.cuda_graph import CudaRecorder, Work
 from raytrain_ocr.models.layers import Attention, DropPath, Repeated
 from raytrain_ocr.models.recognizer import Recognizer
-from raytrain_ocr.torch_internals import configure_compiler
+from raytrain_ocr.runtime.torch_internals import configure_compiler
 from raytrain_ocr.training.hardware import autocast, seconds_per_call, seed_device
 from raytrain_ocr.training.step import Step
 
@@ -191,7 +191,7 @@ def _compile(model: Recognizer) -> None:
 
 
 def _rounding(model: Recognizer, sample: MicroBatch, precision: str) -> float:
-    """Returns how far this precision's gradient is from that in fp32. For PP-OCRv4, it is 40%."""
+    """Returns how far this precision's gradient is from that in fp32. It may be 40%."""
     few = sample.map(lambda tensor: tensor[:2])
     rounded, exact = (_gradient(model, few, kind, False) for kind in (precision, "fp32"))
     return float(((rounded - exact).norm() / exact.norm()).nan_to_num(0, 0).clamp(max=0.5))

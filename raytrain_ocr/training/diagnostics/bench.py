@@ -10,8 +10,8 @@ import torch
 from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.errors import RunError
-from raytrain_ocr.location import Location
-from raytrain_ocr.timing import Stopwatch
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.runtime.timing import Stopwatch
 from raytrain_ocr.training.acceleration import compiling
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import prepare_process

@@ -8,18 +8,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from raytrain_ocr.checkpoint import Checkpoint
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.images import decode, decode_checked
 from raytrain_ocr.data.loading.augment import DRAWS
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.loader import Batch, MicroBatch
 from raytrain_ocr.errors import describe
-from raytrain_ocr.models import build_model
 from raytrain_ocr.models.ctc.loss import classified_losses, ctc_losses, kernel_error
 from raytrain_ocr.models.cuda_graph import CudaRecorder
-from raytrain_ocr.models.vit.beam_search import beam_search
-from raytrain_ocr.models.vit.model import Vit
+from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.runs.checkpoint import Checkpoint
 from raytrain_ocr.training.acceleration.compiling import compile_step, in_a_long_run
 from raytrain_ocr.training.acceleration.cuda_graph_step import EAGER_STEPS_PER_SHAPE, CudaGraphStep
 from raytrain_ocr.training.acceleration.memory import largest_micro_batch
@@ -48,7 +46,7 @@ def fast_path_checks(config: Config, device: torch.device) -> Iterator[Check]:
     prepare_process(device)
     on_gpu, trial = device.type == "cuda", _Trial(config, device)
     compiles = in_a_long_run(config.train.compile, device)
-    decodes = on_gpu and isinstance(trial.model, Vit)
+    decodes = on_gpu and type(trial.model).replayed_decoding is not Recognizer.replayed_decoding
     triton = f"Triton needs gcc and python3-dev. {_SLOWER}"
     paths: list[tuple[str, bool, Callable[[], float], str]] = [
         ("JPEG decoding", True, _jpeg, "Reinstall opencv-python-headless and pillow."),
@@ -81,7 +79,7 @@ class _Trial:
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config, self.device = config, device
         self.precision = resolve_precision(config.train.precision, device)
-        self.model = build_model(config.model, config.model.vocabulary(map(str, range(CLASSES))))
+        self.model = config.model.build(config.model.vocabulary(map(str, range(CLASSES))))
         if source := config.train.base:  # A pretrained network may overflow without them.
             initialize_from(self.model, config.model, Checkpoint.find(source))
         self.model.place(device)
@@ -148,17 +146,8 @@ class _Trial:
 
     @torch.no_grad()
     def decoding(self) -> float:
-        model = self.model.eval()
-        assert isinstance(model, Vit)
-        patches, attention_mask = (part[:16] for part in model.encode(self.part.images))
-        tokens = min(model.config.max_tokens, 64)
-
-        def search(graphed: bool) -> object:
-            record = CudaRecorder() if graphed else None
-            return beam_search(
-                model.decoder, patches, attention_mask, model.config.beam, tokens, record
-            )
-
+        search = self.model.eval().replayed_decoding(self.part.images)
+        assert search
         plain, graphed = (
             seconds_per_call(partial(search, way), self.device) for way in (False, True)
         )

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from raytrain_ocr.errors import first_line
-from raytrain_ocr.torch_internals import cuda_arch_flags
+from raytrain_ocr.runtime.torch_internals import cuda_arch_flags
 
 OPERATION_SECONDS = 90
 _OPERATION = """

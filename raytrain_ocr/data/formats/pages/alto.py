@@ -17,7 +17,7 @@ from raytrain_ocr.data.formats.pages.lines import ILLEGIBLE_TAG, Line
 from raytrain_ocr.data.formats.pages.model_note import checksum, models_by_checksum, noted_image
 from raytrain_ocr.data.formats.pages.words import Word, join_words, with_visible_hyphen
 from raytrain_ocr.data.sample import Outline, Region, rectangle
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 _BOX = ("HPOS", "VPOS", "WIDTH", "HEIGHT")
 _HYPHENS = tuple("-\u00ad\u2010\u2011\u2e17\u2e40¬=")

@@ -40,7 +40,7 @@ from raytrain_ocr.data.formats.tables import (
 )
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 BOX_SUFFIXES = (".txt", ".csv", ".tsv")
 _SAMPLED_FILES = 20

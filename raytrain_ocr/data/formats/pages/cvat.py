@@ -12,7 +12,7 @@ from raytrain_ocr.data.formats.pages.lines import ILLEGIBLE_TAG, Line
 from raytrain_ocr.data.formats.source import Source, is_label_column
 from raytrain_ocr.data.sample import Region, rectangle
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 _BOX = ("xtl", "ytl", "xbr", "ybr")
 

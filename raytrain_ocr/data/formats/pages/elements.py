@@ -9,7 +9,7 @@ from lxml.etree import _Element as Element
 from raytrain_ocr.data.formats.pages.lines import to_points
 from raytrain_ocr.data.sample import Outline
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 
 def only_page(file: Location, root: Element) -> Element:

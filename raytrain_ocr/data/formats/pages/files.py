@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from lxml.etree import _Element as Element
 
-from raytrain_ocr.data.formats.listing import files_below, folders_in, names_in
-from raytrain_ocr.data.formats.locate import fits_name
+from raytrain_ocr.data.formats.folder_files import files_below, folders_in, names_in
+from raytrain_ocr.data.formats.image_paths import fits_name
 from raytrain_ocr.data.formats.pages.lines import Line, page_samples, warn_of_empty_pages
 from raytrain_ocr.data.formats.source import Source, is_image, stem_of
 from raytrain_ocr.data.images import (
@@ -26,7 +26,7 @@ from raytrain_ocr.data.images import (
 )
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 _ANNOTATIONS = (".xml", ".hocr", ".html", ".htm", ".xhtml", ".txt", ".csv", ".tsv", ".json")
 _KIND_OF_PAGE = re.compile(r"scans?|pages?|photos?|jpe?gs?|pngs?|tiff?s?|jp2s?", re.IGNORECASE)

@@ -13,7 +13,7 @@ from raytrain_ocr.data.formats.pages.words import Word, join_words, with_visible
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Outline, Region, rectangle
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 # Tesseract gives a line the class of its block, if that is a heading, a caption or a float.
 _LINES = {"ocr_line", "ocrx_line", "ocr_header", "ocr_footer", "ocr_caption", "ocr_textfloat"}

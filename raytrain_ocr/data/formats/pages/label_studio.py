@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
-from raytrain_ocr.data.formats.locate import count_nearby
+from raytrain_ocr.data.formats.image_paths import count_nearby
 from raytrain_ocr.data.formats.pages.lines import (
     ILLEGIBLE_TAG,
     Line,
@@ -21,7 +21,7 @@ from raytrain_ocr.data.formats.pages.studio_exports import Task, load_tasks
 from raytrain_ocr.data.formats.source import Source, is_image, is_label_column
 from raytrain_ocr.data.sample import Region, Sample, rectangle
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import S3
+from raytrain_ocr.files.location import S3
 
 _BOX = ("x", "y", "width", "height")
 _TAG_KEYS = ("labels", "rectanglelabels", "polygonlabels", "choices")

@@ -24,7 +24,7 @@ from raytrain_ocr.data.formats.pages.lines import (
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Region, Sample, rectangle
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 _SIGN = re.compile(rb'"(shape_type|imageData)"\s*:|"shapes"\s*:\s*\[\s*(\]|\{[^\]]*"points")')
 _TEXT_KEYS = ("description", "text", "transcription")  # Where the text is, if `label` is a class.

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from lxml.etree import _Element as Element
 
+from raytrain_ocr.data.formats.image_paths import locate_images
 from raytrain_ocr.data.formats.labels import clean_samples
-from raytrain_ocr.data.formats.locate import locate_images
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import LeftOut, Outline, Region, Sample
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
-from raytrain_ocr.uris import redact
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.uris import redact
 
 MAX_PAGE_FILE_BYTES = 32 * 2**20  # For a file that annotates one page.
 MAX_EXPORT_BYTES = 512 * 2**20  # For a file that annotates many.

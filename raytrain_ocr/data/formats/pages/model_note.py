@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
-from raytrain_ocr.unicode_text import normalize
+from raytrain_ocr.text.unicode import normalize
 
 _NOTE = re.compile(r"Predicted by raytrain-ocr with (.{1,4096}?)\. Checksums:((?:\s+[0-9a-f]{8})*)")
 _IMAGE = re.compile(rf"{_NOTE.pattern}\s+Image:\s+(\S+)")

@@ -17,7 +17,7 @@ from raytrain_ocr.data.formats.pages.files import Page
 from raytrain_ocr.data.formats.pages.lines import ILLEGIBLE_TAG, Line
 from raytrain_ocr.data.formats.pages.model_note import checksum, models_by_checksum, noted_image
 from raytrain_ocr.data.sample import Outline, Region
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 _WITH_TEXT = ("{*}TextLine", "{*}TextRegion", "{*}TableCell")
 _GAP_TAG = re.compile(r"\bgap\s*\{")  # Transkribus marks letters that could not be read with it.

@@ -21,7 +21,7 @@ from raytrain_ocr.data.formats.pages.lines import (
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.location import Location
+from raytrain_ocr.files.location import Location
 
 # A folder is read in the first of these that it has. PAGE comes before ALTO, because Transkribus
 # derives its ALTO from it and drops some tags.

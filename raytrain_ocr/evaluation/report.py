@@ -1,0 +1,186 @@
+"""Renders an evaluation as one HTML file, whose size does not grow with the data."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from rapidfuzz.distance import Levenshtein
+
+from raytrain_ocr.data.images import decode
+from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.evaluation.scored_lines import Findings, Mistake
+from raytrain_ocr.files.outputs import FileKind
+from raytrain_ocr.templates import render, thumbnail
+from raytrain_ocr.text.metrics import Interval, share_interval
+from raytrain_ocr.text.unicode import line_direction, main_direction
+from raytrain_ocr.text.vocab import Vocabulary
+
+SAMPLES_SHOWN = 40
+CONFUSIONS_SHOWN = 24
+CHARACTERS_SHOWN = 1000
+THUMBNAIL = (720, 96)
+CONFIDENT = 0.9
+RANGES = 7
+_CONFIDENCE_EDGES = np.array([0, 20, 40, 60, 80, 90, 99])  # In percent.
+
+Pieces = list[tuple[str, bool]]  # The parts of a text, each with whether it is marked.
+
+
+def page_kind(command: str) -> FileKind:
+    """A command knows its own earlier reports by their footer."""
+    footer = f'<small class="faint">Written by raytrain-ocr {command} --report.</small>'.encode()
+    return FileKind("report", (".html", ".htm"), lambda page: footer in page)
+
+
+REPORT = page_kind("eval")
+
+
+class Bar(NamedTuple):
+    """One row of a bar chart: the accuracy of the samples in one range."""
+
+    name: str
+    samples: int
+    accuracy: float
+    interval: Interval
+    confidence: float
+
+
+def render_report(
+    findings: Findings,
+    rates: dict[str, Any],
+    model: str,
+    data: str,
+    max_error: float,
+    warnings: Sequence[str],
+) -> str:
+    """Returns the HTML of the report.
+
+    Args:
+        findings: The result for each sample.
+        rates: The scores of all samples, with their protocol.
+        model: The name of the checkpoint or ONNX file.
+        data: The name of the data.
+        max_error: The error rate that was allowed among the accepted lines.
+        warnings: All that were logged.
+    """
+    dataset, wrong = findings.dataset, findings.mistakes
+    confident = [sample for sample in wrong if sample.confidence >= CONFIDENT]
+    widths = dataset.column("width")
+
+    def top(samples: list[Mistake], key: Callable[[Mistake], float]) -> list[dict[str, Any]]:
+        return [
+            _describe_mistake(findings, sample)
+            for sample in heapq.nlargest(SAMPLES_SHOWN, samples, key)
+        ]
+
+    return render(
+        "evaluation.html",
+        model=model,
+        data=data,
+        protocol=rates["protocol"],
+        max_error=max_error,
+        warnings=warnings,
+        rates=rates,
+        intervals=findings.intervals,
+        unit="character" if findings.vocab.tokenizer == "characters" else "token",
+        by_length=_by_size(findings, findings.lengths),
+        by_width=_by_size(findings, widths),
+        by_confidence=_by_confidence(findings),
+        confusions=[
+            (truth[:40], predicted[:40], times)
+            for (truth, predicted), times in findings.confusions.most_common(CONFUSIONS_SHOWN)
+        ],
+        wrong=len(wrong),
+        worst=top(wrong, lambda sample: sample.edits),
+        threshold=CONFIDENT,
+        confident=len(confident),
+        surest=top(confident, lambda sample: sample.confidence),
+    )
+
+
+def _by_size(findings: Findings, sizes: NDArray[Any]) -> list[Bar]:
+    """Returns the accuracy by size, in ranges that hold about the same number of samples."""
+    shares = np.arange(RANGES) / RANGES
+    starts = np.unique(np.quantile(sizes[findings.dataset.readable], shares, method="lower"))
+    return [
+        _bar(
+            findings,
+            members,
+            "–".join(map(str, dict.fromkeys([member_sizes.min(), member_sizes.max()]))),
+        )
+        for members in _ranges(findings, sizes, starts)
+        if len(member_sizes := sizes[members])
+    ]
+
+
+def _by_confidence(findings: Findings) -> list[Bar]:
+    ranges = _ranges(findings, 100 * findings.confidences, _CONFIDENCE_EDGES)
+    ends = [*_CONFIDENCE_EDGES[1:], 100]
+    return [
+        _bar(findings, members, f"{start}–{end}%")
+        for members, start, end in zip(ranges, _CONFIDENCE_EDGES, ends, strict=True)
+        if members.any()
+    ]
+
+
+def _ranges(findings: Findings, values: NDArray[Any], starts: NDArray[Any]) -> list[NDArray[Any]]:
+    """Returns a mask of the readable samples for each range, given the ranges' lower ends."""
+    indices = np.digitize(values, starts) - 1
+    return [(indices == index) & findings.dataset.readable for index in range(len(starts))]
+
+
+def _bar(findings: Findings, members: NDArray[np.bool_], name: str) -> Bar:
+    correct, samples = int(findings.correct[members].sum()), int(members.sum())
+    confidence = float(findings.confidences[members].mean())
+    return Bar(name, samples, correct / samples, share_interval(correct, samples), confidence)
+
+
+def _describe_mistake(findings: Findings, sample: Mistake) -> dict[str, Any]:
+    texts = findings.truth(sample.row), [sample.text]
+    return sample._asdict() | describe_line(findings.dataset, sample.row, *texts, findings.vocab)
+
+
+def describe_line(
+    dataset: Dataset, row: int, truth: str, predictions: list[str], vocab: Vocabulary
+) -> dict[str, Any]:
+    """Returns a line's image, the place where the user can find it, and its marked texts."""
+    line = dataset.value("line", row)
+    label, read = mark_differences(truth, predictions, vocab)
+    always_rtl = vocab.direction == "rtl" and not vocab.by_line
+    if_mixed = "rtl" if always_rtl else main_direction([truth])
+    return {
+        "image": thumbnail(decode(dataset.value("image", row), channels=3), THUMBNAIL),
+        "place": dataset.value("name", row)[-200:] + (f", line {line}" if line else ""),
+        "truth": label,
+        "read": read,
+        # All its texts run the way that the label does, so that the eye can compare them.
+        "direction": line_direction(truth, if_mixed),
+    }
+
+
+def mark_differences(
+    truth: str, predictions: list[str], vocab: Vocabulary
+) -> tuple[Pieces, list[Pieces]]:
+    """Marks what any prediction misses in the label, and what each one has instead."""
+    expected, marked = vocab.split(truth), []
+    missed = set[int]()
+    for predicted in map(vocab.split, predictions):
+        edits = Levenshtein.editops(expected, predicted)
+        missed |= {edit.src_pos for edit in edits if edit.tag != "insert"}
+        wrong = {edit.dest_pos for edit in edits if edit.tag != "delete"}
+        marked.append(_pieces(predicted, wrong, vocab))
+    return _pieces(expected, missed, vocab), marked
+
+
+def _pieces(tokens: list[str], marked: set[int], vocab: Vocabulary) -> Pieces:
+    pieces, offset = Pieces(), 0
+    for is_marked, indices in groupby(range(len(tokens)), marked.__contains__):
+        # It is joined from the start, to keep the spaces between tokens.
+        text = vocab.join(tokens[: max(indices) + 1])
+        pieces.append((text[offset:CHARACTERS_SHOWN], is_marked))
+        if (offset := len(text)) > CHARACTERS_SHOWN:
+            return [*pieces, ("…", False)]
+    return pieces

@@ -1,1 +1,0 @@
-"""Export to ONNX, and running an exported model."""

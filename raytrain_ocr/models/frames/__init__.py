@@ -1,0 +1,1 @@
+"""A plugin's network that turns images into frames, under a classifier and the CTC loss."""

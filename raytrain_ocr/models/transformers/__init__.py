@@ -1,0 +1,1 @@
+"""The encoder-decoders of `transformers`, such as TrOCR."""

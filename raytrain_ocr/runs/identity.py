@@ -1,0 +1,177 @@
+"""`run.json` records a folder's config and data, so that a change is reported or refused."""
+
+import json
+import logging
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from raytrain_ocr.config import Config, DataConfig, Dimension, build_config, flatten, with_values
+from raytrain_ocr.config.loading import changes_from_preset
+from raytrain_ocr.config.registry import DEFAULT_MODEL, preset_of
+from raytrain_ocr.config.stored import defaults_of, stored_config
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.files.format_version import check_format
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.outputs import is_partial
+from raytrain_ocr.plugins.importing import findable
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 3
+FILE = "run.json"
+SEARCH = "search"
+TEACHER_LABELS = "teacher-labels"
+# A run's folder may hold these files before it holds `run.json`.
+_BEFORE_THE_RECORD = (".lock", ".replay.lock", ".holder", "lease.json", TEACHER_LABELS)
+# `runs rm` leaves the first marker until it is done. It leaves the second if the user's own files
+# remain, so that a new run may still use the folder.
+REMOVING, REMOVED = ".raytrain-ocr-removing", ".raytrain-ocr-removed"
+
+# These keys say where and how a run is carried out, so they may change when it resumes. The paths
+# of the data are among them, because the data is compared by its content.
+OPERATIONAL = (
+    *("name", "storage", "plugins", "cluster", "tracking", "tune.concurrency", "tune.trials"),
+    *("data.train", "data.val", "data.root", "data.encoding", "data.dictionary", "data.space"),
+    *("data.dictionary_encoding", "data.format", "data.columns", "data.max_unreadable"),
+    *("data.cache_gib", "data.corpus", "data.lexicon", "data.synthetic_fonts", "train.graph"),
+    *("data.keep_dictionary", "train.micro_batch_size", "train.compile", "train.log_every"),
+    *("train.validate_every", "train.checkpoint_minutes", "data.unlabelled", "data.corrections"),
+)
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """The changes that the work already in a folder allows."""
+
+    begun: bool  # If nothing has been trained yet, any key may change.
+    may_change: tuple[str, ...] = ()  # In addition to the OPERATIONAL keys.
+
+
+def possible_runs(storage: Location) -> list[Location]:
+    """Returns each folder of the storage where a run or a search may be. It need not exist."""
+    return [run for top in storage.folders() for run in (top, top / SEARCH)]
+
+
+def check_folder(run: Location) -> None:
+    """Refuses a folder that holds other files, because a run writes and deletes in its folder."""
+    if run.is_folder() and (run / REMOVING).exists():
+        raise InputError(f"{run} is half removed. Repeat its `runs rm`, or give another name=.")
+    if not _is_ours(run):
+        raise InputError(
+            f"{run} exists already, and is not the folder of a run. Give another name= or storage=."
+        )
+    read_record(run)
+
+
+def _is_ours(folder: Location) -> bool:
+    if not folder.is_folder():
+        return not folder.exists()
+    return any((folder / name).exists() for name in (FILE, REMOVED)) or all(
+        child.name in _BEFORE_THE_RECORD
+        or is_partial(child)
+        or (child.name == SEARCH and _is_ours(child))
+        for child in folder.children()
+    )
+
+
+def claim(run: Location, config: Config, digests: dict[str, str], resumption: Resumption) -> str:
+    """Writes `run.json` and `config.yaml`, unless the run in the folder cannot take this config.
+
+    Returns:
+        The run's id, which stays the same each time that it resumes.
+    """
+    run_id, began_in = uuid.uuid4().hex, FORMAT_VERSION
+    if stored := read_record(run):
+        began_in = stored["began_in"]
+        before, after = flatten(stored_config(stored["config"]).public()), flatten(config.public())
+        # A plugin's augmentation has a key only while it is set.
+        after = {key: 0 for key in before if under(key, ("data.augment_strength",))} | after
+        changes = {
+            key: f"{key} was {before.get(key)} and is now {value}"
+            for key, value in after.items()
+            if value != before.get(key)
+        }
+        free = OPERATIONAL + resumption.may_change
+        refused = [change for key, change in changes.items() if not under(key, free)]
+        refused += [f"{k} holds other data" for k, v in stored["data"].items() if v != digests[k]]
+        if refused and resumption.begun:
+            raise InputError(
+                f"{run} holds work that this config cannot carry on: {'; '.join(refused[:4])}. "
+                "Put that back to resume, or start a new run with another name=."
+            )
+        if refused:
+            log.info(f"{run} holds no trained weights yet, so it starts afresh, at step 0.")
+        else:
+            run_id = stored["id"]
+            for change in changes.values():
+                log.info(f"Applying a change: {change}.")
+    record = {"format_version": FORMAT_VERSION, "began_in": began_in, "id": run_id, "data": digests}
+    record["storage"] = str(Location.of(config.storage))  # The config's may be a relative path.
+    (run / FILE).write(json.dumps(record | {"config": config.public()}, indent=1).encode())
+    (run / "config.yaml").write(as_yaml(config).encode())
+    return run_id
+
+
+def with_defaults_of(run: Location, config: Config) -> Config:
+    """Restores the defaults of the release that began the run, so that its command resumes it."""
+    if not (stored := read_record(run)):
+        return config
+    rule = stored_config(stored["config"]).data.hold_out
+    if config.data.hold_out == DataConfig().hold_out != rule:
+        log.info(f"This run keeps its validation split, so data.hold_out stays {rule}.")
+        config = with_values(config, {"data.hold_out": rule})
+    if stored["began_in"] == FORMAT_VERSION:
+        return config
+    if config.model.name == "auto":  # Those releases did not take the network from the base.
+        config = with_values(config, {"model.name": DEFAULT_MODEL})
+    before, given = flatten(stored_config(stored["config"]).public()), flatten(config.public())
+    name = config.model.name if preset_of(config.model.name) else DEFAULT_MODEL
+    today = flatten(build_config({"model": {"name": name}}).public())
+    changed = [key for key in defaults_of(stored["began_in"]) if key in before and key in given]
+    left = [key for key in changed if given[key] == today[key]]
+    if kept := {key: before[key] for key in left if before[key] != given[key]}:
+        values = ", ".join(f"{key}={value}" for key, value in kept.items())
+        log.info(f"An earlier release began this run, so it keeps {values}.")
+    return with_values(config, kept)
+
+
+def stored_model(run: Location) -> dict[str, Any]:
+    """Returns the run's `model` section. Unlike a checkpoint's, it still has each `auto`."""
+    stored = read_record(run)
+    return stored_config(stored["config"]).public()["model"] if stored else {}
+
+
+def stored_space(search: Location) -> dict[str, Dimension]:
+    stored = read_record(search)
+    return stored_config(stored["config"]).tune.space if stored else {}
+
+
+def read_record(run: Location) -> dict[str, Any] | None:
+    """Returns the content of `run.json`, or None if it is missing."""
+    try:
+        stored = json.loads((run / FILE).read())
+        check_format(stored, FORMAT_VERSION, run)
+        if stored["format_version"] < 3:  # `stored_config` cannot tell these from 0.3.0.
+            stored["config"]["data"].setdefault("hold_out", "images")
+        return {"began_in": stored["format_version"], "id": stored["id"]} | stored
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{run / FILE} is damaged, or is not that of a run. Restore it, or use another name=."
+        ) from None
+
+
+def under(key: str, sections: tuple[str, ...]) -> bool:
+    """Returns whether the dotted key is one of `sections`, or lies inside one."""
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def as_yaml(config: Config, brief: bool = False) -> str:
+    """With `brief`, leaves out the preset's own values, so that `model.name` can be edited."""
+    values = config.public() | ({"model": changes_from_preset(config.model)} if brief else {})
+    values["plugins"] = list(map(findable, config.plugins))
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)

@@ -1,0 +1,1 @@
+"""The process and its libraries: cores, timing, warnings, and ONNX Runtime's sessions."""

@@ -1,0 +1,1 @@
+"""Texts: their Unicode, their tokens and their scores."""

@@ -1,0 +1,146 @@
+"""What is decided before Ray is involved: resources, the search space and a folder's identity."""
+
+import subprocess
+import sys
+
+import pytest
+
+from raytrain_ocr import InputError, load_config
+from raytrain_ocr.config.schema import ClusterConfig
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.orchestration.cluster.preflight import _problem
+from raytrain_ocr.orchestration.cluster.resources import (
+    Allocation,
+    allocate,
+    allocate_run,
+    can_share_gpu,
+)
+from raytrain_ocr.orchestration.version import code_version
+from raytrain_ocr.runs.identity import Resumption, claim
+from raytrain_ocr.runs.lease import RunInUse
+from raytrain_ocr.runs.lock import locked
+
+LAPTOP = [{"CPU": 8}]
+GPUS = [{"CPU": 4}, {"CPU": 24, "GPU": 4}, {"CPU": 24, "GPU": 4}]
+
+
+@pytest.mark.parametrize(
+    ("cluster", "nodes", "trials", "expected"),
+    [
+        ({}, LAPTOP, None, Allocation(1, 8, 0)),
+        ({"workers": 3}, LAPTOP, None, Allocation(3, 2, 0)),
+        ({}, LAPTOP, 4, Allocation(1, 2, 0, concurrency=4)),
+        ({"workers": 2}, [{"CPU": 2}], 16, Allocation(2, 1, 0, concurrency=1)),
+        ({}, [{"CPU": 8, "memory": 7e9}], 16, Allocation(1, 4, 0, concurrency=2)),
+        ({}, GPUS, None, Allocation(8, 6, 1)),
+        ({"workers": 2}, GPUS, 16, Allocation(2, 6, 1, concurrency=4)),
+        ({"gpus_per_worker": 0.4}, GPUS, 99, Allocation(1, 3, 0.4, concurrency=16)),
+        ({"workers": 4, "device": "gpu", "autoscale": True}, LAPTOP, None, Allocation(4, 0, 1)),
+    ],
+)
+def test_the_cluster_is_shared_out(cluster, nodes, trials, expected):
+    assert allocate(ClusterConfig(**cluster), nodes, trials) == expected
+
+
+@pytest.mark.parametrize(
+    ("cluster", "nodes", "trials", "concurrency", "expected"),
+    [
+        ({}, [{"CPU": 16, "GPU": 1}], 16, "auto", Allocation(1, 4, 0.25, concurrency=4)),
+        ({}, [{"CPU": 16, "GPU": 1}], 3, "auto", Allocation(1, 5, 0.33, concurrency=3)),
+        ({}, [{"CPU": 16, "GPU": 1}], 16, 1, Allocation(1, 8, 1)),
+        ({}, [{"CPU": 2, "GPU": 1}], 16, "auto", Allocation(1, 1, 0.5, concurrency=2)),
+        (
+            {},
+            [{"CPU": 8, "GPU": 1, "memory": 7e9}],
+            16,
+            "auto",
+            Allocation(1, 4, 0.5, concurrency=2),
+        ),
+        ({}, GPUS, 8, "auto", Allocation(1, 6, 1, concurrency=8)),
+        ({}, GPUS, None, "auto", Allocation(8, 6, 1)),
+        ({"workers": 2}, GPUS, 16, "auto", Allocation(2, 6, 1, concurrency=4)),
+    ],
+)
+def test_small_trials_share_a_card(cluster, nodes, trials, concurrency, expected):
+    config = ClusterConfig(gpus_per_worker="auto", **cluster)
+    assert allocate(config, nodes, trials, concurrency, small=True) == expected
+    assert allocate(config, nodes, trials, concurrency).gpus == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "workers"),
+    [
+        (["train.batch_size=8"], 1),
+        (["train.batch_size=256"], 4),
+        (["train.batch_size=4096"], 8),
+        (["train.batch_size=8", "cluster.workers=8"], 8),
+    ],
+)
+def test_a_run_takes_only_the_gpus_that_its_batch_keeps_busy(changes, workers):
+    assert allocate_run(load_config({}, changes), GPUS).workers == workers
+
+
+@pytest.mark.parametrize("limit", [["taskset", "1"], ["env", "SLURM_CPUS_ON_NODE=1"]])
+def test_a_private_ray_takes_only_the_cores_of_its_job(limit):
+    script = (
+        "import ray; from raytrain_ocr.orchestration.cluster.connection import connected\n"
+        "with connected('local', for_ray_train=False): print(ray.cluster_resources()['CPU'])"
+    )
+    assert float(subprocess.check_output([*limit, sys.executable, "-c", script])) == 1
+
+
+def test_a_trial_is_small_only_if_its_size_is_known():
+    assert can_share_gpu(load_config(), 5_000_000)
+    assert not can_share_gpu(load_config(), 20_000_000)
+    for change in ("train.micro_batch_size=256", "tune.space.model.name={choice: [svtr-large]}"):
+        assert not can_share_gpu(load_config({}, [change]), 5_000_000)
+
+
+def test_a_gpu_that_is_not_there_is_refused_with_the_numbers():
+    with pytest.raises(InputError, match="has 8 CPUs and 0 GPUs"):
+        allocate(ClusterConfig(device="gpu"), LAPTOP)
+
+
+def test_a_changed_config_is_applied_or_refused_out_loud(tmp_path, caplog):
+    def claim_with(overrides, data="one", begun=True):
+        resumption = Resumption(begun, ("optim.lr",))
+        return claim(
+            Location.of(tmp_path), load_config({}, overrides), {"data.train": data}, resumption
+        )
+
+    caplog.set_level("INFO", "raytrain_ocr")
+    first = claim_with([])
+    assert claim_with(["optim.lr=0.5", "data.train=moved.txt"]) == first
+    assert "optim.lr was 0.001 and is now 0.5" in caplog.text
+    with pytest.raises(InputError, match=r"train\.batch_size was 256 and is now 8"):
+        claim_with(["train.batch_size=8"])
+    with pytest.raises(InputError, match=r"data\.train holds other data"):
+        claim_with([], data="other")
+    assert claim_with([], data="other", begun=False) != first
+    assert "starts afresh" in caplog.text
+
+
+def test_two_processes_cannot_write_one_run_and_a_killed_one_leaves_no_lock(tmp_path):
+    hold = (
+        "import sys; from raytrain_ocr.runs.lock import *\n"
+        "with locked(Location.of(sys.argv[1])): print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", hold, tmp_path], **pipes) as holder:
+        holder.stdout.readline()
+        with pytest.raises(RunInUse), locked(Location.of(tmp_path)):
+            pass
+        holder.kill()
+    with locked(Location.of(tmp_path)):
+        pass
+
+
+def test_a_node_names_what_it_lacks(tmp_path):
+    probe, code = Location.of(tmp_path / "probe"), code_version()
+    assert "does not see what the driver wrote" in _problem(False, probe, [], code)
+    (probe / "driver").write(b"")
+    assert "does not see /no/data" in _problem(
+        False, probe, [Location.of("/no/data/shards.json")], code
+    )
+    assert "the driver runs" in _problem(False, probe, [], code | {"torch": "1.0"})
+    assert _problem(False, probe, [], code) is None

@@ -1,0 +1,154 @@
+"""Replaying the step. Without a GPU, a tape of PyTorch's operations stands in for a CUDA graph."""
+
+import numpy as np
+import pytest
+import torch
+from support import SMALL_SVTR, SMALL_VIT, packed, predict, random_images, small_config
+from support.networks import untrained_vit
+from support.tape import Tape, assert_same, train
+from support.tiny_pretrained import write_ppocr
+from torch.utils._pytree import tree_map_only
+
+from raytrain_ocr.config import with_values
+from raytrain_ocr.models.cuda_graph import CudaRecorder
+from raytrain_ocr.models.vit.beam_search import GraphError, beam_search
+from raytrain_ocr.training.distributed import DistributedContext
+from raytrain_ocr.training.hardware import prepare_process
+from raytrain_ocr.training.init_from import with_base
+from raytrain_ocr.training.plan import make_plan
+from raytrain_ocr.training.trainer import Trainer
+
+ONE_SHAPE = {"drop_path": 0.2, "image": {"sizes": [[16, 64]]}}
+SVTR, VIT = SMALL_SVTR | ONE_SHAPE | {"guidance": 1}, SMALL_VIT | ONE_SHAPE
+
+
+@pytest.mark.parametrize(("model", "name"), [(VIT, "adamw"), (SVTR, "sgd"), (SVTR, "muon")])
+def test_a_replay_accumulates_skips_and_follows_the_learning_rate(tmp_path, lines, model, name):
+    settings = {"micro_batch_size": 5, "ema": 0.9}
+    config = small_config(tmp_path, lines, model, optim__name=name, train=settings)
+    replayed, notes, replay = train(config, Tape)
+    assert notes == []
+    assert len(replay.graphs) == 1
+    assert replayed[0][:, 2].tolist() == [0] * 9 + [1, 0, 0]
+    assert_same(replayed, train(config, None)[0])
+
+
+def reading_the_loss(work):
+    return Tape(lambda: torch.tensor(work()[0].item()))
+
+
+def on_stale_inputs(work):
+    parts = tree_map_only(torch.Tensor, torch.clone, work.args[0])
+    return Tape(lambda: work.func(parts))
+
+
+def with_the_rate_baked_in(work):
+    tape, step = Tape(work), work.func.__self__
+    rate = step.lr.clone()
+    return lambda: (step.lr.copy_(rate), tape())[1]
+
+
+def with_one_weight_frozen(work):
+    tape, weight = Tape(work), work.func.__self__.model.classifier.bias.detach()
+
+    def replay():
+        before, result = weight.clone(), tape()
+        weight.copy_(before)
+        return result
+
+    return replay
+
+
+@pytest.mark.parametrize(
+    ("record", "fault"),
+    [
+        (with_one_weight_frozen, "the replayed update differs"),
+        (reading_the_loss, "recording failed (operation not permitted"),
+        (with_the_rate_baked_in, "the replayed update differs"),
+        (on_stale_inputs, "the replayed loss or gradient differs"),
+    ],
+)
+def test_a_faulty_graph_gives_way_and_leaves_no_trace(tmp_path, lines, record, fault):
+    config = small_config(tmp_path, lines, SVTR)
+    replayed, (note,), _ = train(config, record)
+    assert note.startswith(f"Training without CUDA graphs, and so slower: {fault}")
+    assert_same(replayed, train(config, None)[0])
+
+
+def test_sums_in_any_order_do_not_fail_a_graph(tmp_path, lines):
+    """The gradient of attention's key bias is only rounding, and Adam makes a full step of it."""
+
+    def add_rounding(step, number):
+        def rounded(gradient):
+            return torch.empty_like(gradient).copy_(
+                1e-6 * torch.from_numpy(rng.normal(size=len(gradient)))
+            )
+
+        if not number:
+            step.model.encoder.norm.bias.register_hook(rounded)
+
+    rng = np.random.default_rng(0)
+    _, notes, replay = train(small_config(tmp_path, lines, SVTR), Tape, meddle=add_rounding)
+    assert (notes, len(replay.graphs)) == ([], 1)
+
+
+def decoded(record, beam, device="cpu"):
+    model = untrained_vit(max_tokens=70)
+    model.decoder.classifier.bias[0] -= 0.5 if beam == 1 else 3
+    features = model.to(device).encode(random_images(24, (16, 32)).to(device))
+    return zip(*beam_search(model.decoder, *features, beam, 70, record), strict=True)
+
+
+@pytest.mark.parametrize("beam", [1, 3])
+def test_replayed_decoding_gives_the_plain_tokens(beam):
+    recordings = []
+    tokens, probabilities = decoded(lambda work: recordings.append(work) or Tape(work), beam)
+    plain_tokens, plain_probabilities = decoded(None, beam)
+    assert (tokens, probabilities) == (plain_tokens, pytest.approx(plain_probabilities, rel=1e-3))
+    assert len(recordings) == 3  # At 0, 32 and 64 tokens.
+
+
+@pytest.mark.parametrize(
+    ("record", "fault"), [(reading_the_loss, "recording failed"), (lambda work: list, "differ")]
+)
+def test_a_faulty_decoding_graph_is_caught(record, fault):
+    with pytest.raises(GraphError, match=fault):
+        decoded(record, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("beam", [1, 3])
+def test_a_cuda_graph_decodes_the_plain_tokens(beam):
+    assert next(decoded(CudaRecorder(), beam, "cuda")) == next(decoded(None, beam, "cuda"))
+
+
+def test_fine_tuning_replays_with_each_steps_own_rehearsal(tmp_path, lines):
+    base, one_shape = write_ppocr(tmp_path), {"image": {"sizes": [[48, 128]]}}
+    config = with_base(small_config(tmp_path, lines, one_shape, train__init_from=base))
+    replayed, notes, replay = train(config, Tape, steps=16)
+    assert (notes, bool(replay.graphs)) == ([], True)
+    assert_same(replayed, train(config, None, steps=16)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("model", [SMALL_SVTR, SMALL_VIT], ids=["svtr", "vit"])
+def test_a_cuda_graph_follows_the_plain_step(tmp_path, lines, model):
+    def losses(config):
+        prepare_process(torch.device(0))
+        setup = Trainer(make_plan(config, packed(config)), DistributedContext(torch.device(0)))
+        results = []
+        for number in range(30):
+            batch = setup.loader.batch(number)
+            results.append(setup.fast_step(batch, number, 1e-4 * number)[0])
+            if number == 20:  # Decoding records graphs of its own, and deletes them.
+                with torch.no_grad():
+                    predict(setup.plain_step.model.eval(), batch.parts[0].images)
+                torch.cuda.empty_cache()
+        assert setup.notes == []
+        return torch.stack(results)
+
+    config = small_config(tmp_path, lines, model, train__micro_batch_size=5)
+    plain = losses(with_values(config, {"train.graph": False}))
+    torch.testing.assert_close(losses(config), plain, rtol=0.05, atol=0)
