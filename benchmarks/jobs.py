@@ -15,7 +15,7 @@ from harness import ROOT, Options, Run, apart, breakdown, timed
 from peers import DEVICE, calls_per_second
 from runs import empty_cache
 
-from raytrain_ocr.models.operations import convolve
+from raytrain_ocr.networks.operations import convolve
 
 FINE_TUNED_LINES, PREDICTED_LINES = 500, 100_000
 

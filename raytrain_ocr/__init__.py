@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from raytrain_ocr.errors import InputError, RunError
     from raytrain_ocr.evaluation.comparison import compare
     from raytrain_ocr.inference.reader import Reader
-    from raytrain_ocr.models.frames.registering import register_model
+    from raytrain_ocr.networks.frames.registering import register_model
     from raytrain_ocr.orchestration.entry import train, tune
     from raytrain_ocr.orchestration.managing.cleaning import clean_storage
     from raytrain_ocr.orchestration.managing.listing import list_runs

@@ -10,10 +10,11 @@ from hypothesis import settings
 from playwright.sync_api import sync_playwright
 from support import write_lines
 from support.cluster import sane_and_wild
+from support.labelling import pages  # noqa: F401
+from support.pages import write  # noqa: F401
+from support.s3 import s3  # noqa: F401
 
 from raytrain_ocr.runs import run_ids
-
-pytest_plugins = ["support.labelling", "support.pages", "support.s3"]
 
 os.environ.pop("MLFLOW_TRACKING_URI", None)  # Tests must not write to a developer's own server.
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)

@@ -19,9 +19,9 @@ from raytrain_ocr.data.vocabulary import build_vocabulary
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.files.outputs import check_file
-from raytrain_ocr.models.ctc.widening import widened
-from raytrain_ocr.models.opening import open_model
-from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.networks.ctc.widening import widened
+from raytrain_ocr.networks.opening import open_model
+from raytrain_ocr.networks.recognizer import Recognizer
 from raytrain_ocr.text.vocab import Vocabulary
 from raytrain_ocr.training.init_from import inherit_model
 

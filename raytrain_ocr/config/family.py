@@ -19,7 +19,7 @@ from raytrain_ocr.text.vocab import Tokenizer, Vocabulary
 if TYPE_CHECKING:
     from raytrain_ocr.interop.configs import ImportedConfig
     from raytrain_ocr.interop.peer_file import PeerFile, Translation
-    from raytrain_ocr.models.recognizer import Recognizer
+    from raytrain_ocr.networks.recognizer import Recognizer
     from raytrain_ocr.runs.checkpoint import Checkpoint
 
 _LINE_WIDTHS = (32, 48, 64, 96, 128, 192, 256, 352, 480, 672, 1024)

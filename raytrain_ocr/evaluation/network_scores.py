@@ -14,9 +14,9 @@ from raytrain_ocr.data.storage.dataset import Rows
 from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder
 from raytrain_ocr.inference.long_lines import LongLineReader, is_long
 from raytrain_ocr.inference.torch_engine import batch_pixels
-from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
-from raytrain_ocr.models.operations import predicting
-from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.networks.ctc.recognizer import CtcRecognizer
+from raytrain_ocr.networks.operations import predicting
+from raytrain_ocr.networks.recognizer import Recognizer
 from raytrain_ocr.text.metrics import SampleScore, Tally
 
 

@@ -11,7 +11,7 @@ from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.inference.exported_engine import ExportedEngine
-from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.networks.recognizer import Recognizer
 
 # The largest allowed difference: in a frame's probabilities, or in a text's mean log-probability.
 TOLERANCE = 2e-3

@@ -32,9 +32,9 @@ from raytrain_ocr.inference.exported_engine import (
 )
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.inference.torch_engine import TorchEngine
-from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
-from raytrain_ocr.models.opening import open_model
-from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.networks.ctc.recognizer import CtcRecognizer
+from raytrain_ocr.networks.opening import open_model
+from raytrain_ocr.networks.recognizer import Recognizer
 from raytrain_ocr.runs.checkpoint import Checkpoint
 from raytrain_ocr.runtime.onnx_session import EXPORT_METADATA
 

@@ -9,8 +9,8 @@ from raytrain_ocr.decoding.decoded import TextDecoder
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.inference.engine import reader_config
 from raytrain_ocr.inference.onnx_engine import OnnxEngine
-from raytrain_ocr.models.ctc.converted import Converted
-from raytrain_ocr.models.refusal import running
+from raytrain_ocr.networks.ctc.converted import Converted
+from raytrain_ocr.networks.refusal import running
 
 
 class GraphEngine(OnnxEngine):

@@ -9,8 +9,8 @@ from raytrain_ocr.inference.engine import Engine, reader_config
 from raytrain_ocr.inference.exported_engine import ExportedEngine, read_export
 from raytrain_ocr.inference.gpus import wants_gpu
 from raytrain_ocr.inference.graph_engine import GraphEngine
-from raytrain_ocr.models.ctc.converted import Converted
-from raytrain_ocr.models.opening import open_unchecked
+from raytrain_ocr.networks.ctc.converted import Converted
+from raytrain_ocr.networks.opening import open_unchecked
 from raytrain_ocr.runs.checkpoint import Checkpoint
 
 

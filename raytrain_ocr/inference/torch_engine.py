@@ -16,7 +16,7 @@ from raytrain_ocr.decoding.decoded import Outputs, TextDecoder
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.engine import Engine, reader_config
-from raytrain_ocr.models.operations import predicting
+from raytrain_ocr.networks.operations import predicting
 from raytrain_ocr.runs.checkpoint import Checkpoint
 
 LARGEST_CHUNK = 2048

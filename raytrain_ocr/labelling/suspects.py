@@ -21,9 +21,9 @@ from raytrain_ocr.labelling.judges import train_judges
 from raytrain_ocr.labelling.readings import read_split, readable_rows
 from raytrain_ocr.labelling.review import REVIEW_PAGE, old_records_of, render_review
 from raytrain_ocr.labelling.review_files import MAX_REVIEWED, LineFiles
-from raytrain_ocr.models.ctc.loss import ctc_losses
-from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
-from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.networks.ctc.loss import ctc_losses
+from raytrain_ocr.networks.ctc.recognizer import CtcRecognizer
+from raytrain_ocr.networks.recognizer import Recognizer
 from raytrain_ocr.training.report import Report
 
 log = logging.getLogger(__name__)

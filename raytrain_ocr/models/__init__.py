@@ -1,1 +1,1 @@
-"""The families of models, each in its folder, and the parts that they share."""
+"""The families of models. Each folder with a `family.py` is one, and nothing else imports it."""

@@ -14,7 +14,7 @@ from raytrain_ocr.data.storage.packing import Pack, cached_pack, delete_pack, ou
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.files.uris import check_tracking_uri, redact
-from raytrain_ocr.models.opening import locate_pretrained
+from raytrain_ocr.networks.opening import locate_pretrained
 from raytrain_ocr.orchestration.cluster.connection import Connection, node_resources
 from raytrain_ocr.orchestration.cluster.preflight import check_nodes, manifests
 from raytrain_ocr.orchestration.cluster.resources import (

@@ -16,7 +16,7 @@ from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.exported_engine import ExportedEngine
 from raytrain_ocr.inference.reader import ProgressCallback, Reader
 from raytrain_ocr.labelling.pseudo_labels import new_lines, write_pseudo_labels
-from raytrain_ocr.models.opening import locate_pretrained
+from raytrain_ocr.networks.opening import locate_pretrained
 from raytrain_ocr.orchestration.tracking.results import RunResult
 from raytrain_ocr.runs.identity import TEACHER_LABELS
 

@@ -28,7 +28,7 @@ from raytrain_ocr.text.vocab import Vocabulary
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from raytrain_ocr.models.recognizer import Recognizer
+    from raytrain_ocr.networks.recognizer import Recognizer
 
 log = logging.getLogger(__name__)
 

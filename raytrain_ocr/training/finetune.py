@@ -6,7 +6,7 @@ from torch import Tensor
 
 from raytrain_ocr.config import RecognizerConfig, flatten
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.models.recognizer import PER_CLASS, Recognizer
+from raytrain_ocr.networks.recognizer import PER_CLASS, Recognizer
 from raytrain_ocr.runs.checkpoint import WEIGHTS, Checkpoint
 from raytrain_ocr.text.vocab import BLANK, Vocabulary
 

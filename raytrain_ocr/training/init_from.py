@@ -16,7 +16,7 @@ from raytrain_ocr.config.registry import is_pretrained, model_section, require_p
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.models.opening import locate_pretrained, open_model
+from raytrain_ocr.networks.opening import locate_pretrained, open_model
 from raytrain_ocr.runs.checkpoint import BASES, LANGUAGE, MANIFEST, Checkpoint
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raytrain_ocr.models.operations import multiply
+from raytrain_ocr.networks.operations import multiply
 from raytrain_ocr.runtime.torch_internals import foreach_copy_, foreach_mul_, foreach_sub_
 
 # The coefficients of x, x^3 and x^5 in each iteration. Each polynomial is the flattest on the range

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain_ocr.config import OptimConfig
-from raytrain_ocr.models.recognizer import PER_CLASS
+from raytrain_ocr.networks.recognizer import PER_CLASS
 from raytrain_ocr.training.muon import Muon
 
 # SGD adds its weight decay to the gradient, where AdamW's value would be far too large.

@@ -20,7 +20,7 @@ from raytrain_ocr.data.loading.plugin_augment import PluginAugmentations, unused
 from raytrain_ocr.data.loading.sampler import Sampler
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.trained_on import SeenImages
-from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.networks.recognizer import Recognizer
 from raytrain_ocr.runs.checkpoint import Checkpoint, Progress
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.finetune import initialize_from

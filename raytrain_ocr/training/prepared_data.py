@@ -21,8 +21,8 @@ from raytrain_ocr.data.synthetic_spec import MAX_LABEL_TEXTS
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.models.ctc.widening import widened
-from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.networks.ctc.widening import widened
+from raytrain_ocr.networks.recognizer import Recognizer
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.data.loading.loader import REHEARSAL_LINES
-from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
+from raytrain_ocr.networks.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.text.vocab import BLANK
 
 _BASE = "base:"  # This prefix is in stored checkpoints.

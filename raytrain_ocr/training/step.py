@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.loading.augment import augment
 from raytrain_ocr.data.loading.loader import Batch, MicroBatch
-from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.networks.recognizer import Recognizer
 from raytrain_ocr.runtime.torch_internals import disable_ddp_timing, foreach_copy_
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.ema import Ema

@@ -15,7 +15,7 @@ from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.decoding.calibration import Calibration
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
+from raytrain_ocr.networks.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.runs.checkpoint import (
     OPTIMIZER,
     WEIGHTS,

@@ -19,7 +19,7 @@ from raytrain_ocr.decoding.calibration import Calibration, features
 from raytrain_ocr.decoding.decoded import Decoded, TextDecoder
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.evaluation.network_scores import batch_pixels, evaluate
-from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.networks.recognizer import Recognizer
 from raytrain_ocr.runs.checkpoint import CALIBRATION, LANGUAGE, Checkpoint, Files, Progress
 from raytrain_ocr.text.metrics import SampleScore, Tally, error_of
 from raytrain_ocr.training.hardware import autocast

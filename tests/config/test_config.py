@@ -36,7 +36,7 @@ def test_yaml_does_not_guess_types(tmp_path):
         ("train: {lr: 1}", r"Did you mean `optim.lr`"),
         ("tune: {metric: cer}", r"Did you mean `train.metric`"),
         ("model: {name: vit, dims: 3}", r"`model.dims`.*`model.dim`"),
-        ("model: {name: svtr}", "not one of svtr-tiny"),
+        ("model: {name: svtr}", "not one of .*svtr-tiny"),
         ("model: {depths: [1, 1, 1]}", "model.mixers needs 3 entries"),
         ("train:\n  metric: acc", "line 2: train.metric cannot be 'acc'"),
         ("train:\n  micro_batch_size: 0", "line 2: train.micro_batch_size .* or 'auto'"),

@@ -16,7 +16,7 @@ from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.decoding.ctc import DEFAULT_PRUNING, LEXICON_PRUNING, CtcDecoder, n_best
 from raytrain_ocr.decoding.language_model import LanguageModel, Lexicon, Ngrams
 from raytrain_ocr.decoding.prefix_search import ngram_probabilities
-from raytrain_ocr.models.ctc import risk
+from raytrain_ocr.networks.ctc import risk
 from raytrain_ocr.text.vocab import BLANK, Vocabulary
 
 VOCAB = Vocabulary(tuple(" 0ALOT"))

@@ -20,8 +20,8 @@ from raytrain_ocr.exporting import export as exporting
 from raytrain_ocr.exporting import int8
 from raytrain_ocr.exporting.paddleocr import dictionary
 from raytrain_ocr.exporting.validation_lines import own_lines
-from raytrain_ocr.models.opening import open_model
 from raytrain_ocr.models.svtr.model import Svtr
+from raytrain_ocr.networks.opening import open_model
 from raytrain_ocr.runs.checkpoint import Checkpoint
 
 RUNS = ROOT / "tests/stored/v1/runs"

@@ -14,8 +14,8 @@ from support.tiny_pretrained import CHARACTERS, stand_in_hub, write_ppocr, write
 
 from raytrain_ocr import InputError, Reader
 from raytrain_ocr.files import hub
-from raytrain_ocr.models.opening import find_repository, open_model
 from raytrain_ocr.models.ppocr.family import PUBLISHED
+from raytrain_ocr.networks.opening import find_repository, open_model
 
 BUSY = (503, {})
 
@@ -98,7 +98,7 @@ def test_a_busy_hub_is_asked_again(tmp_path, serving, failure):
         (403, {"X-Error-Code": "GatedRepo"}, "is gated"),
         (401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "your token"),
         (404, {"X-Error-Code": "RevisionNotFound"}, "some/one has no revision v2"),
-        (404, {"X-Error-Code": "EntryNotFound"}, "is neither a TrOCR nor a PP-OCR recogniser"),
+        (404, {"X-Error-Code": "EntryNotFound"}, "is not a PP-OCR recogniser .*, nor a"),
         (*BUSY, "it answers with status 503"),
     ],
 )

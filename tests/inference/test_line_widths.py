@@ -13,7 +13,7 @@ from raytrain_ocr.config import with_values
 from raytrain_ocr.decoding.ctc import CtcDecoder
 from raytrain_ocr.inference.engine import Engine
 from raytrain_ocr.inference.torch_engine import TorchEngine
-from raytrain_ocr.models.opening import open_model
+from raytrain_ocr.networks.opening import open_model
 from raytrain_ocr.runs.checkpoint import latest_valid_checkpoint
 from raytrain_ocr.training import prepared_data
 from raytrain_ocr.training.init_from import with_base

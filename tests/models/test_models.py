@@ -14,9 +14,9 @@ from raytrain_ocr.data.images import decode
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import place
 from raytrain_ocr.data.loading.loader import MicroBatch
-from raytrain_ocr.evaluation.network_scores import PIXELS_PER_GIB, batch_pixels, batch_size
-from raytrain_ocr.models.ctc.loss import classified_losses, ctc_losses, frames_needed
-from raytrain_ocr.models.layers import Attention, LocalAttention, Repeated
+from raytrain_ocr.inference.torch_engine import PIXELS_PER_GIB, batch_pixels
+from raytrain_ocr.networks.ctc.loss import classified_losses, ctc_losses, frames_needed
+from raytrain_ocr.networks.layers import Attention, LocalAttention, Repeated
 from raytrain_ocr.text.vocab import BLANK
 from raytrain_ocr.training.acceleration import compiling
 from raytrain_ocr.training.distributed import DistributedContext
@@ -219,10 +219,10 @@ def test_a_second_model_of_one_config_is_neither_proven_nor_compiled_again(monke
 
 def test_a_gpus_batch_shrinks_with_the_canvas_and_the_beam():
     h100, svtr = 80 * PIXELS_PER_GIB, build(SMALL_SVTR)
-    assert [batch_size(svtr, (32, width), h100) for width in (64, 1024)] == [1024, 320]
-    assert batch_size(svtr, (32, 64), batch_pixels(torch.device("cpu"))) == 64
+    assert [svtr.batch_size((32, width), h100) for width in (64, 1024)] == [1024, 320]
+    assert svtr.batch_size((32, 64), batch_pixels(torch.device("cpu"))) == 64
     formulas = [build(SMALL_VIT | {"max_tokens": 512, "beam": beam}) for beam in (1, 5)]
-    assert [batch_size(model, (32, 96), h100) for model in formulas] == [538, 123]
+    assert [model.batch_size((32, 96), h100) for model in formulas] == [538, 123]
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of PyTorch")

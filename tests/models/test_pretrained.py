@@ -24,10 +24,10 @@ from raytrain_ocr import InputError, Reader, RunError
 from raytrain_ocr.exporting.export import export
 from raytrain_ocr.inference import gpus, opening
 from raytrain_ocr.inference.torch_engine import TorchEngine
-from raytrain_ocr.models.opening import open_model
 from raytrain_ocr.models.ppocr import nodes as ppocr_nodes
 from raytrain_ocr.models.ppocr.definition import OPERATOR_NAMES
 from raytrain_ocr.models.ppocr.operators import OPERATORS
+from raytrain_ocr.networks.opening import open_model
 from raytrain_ocr.runs.checkpoint import WEIGHTS
 from raytrain_ocr.text.unicode import visual_order
 from raytrain_ocr.training.init_from import with_base

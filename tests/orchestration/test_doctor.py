@@ -10,7 +10,7 @@ import torch
 import yaml
 from support import CPU, FAMILIES, small_config
 
-from raytrain_ocr.models.ctc import loss as ctc
+from raytrain_ocr.networks.ctc import loss as ctc
 from raytrain_ocr.orchestration.doctor import doctor
 from raytrain_ocr.training.diagnostics import fast_path_checks, machine_checks
 from raytrain_ocr.training.diagnostics.machine_checks import (
@@ -111,7 +111,7 @@ def test_a_wrong_fast_path_is_caught(tmp_path, lines, monkeypatch):
     monkeypatch.setattr(ctc._LogSum, "backward", lambda ctx, grad: plain(ctx, 9 * grad))
     monkeypatch.setattr(fast_path_checks, "decode_checked", lambda *_: 0)
     monkeypatch.setattr(
-        "raytrain_ocr.models.layers.Repeated.compile",
+        "raytrain_ocr.networks.layers.Repeated.compile",
         lambda m: m.register_forward_hook(lambda *_: 1 / 0),
     )
     config = small_config(tmp_path, lines, train__compile=True)

@@ -41,7 +41,6 @@ from raytrain_ocr import (
     list_runs,
     load_config,
     remove_run,
-    run_ids,
     train,
     tune,
 )
@@ -57,7 +56,7 @@ from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome
 from raytrain_ocr.orchestration.tracking.tracker import Tracker
 from raytrain_ocr.orchestration.tracking.ui import close_abandoned_runs
-from raytrain_ocr.runs import caches
+from raytrain_ocr.runs import caches, run_ids
 from raytrain_ocr.runs.checkpoint import WEIGHTS, Checkpoint, Progress
 from raytrain_ocr.runs.identity import check_folder
 from raytrain_ocr.runs.lock import locked

@@ -166,7 +166,8 @@ def test_a_run_id_stands_for_its_best_checkpoint(searched, tmp_path, monkeypatch
     there = result.best.best_checkpoint.replace(str(storage), str(moved))
     assert str(Checkpoint.find(moved / run_id).folder) == there
     code = (
-        "import sys, raytrain_ocr.runs.checkpoint as c; print(c.Checkpoint.find(sys.argv[1]).folder);"
+        "import sys, raytrain_ocr.runs.checkpoint as c;"
+        "print(c.Checkpoint.find(sys.argv[1]).folder);"
         "assert not {'ray', 'mlflow'} & set(sys.modules)"
     )
     printed = subprocess.check_output([sys.executable, "-c", code, run_id], cwd=tmp_path, text=True)

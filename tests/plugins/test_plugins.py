@@ -337,7 +337,7 @@ def test_settings_are_typed_keys_that_a_change_of_model_drops():
     sys.path.append(str(Path("site").absolute()))
     given = ["plugins=[installed]", "model.name=net", "model.kernel=[1, 5]", "model.beam=3"]
     config = load_config({"model": {"name": "svtr-tiny", "out_dim": 8}}, given)
-    assert config.model.model_extra == {"depth": 2, "kernel": [1, 5]}
+    assert config.public()["model"].items() >= {"depth": 2, "kernel": [1, 5]}.items()
     searched = with_values(config, {"tune.space": {"model.depth": {"uniform": [1, 9]}}})
     sampler = Sampler(Space(searched))
     assert type(sampler.suggest([Trial(0, sampler.first)])["model.depth"]) is int

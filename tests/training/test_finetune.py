@@ -30,8 +30,8 @@ from raytrain_ocr.config import with_values
 from raytrain_ocr.data.loading import loader
 from raytrain_ocr.data.synth.rehearsal import RehearsalLines
 from raytrain_ocr.exporting.export import export
-from raytrain_ocr.models.opening import open_model
-from raytrain_ocr.models.ppocr.loading import TRAINING_WIDTHS, V6_TRAINING_WIDTHS
+from raytrain_ocr.models.ppocr.family import TRAINING_WIDTHS, V6_TRAINING_WIDTHS
+from raytrain_ocr.networks.opening import open_model
 from raytrain_ocr.orchestration.driver import open_run
 from raytrain_ocr.runs.checkpoint import WEIGHTS, Checkpoint, saved_steps
 from raytrain_ocr.runs.identity import Resumption, claim

@@ -10,8 +10,8 @@ from support.tiny_pretrained import write_ppocr
 from torch.utils._pytree import tree_map_only
 
 from raytrain_ocr.config import with_values
-from raytrain_ocr.models.cuda_graph import CudaRecorder
 from raytrain_ocr.models.vit.beam_search import GraphError, beam_search
+from raytrain_ocr.networks.cuda_graph import CudaRecorder
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import prepare_process
 from raytrain_ocr.training.init_from import with_base

@@ -14,7 +14,7 @@ from raytrain_ocr.errors import InputError, first_line
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.models.ppocr.definition import INPUT, OPERATOR_NAMES, Operation
 from raytrain_ocr.models.ppocr.fusion import Node, Weight, fuse, in_order
-from raytrain_ocr.models.refusal import UnsupportedGraph
+from raytrain_ocr.networks.refusal import UnsupportedGraph
 from raytrain_ocr.runtime.onnx_session import open_session
 
 # These do not change a tensor. Nor do the others change a list of sizes.

@@ -15,7 +15,7 @@ from raytrain_ocr.text.vocab import Vocabulary
 
 if TYPE_CHECKING:
     from raytrain_ocr.interop.configs import ImportedConfig
-    from raytrain_ocr.models.recognizer import Recognizer
+    from raytrain_ocr.networks.recognizer import Recognizer
     from raytrain_ocr.runs.checkpoint import Checkpoint
 
 # PaddleOCR pads a line to 320 pixels, and a longer line not at all.

@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from raytrain_ocr.models.opset import OPSET
 from raytrain_ocr.models.ppocr.definition import CLASSIFIER, ENCODER_WEIGHT, INPUT, Graph
 from raytrain_ocr.models.ppocr.nodes import Nodes
+from raytrain_ocr.networks.opset import OPSET
 
 
 def ppocr_graph(

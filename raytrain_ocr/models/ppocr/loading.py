@@ -10,12 +10,12 @@ from raytrain_ocr.config import build_config
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.interop.paddle_files import GRAPH
-from raytrain_ocr.models.ctc.converted import Converted, Probe
 from raytrain_ocr.models.ppocr.definition import CLASSIFIER, ENCODER_WEIGHT, Graph
 from raytrain_ocr.models.ppocr.dictionary import find_tokens
 from raytrain_ocr.models.ppocr.family import V6_WIDTHS, WIDTHS, PpocrConfig
 from raytrain_ocr.models.ppocr.scripts import RIGHT_TO_LEFT, main_script
-from raytrain_ocr.models.refusal import UnsupportedGraph, running
+from raytrain_ocr.networks.ctc.converted import Converted, Probe
+from raytrain_ocr.networks.refusal import UnsupportedGraph, running
 from raytrain_ocr.runs.checkpoint import WEIGHTS, Arrays, Progress
 from raytrain_ocr.runtime.onnx_session import EXPORT_METADATA, open_session
 

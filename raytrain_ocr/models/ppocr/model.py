@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
-from raytrain_ocr.models.layers import freeze
-from raytrain_ocr.models.operations import compute_dtype
 from raytrain_ocr.models.ppocr.definition import Graph
 from raytrain_ocr.models.ppocr.family import PpocrConfig
 from raytrain_ocr.models.ppocr.network import Network
-from raytrain_ocr.models.recognizer import Features
+from raytrain_ocr.networks.ctc.recognizer import CtcRecognizer
+from raytrain_ocr.networks.layers import freeze
+from raytrain_ocr.networks.operations import compute_dtype
+from raytrain_ocr.networks.recognizer import Features
 from raytrain_ocr.text.vocab import Vocabulary
 
 

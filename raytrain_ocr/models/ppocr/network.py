@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raytrain_ocr.models.layers import Repeated
 from raytrain_ocr.models.ppocr.definition import INPUT, Graph
 from raytrain_ocr.models.ppocr.operators import OPERATORS
+from raytrain_ocr.networks.layers import Repeated
 from raytrain_ocr.runtime.torch_internals import foreach_copy_, foreach_mul, foreach_mul_
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from raytrain_ocr.models.opset import OPSET, gelu
+from raytrain_ocr.networks.opset import OPSET, gelu
 
 
 class Nodes:

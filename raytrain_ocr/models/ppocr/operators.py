@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raytrain_ocr.models.operations import attention, convolve, gelu, layer_norm
+from raytrain_ocr.networks.operations import attention, convolve, gelu, layer_norm
 
 Ints = list[int] | tuple[int, ...]
 

@@ -13,7 +13,7 @@ from raytrain_ocr.text.vocab import Vocabulary
 
 if TYPE_CHECKING:
     from raytrain_ocr.interop.configs import ImportedConfig
-    from raytrain_ocr.models.recognizer import Recognizer
+    from raytrain_ocr.networks.recognizer import Recognizer
 
 Margin = Annotated[float, Field(ge=0, lt=0.5)]
 Mixer = Literal["global", "local", "conv", "conv2", "residual"]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from raytrain_ocr.data.loading.batch import Images
-from raytrain_ocr.models.layers import Block, LocalAttention, attend, split_heads
 from raytrain_ocr.models.svtr.model import Svtr
-from raytrain_ocr.models.tracing import image_inputs, trace
+from raytrain_ocr.networks.layers import Block, LocalAttention, attend, split_heads
+from raytrain_ocr.networks.tracing import image_inputs, trace
 
 
 def svtr_graph(model: Svtr) -> onnx.ModelProto:

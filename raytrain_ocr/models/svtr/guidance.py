@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raytrain_ocr.data.loading.batch import Labels
-from raytrain_ocr.models.layers import attend, split_heads
+from raytrain_ocr.networks.layers import attend, split_heads
 from raytrain_ocr.text.vocab import BLANK
 
 CONTEXT = 5  # The number of tokens on each side.

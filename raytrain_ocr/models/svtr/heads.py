@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raytrain_ocr.models.layers import Attention, Block, Pair, conv_unit
 from raytrain_ocr.models.svtr.family import SvtrConfig
+from raytrain_ocr.networks.layers import Attention, Block, Pair, conv_unit
 
 
 def _to_frames(columns: Tensor, frames: int) -> Tensor:

@@ -12,8 +12,12 @@ from torch import Tensor, nn
 
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
-from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
-from raytrain_ocr.models.layers import (
+from raytrain_ocr.models.svtr.family import SvtrConfig
+from raytrain_ocr.models.svtr.guidance import Guidance
+from raytrain_ocr.models.svtr.heads import HEADS
+from raytrain_ocr.models.svtr.rectifier import Rectifier
+from raytrain_ocr.networks.ctc.recognizer import CtcRecognizer
+from raytrain_ocr.networks.layers import (
     Attention,
     Block,
     Conv,
@@ -22,11 +26,7 @@ from raytrain_ocr.models.layers import (
     Repeated,
     conv_unit,
 )
-from raytrain_ocr.models.recognizer import Features
-from raytrain_ocr.models.svtr.family import SvtrConfig
-from raytrain_ocr.models.svtr.guidance import Guidance
-from raytrain_ocr.models.svtr.heads import HEADS
-from raytrain_ocr.models.svtr.rectifier import Rectifier
+from raytrain_ocr.networks.recognizer import Features
 from raytrain_ocr.text.vocab import Vocabulary
 
 STEM_STRIDE = 4

@@ -14,7 +14,7 @@ from raytrain_ocr.models.transformers.subwords import SubwordVocabulary
 from raytrain_ocr.text.vocab import Vocabulary
 
 if TYPE_CHECKING:
-    from raytrain_ocr.models.recognizer import Recognizer
+    from raytrain_ocr.networks.recognizer import Recognizer
     from raytrain_ocr.runs.checkpoint import Checkpoint
 
 CONFIG = "config.json"

@@ -13,11 +13,11 @@ from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder, generated
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.models.layers import freeze
-from raytrain_ocr.models.network import Loss
-from raytrain_ocr.models.recognizer import Features, Recognizer, over_token_limit
 from raytrain_ocr.models.transformers.extra import require_trocr
 from raytrain_ocr.models.transformers.family import TrocrConfig
+from raytrain_ocr.networks.layers import freeze
+from raytrain_ocr.networks.network import Loss
+from raytrain_ocr.networks.recognizer import Features, Recognizer, over_token_limit
 from raytrain_ocr.text.vocab import Vocabulary
 
 

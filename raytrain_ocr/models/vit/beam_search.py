@@ -12,9 +12,9 @@ from torch import Tensor
 from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.decoding.decoded import Decoded, Outputs, generated, until_end
 from raytrain_ocr.errors import first_line
-from raytrain_ocr.models.cuda_graph import CudaRecorder, Recorder, Work
 from raytrain_ocr.models.vit.decoder import Decoder
 from raytrain_ocr.models.vit.family import VitConfig
+from raytrain_ocr.networks.cuda_graph import CudaRecorder, Recorder, Work
 from raytrain_ocr.text.vocab import BLANK, Vocabulary
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raytrain_ocr.models.layers import DropPath, Repeated, attend, split_heads
 from raytrain_ocr.models.vit.family import VitConfig
+from raytrain_ocr.networks.layers import DropPath, Repeated, attend, split_heads
 
 
 def sinusoids(count: int, dim: int) -> Tensor:

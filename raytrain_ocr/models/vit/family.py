@@ -12,7 +12,7 @@ from raytrain_ocr.interop.peer_file import PeerFile, Translation
 from raytrain_ocr.text.vocab import Vocabulary
 
 if TYPE_CHECKING:
-    from raytrain_ocr.models.recognizer import Recognizer
+    from raytrain_ocr.networks.recognizer import Recognizer
 
 _SIZES = list(product((32, 48, 64, 96, 192), (96, 192, 288, 384, 512, 672)))
 _FORMULAS: dict[str, Any] = {

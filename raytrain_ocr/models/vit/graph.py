@@ -10,11 +10,11 @@ from onnx.compose import add_prefix
 from torch import Tensor, nn
 
 from raytrain_ocr.data.loading.batch import Images
-from raytrain_ocr.models.layers import split_heads
-from raytrain_ocr.models.tracing import Input, image_inputs, trace
 from raytrain_ocr.models.vit.beam_search import beam_step, end_only_log_probs, initial_scores
 from raytrain_ocr.models.vit.decoder import LayerCache
 from raytrain_ocr.models.vit.model import Vit
+from raytrain_ocr.networks.layers import split_heads
+from raytrain_ocr.networks.tracing import Input, image_inputs, trace
 from raytrain_ocr.text.vocab import BLANK
 
 

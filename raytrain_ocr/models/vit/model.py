@@ -17,14 +17,14 @@ from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.decoding.decoded import Outputs, TextDecoder
 from raytrain_ocr.decoding.language_model import LanguageModel
-from raytrain_ocr.models.ctc.loss import classified_losses
-from raytrain_ocr.models.cuda_graph import CudaRecorder
-from raytrain_ocr.models.layers import Attention, Block, Conv, Repeated, conv_unit
-from raytrain_ocr.models.network import Loss
-from raytrain_ocr.models.recognizer import Features, Recognizer, over_token_limit
 from raytrain_ocr.models.vit.beam_search import BeamSearchDecoder, beam_search
 from raytrain_ocr.models.vit.decoder import Decoder, sinusoids
 from raytrain_ocr.models.vit.family import VitConfig
+from raytrain_ocr.networks.ctc.loss import classified_losses
+from raytrain_ocr.networks.cuda_graph import CudaRecorder
+from raytrain_ocr.networks.layers import Attention, Block, Conv, Repeated, conv_unit
+from raytrain_ocr.networks.network import Loss
+from raytrain_ocr.networks.recognizer import Features, Recognizer, over_token_limit
 from raytrain_ocr.text.vocab import BLANK, Vocabulary
 
 

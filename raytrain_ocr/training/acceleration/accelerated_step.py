@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from typing import Literal
 
 from raytrain_ocr.data.loading.loader import Batch
-from raytrain_ocr.models.cuda_graph import CudaRecorder
+from raytrain_ocr.networks.cuda_graph import CudaRecorder
 from raytrain_ocr.runtime.timing import Stopwatch
 from raytrain_ocr.training.acceleration import compiling
 from raytrain_ocr.training.acceleration.cuda_graph_step import CudaGraphStep

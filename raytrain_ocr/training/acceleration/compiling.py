@@ -16,9 +16,9 @@ from torch import Tensor
 from raytrain_ocr.data.loading.augment import augment
 from raytrain_ocr.data.loading.loader import MicroBatch
 from raytrain_ocr.errors import first_line
-from raytrain_ocr.models.cuda_graph import CudaRecorder, Work
-from raytrain_ocr.models.layers import Attention, DropPath, Repeated
-from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.networks.cuda_graph import CudaRecorder, Work
+from raytrain_ocr.networks.layers import Attention, DropPath, Repeated
+from raytrain_ocr.networks.recognizer import Recognizer
 from raytrain_ocr.runtime.torch_internals import configure_compiler
 from raytrain_ocr.training.hardware import autocast, seconds_per_call, seed_device
 from raytrain_ocr.training.step import Step
@@ -119,7 +119,7 @@ def _choose(step: Step, sample: MicroBatch, graphed: bool) -> Choice:
     for kind in _kinds_for_the_kernel(step):
         _use_kernel(model, kinds := (*choice.attention, kind))
         with suppress(_Refused, torch.OutOfMemoryError, ImportError):
-            import_module("raytrain_ocr.models.attention_kernel")  # The compiler cannot do that.
+            import_module("raytrain_ocr.networks.attention_kernel")  # The compiler cannot do that.
             trial.require_gain(gradient)
             choice = choice._replace(attention=kinds)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from raytrain_ocr.data.loading.loader import Batch, MicroBatch
 from raytrain_ocr.errors import CaptureFailed, first_line
-from raytrain_ocr.models.cuda_graph import Recorder, Work
+from raytrain_ocr.networks.cuda_graph import Recorder, Work
 from raytrain_ocr.runtime.torch_internals import foreach_copy_
 from raytrain_ocr.training.step import Step, StepResult
 

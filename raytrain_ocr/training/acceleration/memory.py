@@ -11,7 +11,7 @@ from torch import Tensor
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.networks.recognizer import Recognizer
 from raytrain_ocr.training.hardware import autocast
 
 # On a CPU the limit is fixed, because a process that tries too much is killed.

@@ -9,7 +9,7 @@ import torch
 
 from raytrain_ocr.decoding.ctc import AUTO_WIDTH, n_best
 from raytrain_ocr.decoding.language_model import LanguageModel
-from raytrain_ocr.models.ctc.loss import kernel_error
+from raytrain_ocr.networks.ctc.loss import kernel_error
 
 
 def warm_up(
@@ -18,7 +18,7 @@ def warm_up(
     """Returns the future `kernel_error`. The CTC beam search is compiled if `language` needs it."""
     # Two threads that import modules of one package at once may each see the other's half made.
     with suppress(Exception):  # `kernel_error` will report it.
-        import_module("raytrain_ocr.models.ctc.lattice_kernel")
+        import_module("raytrain_ocr.networks.ctc.lattice_kernel")
     if searches := language.ngrams or language.lexicon:
         import_module("raytrain_ocr.decoding.prefix_search")
 

@@ -14,9 +14,9 @@ from raytrain_ocr.data.loading.augment import DRAWS
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.loader import Batch, MicroBatch
 from raytrain_ocr.errors import describe
-from raytrain_ocr.models.ctc.loss import classified_losses, ctc_losses, kernel_error
-from raytrain_ocr.models.cuda_graph import CudaRecorder
-from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.networks.ctc.loss import classified_losses, ctc_losses, kernel_error
+from raytrain_ocr.networks.cuda_graph import CudaRecorder
+from raytrain_ocr.networks.recognizer import Recognizer
 from raytrain_ocr.runs.checkpoint import Checkpoint
 from raytrain_ocr.training.acceleration.compiling import compile_step, in_a_long_run
 from raytrain_ocr.training.acceleration.cuda_graph_step import EAGER_STEPS_PER_SHAPE, CudaGraphStep

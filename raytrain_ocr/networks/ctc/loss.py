@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.errors import first_line
-from raytrain_ocr.models.operations import linear
+from raytrain_ocr.networks.operations import linear
 from raytrain_ocr.text.vocab import BLANK
 
 # With more classes than this, PyTorch's CPU loss spends most of its time on classes in no label.
@@ -40,7 +40,7 @@ def classified_losses(
     """
     # Before Ampere, Triton does not use the tensor cores, so the plain classifier is faster.
     if use_kernels and torch.cuda.get_device_capability(frames.device) >= (8, 0):
-        from raytrain_ocr.models.ctc.lattice_kernel import fused_losses
+        from raytrain_ocr.networks.ctc.lattice_kernel import fused_losses
 
         losses = fused_losses(frames, classifier, labels)
         return losses.masked_fill(losses.isinf(), 0) if skip_unalignable else losses
@@ -63,7 +63,7 @@ def ctc_losses(
     """
     if not use_kernels:
         return _torch_losses(logits, labels, skip_unalignable)
-    from raytrain_ocr.models.ctc.lattice_kernel import lattice_losses
+    from raytrain_ocr.networks.ctc.lattice_kernel import lattice_losses
 
     losses = lattice_losses(logits, labels)
     return losses.masked_fill(losses.isinf(), 0) if skip_unalignable else losses
@@ -82,7 +82,7 @@ def kernel_error(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def _compare_kernels(device: torch.device, dtype: torch.dtype) -> None:
     """Raises an exception unless the kernels give PyTorch's loss and gradients on random data."""
-    from raytrain_ocr.models.ctc.lattice_kernel import fused_losses
+    from raytrain_ocr.networks.ctc.lattice_kernel import fused_losses
 
     rng = torch.Generator().manual_seed(0)
     frames, weight, bias = (

@@ -10,7 +10,7 @@ from onnxscript import opset18
 from torch import Tensor, nn
 
 from raytrain_ocr.config import ImageConfig
-from raytrain_ocr.models.opset import OPSET, gelu
+from raytrain_ocr.networks.opset import OPSET, gelu
 
 op: Any = opset18  # Its annotations are for scripts, and do not fit traced values.
 

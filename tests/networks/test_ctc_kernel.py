@@ -13,8 +13,8 @@ def compare_with_pytorch_in_float64():
     import torch.nn.functional as F
 
     from raytrain_ocr.data.loading.batch import Labels
-    from raytrain_ocr.models.ctc.lattice_kernel import lattice_losses
-    from raytrain_ocr.models.ctc.loss import kernel_error
+    from raytrain_ocr.networks.ctc.lattice_kernel import lattice_losses
+    from raytrain_ocr.networks.ctc.loss import kernel_error
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     assert [kernel_error(device, dtype) for dtype in (torch.float32, torch.float16)] == [None] * 2
@@ -44,7 +44,7 @@ def compare_the_fused_classifier_in_float64():
     import torch.nn.functional as F
 
     from raytrain_ocr.data.loading.batch import Labels
-    from raytrain_ocr.models.ctc.lattice_kernel import fused_losses
+    from raytrain_ocr.networks.ctc.lattice_kernel import fused_losses
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     # The interpreter has no arithmetic in bf16.
@@ -85,8 +85,8 @@ def compile_for_an_a100_and_an_h100():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from raytrain_ocr.models.ctc.classifier_kernel import _log_sums, _scaled_softmax
-    from raytrain_ocr.models.ctc.lattice_kernel import _forward_backward
+    from raytrain_ocr.networks.ctc.classifier_kernel import _log_sums, _scaled_softmax
+    from raytrain_ocr.networks.ctc.lattice_kernel import _forward_backward
 
     for architecture, half in [(80, "*fp16"), (90, "*bf16")]:
         for kernel, kinds, constants in [

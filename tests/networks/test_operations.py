@@ -10,10 +10,10 @@ from support.tiny_pretrained import write_ppocr
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from raytrain_ocr.data.loading.batch import Labels
-from raytrain_ocr.models import operations
-from raytrain_ocr.models.ctc.loss import classified_losses, ctc_losses
-from raytrain_ocr.models.opening import open_model
 from raytrain_ocr.models.ppocr import operators
+from raytrain_ocr.networks import operations
+from raytrain_ocr.networks.ctc.loss import classified_losses, ctc_losses
+from raytrain_ocr.networks.opening import open_model
 
 
 def assert_same(ours, reference, *inputs, **tolerances):

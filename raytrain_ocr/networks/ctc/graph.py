@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.loading.batch import Images
-from raytrain_ocr.models.recognizer import Recognizer
-from raytrain_ocr.models.tracing import image_inputs, trace
+from raytrain_ocr.networks.recognizer import Recognizer
+from raytrain_ocr.networks.tracing import image_inputs, trace
 
 
 def logits_graph(model: Recognizer, image: ImageConfig) -> onnx.ModelProto:

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.loading.canvas import assign_buckets, extent_on, upright
 from raytrain_ocr.data.storage.dataset import Rows, Split
-from raytrain_ocr.models.ctc.loss import frames_needed
-from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
-from raytrain_ocr.models.recognizer import Recognizer
+from raytrain_ocr.networks.ctc.loss import frames_needed
+from raytrain_ocr.networks.ctc.recognizer import CtcRecognizer
+from raytrain_ocr.networks.recognizer import Recognizer
 
 FACTORS = (1.0, 1.25, 1.5, 2.0, 2.5, 3.0, 4.0)
 LINES_SAMPLED = 5000

@@ -11,7 +11,7 @@ from torch import Tensor
 from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.decoding.arrays import softmax
 from raytrain_ocr.decoding.ctc import n_best
-from raytrain_ocr.models.ctc.loss import ctc_losses
+from raytrain_ocr.networks.ctc.loss import ctc_losses
 
 N_BEST = 4
 # The n-best list ignores all other hypotheses. A little of the CTC loss keeps those unlikely.

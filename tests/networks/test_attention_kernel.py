@@ -11,7 +11,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def compare_with_the_definition_in_float64():
-    from raytrain_ocr.models.attention_kernel import window_attention
+    from raytrain_ocr.networks.attention_kernel import window_attention
 
     torch.manual_seed(0)
     # The interpreter has no arithmetic in bf16.
@@ -35,7 +35,7 @@ def compare_with_the_definition_in_float64():
 
 def compare_compiled_blocks_with_and_without_it():
     from raytrain_ocr.models import attention_kernel  # noqa: F401
-    from raytrain_ocr.models.layers import Attention, Block, LocalAttention
+    from raytrain_ocr.networks.layers import Attention, Block, LocalAttention
 
     torch.manual_seed(0)
     for mixer in (Attention(32, 2), LocalAttention(32, 2, (3, 5))):
@@ -52,7 +52,7 @@ def compile_for_an_a100_and_an_h100():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from raytrain_ocr.models.attention_kernel import _backward, _forward
+    from raytrain_ocr.networks.attention_kernel import _backward, _forward
 
     for architecture, dim in [(80, 64), (90, 32)]:
         for kernel, pointers in [(_forward, ""), (_backward, "*bf16 *bf16 *fp32")]:

@@ -8,7 +8,7 @@ from raytrain_ocr.config.registry import families, presets
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.hub import Repository
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.models.ctc.converted import Converted
+from raytrain_ocr.networks.ctc.converted import Converted
 from raytrain_ocr.runs.checkpoint import MANIFEST, WINNER, Checkpoint
 
 _IN_OUR_FOLDERS = (MANIFEST, WINNER, "checkpoints", "search")

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from raytrain_ocr.data.loading.batch import Labels
-from raytrain_ocr.models.ctc.classifier_kernel import label_log_probs
+from raytrain_ocr.networks.ctc.classifier_kernel import label_log_probs
 from raytrain_ocr.text.vocab import BLANK
 
 # Stands for log(0). It is finite, so that subtracting it from itself does not give NaN.

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from raytrain_ocr.models.operations import compute_dtype
+from raytrain_ocr.networks.operations import compute_dtype
 
 # The frames and the classes in a tile, and the features that are multiplied at a time.
 _ROWS, _COLUMNS, _DEPTH = tl.constexpr(64), tl.constexpr(128), tl.constexpr(32)

@@ -13,7 +13,7 @@ from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.decoding.decoded import Outputs, TextDecoder
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.models.network import Loss, Network
+from raytrain_ocr.networks.network import Loss, Network
 from raytrain_ocr.text.vocab import Vocabulary
 
 # The encoder's output for a batch. Every tensor has the batch as its first dimension.

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.models.ctc.recognizer import CtcRecognizer
-from raytrain_ocr.models.frames.registering import FramesConfig
-from raytrain_ocr.models.recognizer import Features
+from raytrain_ocr.networks.ctc.recognizer import CtcRecognizer
+from raytrain_ocr.networks.frames.registering import FramesConfig
+from raytrain_ocr.networks.recognizer import Features
 from raytrain_ocr.plugins.importing import blame
 from raytrain_ocr.text.vocab import Vocabulary
 
@@ -73,7 +73,7 @@ class FramesRecognizer(CtcRecognizer):
             )
 
     def onnx_graph(self) -> Any:
-        from raytrain_ocr.models.ctc.graph import logits_graph
+        from raytrain_ocr.networks.ctc.graph import logits_graph
 
         # The example is narrow, because the tracer goes through a recurrent layer frame by frame.
         narrow = max(min(width for _, width in self.image.sizes), 64)

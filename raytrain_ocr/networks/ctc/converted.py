@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.models.refusal import running
+from raytrain_ocr.networks.refusal import running
 from raytrain_ocr.runs.checkpoint import Checkpoint
 
 TOLERANCE = 2e-3  # The largest allowed difference from ONNX Runtime in a frame's probabilities.

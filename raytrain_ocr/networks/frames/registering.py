@@ -15,7 +15,7 @@ from raytrain_ocr.plugins.registry import SCRIPT
 from raytrain_ocr.text.vocab import Vocabulary
 
 if TYPE_CHECKING:
-    from raytrain_ocr.models.recognizer import Recognizer
+    from raytrain_ocr.networks.recognizer import Recognizer
 
 _RESERVED = {*CtcConfig.model_fields, *PretrainedConfig.model_fields, "plugin", "rehearsal"}
 
@@ -26,7 +26,7 @@ class FramesConfig(CtcConfig):
     NETWORK: ClassVar[Callable[..., Any]]
 
     def build(self, vocab: Vocabulary) -> "Recognizer":
-        from raytrain_ocr.models.frames.model import FramesRecognizer
+        from raytrain_ocr.networks.frames.model import FramesRecognizer
 
         return FramesRecognizer(self, vocab)
 

@@ -11,11 +11,11 @@ from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.decoding.ctc import CtcDecoder
 from raytrain_ocr.decoding.decoded import Outputs, TextDecoder
 from raytrain_ocr.decoding.language_model import LanguageModel
-from raytrain_ocr.models.ctc.loss import classified_losses, ctc_losses, frames_needed
-from raytrain_ocr.models.ctc.risk import risk_losses
-from raytrain_ocr.models.network import Loss
-from raytrain_ocr.models.operations import linear
-from raytrain_ocr.models.recognizer import Features, Recognizer
+from raytrain_ocr.networks.ctc.loss import classified_losses, ctc_losses, frames_needed
+from raytrain_ocr.networks.ctc.risk import risk_losses
+from raytrain_ocr.networks.network import Loss
+from raytrain_ocr.networks.operations import linear
+from raytrain_ocr.networks.recognizer import Features, Recognizer
 
 # With many classes, 64 wide lines would need gigabytes for their logits, and would be slower.
 MANY_CLASSES, MANY_CLASSES_PIXELS = 1000, 8 * 48 * 320
@@ -88,7 +88,7 @@ class CtcRecognizer(Recognizer):
         return smallest, min(MOST_LOGITS // (self.frames(canvas[1]) * self.vocab.classes), largest)
 
     def onnx_graph(self) -> Any:
-        from raytrain_ocr.models.ctc.graph import logits_graph
+        from raytrain_ocr.networks.ctc.graph import logits_graph
 
         return logits_graph(self, self.image)
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raytrain_ocr.models.operations import attention, convolve, layer_norm
+from raytrain_ocr.networks.operations import attention, convolve, layer_norm
 
 Pair = tuple[int, int]
 Activation = type[nn.Module]
@@ -161,7 +161,9 @@ class Attention(nn.Module):
         return self.proj(attend(query, key, value, mask)).view(x.shape)
 
     def _by_kernel(self, x: Tensor, radius: Pair) -> Tensor:
-        from raytrain_ocr.models.attention_kernel import window_attention  # Triton may be missing.
+        from raytrain_ocr.networks.attention_kernel import (
+            window_attention,
+        )  # Triton may be missing.
 
         bias = self.qkv.bias
         qkv = F.linear(x, self.qkv.weight, None if bias is None else bias.detach())
