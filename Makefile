@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint drill kills bench-gpu
+.PHONY: install demo quick test lint drill kills bench-gpu
 
 install: .venv/.installed
 
@@ -13,8 +13,13 @@ install: .venv/.installed
 demo: install
 	@$(BIN)/raytrain-ocr tune experiments/quickstart.yaml name=demo
 
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --max-worker-restart 0
+
+quick: install
+	$(PYTEST) -m 'not slow'
+
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --max-worker-restart 0
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .

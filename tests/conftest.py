@@ -24,10 +24,12 @@ torch.set_num_threads(1)  # The models are tiny, and threads that wait for a bus
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share Ray, or the fixtures of one file, run in the same process."""
-    with_ray = {item.path for item in items if "cluster" in item.fixturenames}
+    """Tests that share Ray run in one process, and so do the other tests of each file."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("ray" if item.path in with_ray else item.path.stem))
+        group = "ray" if "cluster" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+        if {"cluster", "chromium"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
