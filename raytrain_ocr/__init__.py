@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from raytrain_ocr.runtime.progress import show_notes
+
 if TYPE_CHECKING:
     from raytrain_ocr.config import load_config
     from raytrain_ocr.config.augmentation import register_augmentation
@@ -48,11 +50,13 @@ _HOMES = {
     "register_augmentation": "config.augmentation",
     "register_family": "config.registry",
     "register_format": "data.formats",
-    "register_model": "models.frames.registering",
+    "register_model": "networks.frames.registering",
     "remove_run": "orchestration.managing.removal",
     "train": "orchestration.entry",
     "tune": "orchestration.entry",
 }
+
+show_notes()
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import math
 import signal
 import sys
@@ -16,6 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from raytrain_ocr.errors import InputError, RunError
+from raytrain_ocr.runtime.progress import logger, show_notes
 
 # Rich's markup is off, so that a label such as `[red]` is printed as it is.
 _PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
@@ -49,20 +49,14 @@ class Output:
                 console.print(part)
 
 
-class _MessageHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        messages.print(record.getMessage(), style="yellow" if record.levelno > logging.INFO else "")
-
-
 @contextmanager
 def command(as_json: bool) -> Iterator[Output]:
     """Sets up logging for a command, and turns an expected error into a message.
 
     The exit status is 2 for an InputError, 1 for a RunError or OSError, and 130 for Ctrl-C.
     """
-    logger = logging.getLogger("raytrain_ocr")
-    logger.handlers, logger.propagate = [_MessageHandler()], False
-    logger.setLevel(logging.INFO)
+    logger.propagate = False  # Some libraries give the root logger a handler.
+    show_notes()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # Labels are UTF-8, whatever the locale is.
