@@ -1,20 +1,18 @@
 """Turns the lines of one page into image files of their own, from one decode of the page."""
 
 import hashlib
-import io
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from raytrain_ocr.data.images import (
     MAX_PAGE_BYTES,
     MAX_PAGE_PIXELS,
-    Pixels,
     UnreadableImage,
+    encode,
     frames_of,
     load,
     opened,
@@ -70,7 +68,7 @@ def cut_page(
         except UnreadableImage as error:
             return replace(line, fault=str(error))
         pixels_left -= pixels.shape[0] * pixels.shape[1]
-        image = _encode(pixels, lossy=page.format in ("JPEG", "MPO"))
+        image = encode(pixels, lossy=page.format in ("JPEG", "MPO"))
         points = tuple((x, y) for x, y in corners.tolist())
         return replace(line, image=image, corners=points, orientation=orientation)
 
@@ -106,14 +104,3 @@ def _keeps_proportions(page: Image.Image) -> bool:
     """Returns whether the page has the same proportions after its EXIF rotation."""
     is_quarter_turn = page.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     return not is_quarter_turn or page.width == page.height
-
-
-def _encode(pixels: Pixels, lossy: bool) -> bytes:
-    """Returns a PNG or, if the page is lossy already, a JPEG, which is several times smaller."""
-    is_grey = all(np.array_equal(pixels[..., 0], plane) for plane in np.moveaxis(pixels, 2, 0)[1:])
-    image, file = Image.fromarray(pixels[..., 0] if is_grey else pixels), io.BytesIO()
-    if lossy:
-        image.save(file, "JPEG", quality=95)
-    else:
-        image.save(file, "PNG", compress_level=3)
-    return file.getvalue()

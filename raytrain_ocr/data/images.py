@@ -159,6 +159,32 @@ def decode_checked(data: bytes, channels: int) -> Pixels:
     return colour if channels == 3 else np.asarray(Image.fromarray(colour).convert("L"))[..., None]
 
 
+def encode(pixels: Pixels, lossy: bool = False) -> bytes:
+    """Returns a PNG or, if `lossy`, a JPEG, which is several times smaller."""
+    is_grey = all(np.array_equal(pixels[..., 0], plane) for plane in np.moveaxis(pixels, 2, 0)[1:])
+    image, file = Image.fromarray(pixels[..., 0] if is_grey else pixels), io.BytesIO()
+    if lossy:
+        image.save(file, "JPEG", quality=95)
+    else:
+        image.save(file, "PNG", compress_level=3)
+    return file.getvalue()
+
+
+def from_array(array: NDArray[Any]) -> Image.Image:
+    """Returns the image in a user's array of grey, RGB or RGBA, or raises UnreadableImage."""
+    is_shaped = array.ndim > 1 and array.size and array.shape[2:] in ((), (1,), (3,), (4,))
+    if array.dtype != np.uint8 or not is_shaped:
+        raise UnreadableImage("must be a uint8 array of (height, width[, channels])")
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+def from_npy(data: bytes) -> Image.Image:
+    try:
+        return from_array(np.lib.format.read_array(io.BytesIO(data), allow_pickle=False))
+    except (ValueError, MemoryError):
+        raise UnreadableImage("is not a whole NumPy array of numbers") from None
+
+
 def to_pixels(image: Image.Image, channels: int) -> Pixels:
     """Converts a Pillow image of any mode to (height, width, channels), after its EXIF rotation."""
     return to_8_bits(ImageOps.exif_transpose(image), channels)

@@ -50,7 +50,7 @@ __all__ = [
     "register_format",
 ]
 
-# The reader for each value of `data.format`. docs/data.md describes the formats.
+# The reader for each value of `data.format`. docs/formats.md describes the formats.
 _READERS: dict[str, Callable[[Source], Iterator[Sample]]] = {
     "tab": lists.read_tab,
     "space": lists.read_first_space,

@@ -1,6 +1,6 @@
 """Reads the marks in the files that `label` writes and that the review page saves.
 
-docs/review.md describes the keys. `labelling/review.py` and the page's scripts write them.
+docs/labelling.md describes the keys. `labelling/review.py` and the page's scripts write them.
 """
 
 import re
