@@ -23,9 +23,9 @@ from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.networks.recognizer import Recognizer
 from raytrain_ocr.runs.checkpoint import Checkpoint, Progress
 from raytrain_ocr.training.distributed import DistributedContext
-from raytrain_ocr.training.finetune import initialize_from
 from raytrain_ocr.training.patience import plateau
 from raytrain_ocr.training.prepared_data import PreparedData, prepare_data
+from raytrain_ocr.training.weight_transfer import initialize_from
 
 # With `train.steps: auto`, a run sees this many samples times the cube root of their number. A few
 # lines then get many epochs, and a large set gets AUTO_FEWEST_EPOCHS.

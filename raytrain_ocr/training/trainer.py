@@ -28,6 +28,7 @@ from raytrain_ocr.training.acceleration.accelerated_step import AcceleratedStep
 from raytrain_ocr.training.acceleration.compiling import Choices
 from raytrain_ocr.training.acceleration.memory import largest_micro_batch
 from raytrain_ocr.training.acceleration.warm_up import warm_up
+from raytrain_ocr.training.base_model import with_decoding_of
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import (
     DTYPES,
@@ -37,7 +38,7 @@ from raytrain_ocr.training.hardware import (
     resolve_precision,
 )
 from raytrain_ocr.training.health import Health
-from raytrain_ocr.training.init_from import with_decoding_of
+from raytrain_ocr.training.log_window import Window
 from raytrain_ocr.training.optim import learning_rate
 from raytrain_ocr.training.patience import count_validation, plateau
 from raytrain_ocr.training.plan import Plan, WorkerCache, make_plan
@@ -46,7 +47,6 @@ from raytrain_ocr.training.report import LoopStatus, Report
 from raytrain_ocr.training.saver import Saver
 from raytrain_ocr.training.step import Step
 from raytrain_ocr.training.validation import Validator, are_finite
-from raytrain_ocr.training.window import Window
 
 
 def fit(

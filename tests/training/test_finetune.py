@@ -36,8 +36,8 @@ from raytrain_ocr.orchestration.driver import open_run
 from raytrain_ocr.runs.checkpoint import WEIGHTS, Checkpoint, saved_steps
 from raytrain_ocr.runs.identity import Resumption, claim
 from raytrain_ocr.training import rehearsal
+from raytrain_ocr.training.base_model import with_base
 from raytrain_ocr.training.distributed import DistributedContext
-from raytrain_ocr.training.init_from import with_base
 from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.trainer import fit
 

@@ -88,7 +88,7 @@ def test_speed_and_the_wait_for_data_are_shares_of_the_wall_time(tmp_path, lines
         clock.now += 3
         return step(*arguments)
 
-    monkeypatch.setattr("raytrain_ocr.training.window.time", clock)
+    monkeypatch.setattr("raytrain_ocr.training.log_window.time", clock)
     monkeypatch.setattr(Loader, "batches", slow_batches)
     monkeypatch.setattr(Step, "compute", slow_step)
     *_, last = fitting(small_config(tmp_path, lines))

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_map_only
 from raytrain_ocr.config import with_values
 from raytrain_ocr.models.vit.beam_search import GraphError, beam_search
 from raytrain_ocr.networks.cuda_graph import CudaRecorder
+from raytrain_ocr.training.base_model import with_base
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import prepare_process
-from raytrain_ocr.training.init_from import with_base
 from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.trainer import Trainer
 

@@ -23,7 +23,6 @@ from raytrain_ocr.training.acceleration.cuda_graph_step import EAGER_STEPS_PER_S
 from raytrain_ocr.training.acceleration.memory import largest_micro_batch
 from raytrain_ocr.training.diagnostics.machine_checks import Check
 from raytrain_ocr.training.distributed import DistributedContext
-from raytrain_ocr.training.finetune import initialize_from
 from raytrain_ocr.training.hardware import (
     DTYPES,
     autocast,
@@ -32,6 +31,7 @@ from raytrain_ocr.training.hardware import (
     seconds_per_call,
 )
 from raytrain_ocr.training.step import Step
+from raytrain_ocr.training.weight_transfer import initialize_from
 
 CLASSES, CTC_CLASSES = 100, 6625
 _SLOWER = "Training goes on without it."
