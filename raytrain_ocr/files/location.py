@@ -6,6 +6,7 @@ import re
 import shutil
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -20,19 +21,21 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.uris import reject_credentials
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 S3 = "s3://"
 OUTAGE_SECONDS = 600  # How long an S3 call is retried.
 S3_THREADS = 32  # How many small requests are sent at once, since each is mostly waiting.
 PARTIAL = ".partial-"  # The prefix of a file or folder that is still being written.
 _DISK = fs.LocalFileSystem()
-# Every read starts with a HEAD request. Its response has no body, so Arrow gives only the status.
+# Arrow gives the cause of an error only as text. For a HEAD request, that has only the status.
 _TRANSIENT_ERROR = re.compile(
     r"AWS Error (NETWORK_CONNECTION|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|SLOW_DOWN|THROTTLING"
     r"|REQUEST_TIMEOUT|UNKNOWN \(HTTP status (408|429|500|502|503|504)\))"
 )
 # A read is two requests, and Arrow raises FileNotFoundError only for the first.
 _DELETED_MEANWHILE = re.compile(r"AWS Error (RESOURCE_NOT_FOUND|NO_SUCH_KEY) during GetObject")
+_IN_HIDDEN_FOLDER = re.compile(r"(^|/)\.[^/]*/")
 _OTHER_REGION = re.compile(r"the bucket is located in '([\w-]+)'")
 # The active `guard_writes` blocks, as (folder, check). This is process-wide because any code can
 # make a Location from a string, and a lost lease must stop the writes of all of them.
@@ -42,8 +45,6 @@ _guards: list[tuple[str, Callable[[], None]]] = []
 class FileStat(NamedTuple):
     size: int
     modified: float  # Seconds since the Unix epoch.
-    identity: object  # It is the same for all hard links to one file.
-    links: int = 1
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,11 @@ class Location:
         return Path.home() / ".raytrain_ocr" / "s3" / self._key
 
     @property
+    def mirror(self) -> "Location":
+        """`local`, as a location."""
+        return Location(str(self.local))
+
+    @property
     def filesystem(self) -> tuple[fs.FileSystem, str]:
         """Arrow's file system, and the path within it."""
         return _bucket(self._key.split("/")[0]) if self.remote else _DISK, self._key
@@ -116,31 +122,56 @@ class Location:
     def is_folder(self) -> bool:
         return bool(self.info().type == fs.FileType.Directory)
 
+    def names(self) -> list[str]:
+        """Returns the sorted names in this folder. There are none if it is no folder."""
+        if self.remote:
+            return [entry.base_name for entry in self._objects()]
+        return sorted(entry.name for entry in _entries(self.uri))
+
     def children(self) -> list["Location"]:
-        return [self / entry.base_name for entry in self._entries()]
+        return [self / name for name in self.names()]
 
     def folders(self) -> list["Location"]:
-        return [self / entry.base_name for entry in self._entries() if not entry.is_file]
-
-    def walk(self) -> list[str]:
-        """Returns the relative path of every file in and below this folder."""
-        files = (entry.path for entry in self._entries(recursive=True) if entry.is_file)
-        return [os.path.relpath(path, self._key) for path in files]
+        if self.remote:
+            return [self / entry.base_name for entry in self._objects() if not entry.is_file]
+        return [self / name for name in sorted(e.name for e in _entries(self.uri) if e.is_dir())]
 
     def files(self) -> dict[str, FileStat]:
         """Returns every file in and below this folder, by its relative path.
 
         A symbolic link inside the folder counts as a file, and is not followed.
         """
-        if not self.remote:
-            return dict(_scan(self.uri, ""))
-        return {
-            entry.path.removeprefix(f"{self._key}/"): FileStat(
-                entry.size, entry.mtime_ns / 1e9, entry.path
-            )
-            for entry in self._entries(recursive=True)
-            if entry.is_file
-        }
+        if self.remote:
+            return {
+                entry.path.removeprefix(f"{self._key}/"): FileStat(entry.size, entry.mtime_ns / 1e9)
+                for entry in self._objects(recursive=True)
+                if entry.is_file
+            }
+        found = {}
+        for name, entry in _walk(self.uri, hidden_folders=True):
+            with suppress(FileNotFoundError):
+                stat = entry.stat(follow_symlinks=False)
+                found[name] = FileStat(stat.st_size, stat.st_mtime)
+        return found
+
+    def walk(self) -> list[str]:
+        """Returns the sorted relative paths of a user's files, outside any hidden folder.
+
+        A link to a folder is followed. If that would repeat a folder, the link counts as a file.
+        """
+        if self.remote:
+            return sorted(name for name in self.files() if not _IN_HIDDEN_FOLDER.search(name))
+        try:
+            return sorted(_walk_with_links(self.uri))
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Returns `function` of each item, for work that mostly waits for files in this place."""
+        if not self.remote:  # On a disk, threads would be slower.
+            return list(map(function, items))
+        with ThreadPoolExecutor(S3_THREADS) as threads:
+            return list(threads.map(function, items))
 
     def read_range(self, start: int, end: int) -> bytes:
         return self._with_retries(
@@ -155,7 +186,7 @@ class Location:
     def fetch(self) -> Path:
         """Returns a local path for a file that never changes. It is downloaded only once."""
         if self.remote and not self.local.exists():
-            Location.of(self.local).write(self.read())
+            self.mirror.write(self.read())
         return self.local
 
     def write(self, data: bytes) -> None:
@@ -207,14 +238,12 @@ class Location:
         def delete(name: str) -> None:
             file = self / name
             with suppress(FileNotFoundError):
-                file._modify(lambda filesystem: filesystem.delete_file(file._key))
+                if self.remote:
+                    file._modify(lambda filesystem: filesystem.delete_file(file._key))
+                else:
+                    file.local.unlink()
 
-        if self.remote:
-            with ThreadPoolExecutor(S3_THREADS) as threads:
-                list(threads.map(delete, names))
-        else:
-            for name in names:
-                (self.local / name).unlink(missing_ok=True)
+        self.map(delete, names)
 
     def delete_empty_folders(self) -> None:
         """Deletes the folders that hold no file, this one included."""
@@ -228,7 +257,7 @@ class Location:
             for child in self.folders():
                 child.delete_empty_folders()
 
-    def _entries(self, recursive: bool = False) -> list[fs.FileInfo]:
+    def _objects(self, recursive: bool = False) -> list[fs.FileInfo]:
         selector = fs.FileSelector(self._key, allow_not_found=True, recursive=recursive)
         found = self._with_retries(lambda filesystem: filesystem.get_file_info(selector))
         return sorted(found, key=lambda entry: entry.path)
@@ -252,6 +281,7 @@ class Location:
         """Runs `action`, and retries it during an S3 outage.
 
         The first connection to a bucket is not retried, so a wrong address fails immediately.
+        Arrow's own retries cannot be interrupted, and would not check the lease between attempts.
         """
         deadline = time.monotonic() + OUTAGE_SECONDS
         while True:
@@ -266,19 +296,42 @@ class Location:
                 time.sleep(2)
 
 
-def _scan(folder: str, prefix: str) -> Iterator[tuple[str, FileStat]]:
+def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
+    """Lists a folder on a disk. Arrow would fail if one of its names is not UTF-8."""
     # A run that is training deletes files and folders while they are being listed.
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
-                yield from _scan(entry.path, f"{prefix}{entry.name}/")
-                continue
-            try:
-                stat = entry.stat(follow_symlinks=False)
-            except FileNotFoundError:
-                continue
-            inode = (stat.st_dev, stat.st_ino)
-            yield prefix + entry.name, FileStat(stat.st_size, stat.st_mtime, inode, stat.st_nlink)
+        yield from entries
+
+
+def _walk(
+    folder: str, hidden_folders: bool, prefix: str = ""
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Yields each file and link below a folder on a disk, with `prefix` and its relative path."""
+    for entry in _entries(folder):
+        if not hidden_folders and entry.name.startswith(".") and entry.is_dir():
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            yield from _walk(entry.path, hidden_folders, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name, entry
+
+
+def _walk_with_links(root: str) -> Iterator[str]:
+    pending, walked, above = deque([""]), set[Path](), set[Path]()
+    while pending:
+        prefix, links = pending.popleft(), []
+        real = Path(root, prefix).resolve()
+        if real in above or not walked.isdisjoint([real, *real.parents]):
+            yield prefix.removesuffix("/")
+            continue
+        walked.add(real)
+        above.update(real.parents)
+        for name, entry in _walk(os.path.join(root, prefix), False, prefix):
+            if entry.is_dir():
+                links.append(f"{name}/")
+            else:
+                yield name
+        pending.extend(sorted(links))
 
 
 def is_outage(error: Exception) -> bool:
@@ -324,19 +377,13 @@ def _upload(filesystem: fs.FileSystem, key: str, data: bytes) -> None:
 
 
 def read_text(file: Location, encoding: str = "utf-8", setting: str | None = None) -> str:
-    """Returns the text of a user's file, without any byte-order mark.
+    """Returns the text of a user's file without any byte-order mark, or raises InputError.
 
-    Args:
-        file: The file to read.
-        encoding: Its encoding.
-        setting: The config key that sets the encoding, to name in an error.
-
-    Raises:
-        InputError: The file cannot be read or decoded.
+    `setting` is the config key that sets the encoding, which the error names.
     """
     try:
         text = file.read().decode(encoding)
-        if "\0" in text:  # UTF-16 without a byte-order mark can also be valid UTF-8.
+        if "\0" in text:  # No text has it, but UTF-16 that is decoded as UTF-8 does.
             raise UnicodeError
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror or error}.") from None

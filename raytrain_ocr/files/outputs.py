@@ -50,14 +50,11 @@ def new_folder(folder: Location, pattern: str = "(?!)") -> Iterator[None]:
     own_files = re.compile(rf"{pattern}|(.*/)?{re.escape(PARTIAL)}\w+|{re.escape(UNFINISHED)}")
 
     def clear() -> None:
-        for name in filter(own_files.fullmatch, folder.walk()):
-            if name != UNFINISHED:
-                (folder / name).delete()
+        folder.delete_files(filter(own_files.fullmatch, folder.files().keys() - {UNFINISHED}))
         for child in folder.folders():
-            if not child.walk():
-                child.delete()
+            child.delete_empty_folders()
 
-    if marker.exists() and all(map(own_files.fullmatch, folder.walk())):
+    if marker.exists() and all(map(own_files.fullmatch, folder.files())):
         clear()
     elif existed and not (folder.is_folder() and all(map(is_partial, folder.children()))):
         state = ", and is unfinished" * marker.exists()

@@ -83,12 +83,7 @@ class Checkpoint:
 
     @classmethod
     def in_memory(
-        cls,
-        folder: Location,
-        config: Config,
-        vocab: Vocabulary,
-        progress: Progress,
-        files: Files,
+        cls, folder: Location, config: Config, vocab: Vocabulary, progress: Progress, files: Files
     ) -> "Checkpoint":
         """Nothing is written."""
         return cls(folder, config, vocab, progress, {}).with_files(files)
@@ -129,7 +124,7 @@ class Checkpoint:
             folder /= (folder / WINNER).read().decode().strip()
         if (folder / MANIFEST).exists() or (folder / WEIGHTS).exists():
             return cls.open(folder)
-        for step in reversed(saved_steps(folder) if folder.is_folder() else []):
+        for step in reversed(saved_steps(folder)):
             try:
                 newest = cls.open(step_folder(folder, step))
             except DamagedCheckpoint as error:
@@ -212,7 +207,7 @@ def step_folder(run: Location, step: int) -> Location:
 
 
 def saved_steps(run: Location) -> list[int]:
-    names = (re.fullmatch(r"step-(\d+)", child.name) for child in (run / "checkpoints").children())
+    names = (re.fullmatch(r"step-(\d+)", child.name) for child in (run / "checkpoints").folders())
     return sorted(int(name[1]) for name in names if name)
 
 

@@ -130,7 +130,7 @@ def hold_lease(run: Location) -> Iterator[None]:
     Raises:
         RunInUse: Another machine holds the lease.
     """
-    holder_file = Location.of(run.local / HOLDER)
+    holder_file = run.mirror / HOLDER
     if not holder_file.exists():
         holder_file.write(f"{socket.gethostname()} ({uuid.uuid4().hex[:8]})".encode())
     lease = Lease(run, holder_file.read().decode())

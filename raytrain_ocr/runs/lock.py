@@ -8,13 +8,7 @@ from filelock import FileLock, Timeout
 
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.runs.lease import (
-    HOLDER,
-    LEASE,
-    RunInUse,
-    hold_lease,
-    is_leased_elsewhere,
-)
+from raytrain_ocr.runs.lease import HOLDER, LEASE, RunInUse, hold_lease, is_leased_elsewhere
 
 LOCK = ".lock"
 REPLAY_LOCK = ".replay.lock"
@@ -46,7 +40,6 @@ def locked(run: Location) -> Iterator[None]:
 @contextmanager
 def locked_briefly(folder: Location) -> Iterator[None]:
     """Works like `locked`, for a folder that is deleted when the block ends."""
-    mirror = Location.of(folder.local)
     try:
         with locked(folder):
             try:
@@ -55,13 +48,13 @@ def locked_briefly(folder: Location) -> Iterator[None]:
                 folder.delete_files(folder.files().keys() - {LOCK, LEASE})
                 delete_lock(folder)
     finally:
-        for each in {folder, mirror}:
+        for each in {folder, folder.mirror}:
             each.delete_empty_folders()
 
 
 def delete_lock(run: Location) -> None:
     """Deletes the lock's files. Only its holder may, or two processes could each hold a file."""
-    Location.of(run.local).delete_files([HOLDER, LOCK])
+    run.mirror.delete_files([HOLDER, LOCK])
 
 
 @contextmanager

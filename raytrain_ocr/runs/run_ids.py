@@ -51,7 +51,7 @@ def forget_run_ids(run_ids: Collection[str], run: Location, storage: Location) -
 def was_registered_here(run: Location) -> bool:
     """Returns whether this user on this machine has sent the run or search to MLflow."""
     index = Location.of(_THIS_MACHINE) / INDEX
-    return any((index / entry.name).exists() for entry in (run / INDEX).children())
+    return any((index / run_id).exists() for run_id in (run / INDEX).names())
 
 
 def resolve_run_folder(place: str | os.PathLike[str]) -> Location:

@@ -45,6 +45,14 @@ def are_single_words(labels: LabelStore, rows: Rows, vocab: Vocabulary) -> bool:
     return is_short and counts.get(" ", 0) < FEW_SPACES * total and unspaced < total / 4
 
 
+def word_joiner(
+    images: ImageStore, labels: LabelStore, rows: Rows, vocab: Vocabulary, too_long: LengthCheck
+) -> "Joiner | None":
+    if " " not in vocab.ids or not are_single_words(labels, rows, vocab):
+        return None
+    return Joiner(OF_WORDS, images, labels, rows, [vocab.ids[" "]], too_long)
+
+
 class JoinedLine(NamedTuple):
     pixels: Pixels  # (canvas height, canvas width, channels)
     extent: Size  # The height and width that are not padding.

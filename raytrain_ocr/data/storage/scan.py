@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain, groupby, islice, takewhile
 from typing import Any
@@ -19,7 +18,6 @@ from raytrain_ocr.files.location import Location
 # The target size of a chunk, in samples and in bytes. A worker stops at twice these bytes.
 CHUNK = 500
 CHUNK_BYTES = 4 * 2**20
-S3_THREADS = 16
 _COPIED = ("name", "line", "label", "labelled_by", "page", "orientation")
 
 
@@ -82,11 +80,8 @@ def _scan_chunk(samples: list[Sample], keep_images: bool) -> tuple[pa.RecordBatc
         num_bytes += len(row.get("image") or b"")
         return row
 
-    if isinstance(samples[0].image, Location) and samples[0].image.remote:
-        with ThreadPoolExecutor(S3_THREADS) as threads:
-            rows = list(takewhile(bool, threads.map(row_if_it_fits, samples)))
-    else:
-        rows = list(takewhile(bool, map(row_if_it_fits, samples)))
+    map_in_place = first.map if isinstance(first := samples[0].image, Location) else map
+    rows = list(takewhile(bool, map_in_place(row_if_it_fits, samples)))
     return pa.RecordBatch.from_pylist(rows, SCHEMA), samples[len(rows) :]
 
 

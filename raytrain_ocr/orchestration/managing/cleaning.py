@@ -11,7 +11,6 @@ from raytrain_ocr.orchestration.managing.dependants import Dependants
 from raytrain_ocr.orchestration.managing.folders import (
     CHECKPOINT_FILES,
     RunFolder,
-    map_over,
     open_storage,
     read_if_present,
 )
@@ -67,7 +66,7 @@ def clean_storage(
 def _plan(storage: Location, tracking_uri: str | None) -> Plan:
     plan, dependants = Plan(storage), Dependants(storage)
     stores, runs = Stores(storage, tracking_uri, dependants), list(dependants.latest)
-    in_use = map_over(storage, lambda run: is_in_use(run.folder), runs)
+    in_use = storage.map(lambda run: is_in_use(run.folder), runs)
     running = [run for run, busy in zip(runs, in_use, strict=True) if busy]
     plan.notes += [f"{run.name} is running, so its files will stay." for run in running]
     searches = [run for run in runs if run.is_search and run not in running]
@@ -98,7 +97,7 @@ def _unused_caches(plan: Plan, runs: list[RunFolder], running: list[RunFolder]) 
     if starting := starting + ["`bench`" for top in scratches if is_in_use(top)]:
         plan.notes.append(f"All packs will stay, because {starting[0]} may still open any of them.")
         return []
-    used = set().union(*map_over(storage, _entries_named_by, runs))
+    used = set().union(*storage.map(_entries_named_by, runs))
     return [
         Deletion(f"an unused {what}", folder, folder.files())
         for cache, what in ((PACKS, "pack"), (BASES, "base"))
@@ -120,7 +119,7 @@ def _unused_trials(plan: Plan, search: RunFolder, stores: Stores) -> list[list[D
     history, groups = list(starts(search.folder)), []
     ids = {start.id for start in history}
     found = [stores.find(uri, search.folder, ids) for uri in tracking_uris(history)]
-    artifacts = Location.of(plan.storage.local / ARTIFACTS)
+    artifacts = plan.storage.mirror / ARTIFACTS
     for name in names:
         trial, runs = search.folder / name, _runs_of(name, [each for each in found if each])
         if models := [title for titles in runs.values() for title in titles]:

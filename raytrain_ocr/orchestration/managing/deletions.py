@@ -1,11 +1,11 @@
-"""What `runs rm` and `runs clean` share: the files to delete, and the space that it frees."""
+"""What `runs rm` and `runs clean` share: the files to delete, and their sizes."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from raytrain_ocr.data import shards
 from raytrain_ocr.files.location import FileStat, Location
+from raytrain_ocr.orchestration.managing.folders import is_inside
 from raytrain_ocr.runs.checkpoint import MANIFEST
 
 
@@ -15,7 +15,7 @@ class Item:
 
     what: str
     place: str
-    bytes: int  # The space that it frees. A file does not count if a hard link to it stays.
+    bytes: int
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Deletion:
             self.folder.delete_files(names)
         self.folder.delete_empty_folders()
         if self.folder.remote:
-            Location.of(self.folder.local).delete()
+            self.folder.mirror.delete()
 
 
 @dataclass
@@ -67,16 +67,8 @@ class Plan:
                 self.notes.append(f"{deletion.folder} will stay, because a link leads to it.")
 
     def describe(self, done: bool = False) -> Removal:
-        going = Counter(stat.identity for each in self.deletions for stat in each.files.values())
-        items = []
-        for each in self.deletions:
-            stats = each.files.values()
-            freed = sum(stat.size for stat in stats if going.pop(stat.identity, 0) >= stat.links)
-            items.append(Item(each.what, str(each.folder), freed))
+        items = [
+            Item(each.what, str(each.folder), sum(file.size for file in each.files.values()))
+            for each in self.deletions
+        ]
         return Removal(items, sum(item.bytes for item in items), self.notes, done)
-
-
-def is_inside(storage: Location, place: Location) -> bool:
-    """Returns whether `place` is in the storage or its mirror, with no link on the way to it."""
-    root, path = storage.local, place.local
-    return root in path.parents and path.resolve() == root.resolve() / path.relative_to(root)

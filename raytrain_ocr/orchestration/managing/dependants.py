@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from raytrain_ocr.config.loading import SPACE
 from raytrain_ocr.files.location import S3, Location
 from raytrain_ocr.orchestration.managing.deletions import Deletion
-from raytrain_ocr.orchestration.managing.folders import RunFolder, map_over, run_folders
+from raytrain_ocr.orchestration.managing.folders import RunFolder, run_folders
 from raytrain_ocr.orchestration.managing.history import latest_start
 from raytrain_ocr.runs import identity
 from raytrain_ocr.runs.checkpoint import saved_steps
@@ -43,7 +43,7 @@ class Dependants:
 
     def __init__(self, storage: Location) -> None:
         self._storage, runs = storage, run_folders(storage)
-        starts = map_over(storage, lambda run: latest_start(run.folder), runs)
+        starts = storage.map(lambda run: latest_start(run.folder), runs)
         self.latest = dict(zip(runs, starts, strict=True))
         # A folder that was renamed is still known by the name in its config.
         self._tops = {start.config.get("name"): run.top.name for run, start in self.latest.items()}

@@ -2,14 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from raytrain_ocr.config import load_config
+from raytrain_ocr.data import shards
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.files.location import PARTIAL, S3_THREADS, FileStat, Location
+from raytrain_ocr.files.location import PARTIAL, FileStat, Location
 from raytrain_ocr.orchestration.search import trials
 from raytrain_ocr.orchestration.tracking import journal
 from raytrain_ocr.orchestration.tracking.journal_copy import TAIL
@@ -17,9 +16,6 @@ from raytrain_ocr.runs import caches, checkpoint, identity
 from raytrain_ocr.runs.lease import HOLDER, LEASE
 from raytrain_ocr.runs.lock import LOCK, REPLAY_LOCK, is_in_use
 from raytrain_ocr.runs.run_ids import INDEX
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 IN_THE_SEARCH = f"{identity.SEARCH}/"
 
@@ -40,7 +36,7 @@ _RECORDS = _any_of(
     *(identity.FILE, identity.REMOVING, "config.yaml", journal.FILE, journal.BOOKMARK),
     *(journal.FILE + TAIL, caches.FILE, LOCK, REPLAY_LOCK, LEASE, HOLDER),
 )
-_LABELS = rf"{identity.TEACHER_LABELS}(/(\d+-\w+\.arrow|shards\.json|made-from\.txt|{_PARTIAL}))?"
+_LABELS = rf"{identity.TEACHER_LABELS}(/({shards.FILES}|made-from\.txt|{_PARTIAL}))?"
 _EVALUATIONS = rf"{journal.EVALUATIONS}(/([0-9a-f]{{16}}\.json|{_PARTIAL}))?"
 _IN_A_RUN = rf"{_RECORDS}|{_LABELS}|{_EVALUATIONS}|{_IN_A_RUN_OR_TRIAL}"
 _IN_A_SEARCH = (
@@ -88,46 +84,37 @@ def open_storage(storage: str | os.PathLike[str] | None) -> Location:
 def run_folders(storage: Location) -> list[RunFolder]:
     """Returns the storage's runs and searches, also those that are starting or are damaged."""
     tops = [top for top in storage.folders() if not top.name.startswith(".")]
-    return [run for found in map_over(storage, runs_in, tops) for run in found]
+    return [run for found in storage.map(runs_in, tops) for run in found]
 
 
 def runs_in(top: Location) -> list[RunFolder]:
     """Returns the run and the search in one folder of a storage, or whichever it has."""
     try:
-        names = _names(top)
+        names = set(top.names())
         found = [RunFolder(top.name, top, is_search=False)] if _is_run(top, names) else []
-        if identity.SEARCH in names and _is_run(search := top / identity.SEARCH, _names(search)):
-            name = (
-                f"{top.name}/{identity.SEARCH}" if found or identity.REMOVED in names else top.name
-            )
+        search, is_shared = top / identity.SEARCH, found or identity.REMOVED in names
+        if search.name in names and _is_run(search, set(search.names())):
+            name = f"{top.name}/{search.name}" if is_shared else top.name
             found.append(RunFolder(name, search, is_search=True))
     except PermissionError:  # For example `lost+found`.
         return []
     return found
 
 
-def map_over(storage: Location, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Returns `function` of each item. For S3 it uses threads, which on a disk would be slower."""
-    if not storage.remote:
-        return list(map(function, items))
-    with ThreadPoolExecutor(S3_THREADS) as threads:
-        return list(threads.map(function, items))
+def is_inside(storage: Location, place: Location) -> bool:
+    """Returns whether `place` is in the storage or its mirror, with no link on the way to it."""
+    root, path = storage.local, place.local
+    return root in path.parents and path.resolve() == root.resolve() / path.relative_to(root)
 
 
 def holds_trials(folder: Location) -> bool:
-    return any(re.fullmatch(r"trial-\d+", name) for name in _names(folder))
+    return any(re.fullmatch(r"trial-\d+", name) for name in folder.names())
 
 
 def read_if_present(file: Location) -> bytes:
     with suppress(FileNotFoundError):
         return file.read()
     return b""
-
-
-def _names(folder: Location) -> set[str]:
-    if folder.remote:
-        return {child.name for child in folder.children()}
-    return set(os.listdir(folder.uri)) if os.path.isdir(folder.uri) else set()
 
 
 def _is_run(folder: Location, names: set[str]) -> bool:

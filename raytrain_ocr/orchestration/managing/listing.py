@@ -11,12 +11,7 @@ from typing import Any, NamedTuple
 
 from raytrain_ocr.errors import InputError, first_line
 from raytrain_ocr.files.location import FileStat, Location, is_outage
-from raytrain_ocr.orchestration.managing.folders import (
-    RunFolder,
-    map_over,
-    open_storage,
-    run_folders,
-)
+from raytrain_ocr.orchestration.managing.folders import RunFolder, open_storage, run_folders
 from raytrain_ocr.orchestration.search import trials
 from raytrain_ocr.orchestration.tracking import journal
 from raytrain_ocr.orchestration.tracking.events import EndEvent, LogEvent, StartEvent
@@ -87,7 +82,7 @@ def list_runs(storage: str | os.PathLike[str] | None = None) -> Listing:
         storage: A folder or an S3 prefix. The default is that of the config key `storage`.
     """
     place = open_storage(storage)
-    found = map_over(place, _describe, run_folders(place))
+    found = place.map(_describe, run_folders(place))
     runs = sorted(found, key=lambda run: (run.updated or math.inf, run.name))
     return Listing(str(place), runs, sum(run.bytes for run in runs))
 
@@ -131,7 +126,7 @@ def _read(
         count = len(names)
         if WINNER in files and history.status == "finished" and not running:
             names = [(run.folder / WINNER).read().decode().strip()]  # The others need not be read.
-        found = map_over(run.folder, trials.read_trial, [run.folder / name for name in names])
+        found = run.folder.map(trials.read_trial, [run.folder / name for name in names])
         scored = (trial for trial in found if trial.scored)
         best = min(scored, key=lambda trial: (trial.error(metric), trial.number), default=None)
         step, saved = (best.outcome.step, best.outcome.saved) if best else (0, Progress())

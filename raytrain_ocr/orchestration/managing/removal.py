@@ -15,18 +15,12 @@ from contextlib import suppress
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.files.format_version import check_format
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.orchestration.managing.deletions import (
-    Confirm,
-    Deletion,
-    Item,
-    Plan,
-    Removal,
-    is_inside,
-)
+from raytrain_ocr.orchestration.managing.deletions import Confirm, Deletion, Item, Plan, Removal
 from raytrain_ocr.orchestration.managing.dependants import Dependants
 from raytrain_ocr.orchestration.managing.folders import (
     RunFolder,
     holds_trials,
+    is_inside,
     open_storage,
     read_if_present,
     runs_in,
@@ -94,7 +88,7 @@ def remove_run(
     if run.is_search and set(run.top.files()) == {identity.REMOVED}:
         run.top.delete_files([identity.REMOVED])
     for folder in (run.folder, run.top):
-        for each in {folder, Location.of(folder.local)}:
+        for each in {folder, folder.mirror}:
             if not each.files():
                 each.delete_empty_folders()
     return removal.describe(done=True)
@@ -161,7 +155,7 @@ class _RunRemoval:
 
     def carry_out(self) -> None:
         run, (own, *artifacts) = self._run, self.plan.deletions
-        folder, marker = run.folder, run.folder / identity.REMOVING
+        folder, mirror, marker = run.folder, run.folder.mirror, run.folder / identity.REMOVING
         marker.write(read_if_present(marker))
         for uri, found in self._records.items():
             with self._stores.asking(uri):
@@ -174,7 +168,6 @@ class _RunRemoval:
         marker.write(b"Only the folder is left.")
         forget_run_ids(self._run_ids, folder, self._storage)
         folder.delete_files(own.files.keys() - {LOCK, LEASE, identity.REMOVING})
-        mirror = Location.of(folder.local)
         if folder.remote:  # A journal that stayed here would join the next run of this name.
             mirror.delete_files(run._replace(folder=mirror).files().keys() - {LOCK, HOLDER})
         for child in {*folder.folders(), *mirror.folders()}:
