@@ -1,28 +1,42 @@
 """Runs `bench` on the workers that a run would get on this machine. One worker needs no Ray."""
 
+import os
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import torch
 
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.files.outputs import FileKind, check_file
 from raytrain_ocr.orchestration.cluster.connection import connected
+from raytrain_ocr.orchestration.cluster.job import Job
 from raytrain_ocr.orchestration.cluster.ray_internals import local_resources
 from raytrain_ocr.orchestration.cluster.resources import allocate_run
-from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
+from raytrain_ocr.orchestration.cluster.workers import fit_on_workers
 from raytrain_ocr.orchestration.driver import packs_folder
 from raytrain_ocr.runs.caches import using_caches
 from raytrain_ocr.training.diagnostics.advice import advise
-from raytrain_ocr.training.diagnostics.bench import bench
+from raytrain_ocr.training.diagnostics.bench import bench as measure
 from raytrain_ocr.training.init_from import with_base
 from raytrain_ocr.training.report import Report
 
 TRACE = FileKind("trace", (".json",), lambda content: b'"traceEvents"' in content)
+
+
+class Benchmark(TypedDict):
+    """What `bench` returns. It also has the value of each `auto`, such as `precision`."""
+
+    samples_per_second: float
+    data_wait_share: float
+    peak_memory_bytes: int
+    first_step_seconds: float
+    phase_seconds: dict[str, float]  # Of one step, with its phases run one after another.
+    advice: list[str]
 
 
 @dataclass(frozen=True)
@@ -39,25 +53,42 @@ class BenchJob(Job):
         self, device: torch.device, should_stop: Callable[[], bool] = lambda: False
     ) -> Generator[Report]:
         dist = self.enter_worker(device)
-        figures = bench(self.config, self.packs, dist, self.seconds, self.trace)
+        figures = measure(self.config, self.packs, dist, self.seconds, self.trace)
         yield Measurement(0, 0, status="finished", figures=figures)
 
 
-def bench_here(config: Config, seconds: float, trace: Location | None) -> dict[str, Any]:
-    """Returns the measured figures and advice. Writes a profiler trace to `trace`, if given."""
-    if trace:
-        check_file(trace, TRACE)
+def bench(
+    config: Config, seconds: float = 15, trace: str | os.PathLike[str] | None = None
+) -> Benchmark:
+    """Measures the training speed of a config on this machine. No run is stored.
+
+    Args:
+        config: The result of `load_config`.
+        seconds: How long to measure for.
+        trace: A `.json` file to write a profiler trace to, which Perfetto opens.
+
+    Returns:
+        The speed, the time of each phase of a step, and advice.
+    """
+    if not seconds > 0:
+        raise InputError(f"The seconds to measure for must be above 0, not {seconds}.")
+    if file := Location.of(trace) if trace else None:
+        check_file(file, TRACE)
     allocation = allocate_run(config, [local_resources()])
     with using_caches(Location.of(config.storage)) as scratch:
         config = with_base(config)
         packs = pack_data(config, packs_folder(config))
-        job = BenchJob(config, packs, scratch, allocation, seconds=seconds, trace=trace is not None)
+        job = BenchJob(config, packs, scratch, allocation, seconds=seconds, trace=bool(file))
         if allocation.workers == 1:
             *_, last = job.fit_here(job.only_device)
         else:
             with connected(), closing(fit_on_workers(job)) as reports:
                 *_, last = reports
     assert isinstance(last, Measurement)
-    if trace:
-        trace.write(last.figures.pop("trace"))
-    return last.figures | {"advice": advise(last.figures, config)}
+    if file:
+        file.write(last.figures.pop("trace"))
+    return cast(Benchmark, last.figures | {"advice": advise(last.figures, config)})
+
+
+def bench_here(config: Config, seconds: float, trace: Location | None) -> Any:
+    return bench(config, seconds, trace and trace.uri)

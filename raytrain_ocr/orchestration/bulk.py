@@ -16,9 +16,10 @@ from raytrain_ocr.inference.bulk.part_folder import Footer, PartFolder
 from raytrain_ocr.inference.bulk.part_predictor import Layout, PortableModel, predict_part
 from raytrain_ocr.inference.bulk.parts import Backlog, FinishedPart, Survey
 from raytrain_ocr.inference.fetching import Lines, openable
-from raytrain_ocr.inference.reader import Messages, ProgressCallback, Reader
+from raytrain_ocr.inference.reader import Messages, Reader
 from raytrain_ocr.runs.lease import RunInUse, lease_on
 from raytrain_ocr.runs.lock import locked
+from raytrain_ocr.runtime.progress import Bar
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class BulkJob:
     cluster: str | None  # Its address. Without one, this process does the work.
 
     @contextmanager
-    def run(self, paths: Sequence[str], watch: ProgressCallback) -> Iterator[Tally]:
+    def run(self, paths: Sequence[str], watch: object = None) -> Iterator[Tally]:
         """Gives every image a result. The folder is locked and unfinished until the block ends."""
         folder = self.folder
         folder.check_is_ours()
@@ -72,12 +73,14 @@ class BulkJob:
             backlog = Backlog(samples, survey.keys)
             tally = _resume(folder, backlog)
             if backlog.left:
-                watch(tally.images, len(survey.keys))
-                with closing(self._predict(backlog, probes)) as finished:
+                with (
+                    Bar("Reading", len(survey.keys)) as bar,
+                    closing(self._predict(backlog, probes)) as finished,
+                ):
                     for part in finished:
                         _check_unopened(part, probes)
                         tally.add(folder.add(part), part.errors)
-                        watch(tally.images, len(survey.keys))
+                        bar.update(tally.images)
             if tally.images != len(survey.keys):
                 raise RunError("The images changed while they were read. Repeat the command.")
             yield tally

@@ -5,20 +5,20 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 import ray
 import torch
 
-from raytrain_ocr.config import Config, with_values
-from raytrain_ocr.config.registry import FromPlugin
+from raytrain_ocr.config import Config, load_config, with_values
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.cluster import preflight
 from raytrain_ocr.orchestration.cluster.connection import connected, live_nodes, node_resources
+from raytrain_ocr.orchestration.cluster.job import Job
 from raytrain_ocr.orchestration.cluster.resources import Allocation, allocate, uses_gpu
-from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
+from raytrain_ocr.orchestration.cluster.workers import fit_on_workers
 from raytrain_ocr.orchestration.version import code_version
 from raytrain_ocr.text.vocab import Vocabulary
 from raytrain_ocr.training.diagnostics.fast_path_checks import fast_path_checks
@@ -37,11 +37,32 @@ _NETWORK = (
 )
 
 
-def doctor(config: Config) -> dict[str, Any]:
-    """Returns `ok`, whether it can train, and `nodes`, each with `name`, `address` and `checks`."""
-    config, storage = with_base(config), Location.of(config.storage)
-    if isinstance(config.model, FromPlugin):  # Its faults are reported before Ray starts.
-        config.model.build(config.model.vocabulary("0")).check_trainable()
+class CheckedNode(TypedDict):
+    name: str
+    address: str
+    checks: list[dict[str, str]]  # Each has a `name`, a `status`, a `detail` and a `fix`.
+
+
+class Diagnosis(TypedDict):
+    """What `doctor` returns."""
+
+    ok: bool  # Whether training can work.
+    nodes: list[CheckedNode]
+
+
+def doctor(config: Config | None = None) -> Diagnosis:
+    """Checks that every node can train, and compares each fast path with plain PyTorch.
+
+    Args:
+        config: The result of `load_config`. Its data is not read.
+
+    Returns:
+        Whether training can work, and each node's checks. A failed check has its fix.
+    """
+    config = with_base(config or load_config())
+    storage = Location.of(config.storage)
+    # A fault of the network is reported before Ray starts.
+    config.model.build(config.model.vocabulary("0")).check_trainable()
     with connected():
         nodes = live_nodes()
         log.info(f"Checking {len(nodes)} node(s).")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from raytrain_ocr.config import Config, InheritedConfig, with_values
+from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.config.registry import require_plugin
 from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.data.storage.packing import Pack, cached_pack, delete_pack, outdated_packs
@@ -34,9 +34,7 @@ from raytrain_ocr.runs.identity import (
     SEARCH,
     check_folder,
     possible_runs,
-    read_record,
     stored_model,
-    with_defaults_of,
 )
 from raytrain_ocr.runs.lock import is_in_use, locked
 from raytrain_ocr.runtime.timing import CommandClock
@@ -69,7 +67,6 @@ def open_run(
     cache = packs_folder(config)
     with locked(folder):
         begin_use(folder, Location.of(config.storage))
-        config = with_defaults_of(folder, config)
         # The workers verify it, but a fine-tuning's split is read from it before they start.
         has_split = bool(config.train.init_from) and not config.data.val
         newest, _ = latest_valid_checkpoint(folder, verify=has_split)
@@ -77,7 +74,7 @@ def open_run(
         if newest and newest.config.train.init_from and config.train.init_from:
             config = _with_base_of(newest, folder, config)
         else:
-            config = _with_sizes_of(folder, config)
+            config = with_base(config)
 
         unlabelled, taught = [], None
         if config.data.unlabelled:
@@ -112,16 +109,6 @@ def _with_base_of(newest: Checkpoint, folder: Location, config: Config) -> Confi
     log.info("This run has weights of its own by now, so train.init_from is not read.")
     config = with_values(config, {"train.init_from": began_from})
     return inherit_model(config, newest.config.model.model_dump() | stored_model(folder))
-
-
-def _with_sizes_of(folder: Location, config: Config) -> Config:
-    """Completes the config from its base. A search keeps the image sizes that it began with."""
-    complete, own = with_base(config), config.model
-    stored = read_record(folder) if folder.name == SEARCH else None
-    inherits = isinstance(own, InheritedConfig) and "image" not in own.changes
-    if inherits and stored and stored["config"]["train"]["init_from"] == complete.train.init_from:
-        return with_values(complete, {"model.image.sizes": stored_model(folder)["image"]["sizes"]})
-    return complete
 
 
 def _check_destination(config: Config, folder: Location) -> None:

@@ -10,7 +10,8 @@ from raytrain_ocr.config import Config
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.cluster.connection import Connection
-from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
+from raytrain_ocr.orchestration.cluster.job import Job
+from raytrain_ocr.orchestration.cluster.workers import fit_on_workers
 from raytrain_ocr.orchestration.driver import (
     Watcher,
     interruptible,

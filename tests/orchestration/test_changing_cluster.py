@@ -16,10 +16,11 @@ from support import fitting, folder_of, packed, small_config, weights_at
 
 from raytrain_ocr import RunError, tune
 from raytrain_ocr.config.schema import ClusterConfig
+from raytrain_ocr.errors import NODE_LOST
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.cluster import growth, node_watch, workers
 from raytrain_ocr.orchestration.cluster.connection import connected
-from raytrain_ocr.orchestration.cluster.node_watch import NODE_LOST, NodeWatch
+from raytrain_ocr.orchestration.cluster.node_watch import NodeWatch
 from raytrain_ocr.orchestration.cluster.ray_internals import free_resources
 from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.search.controller import TrialListener

@@ -24,7 +24,7 @@ from raytrain_ocr.runtime.process import reduce_gc_overhead
 if TYPE_CHECKING:
     import torch
 
-    from raytrain_ocr.orchestration.cluster.workers import Job
+    from raytrain_ocr.orchestration.cluster.job import Job
     from raytrain_ocr.training.report import Report
 
     Message = Report | Heartbeat | Exception
@@ -83,7 +83,7 @@ class Launcher:
     def __init__(self, trains: bool) -> None:
         reduce_gc_overhead()
         # These imports take seconds, so they run now, while the driver is busy with the data.
-        import_module("raytrain_ocr.orchestration.cluster.workers")
+        import_module("raytrain_ocr.orchestration.cluster.job")
         if trains:
             import_module("raytrain_ocr.runtime.torch_internals").import_compiler()
         else:

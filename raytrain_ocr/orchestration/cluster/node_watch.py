@@ -7,7 +7,6 @@ import time
 from typing import Any
 
 from raytrain_ocr.config.schema import ClusterConfig
-from raytrain_ocr.errors import NODE_LOST as NODE_LOST
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.orchestration.cluster.connection import live_nodes
 from raytrain_ocr.orchestration.cluster.resources import Allocation

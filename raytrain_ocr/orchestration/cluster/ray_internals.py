@@ -1,6 +1,6 @@
 """The private parts of Ray that we use, because it has no public form of them.
 
-`tests/test_internals.py` checks each one, so that a new version of Ray cannot break them silently.
+A test checks each one, so that a new version of Ray cannot break them silently.
 """
 
 from contextlib import AbstractContextManager

@@ -10,10 +10,10 @@ from ray.tune.search import Searcher
 
 from raytrain_ocr.config import flatten, with_values
 from raytrain_ocr.data.splits import PackedData, pack_data
-from raytrain_ocr.errors import InputError
-from raytrain_ocr.orchestration.cluster.node_watch import NODE_LOST, NodeWatch
+from raytrain_ocr.errors import NODE_LOST, InputError
+from raytrain_ocr.orchestration.cluster.job import Job
+from raytrain_ocr.orchestration.cluster.node_watch import NodeWatch
 from raytrain_ocr.orchestration.cluster.resources import Allocation
-from raytrain_ocr.orchestration.cluster.workers import Job
 from raytrain_ocr.orchestration.driver import Watcher, packs_folder
 from raytrain_ocr.orchestration.search.pruning import should_prune
 from raytrain_ocr.orchestration.search.sampler import Sampler

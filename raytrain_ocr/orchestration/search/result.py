@@ -34,15 +34,15 @@ class SearchResult:
     """
 
     best: RunResult | None
-    trials: list[RunResult]
+    trials: list[RunResult] = field(repr=False)
     metric: str
-    mlflow_run_id: str | None
+    mlflow_run_id: str | None = field(repr=False)
     summary: str
-    seconds: dict[str, float] = field(default_factory=dict, compare=False)
-    tied: list[str] = field(default_factory=list)
-    own_params: Params = field(default_factory=dict)
-    continue_command: str | None = None
-    beaten: list[str] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict, compare=False, repr=False)
+    tied: list[str] = field(default_factory=list, repr=False)
+    own_params: Params = field(default_factory=dict, repr=False)
+    continue_command: str | None = field(default=None, repr=False)
+    beaten: list[str] = field(default_factory=list, repr=False)
 
     def notes(self) -> list[str]:
         """Returns sentences on how far the ranking can be trusted."""

@@ -23,7 +23,8 @@ _SHARED = (
     *("name", "storage", "cluster", "tracking", "tune", "train.metric", "data.unlabelled"),
     *("train.teacher", "train.adapt_teacher", "train.teacher_confidence", "plugins"),
 )
-# What `optim.lr: auto` searches with each optimizer. docs/searches.md has the measurements.
+# What `optim.lr: auto` searches with each optimizer. Each range holds the best rate of a short
+# sweep with a small model, on synthetic lines from scratch and on early print for fine-tuning.
 _FROM_SCRATCH = {"muon": (1e-3, 3e-2), "adamw": (2e-4, 5e-3), "sgd": (3e-3, 0.1)}
 _FINE_TUNING = {"muon": (4e-4, 1e-2), "adamw": (3e-4, 5e-3), "sgd": (2e-3, 0.05)}
 

@@ -10,7 +10,8 @@ import ray.tune
 
 from raytrain_ocr.errors import InputError, RunError, describe
 from raytrain_ocr.files.location import OUTAGE_SECONDS
-from raytrain_ocr.orchestration.cluster.workers import Job, fit_on_workers
+from raytrain_ocr.orchestration.cluster.job import Job
+from raytrain_ocr.orchestration.cluster.workers import fit_on_workers
 from raytrain_ocr.orchestration.search.pruning import NO_SCORE, score_of
 from raytrain_ocr.training.plan import WorkerCache
 from raytrain_ocr.training.prepared_data import PreparedData

@@ -33,15 +33,15 @@ class RunResult:
     status: RunStatus
     step: int
     best_checkpoint: str | None
-    last_checkpoint: str | None
+    last_checkpoint: str | None = field(repr=False)
     metrics: dict[str, float]
-    mlflow_run_id: str | None
+    mlflow_run_id: str | None = field(repr=False)
     reason: str | None = None
     name: str = ""
     params: dict[str, Any] = field(default_factory=dict)
-    model_uri: str | None = None
-    seconds: dict[str, float] = field(default_factory=dict, compare=False)
-    base_metrics: dict[str, float] = field(default_factory=dict)
+    model_uri: str | None = field(default=None, repr=False)
+    seconds: dict[str, float] = field(default_factory=dict, compare=False, repr=False)
+    base_metrics: dict[str, float] = field(default_factory=dict, repr=False)
 
 
 @dataclass

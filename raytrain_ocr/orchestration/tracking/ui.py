@@ -37,8 +37,17 @@ _SERVER_ENVIRONMENT = {
 }
 
 
+def ui(storage: str | os.PathLike[str] | None = None, port: int = 5000) -> None:
+    """Serves MLflow's UI for the stored runs, until it is interrupted. It prints links to them.
+
+    Args:
+        storage: A folder or an S3 prefix. The default is that of the config key `storage`.
+        port: The port to listen on. It listens only on 127.0.0.1.
+    """
+    serve(Location.of(storage or load_config().storage), port)
+
+
 def serve(storage: Location, port: int) -> None:
-    """Brings the embedded database up to date, and serves it on 127.0.0.1 until Ctrl-C."""
     if not (storage.local / DATABASE).exists() and not stored_runs(storage):
         raise InputError(f"{storage} holds no runs. Train first, or give another --storage.")
     try:  # The server's own error about the port would be hidden by the log level below.
