@@ -1,8 +1,10 @@
 """The data pipeline, from label files to batches.
 
-1. `formats` reads a source as samples, and `synth` renders synthetic ones.
-2. `storage` checks every image once and packs the samples into Arrow shards. `splits.pack_data`
-does this for all sources of a config.
-3. `audit` encodes the labels and finds the samples that a model cannot train on.
-4. `loading` builds the batches. Start at `loading.loader.Loader.batch`.
+1. `sources` turns a place into samples, with the readers in `formats`. `memory` does so for rows in
+   memory, and `synth` renders synthetic lines.
+2. `storage` checks every image once, and packs the samples into the files that `shards` defines.
+3. `splits.pack_data` does that for all sources of a config. `hold_out` chooses the validation rows,
+   `layout` finds the text's direction, and `vocabulary` its tokens.
+4. `audit` encodes the labels, and finds the samples that a model cannot train on.
+5. `loading` builds the batches. Start at `loading.loader.Loader.batch`.
 """

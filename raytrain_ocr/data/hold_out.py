@@ -50,13 +50,13 @@ class HoldOut(NamedTuple):
         trained_on = np.isin(images, seen.trained_on, kind="sort")
         if rule != "runs" or not trained_on.any():
             return cls(rule)
-        copies = first_copies(dataset, dataset.readable & dataset.own())
+        copies = _own_copies(dataset)
         unseen = _has_own_label(dataset) & ~np.isin(copies, copies[trained_on])
         validated = seen.held_out if len(seen.held_out) else seen.checked
         is_old = unseen & np.isin(images, validated, kind="sort")
         # A large `data.val` that has joined the training data is there to be trained on.
-        kept = is_old & (is_old.cumsum() <= 2 * hold_out(dataset).sum())
-        chosen = kept | _in_runs(dataset, unseen & ~is_old)
+        kept = is_old & (is_old.cumsum() <= 2 * hold_out(dataset, rule, copies).sum())
+        chosen = kept | _in_runs(dataset, copies, unseen & ~is_old)
         return cls(rule, tuple(images[unseen & np.isin(copies, copies[chosen])].tolist()))
 
     def rows_of(self, dataset: Dataset) -> NDArray[np.bool_]:
@@ -131,11 +131,13 @@ def _are_variants(lines: Dataset, of: Split) -> NDArray[np.bool_]:
     return same_stem & ~same_name
 
 
-def hold_out(dataset: Dataset, rule: str = "runs") -> NDArray[np.bool_]:
+def hold_out(
+    dataset: Dataset, rule: str = "runs", copies: NDArray[np.intp] | None = None
+) -> NDArray[np.bool_]:
     """Returns (len(dataset),), True for the validation rows.
 
     They have a person's label. The choice is made on the data as it is without `data.corrections`,
-    so these move no line.
+    so these move no line. `copies` are the dataset's `_own_copies`, if they are known.
     """
     if rule != "runs":
         return _scattered(dataset, rule)
@@ -143,20 +145,27 @@ def hold_out(dataset: Dataset, rule: str = "runs") -> NDArray[np.bool_]:
     given = dataset
     if any(pack.corrections for pack in dataset.packs):
         given = Dataset([replace(pack, corrections={}) for pack in dataset.packs])
+    if copies is None or given is not dataset:
+        copies = _own_copies(given)
     images, counted = given.column("fingerprint"), _has_own_label(given)
     if 2 * counted.sum() < checked.sum():  # The corrections themselves are most of the labels.
         counted = given.own() & np.isin(images, dataset.column("fingerprint")[checked], kind="sort")
-    chosen = images[_in_runs(given, counted)]
+    chosen = images[_in_runs(given, copies, counted)]
     return checked & np.isin(dataset.column("fingerprint"), chosen, kind="sort")
 
 
-def _in_runs(dataset: Dataset, counted: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def _own_copies(dataset: Dataset) -> NDArray[np.intp]:
+    return first_copies(dataset, dataset.readable & dataset.own())
+
+
+def _in_runs(
+    dataset: Dataset, copies: NDArray[np.intp], counted: NDArray[np.bool_]
+) -> NDArray[np.bool_]:
     """Chooses whole pages, and runs of the rows that have none, until enough are `counted`.
 
     Neighbouring rows are often crops of one page, and a model that has trained on the rest of a
     page scores too well on it. Hashes of the pixels decide, and each source gives its share.
     """
-    copies = first_copies(dataset, dataset.readable & dataset.own())
     lines = np.unique(copies[counted])
     if len(lines) < 2:
         return np.zeros(len(dataset), bool)

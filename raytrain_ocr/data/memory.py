@@ -26,7 +26,7 @@ from raytrain_ocr.data.formats.predictions import labelled_by
 from raytrain_ocr.data.formats.reviews import with_review
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Sample
-from raytrain_ocr.data.storage.packing import _write_pack
+from raytrain_ocr.data.storage.packing import write_pack
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 
@@ -59,7 +59,7 @@ def as_place(
         return
     with tempfile.TemporaryDirectory() as scratch:
         pack = Location.of(scratch) / name
-        _write_pack(read_rows(given, data, name, labelled), pack, name, data)
+        write_pack(read_rows(given, data, name, labelled), pack, name, data)
         if folder is None:
             yield str(pack)
             return

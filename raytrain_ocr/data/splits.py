@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,19 +15,8 @@ from raytrain_ocr.data.hold_out import HoldOut, open_splits
 from raytrain_ocr.data.layout import find_layout, with_layout
 from raytrain_ocr.data.storage.corrections import Corrections, read_corrections
 from raytrain_ocr.data.storage.dataset import Dataset, Split
-from raytrain_ocr.data.storage.packing import (
-    Pack,
-    cached_pack,
-    is_synthetic_pack,
-    pack_into,
-    warn_of_unused,
-    with_corrections,
-)
-from raytrain_ocr.data.synthetic_spec import (
-    add_training_labels,
-    build_synthetic_spec,
-    synthetic_spec_for,
-)
+from raytrain_ocr.data.storage.packing import Pack, cached_pack, is_synthetic_pack, pack_into
+from raytrain_ocr.data.synth.source import SyntheticSource
 from raytrain_ocr.data.text_files import read_corpus, read_dictionary, read_lexicon
 from raytrain_ocr.data.vocabulary import build_vocabulary
 from raytrain_ocr.errors import InputError
@@ -101,18 +90,23 @@ def pack_data(
     corrections = read_corrections(data)
 
     pack_by_source = _pack_training_files(data, cache, corrections)
-    extra = [with_corrections(taught, corrections)] if taught else []
+    extra = [taught.with_corrections(corrections)] if taught else []
     real = list(pack_by_source.values())
     layout = find_layout(
         Dataset(real) if real else None, corpus or dictionary or [], config.model.tokenizer
     )
     config = with_layout(config, layout)
 
-    spec = build_synthetic_spec(config.model, dictionary, corpus)
-    val = [cached_pack(s, data, cache, validation=True, spec=spec) for s in data.val or ()]
-    val = [with_corrections(pack, corrections) for pack in val]
+    synthetic = SyntheticSource.of(config, dictionary, corpus)
+    val = [
+        synthetic.cached_pack(cache, source.weight, validation=True)
+        if source.path == SYNTHETIC
+        else cached_pack(source, data, cache)
+        for source in data.val or ()
+    ]
+    val = [pack.with_corrections(corrections) for pack in val]
     if taught or not data.unlabelled:  # Otherwise they may be for lines that are yet to come.
-        warn_of_unused(corrections, real + extra + val)
+        _warn_of_unused(corrections, real + extra + val)
 
     origin = (resumed or Checkpoint.find(config.train.base)) if config.train.base else None
     hold_out = HoldOut(data.hold_out)
@@ -125,22 +119,21 @@ def pack_data(
 
     lists_synthetic = any(source.path == SYNTHETIC for source in data.train)
     if lists_synthetic or data.synthetic_share:
-        spec = add_training_labels(spec, real + extra, val, config, hold_out)
+        synthetic = synthetic.with_labels(real + extra, val, hold_out)
     # Under its own rule, a run of 0.2.0 validates on the synthetic lines that it lists too.
     marks = data.hold_out != "images"
     train = [
         pack_by_source.get(source)
-        or replace(cached_pack(source, data, cache, spec=spec), is_synthetic=marks and bool(real))
+        or replace(synthetic.cached_pack(cache, source.weight), is_synthetic=marks and bool(real))
         for source in data.train
     ] + extra
     if data.synthetic_share and not lists_synthetic:
-        added = cached_pack(SourceConfig(path=SYNTHETIC), data, cache, spec=spec)
         dataset, rows = open_splits(train, val, hold_out)[0]
         # Earlier runs have stored a weight that also counts their few held-out lines.
         weights = dataset.weights()[rows] if data.hold_out == "runs" else dataset.weights()
         lines = weights.sum() * data.synthetic_share / (1 - data.synthetic_share)
         weight = float(lines / data.synthetic_samples)
-        train.append(replace(added, weight=weight, is_synthetic=True))
+        train.append(replace(synthetic.cached_pack(cache, weight), is_synthetic=True))
 
     vocab = build_vocabulary(Dataset(train), config, origin.vocab if origin else None)
     packed = PackedData(train, val, vocab, corpus, lexicon, layout, hold_out)
@@ -166,12 +159,11 @@ def open_dataset(
         keep_images: If False, the images are checked and measured but not stored.
         validation: If True, `synthetic` renders its validation lines.
     """
-    spec = synthetic_spec_for(SourceConfig.model_validate(source).path, config)
     corrections = read_corrections(config.data)
     with tempfile.TemporaryDirectory() as scratch:
-        pack = pack_into(source, config.data, Location.of(scratch), keep_images, validation, spec)
-        pack = with_corrections(pack, corrections)
-        warn_of_unused(corrections, [pack])
+        pack = _pack_alone(source, config, Location.of(scratch), keep_images, validation)
+        pack = pack.with_corrections(corrections)
+        _warn_of_unused(corrections, [pack])
         yield Dataset([pack])
 
 
@@ -181,7 +173,7 @@ def save_dataset(source: str, config: Config, folder: Location) -> Dataset:
         with new_folder(folder, shards.FILES), open_dataset(source, config) as corrected:
             corrected.whole().save(folder)
         return Dataset([Pack(source, folder)])
-    pack = pack_into(source, config.data, folder, spec=synthetic_spec_for(source, config))
+    pack = _pack_alone(source, config, folder)
     if pack.folder != folder:
         raise InputError(f"{source} is packed already. To move it, copy its folder.")
     return Dataset([pack])
@@ -194,6 +186,31 @@ def open_unlabelled_dataset(source: SourceConfig, data: DataConfig) -> Iterator[
         yield Dataset([pack_into(source, data, Location.of(scratch), unlabelled=True)])
 
 
+def _pack_alone(
+    source: SourceConfig | str,
+    config: Config,
+    folder: Location,
+    keep_images: bool = True,
+    validation: bool = False,
+) -> Pack:
+    if SourceConfig.model_validate(source).path != SYNTHETIC:
+        return pack_into(source, config.data, folder, keep_images)
+    with new_folder(folder, shards.FILES):
+        SyntheticSource.read(config).write(folder, validation, keep_images)
+    return Pack(SYNTHETIC, folder)
+
+
+def _warn_of_unused(corrections: Corrections, packs: Sequence[Pack]) -> None:
+    marked = (
+        shards.read_manifest(pack.folder)["illegible_images"] for pack in packs if corrections
+    )
+    if unused := set(corrections).difference(*(pack.corrections for pack in packs), *marked):
+        log.warning(
+            f"{len(unused):,} of the {len(corrections):,} checked lines in data.corrections match "
+            "no image of this data. To train on new lines, list the file in data.train."
+        )
+
+
 def _pack_training_files(
     data: DataConfig, cache: Location, corrections: Corrections
 ) -> dict[SourceConfig, Pack]:
@@ -202,7 +219,7 @@ def _pack_training_files(
     If the output of `data synth` is listed beside real data, its pack is marked as synthetic.
     """
     packs = {
-        s: with_corrections(cached_pack(s, data, cache), corrections)
+        s: cached_pack(s, data, cache).with_corrections(corrections)
         for s in data.train
         if s.path != SYNTHETIC
     }

@@ -10,8 +10,8 @@ from support import draw, fitting, packed, small_config, write_lines
 from raytrain_ocr import InputError
 from raytrain_ocr.cli.data_inspection import check_data
 from raytrain_ocr.config import with_values
+from raytrain_ocr.data.splits import save_dataset
 from raytrain_ocr.data.storage.dataset import Dataset
-from raytrain_ocr.data.storage.packing import pack_into
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.training.plan import make_plan
 
@@ -28,7 +28,8 @@ def test_synthetic_lines_are_known_after_they_were_written_out(tmp_path, lines):
     config = small_config(
         tmp_path, lines, data={"val": None, "synthetic_style": "plain", "synthetic_samples": 200}
     )
-    written = pack_into("synthetic", config.data, Location.of(tmp_path / "written")).folder.uri
+    written = str(tmp_path / "written")
+    save_dataset("synthetic", config, Location.of(written))
     for sources, held_out in ([lines, written], lines), ([written], written):
         dataset, rows = packed(with_values(config, {"data.train": [*map(str, sources)]})).open()[1]
         assert {re.split(r",| \(", dataset.origin(row))[0] for row in rows} == {str(held_out)}

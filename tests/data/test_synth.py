@@ -11,9 +11,10 @@ from PIL import Image
 from support import packed, small_config, write_lines
 
 from raytrain_ocr import InputError, load_config
-from raytrain_ocr.data import synthetic_files as writing
-from raytrain_ocr.data.synth import fonts, render_lines
+from raytrain_ocr.data.synth import fonts
+from raytrain_ocr.data.synth.rendering import render_lines
 from raytrain_ocr.data.synth.typesetting import typeset
+from raytrain_ocr.data.synth.writing import synth_data
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.training.plan import make_plan
 
@@ -23,7 +24,7 @@ MONO = fonts.BUNDLED / "DejaVuSansMono.ttf"
 def test_lines_are_the_same_in_any_number_of_processes(monkeypatch):
     texts = ["TOTAL 12.50", "CASH 20.00"]
     alone = rendered(45, texts=texts)
-    monkeypatch.setattr("raytrain_ocr.data.synth.CHUNK", 2)
+    monkeypatch.setattr("raytrain_ocr.data.synth.rendering.CHUNK", 2)
     assert rendered(45, texts=texts) == alone
 
 
@@ -75,7 +76,7 @@ def test_a_share_of_each_epoch_is_added_and_never_shows_a_held_out_label(tmp_pat
     epoch = np.concatenate([sampler.batch(step)[1] for step in range(sampler.steps_per_epoch)])
     assert (epoch >= len(labels)).mean() == pytest.approx(0.75, abs=0.03)
 
-    listed = writing.write_lines(Location.of(tmp_path / "out"), 20, config).read().decode()
+    listed = Location.of(synth_data(tmp_path / "out", config, 20)).read().decode()
     written = [row.split("\t")[1] for row in listed.splitlines()]
     assert written == list(train.dataset.labels())[len(labels) :][:20]
 

@@ -9,13 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raytrain_ocr.data.shards import (
-    SCHEMA,
-    LeftOut,
-    map_shards,
-    read_manifest,
-    write_shards,
-)
+from raytrain_ocr.data.shards import SCHEMA, LeftOut, map_shards, read_manifest, write_shards
 from raytrain_ocr.data.storage.corrections import corrected
 from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.files.location import Location
@@ -24,6 +18,7 @@ Rows = NDArray[np.int64]  # Indices into a dataset.
 Fingerprints = NDArray[np.uint64]  # See `shards.SCHEMA`.
 
 CASES_NAMED = 3  # How many examples of each kind of problem a message shows.
+MAX_LABEL_TEXTS = 100_000  # The most labels that synthetic lines and n-grams take their text from.
 _SAVED_AT_ONCE = 64  # Arrow's own `take` would first copy every image into memory.
 
 
@@ -140,10 +135,14 @@ class Split(NamedTuple):
     dataset: Dataset
     rows: Rows
 
-    def real_labels(self, limit: int) -> list[str]:
+    def real_labels(self, limit: int = MAX_LABEL_TEXTS) -> list[str]:
         """Returns up to `limit` labels of real samples, at even intervals through the data."""
         rows = self.rows[self.dataset.real()[self.rows]]
         return [self.dataset.value("label", row) for row in rows[:: len(rows) // limit + 1]]
+
+    def distinct_labels(self, limit: int = MAX_LABEL_TEXTS) -> list[str]:
+        """Returns `real_labels` without repeats."""
+        return list(dict.fromkeys(self.real_labels(limit)))
 
     def save(self, folder: Location, columns: Mapping[str, Sequence[str]] | None = None) -> None:
         """Writes these rows as a pack. `columns` may give new values, one for each row."""
@@ -159,7 +158,3 @@ class Split(NamedTuple):
                 yield pa.RecordBatch.from_pydict(values | new, SCHEMA)
 
         write_shards(batches(), folder, self.dataset.packs[0].source, LeftOut())
-
-    def distinct_labels(self, limit: int) -> list[str]:
-        """Returns `real_labels` without repeats."""
-        return list(dict.fromkeys(self.real_labels(limit)))

@@ -27,7 +27,10 @@ from raytrain_ocr.runs.checkpoint import BASES, WINNER
 from raytrain_ocr.runs.lease import RunInUse
 from raytrain_ocr.runs.lock import is_in_use, locked_briefly
 
-_CACHE_ENTRY = rf"{re.escape(PACKS)}/[0-9a-f]{{24}}|{re.escape(BASES)}/[0-9a-f]{{16}}"
+# The pack of a source, the pack of rows that were given in memory, or a converted base.
+_CACHE_ENTRY = (
+    rf"{re.escape(PACKS)}/(?:[0-9a-f]{{24}}|\w+-[0-9a-f]{{16}})|{re.escape(BASES)}/[0-9a-f]{{16}}"
+)
 
 
 def clean_storage(
