@@ -2,16 +2,16 @@
 
 import json
 import logging
+import shlex
 import uuid
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
-from raytrain_ocr.config import Config, DataConfig, Dimension, build_config, flatten, with_values
-from raytrain_ocr.config.loading import changes_from_preset
-from raytrain_ocr.config.registry import DEFAULT_MODEL, preset_of
-from raytrain_ocr.config.stored import defaults_of, stored_config
+from raytrain_ocr.config import Config, Dimension, flatten
+from raytrain_ocr.config.loading import SPACE, changes_from_preset
+from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.format_version import check_format
 from raytrain_ocr.files.location import Location
@@ -83,59 +83,54 @@ def claim(run: Location, config: Config, digests: dict[str, str], resumption: Re
     Returns:
         The run's id, which stays the same each time that it resumes.
     """
-    run_id, began_in = uuid.uuid4().hex, FORMAT_VERSION
-    if stored := read_record(run):
-        began_in = stored["began_in"]
-        before, after = flatten(stored_config(stored["config"]).public()), flatten(config.public())
-        # A plugin's augmentation has a key only while it is set.
-        after = {key: 0 for key in before if under(key, ("data.augment_strength",))} | after
-        changes = {
-            key: f"{key} was {before.get(key)} and is now {value}"
-            for key, value in after.items()
-            if value != before.get(key)
-        }
-        free = OPERATIONAL + resumption.may_change
-        refused = [change for key, change in changes.items() if not under(key, free)]
-        refused += [f"{k} holds other data" for k, v in stored["data"].items() if v != digests[k]]
-        if refused and resumption.begun:
-            raise InputError(
-                f"{run} holds work that this config cannot carry on: {'; '.join(refused[:4])}. "
-                "Put that back to resume, or start a new run with another name=."
-            )
-        if refused:
-            log.info(f"{run} holds no trained weights yet, so it starts afresh, at step 0.")
-        else:
-            run_id = stored["id"]
-            for change in changes.values():
-                log.info(f"Applying a change: {change}.")
-    record = {"format_version": FORMAT_VERSION, "began_in": began_in, "id": run_id, "data": digests}
+    stored = read_record(run)
+    run_id = uuid.uuid4().hex
+    if stored and _resumes(run, stored, config, digests, resumption):
+        run_id = stored["id"]
+    record = {"format_version": FORMAT_VERSION, "id": run_id, "data": digests}
     record["storage"] = str(Location.of(config.storage))  # The config's may be a relative path.
     (run / FILE).write(json.dumps(record | {"config": config.public()}, indent=1).encode())
     (run / "config.yaml").write(as_yaml(config).encode())
     return run_id
 
 
-def with_defaults_of(run: Location, config: Config) -> Config:
-    """Restores the defaults of the release that began the run, so that its command resumes it."""
-    if not (stored := read_record(run)):
-        return config
-    rule = stored_config(stored["config"]).data.hold_out
-    if config.data.hold_out == DataConfig().hold_out != rule:
-        log.info(f"This run keeps its validation split, so data.hold_out stays {rule}.")
-        config = with_values(config, {"data.hold_out": rule})
-    if stored["began_in"] == FORMAT_VERSION:
-        return config
-    if config.model.name == "auto":  # Those releases did not take the network from the base.
-        config = with_values(config, {"model.name": DEFAULT_MODEL})
-    before, given = flatten(stored_config(stored["config"]).public()), flatten(config.public())
-    name = config.model.name if preset_of(config.model.name) else DEFAULT_MODEL
-    today = flatten(build_config({"model": {"name": name}}).public())
-    changed = [key for key in defaults_of(stored["began_in"]) if key in before and key in given]
-    left = [key for key in changed if given[key] == today[key]]
-    if kept := {key: before[key] for key in left if before[key] != given[key]}:
-        values = ", ".join(f"{key}={value}" for key, value in kept.items())
-        log.info(f"An earlier release began this run, so it keeps {values}.")
-    return with_values(config, kept)
+def _resumes(
+    run: Location,
+    stored: dict[str, Any],
+    config: Config,
+    digests: dict[str, str],
+    resumption: Resumption,
+) -> bool:
+    """Returns False if the run starts afresh, and raises InputError if that would lose work."""
+    before, after = flatten(stored_config(stored["config"]).public()), flatten(config.public())
+    # A plugin's augmentation has a key only while it is set.
+    after = {key: 0 for key in before if under(key, ("data.augment_strength",))} | after
+    changes = {
+        key: f"{key} was {before.get(key)} and is now {value}"
+        for key, value in after.items()
+        if value != before.get(key)
+    }
+    fixed = [key for key in changes if not under(key, OPERATIONAL + resumption.may_change)]
+    refused = [changes[key] for key in fixed]
+    refused += [f"{key} holds other data" for key, v in stored["data"].items() if v != digests[key]]
+    if not refused:
+        for change in changes.values():
+            log.info(f"Applying a change: {change}.")
+        return True
+    if not resumption.begun:
+        log.info(f"{run} holds no trained weights yet, so it starts afresh, at step 0.")
+        return False
+    # Overrides add to a search space, so none of them brings back an earlier one.
+    overrides = [_override(key, before[key]) for key in fixed if key in before and key != SPACE]
+    how = f" (add {shlex.join(overrides)})" if overrides else ""
+    raise InputError(
+        f"{run} holds work that this config cannot carry on: {'; '.join(refused[:4])}. "
+        f"Put that back to resume{how}, or start a new run with another name=."
+    )
+
+
+def _override(key: str, value: object) -> str:
+    return f"{key}={value if isinstance(value, str) else json.dumps(value)}"
 
 
 def stored_model(run: Location) -> dict[str, Any]:
@@ -156,7 +151,7 @@ def read_record(run: Location) -> dict[str, Any] | None:
         check_format(stored, FORMAT_VERSION, run)
         if stored["format_version"] < 3:  # `stored_config` cannot tell these from 0.3.0.
             stored["config"]["data"].setdefault("hold_out", "images")
-        return {"began_in": stored["format_version"], "id": stored["id"]} | stored
+        return {"id": stored["id"]} | stored  # Without an id, it is damaged.
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError):

@@ -1,6 +1,5 @@
 """The validation split: what it keeps together, how large it is, and that it never changes."""
 
-import json
 import shutil
 from dataclasses import replace
 from itertools import product
@@ -10,16 +9,16 @@ import pyarrow as pa
 import pytest
 from support import STORED, fitting, folder_of, packed, small_config, write_lines
 
-from raytrain_ocr import load_config
 from raytrain_ocr.config import with_values
+from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.data.hold_out import hold_out
 from raytrain_ocr.data.shards import SCHEMA, LeftOut, write_shards
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.runs.checkpoint import latest_valid_checkpoint
-from raytrain_ocr.runs.identity import Resumption, claim, with_defaults_of
-from raytrain_ocr.training.init_from import with_base
+from raytrain_ocr.runs.identity import Resumption, claim, read_record
+from raytrain_ocr.training.base_model import with_base
 from raytrain_ocr.training.plan import make_plan
 
 
@@ -125,9 +124,8 @@ def test_an_earlier_run_resumes_with_its_own_split(tmp_path, version, rows):
         "data.lexicon": None,
         "storage": str(tmp_path),
     }
-    given = load_config(json.loads((run / "run.json").read_text())["config"], changes)
     for _ in range(2):  # The second time, this release has written the record.
-        config = with_defaults_of(Location.of(run), given)
+        config = with_values(stored_config(read_record(Location.of(run))["config"]), changes)
         packs = packed(config)
         assert packs.open()[1].rows.tolist() == rows
         claim(Location.of(run), config, packs.digests(), Resumption(begun=False))

@@ -16,8 +16,8 @@ from support.s3 import LEASE, RUN, STORAGE, take_over
 
 from raytrain_ocr import InputError, RunError
 from raytrain_ocr.files.location import Location
+from raytrain_ocr.orchestration.cluster.job import Job
 from raytrain_ocr.orchestration.cluster.resources import Allocation
-from raytrain_ocr.orchestration.cluster.workers import Job
 from raytrain_ocr.orchestration.tracking import journal_copy
 from raytrain_ocr.orchestration.tracking.tracker import Tracker
 from raytrain_ocr.orchestration.tracking.ui import close_abandoned_runs

@@ -1,18 +1,20 @@
 """What a release wrote must open in every later one. Add a folder for each new format version."""
 
 import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 from support import STORED, fitting, packed
 
-from raytrain_ocr import Reader, load_config
+from raytrain_ocr import InputError, Reader, load_config
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.search.trials import stored_trials
-from raytrain_ocr.runs.identity import Resumption, claim, with_defaults_of
+from raytrain_ocr.runs.identity import Resumption, claim
 
 
 @pytest.mark.parametrize(
@@ -22,13 +24,21 @@ def test_a_stored_run_reads_its_stored_shards_and_resumes(tmp_path, monkeypatch,
     monkeypatch.chdir(shutil.copytree(STORED / version, tmp_path / "copy"))
     assert Reader(f"runs/{family}").evaluate("shards")["accuracy"] == 1
 
-    record = json.loads(Path(f"runs/{family}/run.json").read_text())
-    # As the command of that time gives it: the keys that came later are at today's defaults.
-    run = Location.of(f"runs/{family}")
-    config = with_defaults_of(run, load_config(record["config"], ["train.steps=301"]))
-    longer = Resumption(begun=True, may_change=("train.steps",))
-    assert claim(run, config, packed(config).digests(), longer) == record["id"]
-    assert with_defaults_of(run, load_config(record["config"], ["train.steps=301"])) == config
+    def claimed(*overrides):
+        config = load_config(run / "config.yaml", ["train.steps=301", *overrides])
+        longer = Resumption(begun=True, may_change=("train.steps",))
+        return config, claim(Location.of(run), config, packed(config).digests(), longer)
+
+    # Its config.yaml lacks the keys that came later, and their defaults are not its behaviour.
+    run = Path("runs", family)
+    run_id = json.loads((run / "run.json").read_text())["id"]
+    with pytest.raises(InputError) as refusal:
+        claimed()
+    overrides = shlex.split(re.search(r"\(add (.*)\)", str(refusal.value))[1])
+    assert f"data.hold_out={'lines' if version == 'v3' else 'images'}" in overrides
+    assert claimed(*overrides)[1] == run_id
+    config, again = claimed()  # The file has them all now.
+    assert again == run_id
     opening, last = fitting(config)
     assert (opening.step, last.status, last.metrics["val/accuracy"]) == (300, "finished", 1)
 
@@ -72,7 +82,7 @@ def test_a_stored_trial_opens():
 
 
 def test_the_environments_defaults_never_reach_a_stored_model(monkeypatch):
-    monkeypatch.setenv("RAYTRAIN_OCR_DEFAULTS", "model.ngram=4 model.guidance=1")
+    monkeypatch.setenv("RAYTRAIN_OCR_DEFAULTS", "model.ngram=4 model.dropout=0.3")
     assert Reader(STORED / "v1/runs/vit").evaluate(STORED / "v1/shards")["accuracy"] == 1
     assert Reader(STORED / "v1/runs/svtr").config.model.ngram == 0
 
@@ -82,17 +92,3 @@ def test_a_stored_model_keeps_its_own_rules_for_text(model):
     reader = Reader(STORED / model)
     assert reader.vocab.split("e\u0301\u00a0") == ["e", "\u0301", "\u00a0"]
     assert not reader.config.model.bidi
-
-
-@pytest.mark.parametrize(("version", "family"), [("v1", "vit"), ("v2", "svtr")])
-def test_a_stored_run_keeps_the_defaults_that_its_command_left_unsaid(tmp_path, version, family):
-    record = json.loads((STORED / version / "runs" / family / "run.json").read_text())
-    record["config"]["optim"]["name"] = "adamw"
-    if family == "vit":
-        record["config"]["model"]["ctc_weight"] = 0
-    (tmp_path / "run.json").write_text(json.dumps(record))
-    given = load_config({"model": {"name": record["config"]["model"]["name"]}})
-    kept = with_defaults_of(Location.of(tmp_path), given)
-    assert (kept.optim.name, getattr(kept.model, "ctc_weight", 0)) == ("adamw", 0)
-    assert (kept.model.direction, kept.model.image.rotate_tall) == ("ltr", None)
-    assert (kept.model.bidi, kept.model.normalize_labels) == (False, False)

@@ -48,7 +48,8 @@ class MicroBatch(NamedTuple):
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "MicroBatch":
         """Returns a micro-batch with `function` applied to each tensor."""
-        images, labels = Images(*map(function, self.images)), Labels(*map(function, self.labels))
+        images = Images(*map(function, self.images))
+        labels = self.labels._make(map(function, self.labels))  # A family may have its own type.
         return MicroBatch(images, labels, function(self.draws), (*map(function, self.rehearsal),))
 
 
