@@ -27,7 +27,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# DATA holds receipts/ and formulas/. On a CPU, add ARGS=--tiny. See docs/performance.md.
+# DATA holds receipts/ and formulas/. On a CPU, add ARGS=--tiny. See benchmarks/README.md.
 RAYTRAIN_OCR_PEERS ?= build/peers
 export RAYTRAIN_OCR_PEERS
 bench-gpu: install | $(RAYTRAIN_OCR_PEERS)

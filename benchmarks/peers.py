@@ -1,4 +1,4 @@
-"""Makes the peers importable from the folder in RAYTRAIN_OCR_PEERS; see docs/performance.md."""
+"""Makes the peers importable from the folder in RAYTRAIN_OCR_PEERS; see benchmarks/README.md."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Measures the results of docs/performance.md, and prints each beside its target."""
+"""Measures the results of benchmarks/README.md, and prints each beside its target."""
 
 import argparse
 import tempfile

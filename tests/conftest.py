@@ -1,4 +1,3 @@
-import logging
 import os
 import shutil
 import tarfile
@@ -104,15 +103,6 @@ def searched(cluster, tmp_path_factory, lines):
 
     storage = tmp_path_factory.mktemp("searched")
     return storage, tune(sane_and_wild(storage, lines, workers=1))
-
-
-@pytest.fixture(autouse=True)
-def _plain_logger():
-    """A command that is run in this process takes over the logger, and caplog would see nothing."""
-    yield
-    logger = logging.getLogger("raytrain_ocr")
-    logger.handlers, logger.propagate = [], True
-    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session", autouse=True)

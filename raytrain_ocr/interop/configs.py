@@ -13,6 +13,8 @@ from raytrain_ocr.config.registry import families
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.interop.peer_file import PeerFile, Translation
 
+Place = str | os.PathLike[str]
+
 # A peer's detectors have the same backbones as its recognisers.
 _OTHER_TASKS = {"det": "detection", "cls": "classification"}
 
@@ -51,7 +53,7 @@ class ImportedConfig:
         )
 
 
-def import_config(path: str, dictionary: str | None = None) -> ImportedConfig:
+def import_config(path: Place, dictionary: Place | None = None) -> ImportedConfig:
     """Translates a PaddleOCR, OpenOCR, mindocr or pix2tex config.
 
     Args:
@@ -64,9 +66,9 @@ def import_config(path: str, dictionary: str | None = None) -> ImportedConfig:
     Raises:
         InputError: The file is not such a config, or describes a network that we do not have.
     """
-    peer = PeerFile(path)
+    peer = PeerFile(os.fspath(path))
     try:
-        family, (values, tokens) = _translate(peer, dictionary)
+        family, (values, tokens) = _translate(peer, os.fspath(dictionary) if dictionary else None)
     except (TypeError, ValueError, IndexError, AttributeError) as error:
         raise peer.error(f"a value has the wrong type ({error}).") from None
 
@@ -86,7 +88,9 @@ def import_config(path: str, dictionary: str | None = None) -> ImportedConfig:
     return ImportedConfig(peer, family, config, typed, tokens)
 
 
-def import_weights(config_file: str, weights: str, out: str, dictionary: str | None) -> list[str]:
+def import_weights(
+    config_file: Place, weights: Place, out: Place, dictionary: Place | None = None
+) -> list[str]:
     """Converts a peer's weights to a checkpoint.
 
     Args:
@@ -99,7 +103,7 @@ def import_weights(config_file: str, weights: str, out: str, dictionary: str | N
         The names of the peer's tensors that were not used.
     """
     imported = import_config(config_file, dictionary)
-    return imported.family.import_weights(imported, weights, out)
+    return imported.family.import_weights(imported, os.fspath(weights), os.fspath(out))
 
 
 def _translate(peer: PeerFile, dictionary: str | None) -> tuple[type[Family], Translation]:
