@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, model_serializer, model_validator
 
 from raytrain_ocr.config.sections import Beam, ImageConfig, Section
 from raytrain_ocr.files.hub import Repository
@@ -33,14 +33,23 @@ class Family(Section):
         OPTIM: What `auto` stands for in the `optim` section.
         LR_SCALE: Multiplies the range of learning rates that a search tries by default.
         REQUIRES: The optional packages that the network needs.
+        TASK_KEYS: Its own keys that describe the task or the training, and not the size of the
+            network. They are kept when an override names another model.
     """
 
     OPTIM: ClassVar[dict[str, Any]] = {"name": "muon", "lr": 1e-3}
     LR_SCALE: ClassVar[float] = 1.0
     REQUIRES: ClassVar[tuple[str, ...]] = ()
+    TASK_KEYS: ClassVar[tuple[str, ...]] = ()
 
     name: str
+    plugin: str | None = None  # The registry sets it to the module that has added the family.
     image: ImageConfig = LINES
+
+    @property
+    def augmentation(self) -> str:
+        """What `auto` stands for in `data.augment`."""
+        return "light"
 
     @classmethod
     def from_peer(cls, peer: "PeerFile", dictionary: str | None) -> "Translation | None":
@@ -52,9 +61,14 @@ class Family(Section):
         """Writes a peer's weights as a checkpoint, and returns the names of the unused ones."""
         raise imported.peer.error("only the weights of OpenOCR and PaddleOCR can be imported.")
 
+    @model_serializer(mode="wrap")
+    def _serialize(self, serialize: Any) -> dict[str, Any]:
+        """Only the section of a plugin has the key `plugin`."""
+        return {key: v for key, v in serialize(self).items() if key != "plugin" or self.plugin}
+
 
 class RecognizerConfig(Family):
-    """A family that turns an image into text.
+    """The `model` section of a family that turns an image into text. See `register_family`.
 
     Attributes:
         OWN_VOCABULARY: Whether its classes are fixed, and do not come from the labels.
@@ -70,6 +84,11 @@ class RecognizerConfig(Family):
     @abstractmethod
     def build(self, vocab: Vocabulary) -> "Recognizer":
         """Returns the network, with random weights."""
+
+    @property
+    def ngram_order(self) -> int:
+        """The length of the n-grams that guide its decoding, or 0 if none do."""
+        return 0
 
     @property
     def rehearses(self) -> bool:
@@ -93,11 +112,15 @@ class RecognizerConfig(Family):
 
 
 class CtcConfig(RecognizerConfig):
-    """A family that is trained with CTC. These are the keys of its decoding."""
+    """The `model` section of a family whose network is a `CtcRecognizer`."""
 
     beam: Beam | Literal["auto"] = "auto"
     ngram: Annotated[int, Field(ge=0, le=10)] = 6
     ngram_weight: Annotated[float, Field(ge=0, le=10)] = 0.35
+
+    @property
+    def ngram_order(self) -> int:
+        return self.ngram
 
 
 class PretrainedConfig(RecognizerConfig):
@@ -111,6 +134,7 @@ class PretrainedConfig(RecognizerConfig):
     PUBLISHED: ClassVar[tuple[Repository, ...]] = ()
     FILES: ClassVar[str]
 
+    image: ImageConfig = ImageConfig(sizes=LINES.sizes)
     # JSON that describes the network. It is long, so only checkpoints and exports store it.
     definition: str = Field(repr=False)
     # The share of the encoder's weights, from the input on, that is not trained.

@@ -13,8 +13,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from raytrain_ocr.config.family import RecognizerConfig
-from raytrain_ocr.config.registry import DEFAULT_MODEL, preset_of, presets
+from raytrain_ocr.config.family import CtcConfig, RecognizerConfig
+from raytrain_ocr.config.registry import DEFAULT_MODEL, preset_of
+from raytrain_ocr.config.removed import drop_removed_keys
 from raytrain_ocr.config.schema import Config, Plugins
 from raytrain_ocr.config.yaml_text import MAX_DEPTH, Document
 from raytrain_ocr.errors import InputError
@@ -27,11 +28,7 @@ log = logging.getLogger(__name__)
 SPACE = "tune.space"
 # This environment variable holds `key=value` defaults. A cluster sets it to name its storage.
 DEFAULTS = "RAYTRAIN_OCR_DEFAULTS"
-# These keys of `model` describe the task and not the network, so they survive a change of model.
-_TASK_KEYS = (
-    *("tokenizer", "direction", "bidi", "normalize_labels", "image", "max_tokens", "beam"),
-    *("ngram", "ngram_weight", "guidance", "ctc_weight", "label_smoothing", "drop_path", "dropout"),
-)
+_RUN_RECORD = "run.json"  # A config beside this file is one that a run or a search has stored.
 
 
 def load_config(
@@ -71,7 +68,10 @@ def load_config(
         if not isinstance(document.value, dict | None):
             raise InputError(f"{source} is not a config: expected keys such as `model:`, `data:`.")
         origins |= {".".join(key): f"{source}, line {n}" for key, n in document.lines.items()}
-        source = document.value
+        source = document.value or {}
+        if (file.parent / _RUN_RECORD).exists():
+            for message in drop_removed_keys(source).values():
+                log.warning(f"{file}: {message}")
     for key, value in (source or {}).items():
         _assign(values, key, value)
 
@@ -164,18 +164,18 @@ def _switch_model(section: Any, name: Any, origins: dict[str, str]) -> Any:
     previous = section.get("name", DEFAULT_MODEL) if isinstance(section, dict) else name
     if name == "auto" and isinstance(section, dict) and preset_of(section.get("name")):
         return {}  # Its keys were chosen for that network, and the base may be of any family.
-    if previous == name or not preset_of(previous) or not (preset := preset_of(name)):
+    old, new = preset_of(previous), preset_of(name)
+    if previous == name or not old or not new:
         return section
-    if "name" not in section and section.keys() - presets()[previous].family.model_fields.keys():
+    drop_removed_keys({"model": section})
+    if "name" not in section and section.keys() - dict(old).keys():
         return section  # The section was written for the family that the override names.
     customised = changes_from_preset(_validate({"model": section}, origins).model)
-    keys = type(preset).model_fields
-    kept = {key: value for key, value in customised.items() if key in _TASK_KEYS and key in keys}
-    if origins and (
-        dropped := [f"model.{key}" for key in customised if key not in (*kept, "name")]
-    ):
+    del customised["name"]
+    task = {*CtcConfig.model_fields, *old.TASK_KEYS, *new.TASK_KEYS} & dict(new).keys()
+    if origins and (dropped := [f"model.{key}" for key in customised if key not in task]):
         log.info(f"{', '.join(dropped)} described {previous}, and {name} has its own.")
-    return kept
+    return {key: value for key, value in customised.items() if key in task}
 
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
@@ -200,9 +200,8 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     """
     if key.count(".") > MAX_DEPTH:
         raise InputError(f"A key is nested deeper than the limit of {MAX_DEPTH} levels.")
-    whole = key in ("data.train", "data.val", "data.unlabelled") or f"{key}.".startswith(
-        f"{SPACE}."
-    )
+    is_source = key in ("data.train", "data.val", "data.unlabelled")
+    whole = is_source or f"{key}.".startswith(f"{SPACE}.")
     if isinstance(value, Mapping) and not whole and (value or "." not in key):
         for inner, item in value.items():
             _assign(values, f"{key}.{inner}", item)
@@ -222,23 +221,28 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     if value is None and key.startswith(f"{SPACE}."):
         values.pop(path[-1], None)
     else:
-        values[path[-1]] = copy.deepcopy(
-            os.fspath(value) if hasattr(value, "__fspath__") else value
-        )
+        is_path = isinstance(value, os.PathLike)
+        values[path[-1]] = os.fspath(value) if is_path else copy.deepcopy(value)
 
 
 def _validate(values: dict[str, Any], origins: dict[str, str], is_new: bool = False) -> Config:
     """Returns the config, or raises InputError for the first invalid key, with its origin."""
+    for key, message in drop_removed_keys(values).items():
+        raise InputError(_place(key, origins) + message)
     try:
         return Config.model_validate(values, context={"is_new": is_new})
     except ValidationError as failure:
         errors = failure.errors()
     key = _error_key(errors[0])
-    related = [k for k in origins if f"{key}.".startswith(f"{k}.")] or [
-        k for k in origins if k.startswith(f"{key}.")
-    ]
-    place = f"{origins[max(related, key=len)]}: " if related else ""
-    raise InputError(place + _explain(key, [e for e in errors if _error_key(e) == key], values))
+    about_it = [error for error in errors if _error_key(error) == key]
+    raise InputError(_place(key, origins) + _explain(key, about_it, values))
+
+
+def _place(key: str, origins: dict[str, str]) -> str:
+    """Returns the start of a message, which says where the key or a part of it was set."""
+    related = [k for k in origins if f"{key}.".startswith(f"{k}.")]
+    related = related or [k for k in origins if k.startswith(f"{key}.")]
+    return f"{origins[max(related, key=len)]}: " if related else ""
 
 
 def _error_key(error: ErrorDetails) -> str:
@@ -268,7 +272,7 @@ def _suggest(key: str, values: dict[str, Any]) -> str:
     model = values["model"] if isinstance(values.get("model"), dict) else {}
     name = {"name": model["name"]} if preset_of(model.get("name")) else {}
     if "definition" in model:
-        name = {key: model[key] for key in ("name", "definition")} | {"image": {"sizes": [(8, 8)]}}
+        name = {key: model[key] for key in ("name", "definition")}
     known = [*flatten(Config.model_validate({"model": name}).model_dump()), *Config.model_fields]
     last = key.replace("learning_rate", "lr").split(".")[-1]
     same_ending = [other for other in known if other.split(".")[-1] == last]

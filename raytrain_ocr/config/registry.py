@@ -1,19 +1,16 @@
 """The registry of families, which turns a `model` section into the class of its family."""
 
-import sys
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
-from pydantic import ConfigDict, Field, create_model, model_serializer
+from pydantic import ConfigDict, Field, ValidationError, model_serializer
 
 from raytrain_ocr.config.family import CtcConfig, PretrainedConfig, RecognizerConfig
-from raytrain_ocr.config.sections import Section
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.plugins.registry import MODELS, SCRIPT, how_to_allow, is_built_in
-from raytrain_ocr.plugins.shipping import Shipment
+from raytrain_ocr.plugins.registry import MODELS, SCRIPT, Registry, how_to_allow
 from raytrain_ocr.text.vocab import Vocabulary
 
 F = TypeVar("F", bound=type[RecognizerConfig])
@@ -26,58 +23,71 @@ class Preset(NamedTuple):
     """What a `model.name` stands for."""
 
     family: type[RecognizerConfig]
-    keys: Mapping[str, Any]
+    keys: Mapping[str, Any]  # Those that differ from the defaults of the class.
+
+    @classmethod
+    def checked(cls, family: Any, keys: Mapping[str, Any]) -> "Preset":
+        """Raises ValueError unless the class is a whole family, and the keys suit it."""
+        if not (isinstance(family, type) and issubclass(family, RecognizerConfig)):
+            raise ValueError("it must be a subclass of CtcConfig or RecognizerConfig")
+        if missing := sorted(family.__abstractmethods__):
+            raise ValueError(f"it lacks the method `{missing[0]}`")
+        if "ngram" in family.model_fields and not issubclass(family, CtcConfig):
+            raise ValueError("only a CtcConfig may have the key `ngram`")
+        preset = cls(family, keys)
+        try:
+            if not issubclass(family, PretrainedConfig):  # Its section comes from its base.
+                preset.section({"name": ""})
+        except ValidationError as failure:
+            error = failure.errors()[0]
+            key = ".".join(map(str, ("model", *error["loc"])))
+            raise ValueError(f"its default for {key} is invalid ({error['msg']})") from None
+        return preset
 
     def section(self, given: Mapping[str, Any]) -> RecognizerConfig:
-        images = self.keys.get("image", {}), given.get("image", {})
-        image = images[1]
+        image = given.get("image", {})
         if isinstance(image, dict):
-            # An image with sizes of its own is whole, and takes nothing from the default one.
-            is_whole = "sizes" in images[0] or issubclass(self.family, PretrainedConfig)
-            usual = {} if is_whole else self.family.model_fields["image"].default
-            image = dict(usual) | images[0] | image
+            field = self.family.model_fields["image"]
+            usual = {} if field.is_required() else field.default
+            image = dict(usual) | dict(self.keys.get("image", {})) | image
         return self.family.model_validate({**self.keys, **given, "image": image})
 
 
-def register_family(presets: Mapping[str, Mapping[str, Any]]) -> Callable[[F], F]:
-    """Registers a family of models. It decorates the class of their `model` section.
+def register_family(presets: str | Mapping[str, Mapping[str, Any]]) -> Callable[[F], F]:
+    """Registers a family of models, which `model.name` can then select.
+
+    It decorates the class of their `model` section: a subclass of `CtcConfig` or
+    `RecognizerConfig`. Each field is a key, and its method `build` returns the network.
 
     Args:
-        presets: Each name that `model.name` may have, with the keys in which it differs from the
-            defaults of the class.
+        presets: The model's name. Or several names, each with the keys in which it differs from
+            the defaults of the class.
     """
-    module = sys._getframe(1).f_globals.get("__name__", SCRIPT)
+    decorators = []
+    for name, keys in ({presets: {}} if isinstance(presets, str) else presets).items():
+        decorators.append(models().register(name, [AUTO], partial(Preset.checked, keys=keys)))
 
     def decorate(family: F) -> F:
-        for name, keys in presets.items():
-            add_preset(name, module, family.__qualname__, partial(Preset, family, keys))
+        for register in decorators:
+            register(family)
         return family
 
     return decorate
 
 
-def add_preset(name: str, module: str, definition: str, make: Callable[[], Preset]) -> None:
-    """Registers one name. A plugin's family gets the key `plugin`, which names its module."""
-
-    def checked() -> Preset:
-        family, keys = make()
-        if missing := sorted(getattr(family, "__abstractmethods__", ())):
-            raise ValueError(f"it lacks the method `{missing[0]}`")
-        if not is_built_in(module):
-            bases: Any = FromPlugin, family
-            family = create_model(family.__name__, __base__=bases)
-            keys = {**keys, "plugin": module}
-        preset = Preset(family, keys)
-        if not issubclass(family, PretrainedConfig):
-            preset.section({"name": name})
-        return preset
-
-    taken = [] if is_built_in(module) else [n for n, e in _all().items() if is_built_in(e.module)]
-    MODELS.add(name, module, definition, [*taken, AUTO], checked)
+@cache
+def models() -> Registry[Preset]:
+    """Returns the registry, once the family in each folder of `models/` has registered."""
+    for folder in import_module("raytrain_ocr.models").__path__:
+        for file in sorted(Path(folder).glob("*/family.py")):
+            import_module(f"raytrain_ocr.models.{file.parent.name}.family")
+    return MODELS
 
 
 def presets() -> dict[str, Preset]:
-    return {name: entry.value for name, entry in _all().items()}
+    """The order does not depend on which family was imported first. Those of plugins are last."""
+    entries = sorted(models().items(), key=lambda item: (bool(item[1].plugin), item[1].module))
+    return {name: entry.value for name, entry in entries}
 
 
 def families() -> list[type[RecognizerConfig]]:
@@ -85,14 +95,14 @@ def families() -> list[type[RecognizerConfig]]:
 
 
 def is_pretrained(name: object) -> bool:
-    preset = presets().get(str(name))
-    return preset is not None and issubclass(preset.family, PretrainedConfig)
+    entry = models().get(str(name))
+    return entry is not None and issubclass(entry.value.family, PretrainedConfig)
 
 
 def preset_of(name: object) -> RecognizerConfig | None:
     """Returns the defaults of a model that is trained from scratch."""
-    preset = None if is_pretrained(name) else presets().get(str(name))
-    return preset and preset.section({"name": name})
+    is_known = str(name) in models() and not is_pretrained(name)
+    return model_section({"name": name}) if is_known else None
 
 
 def model_section(given: Mapping[str, Any]) -> RecognizerConfig:
@@ -100,23 +110,15 @@ def model_section(given: Mapping[str, Any]) -> RecognizerConfig:
     name = str(given.get("name", DEFAULT_MODEL))
     if name == AUTO or (is_pretrained(name) and "definition" not in given):
         return InheritedConfig(name=name, changes={k: v for k, v in given.items() if k != "name"})
-    if preset := presets().get(name):
+    if entry := models().get(name):
         # A model may have moved to another module, or into the package, since it was stored.
-        own = {key: value for key, value in given.items() if key != "plugin"}
-        return preset.section(own | {"name": name})
-    if "plugin" in given:
+        return entry.value.section({**given, "name": name, "plugin": entry.plugin})
+    if given.get("plugin"):
         return (_MissingCtcPlugin if "ngram" in given else MissingPlugin).model_validate(given)
     raise ValueError(
         f"model.name {name!r} is not one of {', '.join([*presets(), AUTO])}. If a plugin has it, "
         f"{how_to_allow()}"
     )
-
-
-@cache
-def _all() -> Any:
-    for file in sorted((Path(__file__).parents[1] / "models").glob("*/family.py")):
-        import_module(f"raytrain_ocr.models.{file.parent.name}.family")
-    return MODELS
 
 
 class InheritedConfig(RecognizerConfig):
@@ -126,31 +128,24 @@ class InheritedConfig(RecognizerConfig):
 
     changes: dict[str, Any]  # The keys that the section sets. They apply to the source's model.
 
+    @property
+    def augmentation(self) -> str:
+        return AUTO
+
     def build(self, vocab: Vocabulary) -> NoReturn:
         raise InputError(f"model.name={self.name} has no network until train.init_from is opened.")
 
-    @model_serializer
-    def _serialize_as_given(self) -> dict[str, Any]:
+    @model_serializer(mode="wrap")
+    def _serialize(self, serialize: Any) -> dict[str, Any]:
         return {"name": self.name} | self.changes
 
 
-class FromPlugin(Section):
-    plugin: Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]  # The module that registers it.
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A worker can unpickle the section only once it has the plugin, so that goes with it."""
-        return _unpickle, (Shipment.pack(), self.model_dump())
-
-
-def _unpickle(plugins: Shipment, section: dict[str, Any]) -> RecognizerConfig:
-    plugins.install()
-    return model_section(section)
-
-
-class MissingPlugin(FromPlugin, RecognizerConfig):
+class MissingPlugin(RecognizerConfig):
     """A stored model whose plugin has not been imported. Its run can be listed, but not used."""
 
     model_config = ConfigDict(extra="allow")
+
+    plugin: Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]  # A message puts it in a command.
 
     def build(self, vocab: Vocabulary) -> NoReturn:
         if self.plugin == SCRIPT:
@@ -172,3 +167,14 @@ def require_plugin(config: RecognizerConfig) -> None:
     """Lets a caller report a missing plugin before it does other work."""
     if isinstance(config, MissingPlugin):
         config.build(config.vocabulary())
+
+
+class _HasPlugin(type):
+    def __instancecheck__(cls, section: Any) -> bool:
+        return bool(section.plugin)
+
+
+class FromPlugin(metaclass=_HasPlugin):
+    """The former way to ask for `Family.plugin`."""
+
+    plugin: str

@@ -4,7 +4,8 @@ import codecs
 import math
 import os
 import re
-from typing import Annotated, Any, Literal, Self
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self, SupportsIndex
 
 from pydantic import (
     AfterValidator,
@@ -23,7 +24,9 @@ from raytrain_ocr.config.augmentation import Strength, StrengthConfig
 from raytrain_ocr.config.family import CtcConfig, RecognizerConfig
 from raytrain_ocr.config.registry import InheritedConfig, model_section
 from raytrain_ocr.config.sections import Positive, Section, Share
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.uris import redact, reject_credentials
+from raytrain_ocr.plugins.shipping import Shipment
 
 Auto = Literal["auto"]
 Metric = Literal["cer", "accuracy", "bleu", "edit_distance", "token_accuracy"]
@@ -79,9 +82,8 @@ class DataConfig(Section):
     dictionary_encoding: str = "utf-8"
     keep_dictionary: bool = True
     space: bool | Auto = "auto"
-    augment: Literal["light", "strong", "document", "scene", "formula", "none"] = "light"
+    augment: Literal["light", "strong", "document", "scene", "formula", "none", "auto"] = "auto"
     augment_strength: StrengthConfig = StrengthConfig()
-    join: Annotated[float, Field(ge=0, le=1)] = 0.0
     cache_gib: Annotated[float, Field(ge=0)] = 2.0
     max_unreadable: Annotated[float, Field(ge=0, le=1)] = 0.05
     corpus: Place | None = None
@@ -96,7 +98,7 @@ class DataConfig(Section):
     @property
     def strength(self) -> Strength:
         """The strength of each built-in augmentation, with `auto` resolved."""
-        return self.augment_strength.over(self.augment)
+        return self.augment_strength.over("light" if self.augment == "auto" else self.augment)
 
     @field_validator("val")
     @classmethod
@@ -253,7 +255,7 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     plugins: Plugins = Field(default_factory=list)  # Only `load_config` imports them.
     model: SerializeAsAny[RecognizerConfig] = Field(default={}, validate_default=True)
-    data: DataConfig = DataConfig()
+    data: DataConfig = Field(DataConfig(), validate_default=True)
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = Field(OptimConfig(), validate_default=True)
     cluster: ClusterConfig = ClusterConfig()
@@ -284,9 +286,16 @@ class Config(Section):
             raise ValueError("write the model as a section, such as `model: {name: svtrv2-tiny}`")
         return model_section(given)
 
+    @field_validator("data")
+    @classmethod
+    def _augment_as_the_family(cls, data: DataConfig, info: ValidationInfo) -> DataConfig:
+        if data.augment != "auto" or "model" not in info.data:
+            return data
+        return data.model_copy(update={"augment": info.data["model"].augmentation})
+
     @field_validator("optim")
     @classmethod
-    def _fill_from_family(cls, optim: OptimConfig, info: ValidationInfo) -> OptimConfig:
+    def _optimize_as_the_family(cls, optim: OptimConfig, info: ValidationInfo) -> OptimConfig:
         defaults = info.data["model"].OPTIM if "model" in info.data else {}
         left = {key: value for key, value in defaults.items() if getattr(optim, key) == "auto"}
         return optim.model_copy(update=left)
@@ -304,13 +313,10 @@ class Config(Section):
             return self
         if not isinstance(self.model, CtcConfig) and (self.train.refine or self.data.lexicon):
             raise ValueError("train.refine and data.lexicon are for the models that use CTC")
-        if self.model.OWN_VOCABULARY and (self.data.dictionary or self.data.join):
-            raise ValueError(
-                f"{self.model.name} keeps its subwords, so it takes no data.dictionary or data.join"
-            )
-        if self.model.tokenizer != "characters" and (
-            self.data.synthetic_share or self.data.lexicon
-        ):
+        if self.model.OWN_VOCABULARY and self.data.dictionary:
+            raise ValueError(f"{self.model.name} keeps its subwords, and takes no data.dictionary")
+        needs_characters = self.data.synthetic_share or self.data.lexicon
+        if needs_characters and self.model.tokenizer != "characters":
             raise ValueError(
                 "data.synthetic_share and data.lexicon need model.tokenizer=characters"
             )
@@ -324,3 +330,16 @@ class Config(Section):
             values["model"].pop("definition", None)
         values["tracking"]["uri"] = self.tracking.uri and redact(self.tracking.uri)
         return values
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Another process may lack the class of a plugin's `model`, so the plugin goes along."""
+        if not self.model.plugin:
+            return super().__reduce_ex__(protocol)
+        return _unpickle, (Shipment.pack(), dict(self) | {"model": self.model.model_dump()})
+
+
+def _unpickle(plugins: Shipment, values: dict[str, Any]) -> Config:
+    # Ray would bury an error that is raised here. The job installs them again, and reports it.
+    with suppress(InputError):
+        plugins.install()
+    return Config.model_construct(**values | {"model": model_section(values["model"])})

@@ -1,14 +1,8 @@
 """The base of every config section, the types that they share, and `model.image`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -42,6 +36,14 @@ class ImageConfig(Section):
         `auto` rotates nothing until `data.layout` has replaced it with a value.
         """
         return None if self.rotate_tall == "auto" else self.rotate_tall
+
+    def own_resizing(self, pixels: Any) -> Any:
+        """Returns None, which leaves an image to `fit` and `resample`.
+
+        A family with its own preparation subclasses this section, and returns the uint8 pixels,
+        (height, width, channels), at a size that fits its one canvas. It must not use PyTorch.
+        """
+        return None
 
     @model_validator(mode="after")
     def _check_channels(self) -> Self:

@@ -1,9 +1,11 @@
 """Loads the configs in checkpoints and run folders, which may predate the current defaults."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 from raytrain_ocr.config.loading import build_config, flatten, with_values
+from raytrain_ocr.config.removed import drop_removed_keys
 from raytrain_ocr.config.schema import Config
 
 # Former defaults, keyed by the last format version that had them. For a key that was added later,
@@ -35,6 +37,7 @@ def stored_config(values: Mapping[str, Any]) -> Config:
     A stored config names every key of its release. So a missing key was added later, and gets its
     former default.
     """
+    drop_removed_keys(values := copy.deepcopy(values))
     config = build_config(values)
     added = flatten(config.public()).keys() - flatten(values).keys()
     return with_values(config, {k: value for k, value in defaults_of(1).items() if k in added})

@@ -1,8 +1,10 @@
 """What a text decoder takes and returns."""
 
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from itertools import repeat, takewhile
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from raytrain_ocr.text.vocab import BLANK, Vocabulary
 
@@ -39,6 +41,20 @@ def generated(
     """Returns the text that a decoder has generated. It has tokens if `of_tokens` is given."""
     tokens = list(map(Token, map(vocab.shown, ids), of_tokens))
     return Decoded(vocab.decode(ids), probability, tokens=tokens)
+
+
+def decode_generated(
+    vocab: Vocabulary, outputs: Outputs, with_tokens: bool = False
+) -> list[Decoded]:
+    """Is the `TextDecoder` of a network or an export that has run its own search.
+
+    Args:
+        outputs: The ids, (batch, steps), the log-probability of each text, (batch,), and that of
+            each token, (batch, steps).
+    """
+    ids, probabilities = map(until_end, outputs[0].tolist()), np.exp(outputs[1]).tolist()
+    of_tokens = np.exp(outputs[2]).tolist() if with_tokens else repeat(())
+    return list(map(generated, repeat(vocab), ids, probabilities, of_tokens))
 
 
 def until_end(ids: Iterable[int]) -> list[int]:

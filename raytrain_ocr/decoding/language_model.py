@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from raytrain_ocr.config import CtcConfig, RecognizerConfig
+from raytrain_ocr.config import RecognizerConfig
 from raytrain_ocr.decoding.redaction import HIDDEN, Redactor
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.runs.checkpoint import LANGUAGE, Arrays, Checkpoint
@@ -199,12 +199,12 @@ class LanguageModel:
         """Returns a new language model, with the n-grams of `texts` and a lexicon of `words`.
 
         Args:
-            config: Gives the order of the n-grams. With order 0, or without CTC, there are none.
+            config: Gives the order of the n-grams. With order 0, there are none.
             texts: The lines to count. If there are none, the present n-grams are kept.
             words: The words of the lexicon. If there are none, the present lexicon is kept.
             vocab: Maps tokens to classes.
         """
-        order = config.ngram if isinstance(config, CtcConfig) else 0
+        order = config.ngram_order
         ngrams = Ngrams.count(texts, order, vocab) if texts and order else self.ngrams
         return LanguageModel(
             ngrams if order else None, Lexicon.of(words, vocab) if words else self.lexicon

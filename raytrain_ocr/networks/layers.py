@@ -161,9 +161,8 @@ class Attention(nn.Module):
         return self.proj(attend(query, key, value, mask)).view(x.shape)
 
     def _by_kernel(self, x: Tensor, radius: Pair) -> Tensor:
-        from raytrain_ocr.networks.attention_kernel import (
-            window_attention,
-        )  # Triton may be missing.
+        # This import is here because Triton may be missing.
+        from raytrain_ocr.networks.attention_kernel import window_attention
 
         bias = self.qkv.bias
         qkv = F.linear(x, self.qkv.weight, None if bias is None else bias.detach())

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -14,13 +14,12 @@ from raytrain_ocr.decoding.decoded import Outputs, TextDecoder
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.networks.network import Loss, Network
+from raytrain_ocr.networks.plugin_faults import plugin_error, try_out
 from raytrain_ocr.text.vocab import Vocabulary
 
 # The encoder's output for a batch. Every tensor has the batch as its first dimension.
 Features = tuple[Tensor, ...]
 
-# A weight whose name has one of these endings has one row for each class.
-PER_CLASS = ("classifier.weight", "classifier.bias", "embedding.weight")
 PIXELS_PER_CACHED_TOKEN = 32  # A cached token takes about the memory of this many pixels.
 
 
@@ -38,6 +37,8 @@ class Recognizer(Network):
     """
 
     cached_tokens = 0  # The most tokens in the key-value cache while one image is decoded.
+    # On a GPU, labels are padded to a multiple of this, since each length needs a CUDA graph.
+    label_multiple = 32
 
     def __init__(self, config: RecognizerConfig, vocab: Vocabulary) -> None:
         super().__init__(config.image)
@@ -48,21 +49,8 @@ class Recognizer(Network):
         """Returns the features of images of (batch, height, width, channels)."""
 
     @abstractmethod
-    def loss(
-        self, features: Features, labels: Labels, refine: bool = False, use_kernels: bool = False
-    ) -> Loss:
-        """Returns the loss of a batch.
-
-        Args:
-            features: What `encode` returned.
-            labels: The target of each image.
-            refine: Whether to use the loss of the last stage of training (`train.refine`).
-            use_kernels: Whether CTC uses the Triton kernels. Ask `kernel_error` first.
-        """
-
-    @abstractmethod
-    def outputs(self, features: Features) -> Outputs:
-        """Returns what this model's text decoder takes."""
+    def loss(self, features: Features, labels: Labels) -> Loss:
+        """Returns the sum of each sample's loss times its weight, and the number of targets."""
 
     @abstractmethod
     def build_decoder(self, language: LanguageModel | None = None) -> TextDecoder:
@@ -72,19 +60,39 @@ class Recognizer(Network):
     def too_long(self, ids: list[int], canvas: Size) -> str | None:
         """Returns why this label is too long for this canvas, and the fix. None if it fits."""
 
+    def outputs(self, features: Features) -> Outputs:
+        """Returns what this model's text decoder takes."""
+        return features
+
     def loss_of_outputs(self, outputs: Outputs, labels: Labels) -> Loss:
         """Returns `loss` from the result of `infer`, which by default is the features."""
         return self.loss(outputs, labels)
 
-    def forward(
-        self, images: Images, labels: Labels, refine: bool = False, use_kernels: bool = False
-    ) -> Loss:
+    def uniform_loss(self, canvas: Size) -> float:
+        return math.log(self.vocab.classes)
+
+    def forward(self, images: Images, labels: Labels) -> Loss:
         """Returns `loss` for images of (batch, height, width, channels)."""
-        return self.loss(self.encode(images), labels, refine, use_kernels)
+        return self.loss(self.encode(images), labels)
 
     def infer(self, images: Images) -> Outputs:
         """Returns `outputs` for images of (batch, height, width, channels)."""
         return self.outputs(self.encode(images))
+
+    def check_trainable(self) -> None:
+        """Raises InputError if the network is a plugin's, and cannot be trained."""
+        if self.config.plugin:
+            try_out(self)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().load_state_dict(state_dict, *args, **kwargs)
+        except RuntimeError as error:
+            if not self.config.plugin:
+                raise
+            detail = str(error).splitlines()[-1].strip(" \t.")[:200]
+            problem = f"does not fit its stored weights ({detail}). Use the code that trained them"
+            raise plugin_error(self.config, problem) from None
 
     def batch_limits(self, canvas: Size) -> tuple[int, int]:
         """Returns the size of a prediction batch on a CPU, and the largest on a GPU."""

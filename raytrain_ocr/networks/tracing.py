@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import onnx
@@ -10,7 +11,10 @@ from onnxscript import opset18
 from torch import Tensor, nn
 
 from raytrain_ocr.config import ImageConfig
+from raytrain_ocr.data.loading.batch import Images
+from raytrain_ocr.networks.network import Network
 from raytrain_ocr.networks.opset import OPSET, gelu
+from raytrain_ocr.networks.plugin_faults import blaming
 
 op: Any = opset18  # Its annotations are for scripts, and do not fit traced values.
 
@@ -45,6 +49,30 @@ def image_inputs(image: ImageConfig) -> dict[str, Input]:
         "pixels": Input(torch.zeros(2, *size, image.channels, dtype=torch.uint8), dynamic_axes),
         "extents": Input(torch.tensor([size, size]), {0: "batch"}),
     }
+
+
+def trace_prediction(
+    model: Network, predict: Callable[[Images], Any], outputs: list[str]
+) -> onnx.ModelProto:
+    """Returns the graph from `pixels` and `extents` to the tensors that `predict` returns."""
+    # The example is narrow, because the tracer goes through a recurrent layer frame by frame.
+    narrow = max(min(width for _, width in model.image.sizes), 64)
+    sizes = [(height, min(width, narrow)) for height, width in model.image.sizes]
+    inputs = image_inputs(model.image.model_copy(update={"sizes": sizes}))
+    with blaming(model.config, "cannot be traced by torch.onnx.export"):
+        try:
+            return trace(_Prediction(model, predict), inputs, outputs)
+        except torch.onnx.OnnxExporterError as error:  # Its own message is only advice.
+            raise error.__cause__ or error from None
+
+
+class _Prediction(nn.Module):
+    def __init__(self, model: Network, predict: Callable[[Images], Any]) -> None:
+        super().__init__()
+        self.model, self.predict = model, predict
+
+    def forward(self, pixels: Tensor, extents: Tensor) -> Any:
+        return self.predict(Images(pixels, extents))
 
 
 def trace(module: nn.Module, inputs: dict[str, Input], outputs: list[str]) -> onnx.ModelProto:

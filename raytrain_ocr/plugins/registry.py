@@ -5,8 +5,6 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from pydantic import ValidationError
-
 from raytrain_ocr.errors import InputError
 
 T = TypeVar("T")
@@ -18,6 +16,11 @@ class Entry(NamedTuple, Generic[T]):
     module: str  # The one that has to be imported to register it.
     definition: str  # The name of the decorated class or function.
     value: T
+
+    @property
+    def plugin(self) -> str | None:
+        """The module, unless it is part of this package."""
+        return None if self.module.startswith("raytrain_ocr.") else self.module
 
 
 class Registry(dict[str, Entry[T]]):
@@ -33,7 +36,7 @@ class Registry(dict[str, Entry[T]]):
         Args:
             given: The decorator's first argument: a name, the decorated object, or None.
             built_in: The names that are taken already.
-            make: Checks the decorated object, and returns the entry's value.
+            make: Returns the entry's value for the decorated object, or raises ValueError.
         """
         # This is the module in which the decorator is written. The object may be a library's.
         module = sys._getframe(2).f_globals.get("__name__", SCRIPT)
@@ -41,31 +44,20 @@ class Registry(dict[str, Entry[T]]):
         def decorate(target: Any) -> Any:
             definition = getattr(target, "__qualname__", type(target).__name__)
             name = given if isinstance(given, str) else definition.rpartition(".")[2].lower()
-            self.add(name, module, definition, built_in, lambda: make(target))
+            try:
+                self._check_name(name, built_in, module, definition)
+                self[name] = Entry(module, definition, make(target))
+            except ValueError as error:
+                raise InputError(
+                    f"The plugin {module} cannot register the {self.kind} {name!r}: {error}."
+                ) from None
             return target
 
         return decorate(given) if callable(given) else decorate
 
-    def add(
-        self, name: str, module: str, definition: str, taken: Collection[str], make: Callable[[], T]
-    ) -> None:
-        """Registers the result of `make`. Its ValueError becomes a message about the plugin."""
-        try:
-            self._check_name(name, taken, module, definition)
-            self[name] = Entry(module, definition, make())
-        except ValueError as error:
-            problem = str(error)
-            if isinstance(error, ValidationError):
-                first = error.errors()[0]
-                key = ".".join(map(str, (self.kind, *first["loc"])))
-                problem = f"its default for {key} is invalid ({first['msg']})"
-            raise InputError(
-                f"The plugin {module} cannot register the {self.kind} {name!r}: {problem}."
-            ) from None
-
     @property
     def of_plugins(self) -> dict[str, Entry[T]]:
-        return {name: entry for name, entry in self.items() if not is_built_in(entry.module)}
+        return {name: entry for name, entry in self.items() if entry.plugin}
 
     def restore(self, of_plugins: dict[str, Entry[T]]) -> None:
         for name in self.of_plugins:
@@ -77,10 +69,13 @@ class Registry(dict[str, Entry[T]]):
     ) -> None:
         if not re.fullmatch(r"[A-Za-z][\w-]*", name):
             raise ValueError("a name starts with a letter, and has only letters, digits, _ and -")
-        if name in built_in:
-            raise ValueError("that name is built in. Choose another")
+        other = self.get(name)
         # The same definition may come again, from a reload or from a notebook's cell.
-        if (other := self.get(name)) and (other.module, other.definition) != (module, definition):
+        if other and (other.module, other.definition) == (module, definition):
+            return
+        if name in built_in or (other and not other.plugin):
+            raise ValueError("that name is built in. Choose another")
+        if other:
             raise ValueError(f"{other.module}.{other.definition} has that name. Rename one")
 
 
@@ -88,10 +83,6 @@ MODELS = Registry[Any]("model")
 AUGMENTATIONS = Registry[Callable[..., Any]]("augmentation")
 FORMATS = Registry[Any]("format")
 REGISTRIES = (MODELS, AUGMENTATIONS, FORMATS)
-
-
-def is_built_in(module: str) -> bool:
-    return module.startswith("raytrain_ocr.")
 
 
 def registering_modules() -> list[str]:

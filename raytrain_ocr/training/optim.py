@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain_ocr.config import OptimConfig
-from raytrain_ocr.networks.recognizer import PER_CLASS
+from raytrain_ocr.networks.network import PER_CLASS
 from raytrain_ocr.training.muon import Muon
 
 # SGD adds its weight decay to the gradient, where AdamW's value would be far too large.
@@ -76,11 +76,11 @@ def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dic
 def load_optimizer_tensors(
     model: nn.Module, optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]
 ) -> None:
+    parameters = dict(model.named_parameters())
     for key, value in tensors.items():
         name, _, slot = key.partition("/")
-        if not slot:
-            continue  # This tensor belongs to the step, and not to the optimizer.
-        parameter = model.get_parameter(name)
+        if (parameter := parameters.get(name)) is None:
+            continue  # It belongs to the step, or to a layer that only an earlier release had.
         # A fused kernel pairs elements by address, so a slot must have its parameter's layout.
         like = parameter if value.ndim else parameter.new_empty(())
         optimizer.state[parameter][slot] = torch.empty_like(like).copy_(value)

@@ -11,15 +11,16 @@ from typing import Any
 
 import torch
 
-from raytrain_ocr.config import Config, CtcConfig, RecognizerConfig
+from raytrain_ocr.config import Config, RecognizerConfig
 from raytrain_ocr.config.schema import TrainConfig
 from raytrain_ocr.data.layout import with_layout
-from raytrain_ocr.data.loading.joining import OF_WORDS, Joiner, Joining, are_single_words
+from raytrain_ocr.data.loading.joining import Joiner, word_joiner
 from raytrain_ocr.data.loading.loader import Loader
 from raytrain_ocr.data.loading.plugin_augment import PluginAugmentations, unused_augmentations
 from raytrain_ocr.data.loading.sampler import Sampler
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.trained_on import SeenImages
+from raytrain_ocr.networks.plugin_faults import blaming
 from raytrain_ocr.networks.recognizer import Recognizer
 from raytrain_ocr.runs.checkpoint import Checkpoint, Progress
 from raytrain_ocr.training.distributed import DistributedContext
@@ -30,9 +31,6 @@ from raytrain_ocr.training.weight_transfer import initialize_from
 # With `train.steps: auto`, a run sees this many samples times the cube root of their number. A few
 # lines then get many epochs, and a large set gets AUTO_FEWEST_EPOCHS.
 AUTO_SAMPLES, AUTO_FEWEST_EPOCHS = 540, 2
-# On a GPU, labels are padded, since each length needs a CUDA graph. For CTC, padding costs next to
-# nothing, so a bucket has one length. A decoder pays for each token.
-CTC_LABEL_MULTIPLE, DECODER_LABEL_MULTIPLE = 127, 32
 
 
 @dataclass
@@ -46,9 +44,7 @@ class WorkerCache:
 @dataclass(frozen=True)
 class Plan:
     config: Config
-    model_config: (
-        RecognizerConfig  # It has the direction, rotation and width that the data implies.
-    )
+    model_config: RecognizerConfig  # With the direction, rotation and width that the data implies.
     packs: PackedData
     data: PreparedData
     model: Recognizer  # It is on the CPU, with its initial weights.
@@ -59,32 +55,26 @@ class Plan:
     base: Checkpoint | None  # That of `train.init_from`, unless the run resumes.
     notes: list[str]  # What the user should know before training starts.
 
-    @property
-    def rehearses(self) -> bool:
-        return self.model_config.rehearses
-
     def is_finished(self, progress: Progress) -> bool:
         return progress.step >= self.steps or bool(plateau(progress, self.config.train.patience))
 
     def loader(self, micro_batch_size: int, dist: DistributedContext) -> Loader:
         """Returns the loader of one rank's share of each batch."""
-        audit, is_ctc = self.data.audit, isinstance(self.model_config, CtcConfig)
-        multiple = CTC_LABEL_MULTIPLE if is_ctc else DECODER_LABEL_MULTIPLE
-        longest = audit.longest_labels
-        if self.joiner and is_ctc:  # Joined labels must not each need a CUDA graph of their own.
+        longest = self.data.audit.longest_labels
+        if self.joiner:  # Joined labels must not each need a CUDA graph of their own.
             longest = {canvas: 2 * length + 1 for canvas, length in longest.items()}
         return Loader(
             self.data.train_images,
-            audit.labels,
+            self.data.audit.labels,
             self.sampler,
             self.joiner,
             micro_batch_size,
             longest,
-            multiple if dist.on_gpu else 1,
+            self.model.label_multiple if dist.on_gpu else 1,
             dist.device,
             dist.rank,
             dist.world_size,
-            self.rehearses,
+            self.model_config.rehearses,
             PluginAugmentations(self.config),
         )
 
@@ -106,7 +96,8 @@ def make_plan(
     """
     torch.manual_seed(config.seed)
     model_config = with_layout(config, packs.layout).model
-    model = model_config.build(packs.vocab)
+    with blaming(model_config, "cannot be built"):
+        model = model_config.build(packs.vocab)
     model.check_trainable()
     parameters = sum(parameter.numel() for parameter in model.parameters())
 
@@ -121,14 +112,9 @@ def make_plan(
     images, labels, usable = data.train_images, data.audit.labels, data.audit.usable
     weights = images.dataset.weights()
     sampler = Sampler(usable, images.buckets, weights, config.train.batch_size, config.seed)
-    space = [packs.vocab.ids[" "]] if " " in packs.vocab.ids else []
-    joining = Joining(config.data.join)
-    keeps_spaces = model_config.rehearses and space and not joining.share
-    if keeps_spaces and are_single_words(labels, usable, packs.vocab):
-        joining = OF_WORDS
     joiner = None
-    if joining.share:
-        joiner = Joiner(joining, images, labels, usable, space, model.too_long)
+    if model_config.rehearses:
+        joiner = word_joiner(images, labels, usable, packs.vocab, model.too_long)
     steps = _count_steps(config.train, sampler.steps_per_epoch, len(data.real_rows))
 
     summary = (
@@ -138,7 +124,7 @@ def make_plan(
     )
     notes = [summary, *data.notes, *_layout_notes(config.model, model_config)]
     notes += unused_augmentations(config)
-    if joining is OF_WORDS:
+    if joiner:
         notes.append("The labels are single words. Some are joined, so the model keeps its spaces.")
     source = None if resumed else config.train.base
     if base := Checkpoint.find(source) if source else None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from raytrain_ocr.config import CtcConfig, ImageConfig, RecognizerConfig
+from raytrain_ocr.config import ImageConfig, RecognizerConfig
 from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.hold_out import WHY_EXCLUDED
 from raytrain_ocr.data.images import MISSING
@@ -121,8 +121,7 @@ def prepare_data(
         notes.append(f"{dropped:,} labels of a model are left out: their images {WHY_EXCLUDED}.")
     notes += [*train.dataset.describe_marked(), *_check_validation(model, image, train, val)]
 
-    uses_ngrams = isinstance(config, CtcConfig) and config.ngram
-    texts = _lines_to_count(train, packs.corpus) if uses_ngrams else []
+    texts = _lines_to_count(train, packs.corpus) if config.ngram_order else []
     language = LanguageModel().fit(config, texts, packs.lexicon, packs.vocab)
     cache_bytes = cache_gib * 2**30
     return PreparedData(

@@ -23,6 +23,7 @@ from raytrain_ocr.runs.checkpoint import (
     Files,
     Progress,
 )
+from raytrain_ocr.text.vocab import Vocabulary
 from raytrain_ocr.training.recent_metrics import KEPT, store_metrics
 from raytrain_ocr.training.report import Report
 from raytrain_ocr.training.step import Step
@@ -39,11 +40,12 @@ class Saver:
         run: Location,
         step: Step,
         config: Config,
+        vocab: Vocabulary,
         previous: Progress,
         trained_on: Arrays,
     ) -> None:
         self._run, self._step, self._config, self._trained_on = run, step, config, trained_on
-        self._previous = self._newest = previous
+        self._vocab, self._previous, self._newest = vocab, previous, previous
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[Report] | None = None
         self._recent: deque[Report] = deque(maxlen=KEPT)
@@ -101,7 +103,7 @@ class Saver:
         if progress.step != self._newest.step:  # A stopped run may save its last step twice.
             self._previous = self._newest
         files = {**files, TRAINED_ON: self._trained_on}
-        made = Checkpoint.in_memory(folder, self._config, self._step.model.vocab, progress, files)
+        made = Checkpoint.in_memory(folder, self._config, self._vocab, progress, files)
         with _writing(folder, made):
             store_metrics(self._run, recent)
             made.save()

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from raytrain_ocr.config import Config
 from raytrain_ocr.data.loading.augment import augment
 from raytrain_ocr.data.loading.loader import Batch, MicroBatch
-from raytrain_ocr.networks.recognizer import Recognizer
+from raytrain_ocr.networks.network import Network
 from raytrain_ocr.runtime.torch_internals import disable_ddp_timing, foreach_copy_
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.ema import Ema
@@ -43,7 +43,7 @@ class Step:
 
     def __init__(
         self,
-        model: Recognizer,
+        model: Network,
         config: Config,
         precision: str,
         dist: DistributedContext,
@@ -55,8 +55,7 @@ class Step:
         self._train, self._clip = config.train, config.optim.clip
         self._seed, self.strength = config.seed, config.data.strength
         self._refine_after, self._rehearsal = refine_after, rehearsal
-        # AcceleratedStep turns these on after it has checked them.
-        self.use_ctc_kernels = self.compiles_augmentation = False
+        self.compiles_augmentation = False  # AcceleratedStep turns it on after it has checked it.
         self.lap: Callable[[str], None] = lambda phase: None  # `bench` times each phase with it.
 
         self.lr = torch.tensor(float(config.optim.lr), device=dist.device)
@@ -73,17 +72,15 @@ class Step:
         loss_scale = INITIAL_LOSS_SCALE if self._scales_loss else 1.0
         self.loss_scale = torch.tensor(loss_scale, device=dist.device)
         self.steps_at_this_scale = torch.tensor(0.0, device=dist.device)
-        self._bn_layers = [
-            module
-            for module in model.modules()
-            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d)
-        ]
+        kinds = nn.BatchNorm1d | nn.BatchNorm2d
+        self._bn_layers = [module for module in model.modules() if isinstance(module, kinds)]
         self.bn_buffers = [b for m in self._bn_layers for b in m.buffers() if b.is_floating_point()]
 
     def __call__(self, batch: Batch, step: int, lr: float) -> StepResult:
         """Trains on one batch. `step` counts from 0."""
         self.prepare(batch, step, lr)
-        return StepResult(*self.compute(batch.parts, self.refines(step)).unbind())
+        self.model.refines = self.refines(step)
+        return StepResult(*self.compute(batch.parts).unbind())
 
     def prepare(self, batch: Batch, step: int, lr: float) -> None:
         """Sets the rehearsal's lines, the training mode, the random seed and the learning rate."""
@@ -98,7 +95,7 @@ class Step:
         seed_device(int(seed.generate_state(1)[0]), self.dist.device)
         self.lr.fill_(lr)
 
-    def compute(self, parts: list[MicroBatch], refine: bool = False) -> Tensor:
+    def compute(self, parts: list[MicroBatch]) -> Tensor:
         """Runs forward and backward, and updates the weights unless something is not finite.
 
         Returns:
@@ -108,7 +105,7 @@ class Step:
         # The gradient is divided by the exact number of targets below, once that is known. Until
         # then, any constant that keeps fp16 in range will do.
         loss_multiplier = self.loss_scale / self._train.batch_size
-        sums = self._forward_backward(parts, loss_multiplier, refine)
+        sums = self._forward_backward(parts, loss_multiplier)
         if self._rehearsal:
             self._rehearsal.keep_other_classes()
         total_loss, num_targets, bn_check = self.dist.all_reduce(sums)
@@ -167,9 +164,7 @@ class Step:
         base = self._rehearsal.state() if self._rehearsal else {}
         return (scaling if self._scales_loss else {}) | self.ema.state() | base
 
-    def _forward_backward(
-        self, parts: list[MicroBatch], loss_multiplier: Tensor, refine: bool
-    ) -> Tensor:
+    def _forward_backward(self, parts: list[MicroBatch], loss_multiplier: Tensor) -> Tensor:
         """Accumulates the gradient. Returns the summed loss, the targets and a BatchNorm check."""
         sums = torch.zeros(2, device=self.dist.device)
         for index, part in enumerate(parts, start=1):
@@ -178,17 +173,13 @@ class Step:
             # DDP reduces the gradients once a step, during the last backward pass.
             with self.ddp.no_sync() if self.ddp and index < len(parts) else nullcontext():
                 with autocast(self.precision, self.dist.device), self.model.sharing_weights():
-                    loss = (self.ddp or self.model)(
-                        images, part.labels, refine=refine, use_kernels=self.use_ctc_kernels
-                    )
+                    total, num_targets = (self.ddp or self.model)(images, part.labels)
                     if self._rehearsal:
-                        loss = loss._replace(
-                            total=loss.total + self._rehearsal.loss(*part.rehearsal)
-                        )
+                        total = total + self._rehearsal.loss(*part.rehearsal)
                 self.lap("forward")
-                (loss.total * loss_multiplier).backward()
+                (total * loss_multiplier).backward()
                 self.lap("backward")
-            sums += torch.stack(loss).detach()
+            sums += torch.stack([total, num_targets]).detach()
         # BatchNorm's running variance can overflow while the loss stays finite. Multiplying by 0
         # keeps only NaN and inf, so a finite buffer adds nothing.
         return torch.cat([sums, (self._flat_bn_buffers() * 0).sum()[None]])

@@ -6,10 +6,12 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from dataclasses import replace
+from typing import cast
 
 import torch
 
 from raytrain_ocr.config import Config, with_values
+from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.decoding.calibration import Calibration
@@ -144,8 +146,8 @@ class Trainer:
 
         refine_after = plan.steps * (1 - config.train.refine) if config.train.refine else math.inf
         rehearsal = None
-        if plan.rehearses and isinstance(self.model, CtcRecognizer):
-            rehearsal = Rehearsal(self.model, self.data.audit.labels.counts())
+        if config.model.rehearses:
+            rehearsal = Rehearsal(cast(CtcRecognizer, self.model), self.data.audit.labels.counts())
         # `fast_step` is the one that the loop calls. It wraps `plain_step` in the fast paths.
         self.plain_step = Step(self.model, config, self.precision, dist, refine_after, rehearsal)
         if resumed:
@@ -172,8 +174,10 @@ class Trainer:
         config, dist, stopwatch, steps = self.config, self.dist, self.stopwatch, self.steps
         is_first_rank = dist.rank == 0  # Only it writes checkpoints.
         is_trial = later_trials is not None
-        saver = Saver(folder, self.plain_step, config, self.progress, self._seen.arrays())
+        seen = self._seen.arrays()
+        saver = Saver(folder, self.plain_step, config, self.model.vocab, self.progress, seen)
         validator = Validator(
+            self.model,
             self.plain_step,
             self.data,
             config.train,
@@ -263,8 +267,13 @@ class Trainer:
         limit = self.progress.micro_batch_size or train.batch_size
         # CUDA graphs have a memory pool of their own, and an eager step must fit beside it.
         gpu_share = self.dist.gpu_share / (2 if use_graphs else 1)
+        # No bucket needs more than the largest canvas would with the longest label.
         longest = self.data.audit.longest_labels
-        fits = largest_micro_batch(self.model, longest, self.precision, limit, gpu_share)
+        canvas, label = (
+            max(longest, key=math.prod),
+            Labels.of([[1] * max(longest.values())], [True]),
+        )
+        fits = largest_micro_batch(self.model, canvas, label, self.precision, limit, gpu_share)
         return min(self.dist.all_gather(fits))
 
     def _resolved_settings(self) -> dict[str, str]:

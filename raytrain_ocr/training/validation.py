@@ -76,6 +76,7 @@ class Validator:
 
     def __init__(
         self,
+        model: Recognizer,
         step: Step,
         data: PreparedData,
         train: TrainConfig,
@@ -94,7 +95,7 @@ class Validator:
             calibration: That checkpoint's, which holds until the next validation.
             amend: Gives a saved checkpoint the `decoding_files` of its full validation.
         """
-        self._step, self._model, self._dist = step, step.model, step.dist
+        self._step, self._model, self._dist = step, model, step.dist
         self._images, self._rows, self._metric = data.val_images, data.val_rows, train.metric
         pixels = int(batch_pixels(self._dist.device) * self._dist.gpu_share)
         # The ranks divide the batches among them, so all must use the same batch size.

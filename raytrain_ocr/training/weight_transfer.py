@@ -6,7 +6,8 @@ from torch import Tensor
 
 from raytrain_ocr.config import RecognizerConfig, flatten
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.networks.recognizer import PER_CLASS, Recognizer
+from raytrain_ocr.networks.network import PER_CLASS
+from raytrain_ocr.networks.recognizer import Recognizer
 from raytrain_ocr.runs.checkpoint import WEIGHTS, Checkpoint
 from raytrain_ocr.text.vocab import BLANK, Vocabulary
 

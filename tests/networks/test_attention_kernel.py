@@ -34,7 +34,7 @@ def compare_with_the_definition_in_float64():
 
 
 def compare_compiled_blocks_with_and_without_it():
-    from raytrain_ocr.models import attention_kernel  # noqa: F401
+    from raytrain_ocr.networks import attention_kernel  # noqa: F401
     from raytrain_ocr.networks.layers import Attention, Block, LocalAttention
 
     torch.manual_seed(0)

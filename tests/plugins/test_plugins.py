@@ -296,7 +296,7 @@ GOOD = model("self.layer(rows)", ", depth: int = 2, kernel=(3, 3)")
         (model("self.layer(rows).mT"), "its last axis has 32, 64"),
         (model("(self.layer(rows),)"), "returns tuple"),
         (model("self.layer(x)"), r"fails on images of .*\(faulty.py, line 12\)"),
-        (model("rows"), "no gradient to layer.weight, layer.bias"),
+        (model("rows"), "no gradient to encoder.layer.weight, encoder.layer.bias"),
         ("register_model('net')(lambda: 3)", "must be an nn.Module"),
     ],
 )

@@ -30,11 +30,9 @@ from raytrain_ocr.config import with_values
 from raytrain_ocr.data.loading import loader
 from raytrain_ocr.data.synth.rehearsal import RehearsalLines
 from raytrain_ocr.exporting.export import export
-from raytrain_ocr.models.ppocr.family import TRAINING_WIDTHS, V6_TRAINING_WIDTHS
+from raytrain_ocr.models.ppocr.family import V6_TRAINING_WIDTHS
 from raytrain_ocr.networks.opening import open_model
-from raytrain_ocr.orchestration.driver import open_run
 from raytrain_ocr.runs.checkpoint import WEIGHTS, Checkpoint, saved_steps
-from raytrain_ocr.runs.identity import Resumption, claim
 from raytrain_ocr.training import rehearsal
 from raytrain_ocr.training.base_model import with_base
 from raytrain_ocr.training.distributed import DistributedContext
@@ -101,7 +99,7 @@ def test_the_optimizer_suits_the_family_unless_it_is_given(tmp_path, lines, ppoc
 
 def test_a_pretrained_base_scores_as_in_eval_and_trains_on_fewer_buckets(tmp_path, lines, ppocr):
     config, reader = from_base(tmp_path, lines, ppocr, {}), Reader(ppocr)
-    assert config.model.image.sizes[:2] == [(48, 160), (48, 240)]
+    assert config.model.image.sizes == [(48, width) for width in V6_TRAINING_WIDTHS]
     assert reader.config.model.image.sizes[0] < (48, 320)
     assert "model.image.sizes" not in " ".join(make_plan(config, packed(config)).notes)
     with closing(fitting(config)) as reports:
@@ -397,17 +395,6 @@ def test_a_search_fine_tunes_and_its_best_config_trains(cluster, tmp_path, lines
     assert best.model.rehearsal == result.best.params["model.rehearsal"]
     assert make_plan(best, packed(best)).model.vocab.tokens[-1] == "2"
     assert "The base" in Path(result.summary).read_text()
-
-
-@pytest.mark.parametrize("release", [TRAINING_WIDTHS, V6_TRAINING_WIDTHS])
-def test_a_search_keeps_the_widths_that_it_began_with(tmp_path, lines, ppocr, release):
-    config = small_config(tmp_path, lines, {}, train__init_from=ppocr)
-    assert tuple(width for _, width in with_base(config).model.image.sizes) == V6_TRAINING_WIDTHS
-    sizes, folder = [(48, width) for width in release], folder_of(config) / "search"
-    began = with_values(with_base(config), {"model.image.sizes": sizes})
-    claim(folder, began, {}, Resumption(begun=False))
-    with open_run(config, folder, train) as (plan, _):
-        assert plan.config.model.image.sizes == sizes
 
 
 def test_a_search_over_bases_gives_each_its_own_network(

@@ -19,7 +19,7 @@ from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.trainer import Trainer
 
 ONE_SHAPE = {"drop_path": 0.2, "image": {"sizes": [[16, 64]]}}
-SVTR, VIT = SMALL_SVTR | ONE_SHAPE | {"guidance": 1}, SMALL_VIT | ONE_SHAPE
+SVTR, VIT = SMALL_SVTR | ONE_SHAPE, SMALL_VIT | ONE_SHAPE
 
 
 @pytest.mark.parametrize(("model", "name"), [(VIT, "adamw"), (SVTR, "sgd"), (SVTR, "muon")])

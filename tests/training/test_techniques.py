@@ -1,4 +1,4 @@
-"""What a run may add to plain training: averaging, guidance, refining, joins and augmentation."""
+"""What a run may add to plain training: averaging, refining and augmentation."""
 
 import io
 
@@ -7,17 +7,14 @@ import pytest
 import torch
 from PIL import Image
 from support import (
-    SMALL_SVTR,
     draw,
     encoded,
     fitting,
     folder_of,
-    predict,
     random_images,
     set_up_here,
     small_config,
     weights_at,
-    write_lines,
 )
 
 from raytrain_ocr import Reader
@@ -47,9 +44,8 @@ def test_the_average_warms_up_and_ignores_a_skipped_step(tmp_path, lines):
 
 def test_a_run_with_every_technique_resumes_exactly_and_saves_what_it_scored(tmp_path, lines):
     settings = {"ema": 0.9, "refine": 0.25, "validate_every": 4}
-    data = {"join": 0.5, "augment": "document"}
-    model = SMALL_SVTR | {"guidance": 0.5}
-    whole = small_config(tmp_path, lines, model, train=settings, data=data, optim__lr=0.02)
+    data = {"augment": "document"}
+    whole = small_config(tmp_path, lines, train=settings, data=data, optim__lr=0.02)
     *_, last = fitting(whole)
     cut = with_values(whole, {"name": "cut"})
     assert list(fitting(cut, should_stop=lambda: True))[-1].step == 4
@@ -67,36 +63,6 @@ def test_a_run_with_every_technique_resumes_exactly_and_saves_what_it_scored(tmp
         for step in (4, 8)
     ]
     assert same == [True, False]
-
-
-def test_guidance_trains_the_encoder_and_takes_no_part_in_reading(tmp_path, lines):
-    setup = set_up_here(small_config(tmp_path, lines, SMALL_SVTR | {"guidance": 1}))
-    model, (images, labels, *_) = setup.plain_step.model, setup.loader.batch(0).parts[0]
-    _, grid = model.encode(images)
-    losses = model.guidance(grid, labels)
-    padded = labels._replace(ids=torch.nn.functional.pad(labels.ids, (0, 9)))
-    torch.testing.assert_close(model.guidance(grid, padded), losses)
-    losses.sum().backward()
-    assert model.encoder.stem[0][0].weight.grad.abs().sum() > 0
-    before = predict(model.eval(), images)
-    model.guidance = None
-    assert predict(model, images) == before
-
-
-def test_a_joined_image_shows_its_joined_label(tmp_path):
-    lines = write_lines(tmp_path / "lines", ["WWWWWW", "i", "W i"])
-    model = SMALL_SVTR | {"image": {"sizes": [[16, 96]]}}
-    loader = set_up_here(small_config(tmp_path, lines, model, data__join=1)).loader
-    sides = set()
-    for step in range(12):
-        ((images, labels, *_),) = loader.batch(step).parts
-        for pixels, ids, length in zip(images.pixels, labels.ids, labels.lengths, strict=True):
-            if length == 8:
-                ink = 255 - pixels.float()
-                left, right = ink[:, :22].sum(), ink[:, -22:].sum()
-                text = "".join(" Wi"[index - 1] for index in ids[:length])
-                sides.add((text, bool(left > right)))
-    assert sides == {("WWWWWW i", True), ("i WWWWWW", False)}
 
 
 @pytest.mark.parametrize("preset", [name for name in STRENGTHS if name != "none"])

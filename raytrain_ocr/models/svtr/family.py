@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from raytrain_ocr.config.family import CtcConfig
 from raytrain_ocr.config.registry import register_family
-from raytrain_ocr.config.sections import Pair, Positive, Section, Share, Side
+from raytrain_ocr.config.sections import ImageConfig, Pair, Positive, Section, Share, Side
 from raytrain_ocr.interop.peer_file import PeerFile, Translation
 from raytrain_ocr.models.svtr.presets import PRESETS
 from raytrain_ocr.text.vocab import Vocabulary
@@ -38,6 +38,9 @@ class SvtrConfig(CtcConfig):
     See https://arxiv.org/abs/2205.00159 and https://arxiv.org/abs/2411.15858
     """
 
+    TASK_KEYS = ("drop_path", "dropout")
+
+    image: ImageConfig = ImageConfig(sizes=[(32, 100)])
     dims: list[PositiveInt] = Field(min_length=1)
     depths: list[PositiveInt]
     heads: list[PositiveInt]
@@ -55,7 +58,6 @@ class SvtrConfig(CtcConfig):
     mlp_ratio: Positive = 4.0
     drop_path: Share = 0.1
     dropout: Share = 0.1
-    guidance: Annotated[float, Field(ge=0)] = 0.0
 
     def build(self, vocab: Vocabulary) -> "Recognizer":
         from raytrain_ocr.models.svtr.model import Svtr

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raytrain_ocr.data.loading.batch import Images, Labels
+from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.models.svtr.family import SvtrConfig
-from raytrain_ocr.models.svtr.guidance import Guidance
 from raytrain_ocr.models.svtr.heads import HEADS
 from raytrain_ocr.models.svtr.rectifier import Rectifier
 from raytrain_ocr.networks.ctc.recognizer import CtcRecognizer
@@ -45,21 +44,12 @@ class Svtr(CtcRecognizer):
         self.dropout = nn.Dropout(config.dropout)
         dim = config.dims[-1] if config.head == "columns" else config.out_dim
         self.classifier = nn.Linear(dim, vocab.classes)
-        self.guidance = Guidance(config.dims[-1], vocab.classes) if config.guidance else None
+        self.register_load_state_dict_pre_hook(_drop_guidance)
 
     def encode(self, images: Images) -> Features:
-        """Returns the frames, (batch, frames, dim), and the grid, (batch, height, width, dim)."""
+        """Returns the frames, (batch, frames, dim)."""
         grid = self.encoder(self.rectifier(self.normalize(images)))
-        frames = self.head(grid, self.frames(images.pixels.shape[2]))
-        return self.dropout(frames), grid
-
-    def sample_losses(
-        self, features: Features, labels: Labels, refine: bool, use_kernels: bool
-    ) -> Tensor:
-        losses = super().sample_losses(features, labels, refine, use_kernels)
-        if self.guidance and self.training:
-            return losses + self.config.guidance * self.guidance(features[1], labels)
-        return losses
+        return (self.dropout(self.head(grid, self.frames(images.pixels.shape[2]))),)
 
     def frames(self, width: int) -> int:
         config = self.config
@@ -81,8 +71,11 @@ class Svtr(CtcRecognizer):
 
         return svtr_graph(self)
 
-    def uniform_loss(self, canvas: Size) -> float:
-        return super().uniform_loss(canvas) * (1 + self.config.guidance)
+
+def _drop_guidance(model: Svtr, weights: dict[str, Tensor], *_: Any) -> None:
+    """Earlier releases could store a second decoder, which took no part in prediction."""
+    for name in [name for name in weights if name.startswith("guidance.")]:
+        del weights[name]
 
 
 def _largest_input(config: SvtrConfig) -> Size:

@@ -1,34 +1,33 @@
 """The keys and the presets of the ViT encoder-decoder."""
 
 from itertools import product
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from raytrain_ocr.config.family import RecognizerConfig
 from raytrain_ocr.config.registry import register_family
-from raytrain_ocr.config.sections import Beam, Positive, Share
+from raytrain_ocr.config.sections import Beam, ImageConfig, Positive, Share
 from raytrain_ocr.interop.peer_file import PeerFile, Translation
-from raytrain_ocr.text.vocab import Vocabulary
+from raytrain_ocr.text.vocab import Tokenizer, Vocabulary
 
 if TYPE_CHECKING:
     from raytrain_ocr.networks.recognizer import Recognizer
 
 _SIZES = list(product((32, 48, 64, 96, 192), (96, 192, 288, 384, 512, 672)))
-_FORMULAS: dict[str, Any] = {
-    "tokenizer": "latex",
-    "image": {"sizes": _SIZES, "fit": "keep", "channels": 1, "normalize": "standard"},
-}
-PRESETS = {"vit": _FORMULAS, "vit-hybrid": _FORMULAS | {"stem": [32, 64], "backbone": [2, 3, 7]}}
 
 
-@register_family(PRESETS)
+@register_family({"vit": {}, "vit-hybrid": {"stem": [32, 64], "backbone": [2, 3, 7]}})
 class VitConfig(RecognizerConfig):
     """A Vision Transformer encoder with an autoregressive decoder.
 
     See https://arxiv.org/abs/2010.11929
     """
 
+    TASK_KEYS = ("max_tokens", "ctc_weight", "label_smoothing", "drop_path")
+
+    tokenizer: Tokenizer = "latex"
+    image: ImageConfig = ImageConfig(sizes=_SIZES, fit="keep", channels=1, normalize="standard")
     stem: list[PositiveInt] = Field(default_factory=list)
     backbone: list[PositiveInt] = Field(default_factory=list)
     patch: PositiveInt = 16

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
-from raytrain_ocr.decoding.decoded import Outputs, TextDecoder
+from raytrain_ocr.decoding.decoded import TextDecoder
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.models.vit.beam_search import BeamSearchDecoder, beam_search
 from raytrain_ocr.models.vit.decoder import Decoder, sinusoids
@@ -47,10 +47,8 @@ class Vit(Recognizer):
         attention_mask = images.mask()[:, ::patch, ::patch, 0].transpose(1, 2).flatten(1)
         return self.encoder(self.normalize(images), attention_mask), attention_mask
 
-    def loss(
-        self, features: Features, labels: Labels, refine: bool = False, use_kernels: bool = False
-    ) -> Loss:
-        """Returns the cross-entropy, summed over tokens. A ViT has no refining stage.
+    def loss(self, features: Features, labels: Labels) -> Loss:
+        """Returns the cross-entropy, summed over tokens.
 
         Label smoothing and the auxiliary CTC loss apply only in training.
         """
@@ -70,14 +68,14 @@ class Vit(Recognizer):
         if self.ctc_classifier and self.training:
             # This loss only helps the encoder, so a label that is too long for CTC can skip it.
             auxiliary = classified_losses(
-                patches, self.ctc_classifier, labels, skip_unalignable=True, use_kernels=use_kernels
+                patches,
+                self.ctc_classifier,
+                labels,
+                skip_unalignable=True,
+                use_kernels=self.use_kernels,
             )
             total = total + self.config.ctc_weight * (auxiliary * labels.weights).sum()
         return Loss(total, counted.sum())
-
-    def outputs(self, features: Features) -> Outputs:
-        """Returns the features unchanged, because the beam search runs the decoder itself."""
-        return features
 
     def build_decoder(self, language: LanguageModel | None = None) -> TextDecoder:
         return BeamSearchDecoder(self.decoder, self.config, self.vocab)
@@ -109,7 +107,7 @@ class Vit(Recognizer):
     def uniform_loss(self, canvas: Size) -> float:
         # CTC's loss covers all patches, and is divided among a label's tokens: a few at least.
         patches_per_token = math.prod(canvas) / self.config.patch**2 / 4
-        return math.log(self.vocab.classes) * (1 + self.config.ctc_weight * patches_per_token)
+        return super().uniform_loss(canvas) * (1 + self.config.ctc_weight * patches_per_token)
 
 
 class Encoder(nn.Module):

@@ -1,1 +1,1 @@
-"""The CTC loss, and CTC decoding with a language model."""
+"""The networks that are trained with CTC: their base class, and their losses."""

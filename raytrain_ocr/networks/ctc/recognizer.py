@@ -23,34 +23,29 @@ MOST_LOGITS = 2**26  # Those of a batch. Its decoder needs as many probabilities
 
 
 class CtcRecognizer(Recognizer):
-    """The first of its features is the frames, (batch, frames, dim)."""
+    """A subclass has `encode`, `frames` and a `classifier`. Loss, decoding and export follow.
+
+    The first of its features is the frames, (batch, frames, dim). The classifier maps dim to
+    `vocab.classes`.
+    """
 
     classifier: nn.Linear
     trained_classes: Tensor | None = None  # If it is set, no other class needs its gradient.
+    label_multiple = 127  # Padding costs CTC next to nothing, so a bucket has one length.
 
     @abstractmethod
     def frames(self, width: int) -> int:
         """Returns the number of frames for a canvas of this width."""
 
-    def loss(
-        self, features: Features, labels: Labels, refine: bool = False, use_kernels: bool = False
-    ) -> Loss:
-        losses = self.sample_losses(features, labels, refine, use_kernels)
-        return Loss((losses * labels.weights).sum(), labels.weights.sum())
-
-    def sample_losses(
-        self, features: Features, labels: Labels, refine: bool, use_kernels: bool
-    ) -> Tensor:
-        """Returns each sample's CTC loss, or with `refine` its expected edit distance."""
-        if refine:
-            return risk_losses(self.classify(features[0]), labels, use_kernels)
-        return classified_losses(
-            features[0],
-            self.classifier,
-            labels,
-            use_kernels=use_kernels,
-            trained=self.trained_classes,
+    def loss(self, features: Features, labels: Labels) -> Loss:
+        """Sums each sample's CTC loss, or while it `refines` its expected edit distance."""
+        frames, kernels = features[0], self.use_kernels
+        if self.refines:
+            return _summed(risk_losses(self.classify(frames), labels, kernels), labels)
+        losses = classified_losses(
+            frames, self.classifier, labels, use_kernels=kernels, trained=self.trained_classes
         )
+        return _summed(losses, labels)
 
     def outputs(self, features: Features) -> Outputs:
         """Returns the logits, (batch, frames, classes)."""
@@ -60,7 +55,7 @@ class CtcRecognizer(Recognizer):
         return CtcDecoder(self.config, self.vocab, language or LanguageModel())
 
     def loss_of_outputs(self, outputs: Outputs, labels: Labels) -> Loss:
-        return Loss((ctc_losses(outputs[0], labels) * labels.weights).sum(), labels.weights.sum())
+        return _summed(ctc_losses(outputs[0], labels), labels)
 
     def classify(self, frames: Tensor) -> Tensor:
         return linear(frames, self.classifier.weight, self.classifier.bias)
@@ -88,9 +83,9 @@ class CtcRecognizer(Recognizer):
         return smallest, min(MOST_LOGITS // (self.frames(canvas[1]) * self.vocab.classes), largest)
 
     def onnx_graph(self) -> Any:
-        from raytrain_ocr.networks.ctc.graph import logits_graph
+        from raytrain_ocr.networks.tracing import trace_prediction
 
-        return logits_graph(self, self.image)
+        return trace_prediction(self, self.infer, ["logits"])
 
     def export_difference(self, images: Images, exported: list[Tensor]) -> float:
         """Returns the largest difference in a frame's probabilities."""
@@ -98,3 +93,7 @@ class CtcRecognizer(Recognizer):
         if expected.shape != actual.shape:
             return math.inf
         return (expected.softmax(2) - actual.softmax(2)).abs().max().item()
+
+
+def _summed(losses: Tensor, labels: Labels) -> Loss:
+    return Loss((losses * labels.weights).sum(), labels.weights.sum())

@@ -1,23 +1,21 @@
 """`register_model`, which makes a family of any network that turns images into frames."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import PydanticUserError, create_model
 from pydantic_core import PydanticSerializationError
 
-from raytrain_ocr.config.family import LINES, CtcConfig, PretrainedConfig
-from raytrain_ocr.config.registry import Preset, add_preset
+from raytrain_ocr.config.family import CtcConfig, PretrainedConfig
+from raytrain_ocr.config.registry import AUTO, Preset, models
 from raytrain_ocr.errors import first_line
-from raytrain_ocr.plugins.registry import SCRIPT
 from raytrain_ocr.text.vocab import Vocabulary
 
 if TYPE_CHECKING:
     from raytrain_ocr.networks.recognizer import Recognizer
 
-_RESERVED = {*CtcConfig.model_fields, *PretrainedConfig.model_fields, "plugin", "rehearsal"}
+_RESERVED = {*CtcConfig.model_fields, *PretrainedConfig.model_fields}
 
 
 class FramesConfig(CtcConfig):
@@ -48,27 +46,20 @@ def register_model(name: Any = None, /, **defaults: Any) -> Any:
         name: By default, that of the class or function, in lower case.
         **defaults: Defaults for other `model` keys, such as `image={"channels": 3}`.
     """
-    module = sys._getframe(1).f_globals.get("__name__", SCRIPT)
+    return models().register(name, [AUTO], lambda net: Preset.checked(_family_of(net), defaults))
 
-    def preset(network: Callable[..., Any]) -> Preset:
-        try:
-            family = create_model("Frames", __base__=FramesConfig, **_arguments_of(network))
-            family(name="").model_dump(mode="json")
-        except (PydanticUserError, PydanticSerializationError, NameError) as error:
-            raise ValueError(
-                "its arguments must have types that YAML can hold, such as int or list[float] "
-                f"({first_line(error).partition('. ')[0]})"
-            ) from None
-        family.NETWORK = network
-        return Preset(family, {**defaults, "image": dict(LINES) | defaults.get("image", {})})
 
-    def decorate(network: Callable[..., Any]) -> Any:
-        definition = getattr(network, "__qualname__", type(network).__name__)
-        chosen = name if isinstance(name, str) else definition.rpartition(".")[2].lower()
-        add_preset(chosen, module, definition, lambda: preset(network))
-        return network
-
-    return decorate(name) if callable(name) else decorate
+def _family_of(network: Callable[..., Any]) -> type[FramesConfig]:
+    try:
+        family = create_model("Frames", __base__=FramesConfig, **_arguments_of(network))
+        family(name="").model_dump(mode="json")
+    except (PydanticUserError, PydanticSerializationError, NameError) as error:
+        raise ValueError(
+            "its arguments must have types that YAML can hold, such as int or list[float] "
+            f"({first_line(error).partition('. ')[0]})"
+        ) from None
+    family.NETWORK = network
+    return family
 
 
 def _arguments_of(network: Callable[..., Any]) -> dict[str, Any]:
@@ -80,10 +71,8 @@ def _arguments_of(network: Callable[..., Any]) -> dict[str, Any]:
             raise ValueError(f"its argument `{name}` needs a default. Only `image` is passed to it")
         if name in _RESERVED:
             raise ValueError(f"model.{name} has another meaning. Rename that argument")
-        annotation = (
-            _type_of(given.default) if given.annotation is given.empty else given.annotation
-        )
-        arguments[name] = annotation, given.default
+        is_typed = given.annotation is not given.empty
+        arguments[name] = given.annotation if is_typed else _type_of(given.default), given.default
     return arguments
 
 

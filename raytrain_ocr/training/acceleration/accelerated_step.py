@@ -89,7 +89,7 @@ class AcceleratedStep:
         self._started = True
         if self._kernel_error:
             error = self._kernel_error.result()
-            self._step.use_ctc_kernels = not error
+            self._model.use_kernels = not error
             if error := self._dist.first_error(error):
                 self._graphs_allowed = False  # PyTorch's own CTC loss cannot be captured.
                 self._notes.append(

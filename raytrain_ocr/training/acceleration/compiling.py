@@ -18,7 +18,7 @@ from raytrain_ocr.data.loading.loader import MicroBatch
 from raytrain_ocr.errors import first_line
 from raytrain_ocr.networks.cuda_graph import CudaRecorder, Work
 from raytrain_ocr.networks.layers import Attention, DropPath, Repeated
-from raytrain_ocr.networks.recognizer import Recognizer
+from raytrain_ocr.networks.network import Network
 from raytrain_ocr.runtime.torch_internals import configure_compiler
 from raytrain_ocr.training.hardware import autocast, seconds_per_call, seed_device
 from raytrain_ocr.training.step import Step
@@ -51,7 +51,7 @@ class _Refused(Exception):
     """A path has failed its trial."""
 
 
-def can_gain(model: Recognizer) -> bool:
+def can_gain(model: Network) -> bool:
     has_blocks = any(isinstance(module, Repeated) for module in model.modules())
     return has_blocks and in_a_long_run("auto", model.device)
 
@@ -61,7 +61,7 @@ def in_a_long_run(setting: bool | Literal["auto"], device: torch.device) -> bool
     return GAINS[device.type] > 0 if setting == "auto" else setting
 
 
-def pays(model: Recognizer, seconds_left: float) -> bool:
+def pays(model: Network, seconds_left: float) -> bool:
     """Returns whether compiling with an empty cache saves time on steps that take this long."""
     costs = {repr(m): m.compile_cost for m in model.modules() if isinstance(m, Repeated)}
     # From the second shape on, a block is compiled for any size.
@@ -100,13 +100,14 @@ def compile_step(step: Step, sample: MicroBatch, choices: Choices, graphed: bool
 
 def _choose(step: Step, sample: MicroBatch, graphed: bool) -> Choice:
     model = copy.deepcopy(step.model).train()
+    model.refines = False  # That loss runs on the host, which would spoil the timing.
     for module in model.modules():
         if isinstance(module, DropPath):
             module.keep.fill_(1)  # Compiled code draws other random numbers.
         elif isinstance(module, torch.nn.Dropout):
             module.p = 0
     seed_device(0, model.device)
-    gradient = partial(_gradient, model, sample, step.precision, step.use_ctc_kernels)
+    gradient = partial(_gradient, model, sample, step.precision, step.model.use_kernels)
     try:
         tolerance = _TOLERANCES[step.precision] + _rounding(model, sample, step.precision)
         trial = _Trial("gradient", gradient, tolerance, graphed)
@@ -178,27 +179,28 @@ def _kinds_for_the_kernel(step: Step) -> list[str]:
     return list(dict.fromkeys(type(mixer).__name__ for mixer in mixers))
 
 
-def _use_kernel(model: Recognizer, kinds: tuple[str, ...]) -> None:
+def _use_kernel(model: Network, kinds: tuple[str, ...]) -> None:
     for module in model.modules():
         if isinstance(module, Attention):
             module.use_kernel = module.fits_kernel and type(module).__name__ in kinds
 
 
-def _compile(model: Recognizer) -> None:
+def _compile(model: Network) -> None:
     for module in model.modules():
         if isinstance(module, Repeated):
             module.compile()
 
 
-def _rounding(model: Recognizer, sample: MicroBatch, precision: str) -> float:
+def _rounding(model: Network, sample: MicroBatch, precision: str) -> float:
     """Returns how far this precision's gradient is from that in fp32. It may be 40%."""
     few = sample.map(lambda tensor: tensor[:2])
     rounded, exact = (_gradient(model, few, kind, False) for kind in (precision, "fp32"))
     return float(((rounded - exact).norm() / exact.norm()).nan_to_num(0, 0).clamp(max=0.5))
 
 
-def _gradient(model: Recognizer, sample: MicroBatch, precision: str, use_kernels: bool) -> Tensor:
+def _gradient(model: Network, sample: MicroBatch, precision: str, use_kernels: bool) -> Tensor:
+    model.use_kernels = use_kernels
     with autocast(precision, model.device):
-        loss = model(sample.images, sample.labels, use_kernels=use_kernels)
+        loss = model(sample.images, sample.labels)
     gradients = torch.autograd.grad(loss.total / loss.num_targets.clamp(min=1), model.trainable)
     return torch.cat([gradient.flatten() for gradient in gradients])

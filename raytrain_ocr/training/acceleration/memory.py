@@ -1,17 +1,15 @@
 """Finds the largest micro-batch that fits in memory, before training starts."""
 
 import copy
-import math
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from raytrain_ocr.data.loading.batch import Images, Labels
 from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.networks.recognizer import Recognizer
+from raytrain_ocr.networks.network import Network
 from raytrain_ocr.training.hardware import autocast
 
 # On a CPU the limit is fixed, because a process that tries too much is killed.
@@ -21,19 +19,23 @@ HEADROOM = 1.6
 
 
 def largest_micro_batch(
-    model: Recognizer, longest_labels: dict[Size, int], precision: str, most: int, gpu_share: float
+    model: Network, canvas: Size, targets: Any, precision: str, most: int, gpu_share: float
 ) -> int:
     """Estimates the size from the activations of one sample. On a GPU, it then tries that size.
 
     Args:
-        longest_labels: The length of the longest label in each bucket.
+        canvas: The largest size of an image.
+        targets: The largest targets, as `Network.forward` takes them, for one sample.
         most: An upper limit for the result.
         gpu_share: The part of the GPU's memory that may be used.
     """
     probe = copy.deepcopy(model).train()  # BatchNorm must not learn from these images.
-    # No bucket needs more than the largest canvas would with the longest label.
-    canvas, length = max(longest_labels, key=math.prod), max(longest_labels.values())
-    worst = partial(_loss, probe, canvas, length, precision)
+
+    def worst(samples: int) -> Tensor:
+        repeated = targets._make(t.repeat_interleave(samples, 0).to(model.device) for t in targets)
+        with autocast(precision, model.device):
+            return probe(model.blank_images(samples, canvas), repeated).total
+
     per_sample = _kept_bytes(worst, 3) - _kept_bytes(worst, 2)
     if model.device.type != "cuda":
         return min(max(CPU_ACTIVATION_BYTES // per_sample, 1), most)
@@ -57,14 +59,6 @@ def shrink_to_fit(forward: Callable[[int], Tensor], samples: int) -> int:
         "Not even one sample fits in the GPU's free memory. Choose a smaller model.name or "
         "smaller model.image.sizes."
     )
-
-
-def _loss(model: Recognizer, canvas: Size, length: int, precision: str, samples: int) -> Tensor:
-    pixels = torch.zeros(samples, *canvas, model.image.channels, dtype=torch.uint8)
-    images = Images(pixels, torch.tensor([canvas] * samples)).to(model.device)
-    labels = Labels.of([[1] * length] * samples, [True] * samples).to(model.device)
-    with autocast(precision, model.device):
-        return model(images, labels).total
 
 
 def _kept_bytes(forward: Callable[[int], Tensor], samples: int) -> int:

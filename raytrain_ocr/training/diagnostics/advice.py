@@ -12,12 +12,11 @@ def advise(measured: dict[str, Any], config: Config) -> list[str]:
     seconds = measured["phase_seconds"]
     share = {phase: value / sum(seconds.values()) for phase, value in seconds.items()}
     on_gpu, advice = measured["device"] != "cpu", []
-    if measured["data_wait_share"] > LARGE_SHARE / 4 or (
-        share["data"] > LARGE_SHARE and not on_gpu
-    ):
+    waits = measured["data_wait_share"] > LARGE_SHARE / 4
+    if waits or (share["data"] > LARGE_SHARE and not on_gpu):
         advice.append(
             "Data is slow. The first epoch decodes every image; if later ones are as slow, raise "
-            "data.cache_gib or cluster.cpus_per_worker, or lighten data.augment and data.join."
+            "data.cache_gib or cluster.cpus_per_worker, or lighten data.augment."
         )
     if share["optimizer"] > LARGE_SHARE:
         cheaper = ", or set optim.name=adamw" if config.optim.name == "muon" else ""

@@ -46,6 +46,7 @@ def fast_path_checks(config: Config, device: torch.device) -> Iterator[Check]:
     prepare_process(device)
     on_gpu, trial = device.type == "cuda", _Trial(config, device)
     compiles = in_a_long_run(config.train.compile, device)
+    graphs = on_gpu and config.train.graph and trial.model.is_capturable
     decodes = on_gpu and type(trial.model).replayed_decoding is not Recognizer.replayed_decoding
     triton = f"Triton needs gcc and python3-dev. {_SLOWER}"
     paths: list[tuple[str, bool, Callable[[], float], str]] = [
@@ -53,12 +54,7 @@ def fast_path_checks(config: Config, device: torch.device) -> Iterator[Check]:
         ("half precision", trial.precision != "fp32", trial.half, "Set train.precision=fp32."),
         ("CTC loss", True, trial.ctc, triton if on_gpu else "Reinstall PyTorch."),
         ("compiled blocks", compiles, trial.compiled, f"See the compiler's row. {_SLOWER}"),
-        (
-            "CUDA graph",
-            on_gpu and config.train.graph and trial.model.is_capturable,
-            trial.graph,
-            _SLOWER,
-        ),
+        ("CUDA graph", graphs, trial.graph, _SLOWER),
         ("formula decoding", decodes, trial.decoding, _SLOWER),
     ]
     for name, used, speed_up, fix in paths:
@@ -86,7 +82,8 @@ class _Trial:
         image, rng = self.model.image, torch.Generator().manual_seed(0)
         canvas = image.sizes[len(image.sizes) // 2]
         most = min(config.train.batch_size, 256 if device.type == "cuda" else 8)
-        count = largest_micro_batch(self.model, {canvas: 1}, "fp32", most, gpu_share=0.5)
+        label = Labels.of([[1]], [True])
+        count = largest_micro_batch(self.model, canvas, label, "fp32", most, gpu_share=0.5)
         pixels = torch.randint(256, (count, *canvas, image.channels), generator=rng).byte()
         images = Images(pixels, torch.tensor([canvas] * count)).to(device)
         labels = Labels.of([[1]] * count, [True] * count).to(device)
@@ -117,20 +114,18 @@ class _Trial:
                     losses = ctc_losses(classifier(frames), self.part.labels)
             return torch.autograd.grad(losses.sum(), frames)[0]
 
-        plain, plain_seconds = (
-            gradient(False),
-            seconds_per_call(partial(gradient, False), self.device),
-        )
+        plain = gradient(False)
+        plain_seconds = seconds_per_call(partial(gradient, False), self.device)
         if frames.is_cuda and (problem := kernel_error(self.device, DTYPES[self.precision])):
             raise Mismatch(problem)
-        self.step.use_ctc_kernels = frames.is_cuda
+        self.model.use_kernels = frames.is_cuda
         if not (gradient(True) - plain).norm() < 0.05 * plain.norm():
             raise Mismatch("its gradient differs from that of PyTorch's loss")
         return plain_seconds / seconds_per_call(partial(gradient, True), self.device)
 
     def compiled(self) -> float:
         plain = self._seconds(self.step)
-        graphed = self.step.use_ctc_kernels and self.config.train.graph
+        graphed = self.model.use_kernels and self.config.train.graph
         if problem := compile_step(self.step, self.part, {}, graphed).why_not:
             raise Mismatch(problem)
         return plain / self._seconds(self.step)
