@@ -1,6 +1,7 @@
 # Fine-tunes a pretrained recogniser on your own labels, from about a hundred lines up.
 #   raytrain-ocr train experiments/finetune.yaml data.train=my/labels.txt
 # The network, the optimizer and the learning rate follow from train.init_from.
+# For formulas, add train.init_from=texteller.
 name: finetune
 data:
   train: lines/train.txt

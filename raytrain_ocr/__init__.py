@@ -1,4 +1,10 @@
-"""Train and search OCR recognisers on Ray, recorded in MLflow."""
+"""Train and search OCR recognisers on Ray, recorded in MLflow.
+
+Each command of `raytrain-ocr` is one function here. Long work shows its progress and its notes,
+which `logging.getLogger("raytrain_ocr").setLevel(logging.WARNING)` silences.
+"""
+
+# ruff: noqa: F401
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,55 +12,65 @@ from typing import TYPE_CHECKING, Any
 from raytrain_ocr.runtime.progress import show_notes
 
 if TYPE_CHECKING:
-    from raytrain_ocr.config import load_config
+    from raytrain_ocr.api.inspection import check_data, preview_data
+    from raytrain_ocr.api.packing import pack_data
+    from raytrain_ocr.api.prediction import evaluate, label, predict
+    from raytrain_ocr.api.starter import init
+    from raytrain_ocr.config import Config, load_config
     from raytrain_ocr.config.augmentation import register_augmentation
+    from raytrain_ocr.config.family import CtcConfig, RecognizerConfig
     from raytrain_ocr.config.registry import register_family
     from raytrain_ocr.data.formats import register_format
+    from raytrain_ocr.data.synth.writing import synth_data
     from raytrain_ocr.errors import InputError, RunError
     from raytrain_ocr.evaluation.comparison import compare
+    from raytrain_ocr.exporting.export import export
     from raytrain_ocr.inference.reader import Reader
+    from raytrain_ocr.interop.configs import import_config, import_weights
+    from raytrain_ocr.labelling.suspects import find_suspects
+    from raytrain_ocr.networks.ctc.recognizer import CtcRecognizer
     from raytrain_ocr.networks.frames.registering import register_model
+    from raytrain_ocr.networks.network import Loss
+    from raytrain_ocr.orchestration.bench import bench
+    from raytrain_ocr.orchestration.doctor import doctor
     from raytrain_ocr.orchestration.entry import train, tune
     from raytrain_ocr.orchestration.managing.cleaning import clean_storage
     from raytrain_ocr.orchestration.managing.listing import list_runs
     from raytrain_ocr.orchestration.managing.removal import remove_run
     from raytrain_ocr.orchestration.tracking.evaluations import record_scores
+    from raytrain_ocr.orchestration.tracking.ui import ui
 
-__all__ = [
-    "InputError",
-    "Reader",
-    "RunError",
-    "clean_storage",
-    "compare",
-    "list_runs",
-    "load_config",
-    "record_scores",
-    "register_augmentation",
-    "register_family",
-    "register_format",
-    "register_model",
-    "remove_run",
-    "train",
-    "tune",
-]
-
-_HOMES = {
-    "InputError": "errors",
-    "Reader": "inference.reader",
-    "RunError": "errors",
-    "clean_storage": "orchestration.managing.cleaning",
-    "compare": "evaluation.comparison",
-    "list_runs": "orchestration.managing.listing",
-    "load_config": "config",
-    "record_scores": "orchestration.tracking.evaluations",
-    "register_augmentation": "config.augmentation",
-    "register_family": "config.registry",
-    "register_format": "data.formats",
-    "register_model": "networks.frames.registering",
-    "remove_run": "orchestration.managing.removal",
-    "train": "orchestration.entry",
-    "tune": "orchestration.entry",
+_EXPORTS = {
+    "api.inspection": ["check_data", "preview_data"],
+    "api.packing": ["pack_data"],
+    "api.prediction": ["evaluate", "label", "predict"],
+    "api.starter": ["init"],
+    "config": ["Config", "load_config"],
+    "config.augmentation": ["register_augmentation"],
+    "config.family": ["CtcConfig", "RecognizerConfig"],
+    "config.registry": ["register_family"],
+    "data.formats": ["register_format"],
+    "data.synth.writing": ["synth_data"],
+    "errors": ["InputError", "RunError"],
+    "evaluation.comparison": ["compare"],
+    "exporting.export": ["export"],
+    "inference.reader": ["Reader"],
+    "interop.configs": ["import_config", "import_weights"],
+    "labelling.suspects": ["find_suspects"],
+    "networks.ctc.recognizer": ["CtcRecognizer"],
+    "networks.frames.registering": ["register_model"],
+    "networks.network": ["Loss"],
+    "orchestration.bench": ["bench"],
+    "orchestration.doctor": ["doctor"],
+    "orchestration.entry": ["train", "tune"],
+    "orchestration.managing.cleaning": ["clean_storage"],
+    "orchestration.managing.listing": ["list_runs"],
+    "orchestration.managing.removal": ["remove_run"],
+    "orchestration.tracking.evaluations": ["record_scores"],
+    "orchestration.tracking.ui": ["ui"],
 }
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)
 
 show_notes()
 
@@ -64,3 +80,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,27 +1,33 @@
 """The public `train` and `tune`. They start Ray first, and import PyTorch while it starts."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from raytrain_ocr.config import Config
+from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.config.schema import SYNTHETIC
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.cluster.connection import Connection
 from raytrain_ocr.orchestration.cluster.ray_internals import local_resources
 from raytrain_ocr.orchestration.cluster.resources import uses_gpu, workers_for_batch
 from raytrain_ocr.runtime.timing import CommandClock
+from raytrain_ocr.training.display import showing_reports
 
 if TYPE_CHECKING:
+    from raytrain_ocr.data.memory import Data
     from raytrain_ocr.orchestration.driver import Watcher
     from raytrain_ocr.orchestration.search.result import SearchResult
     from raytrain_ocr.orchestration.tracking.results import RunResult
+    from raytrain_ocr.training.report import Report
 
 
 def train(
     config: Config,
     watch: "Watcher | None" = None,
     *,
+    train_data: "Data | None" = None,
+    val_data: "Data | None" = None,
     on_result: "Callable[[RunResult], None] | None" = None,
     clock: CommandClock | None = None,
 ) -> "RunResult":
@@ -30,6 +36,9 @@ def train(
     Args:
         config: The result of `load_config`.
         watch: Called with the run's name and each progress report.
+        train_data: Replaces `data.train`. It is a place, pairs of (image, text), or a pandas, Arrow
+            or Hugging Face table. Rows are copied to the storage, and the same rows resume the run.
+        val_data: Replaces `data.val` in the same way.
         on_result: Called with the scores and checkpoints as soon as training ends, before MLflow
             has them.
         clock: Measures the wall time. Pass one if the command began before this call.
@@ -43,16 +52,19 @@ def train(
         KeyboardInterrupt: The run was interrupted, and has saved a checkpoint.
     """
     clock = clock or CommandClock()
-    with _connection(config, search=False) as connection:
+    config = _with_data(config, train=train_data, val=val_data)
+    with _connection(config, search=False) as connection, _showing(config, watch) as show:
         from raytrain_ocr.orchestration.train import run_training
 
-        return run_training(config, connection, clock, watch, on_result)
+        return run_training(config, connection, clock, show, on_result)
 
 
 def tune(
     config: Config,
     watch: "Watcher | None" = None,
     *,
+    train_data: "Data | None" = None,
+    val_data: "Data | None" = None,
     on_result: "Callable[[SearchResult], None] | None" = None,
     clock: CommandClock | None = None,
 ) -> "SearchResult":
@@ -61,8 +73,8 @@ def tune(
     Args:
         config: The result of `load_config`. Its `tune` section describes the search.
         watch: Called with a trial's name and each of its progress reports.
+        train_data: As for `train`, and so are `val_data` and `clock`.
         on_result: Called with the ranking as soon as the last trial ends, before MLflow has it.
-        clock: Measures the wall time. Pass one if the command began before this call.
 
     Returns:
         The trials, best first, and the path of the summary page.
@@ -71,10 +83,35 @@ def tune(
         The same errors as `train`.
     """
     clock = clock or CommandClock()
-    with _connection(config, search=True) as connection:
+    config = _with_data(config, train=train_data, val=val_data)
+    with _connection(config, search=True) as connection, _showing(config, watch) as show:
         from raytrain_ocr.orchestration.search.tune import run_search
 
-        return run_search(config, connection, clock, watch, on_result)
+        return run_search(config, connection, clock, show, on_result)
+
+
+def _with_data(config: Config, **splits: "Data | None") -> Config:
+    """Returns a config that names the given data. Rows go to the storage, which every node sees."""
+    for split, data in splits.items():
+        if data is not None:
+            from raytrain_ocr.data.memory import as_place
+            from raytrain_ocr.runs.caches import PACKS
+
+            folder = Location.of(config.storage) / PACKS / "rows"
+            with as_place(data, config.data, f"{split}_data", folder=folder) as place:
+                config = with_values(config, {f"data.{split}": place})
+    return config
+
+
+@contextmanager
+def _showing(config: Config, watch: "Watcher | None") -> Iterator["Watcher"]:
+    def show_and_pass_on(name: str, report: "Report") -> None:
+        show(name, report)
+        if watch:
+            watch(name, report)
+
+    with showing_reports(config) as show:
+        yield show_and_pass_on
 
 
 def _connection(config: Config, search: bool) -> Connection:

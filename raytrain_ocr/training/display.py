@@ -30,8 +30,7 @@ def showing_reports(config: Config) -> Iterator[Callable[[str, "Report"], None]]
     def show(name: str, report: "Report") -> None:
         bar = bars[name] = bars.get(name) or Bar(name, report.steps)
         metrics = report.metrics
-        shown = (form.format(metrics[key]) for key, form in formats.items() if key in metrics)
-        line = "  ".join([f"step {report.step}/{report.steps}", *shown])
+        line = "  ".join([f"step {report.step}/{report.steps}", *format_metrics(metrics, formats)])
         if "val/cer" in metrics:
             log.info(f"{name}  {line}")
         elif metrics:
@@ -50,4 +49,10 @@ def score_formats(config: Config) -> dict[str, str]:
     """Returns the validation scores that are worth showing, each with its format."""
     formats = {"accuracy": "exact {:.1%}", "cer": "CER {:.1%}"}
     is_text = config.model.tokenizer == "characters" and config.train.metric != "bleu"
-    return formats if is_text else formats | {"bleu": "BLEU {:.3f}"}
+    if not is_text:
+        formats |= {"bleu": "BLEU {:.3f}", "same_rendering": "same rendering {:.1%}"}
+    return formats
+
+
+def format_metrics(metrics: dict[str, float], formats: dict[str, str]) -> list[str]:
+    return [form.format(metrics[key]) for key, form in formats.items() if key in metrics]

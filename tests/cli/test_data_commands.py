@@ -71,7 +71,7 @@ def test_synth_writes_usable_lines_of_the_dictionary(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_gives_one_line_and_status_130(labels, monkeypatch, number):
     monkeypatch.setattr(
-        "raytrain_ocr.cli.data_inspection.check_data", lambda *_: signal.raise_signal(number)
+        "raytrain_ocr.api.inspection.audit", lambda *_, **__: signal.raise_signal(number)
     )
     result = run("data", "check", labels, status=130)
     assert (result.stdout, result.stderr.count("\n")) == ("", 1)

@@ -14,7 +14,7 @@ from raytrain_ocr.cli.commands import app
 def restoring_the_process():
     """A command takes the process for its own, and sets what later tests rely on."""
     logger = logging.getLogger("raytrain_ocr")
-    logging_before = logger.handlers, logger.propagate, logger.level
+    logging_before = list(logger.handlers), logger.propagate, logger.level
     on_sigterm, thresholds = signal.getsignal(signal.SIGTERM), gc.get_threshold()
     # A shell has its background jobs ignore SIGINT, and the tests may be one.
     on_sigint = signal.signal(signal.SIGINT, signal.default_int_handler)

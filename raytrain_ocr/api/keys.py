@@ -1,12 +1,15 @@
-"""Refuses a `KEY=VALUE` that a command would ignore. A config file may hold any key."""
+"""Loads a command's config, and refuses a `KEY=VALUE` that the command would ignore.
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+A config file may hold any key, so that one file serves every command.
+"""
 
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from raytrain_ocr.config import Config, load_config
+from raytrain_ocr.config.loading import flatten, parse_overrides
+from raytrain_ocr.config.schema import FINE_TUNING, SYNTHETIC
 from raytrain_ocr.errors import InputError
-
-if TYPE_CHECKING:
-    from raytrain_ocr.config import Config
 
 
 class Keys(NamedTuple):
@@ -29,6 +32,7 @@ _VALIDATING = ("train.metric", "train.validate_every", "train.patience", "train.
 # The commands that open a trained model are not here. `reader_config` checks their keys.
 _KEYS = {
     "train": Keys(ignored=("tune",)),
+    "tune": Keys(),
     "bench": Keys(ignored=("tune", "tracking", *_TEACHING, *_VALIDATING)),
     "doctor": Keys(ignored=("tune", "tracking", "data.train", "data.val", *_TEACHING)),
     "data check": Keys((*_MODEL, "data.val", "data.max_unreadable"), _DECODING),
@@ -41,27 +45,23 @@ _KEYS = {
 }
 
 
-def load_for(
-    command: str, source: str | dict | None, overrides: Iterable[str] | None, data: str = ""
-) -> "Config":
+def load_for(command: str, file: str | None, overrides: Sequence[str], data: str = "") -> Config:
     """Works like `load_config`. `data` is the source that the command was given, if any."""
-    from raytrain_ocr.config import load_config
-    from raytrain_ocr.config.schema import SYNTHETIC
-
-    config, (used, ignored) = load_config(source, overrides or ()), _KEYS[command]
+    keys = keys_in(overrides)
+    fine_tunes = command == "data suspects" and not file and "model.name" not in keys
+    config = load_config(FINE_TUNING if fine_tunes else file, overrides)
+    used, ignored = _KEYS[command]
     if SYNTHETIC in (data, *(val.path for val in config.data.val or ())):
         used += (*_SYNTHETIC, "data.synthetic_samples")
-    for key in keys_in(overrides):
+    for key in keys:
         if _longest_match(key, used) <= _longest_match(key, ignored):
             raise InputError(f"`{command}` does not use {key}. Leave it out.")
     return config
 
 
-def keys_in(overrides: Iterable[str] | None) -> list[str]:
+def keys_in(overrides: Iterable[str]) -> list[str]:
     """Returns the dotted keys that the overrides set, also in a form such as `data={root: x}`."""
-    from raytrain_ocr.config.loading import flatten, parse_overrides
-
-    return list(flatten(parse_overrides(overrides or ())))
+    return list(flatten(parse_overrides(overrides)))
 
 
 def _longest_match(key: str, sections: tuple[str, ...]) -> int:

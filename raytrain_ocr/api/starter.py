@@ -5,6 +5,7 @@ import os
 import re
 from importlib.metadata import files
 from pathlib import Path
+from typing import NamedTuple
 
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
@@ -13,20 +14,35 @@ from raytrain_ocr.orchestration.version import PACKAGE
 FOLDERS = ("experiments", "cluster")
 
 
-def write_starter(target: Path) -> dict[Path, bool]:
-    """Returns each file's path and whether it was written. An existing file is kept."""
-    for folder in (target, *(target / name for name in FOLDERS)):
-        if folder.exists() and not folder.is_dir():
-            raise InputError(f"{folder} is a file, where a folder is needed. Give another folder.")
-    project, written = _find_starter_root(), {}
+class Starter(NamedTuple):
+    written: list[Path]
+    kept: list[Path]  # They existed already.
+
+
+def init(folder: str | os.PathLike[str] = ".") -> Starter:
+    """Writes the example experiments, the notebook and the cluster files. It replaces nothing.
+
+    Args:
+        folder: Where `experiments` and `cluster` go.
+
+    Returns:
+        The files that were written, and those that were kept.
+    """
+    target = Path(folder)
+    for needed in (target, *(target / name for name in FOLDERS)):
+        if needed.exists() and not needed.is_dir():
+            raise InputError(f"{needed} is a file, where a folder is needed. Give another folder.")
+    project, starter = _find_starter_root(), Starter([], [])
     for source in (file for name in FOLDERS for file in sorted((project / name).glob("*"))):
         if source.is_file():
             file = target / source.relative_to(project)
-            written[file] = not os.path.lexists(file)
-            if written[file]:
+            if os.path.lexists(file):
+                starter.kept.append(file)
+            else:
                 text = _with_absolute_mounts(source.read_text("utf-8"), project)
                 Location.of(file).write(text.encode())
-    return written
+                starter.written.append(file)
+    return starter
 
 
 def _find_starter_root() -> Path:

@@ -1,0 +1,1 @@
+"""The commands that join several packages. `raytrain_ocr` exports them beside all the others."""

@@ -1,0 +1,31 @@
+"""Packs data into shards, for `data pack`."""
+
+import os
+from typing import NamedTuple
+
+from raytrain_ocr.config import Config, load_config
+from raytrain_ocr.data.memory import Data, as_place
+from raytrain_ocr.data.splits import save_dataset
+from raytrain_ocr.files.location import Location
+
+
+class Packed(NamedTuple):
+    samples: int
+    unreadable: int
+
+
+def pack_data(data: Data, out: str | os.PathLike[str], config: Config | None = None) -> Packed:
+    """Packs labelled data into shards that any run can use directly.
+
+    Args:
+        data: A place in any format that training accepts, or rows in memory.
+        out: The folder to create, on a disk or in S3.
+        config: The result of `load_config`. Its `data` section says how to read the data.
+
+    Returns:
+        The number of samples, and of those whose image is unreadable.
+    """
+    config = config or load_config()
+    with as_place(data, config.data) as path:
+        readable = save_dataset(path, config, Location.of(out)).readable
+    return Packed(len(readable), int((~readable).sum()))

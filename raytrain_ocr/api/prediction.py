@@ -1,0 +1,275 @@
+"""The commands that read images with a trained model: `evaluate`, `predict` and `label`."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import TYPE_CHECKING, Any
+
+from raytrain_ocr.api.keys import keys_in
+from raytrain_ocr.api.result_rows import as_csv
+from raytrain_ocr.config.schema import DataConfig
+from raytrain_ocr.errors import InputError
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.inference.prediction import ImageResult
+from raytrain_ocr.inference.reader import MAX_ERROR, Messages, Reader
+
+if TYPE_CHECKING:
+    from raytrain_ocr.data.memory import Data
+
+log = logging.getLogger(__name__)
+
+Place = str | os.PathLike[str]
+
+
+def evaluate(
+    model: Place,
+    data: "Data",
+    overrides: Iterable[str] = (),
+    *,
+    protocol: str = "strict",
+    max_error: float = MAX_ERROR,
+    report: Place | None = None,
+    results: Place | None = None,
+    record: bool = True,
+    tracking_uri: str | None = None,
+    on_result: Callable[[dict[str, Any]], None] | None = None,
+) -> dict[str, Any]:
+    """Scores a model with confidence intervals, and records the scores on the run that trained it.
+
+    Args:
+        model: Any model that `Reader` opens.
+        data: Labelled data: a place in any format that training accepts, or rows in memory.
+        overrides: As for `Reader`.
+        protocol: As for `Reader.evaluate`, and so are `max_error`, `report` and `results`.
+        record: Whether MLflow gets the scores. `record_scores` says which models have a run.
+        tracking_uri: The run's `tracking.uri` with its password, if it has one.
+        on_result: Is called with the scores before MLflow has them, which takes seconds.
+
+    Returns:
+        The scores of `Reader.evaluate`, with the `checkpoint` and the files that were written.
+    """
+    reader = Reader(model, overrides)
+    scores = reader.evaluate(data, protocol, True, report, results=results, max_error=max_error)
+    scores["checkpoint"] = reader.checkpoint
+    if report:
+        scores["report"] = os.fspath(report)
+    if results:
+        scores["results"] = os.fspath(results)
+    if on_result:
+        on_result(scores)
+    if record and reader.engine.stored_config:
+        from raytrain_ocr.orchestration.tracking.evaluations import record_scores
+
+        record_scores(
+            reader, data if isinstance(data, str | os.PathLike) else "rows", scores, tracking_uri
+        )
+    return scores
+
+
+@dataclass(frozen=True)
+class Predicted:
+    """What `predict` returns.
+
+    Attributes:
+        checkpoint: The checkpoint or the file that was opened.
+        images: The number of images.
+        unreadable: How many of them could not be read.
+        warnings: How many of them do not look like the model's lines.
+        errors: A message that names the first unreadable images.
+        predictions: The result of each image, in order. It is empty with `out` or `on_result`.
+        out: The folder of Parquet files, if there is one.
+        resumed: How many images that folder held already.
+    """
+
+    checkpoint: str
+    images: int
+    unreadable: int
+    warnings: int
+    errors: str = field(repr=False)
+    predictions: list[ImageResult] = field(default_factory=list, repr=False)
+    out: str | None = None
+    resumed: int = 0
+
+    def as_csv(self) -> str:
+        """Returns the readable images as CSV that is safe to open in a spreadsheet."""
+        return as_csv(self.predictions)
+
+
+def predict(
+    model: Place,
+    images: "Data",
+    overrides: Iterable[str] = (),
+    *,
+    characters: bool = False,
+    alto: Place | None = None,
+    page_xml: Place | None = None,
+    out: Place | None = None,
+    cluster: str | None = None,
+    on_result: Callable[[str, ImageResult], None] | None = None,
+) -> Predicted:
+    """Recognises the text in images. An unreadable image gets an `error`, and the rest go on.
+
+    Args:
+        model: Any model that `Reader` opens.
+        images: One place or a list of them: images, folders, lists or annotated pages. Or images
+            in memory, as a sequence or a table.
+        overrides: As for `Reader`, such as `model.beam=4` or `data.lexicon=words.txt`.
+        characters: Whether each word and character gets a confidence and a box.
+        alto: A new folder, which gets the annotated pages as ALTO, with their text.
+        page_xml: The same, as PAGE XML.
+        out: A folder that gets the results as Parquet. The same call resumes an unfinished one.
+        cluster: Spreads the work for `out` over Ray: `HOST:PORT`, `auto` for the running cluster,
+            or `local` for all GPUs of this machine. The default is RAY_ADDRESS, if that is set.
+        on_result: Is called with the checkpoint and each result as it comes. The results are not
+            kept then, so memory does not grow with their number.
+
+    Returns:
+        The counts, and the result of each image.
+    """
+    overrides = list(overrides)
+    folders = {"--out": out, "--alto": alto, "--page-xml": page_xml}
+    for one, other in combinations(filter(folders.get, folders), 2):
+        raise InputError(f"Give {one} or {other}, not both.")
+    if "data.corrections" in keys_in(overrides) and not (alto or page_xml):
+        raise InputError(
+            "`predict` uses data.corrections only with --alto or --page-xml. Leave it out."
+        )
+    if out:
+        # An http:// address is for submitting jobs from outside the cluster.
+        address = cluster or re.sub(r"^\w+://.*", "", os.environ.get("RAY_ADDRESS", ""))
+        return _predict_into(Location.of(out), model, images, overrides, characters, address)
+    if cluster:
+        raise InputError("--cluster needs --out FOLDER, for the results.")
+
+    reader = Reader(model, overrides)
+    results = _stream(reader, images, characters, alto, page_xml)
+    kept, errors, total, warnings = list[ImageResult](), Messages(), 0, 0
+    # Closing the generator lets it clean up at once, if the caller fails or is interrupted.
+    with closing(results):
+        for result in results:
+            total, warnings = total + 1, warnings + bool(result.warning)
+            errors.add(result.error)
+            if on_result:
+                on_result(reader.checkpoint, result)
+            else:
+                kept.append(result)
+    if total > errors.count:
+        log.info(f"Read {total - errors.count:,} of {total:,} images with {reader.checkpoint}.")
+    return Predicted(reader.checkpoint, total, errors.count, warnings, str(errors), kept)
+
+
+def _stream(reader, images, characters, alto, page_xml):  # type: ignore
+    from raytrain_ocr.inference.fetching import Lines, cut_pages
+
+    if pages := alto or page_xml:
+        from raytrain_ocr.inference.xml_output import write_pages
+
+        return write_pages(reader, images, pages, "alto" if alto else "page_xml", characters)
+    return reader.stream(cut_pages(Lines.of(images, reader.config.data)), None, characters)
+
+
+def _predict_into(
+    out: Location,
+    model: Place,
+    images: "Data",
+    overrides: list[str],
+    characters: bool,
+    cluster: str,
+) -> Predicted:
+    from raytrain_ocr.inference.bulk.part_folder import PartFolder
+    from raytrain_ocr.inference.bulk.part_predictor import PortableModel, prediction_layout
+    from raytrain_ocr.orchestration.bulk import BulkJob
+
+    portable, reader = PortableModel.open(os.fspath(model), overrides)
+    reader.read_each([], characters=characters)  # It refuses a model that gives no characters.
+    job = BulkJob(portable, reader, prediction_layout(characters), PartFolder(out, out), cluster)
+    with (
+        _as_places(images, reader.config.data) as places,
+        job.run(places) as tally,
+    ):
+        counts = tally.images, tally.errors.count, tally.warnings
+    return Predicted(
+        reader.checkpoint, *counts, str(tally.errors), out=str(out), resumed=tally.resumed
+    )
+
+
+def label(
+    model: Place,
+    images: "Data",
+    out: Place,
+    overrides: Iterable[str] = (),
+    *,
+    pick: int | None = None,
+    cluster: str | None = None,
+) -> dict[str, Any]:
+    """Labels images with a model, and writes a page on which to check and correct the labels.
+
+    Args:
+        model: Any model that `Reader` opens.
+        images: A folder of images, a list of them, annotated pages, or images in memory.
+        out: The folder to create.
+        overrides: As for `Reader`.
+        pick: Labels only so many lines, the most useful ones. It is at most 5,000.
+        cluster: As for `predict`. The labels are Parquet then, and the same call resumes.
+
+    Returns:
+        The counts, and the paths of the labels and of the page.
+    """
+    from raytrain_ocr.data.memory import as_place
+    from raytrain_ocr.labelling.prelabel import prelabel
+    from raytrain_ocr.labelling.review_files import MAX_REVIEWED
+
+    if pick is not None and not 1 <= pick <= MAX_REVIEWED:
+        raise InputError(f"--pick takes from 1 to {MAX_REVIEWED:,} lines, and not {pick:,}.")
+    if cluster:
+        return _label_on(cluster, model, images, Location.of(out), overrides, pick)
+    reader = Reader(model, overrides)
+    with as_place(images, reader.config.data, "images", labelled=False) as place:
+        done = prelabel(reader, place, Location.of(out), pick, lambda *_: None)
+    return done._asdict() | {"checkpoint": reader.checkpoint}
+
+
+def _label_on(
+    cluster: str,
+    model: Place,
+    images: "Data",
+    out: Location,
+    overrides: Iterable[str],
+    pick: int | None,
+) -> dict[str, Any]:
+    from raytrain_ocr.inference.bulk.part_folder import PartFolder
+    from raytrain_ocr.inference.bulk.part_predictor import PortableModel
+    from raytrain_ocr.labelling.label_parts import LAYOUT, PARTS, review_parts
+    from raytrain_ocr.labelling.prelabel import PAGE, Prelabelled
+    from raytrain_ocr.orchestration.bulk import BulkJob
+
+    portable, reader = PortableModel.open(os.fspath(model), overrides)
+    job = BulkJob(portable, reader, LAYOUT, PartFolder(out, out / PARTS), cluster)
+    with (
+        _as_places(images, reader.config.data) as places,
+        job.run(places) as tally,
+    ):
+        if unreadable := tally.errors.count:
+            log.warning(f"{tally.errors}\nUnreadable images are left out: {unreadable:,}.")
+        if tally.warnings:
+            log.warning(f"Images that do not look like the model's lines: {tally.warnings:,}.")
+        shown = review_parts(reader, job.folder, str(Location.of(places[0])), pick)
+    counts = tally.images, unreadable, tally.images - unreadable, shown
+    done = Prelabelled(*counts, str(out / PARTS), str(out / PAGE))
+    return done._asdict() | {"checkpoint": reader.checkpoint}
+
+
+@contextmanager
+def _as_places(images: "Data", data: DataConfig) -> Iterator[list[str]]:
+    """Yields a list of places as it is. Images in memory become one place."""
+    from raytrain_ocr.data.memory import as_place
+
+    if isinstance(images, list | tuple) and all(isinstance(i, str | os.PathLike) for i in images):
+        yield list(map(os.fspath, images))
+        return
+    with as_place(images, data, "images", labelled=False) as place:
+        yield [place]
