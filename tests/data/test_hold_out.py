@@ -1,18 +1,30 @@
 """The validation split: what it keeps together, how large it is, and that it never changes."""
 
+import re
 import shutil
+from collections import Counter
 from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from support import STORED, fitting, folder_of, packed, small_config, write_lines
+from support import (
+    STORED,
+    draw,
+    fitting,
+    folder_of,
+    packed,
+    small_config,
+    write_lines,
+)
+from support.labels import plan_of
 
 from raytrain_ocr.config import with_values
 from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.data.hold_out import hold_out
 from raytrain_ocr.data.shards import SCHEMA, LeftOut, write_shards
+from raytrain_ocr.data.splits import save_dataset
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.files.location import Location
@@ -20,6 +32,8 @@ from raytrain_ocr.runs.checkpoint import latest_valid_checkpoint
 from raytrain_ocr.runs.identity import Resumption, claim, read_record
 from raytrain_ocr.training.base_model import with_base
 from raytrain_ocr.training.plan import make_plan
+
+SCATTERED = [2, 3, 11, 13, 20, 92]
 
 
 def made_up(folder, count, seed=0, **columns):
@@ -107,9 +121,6 @@ def test_variants_with_other_labels_stay_together_but_a_series_is_divided(tmp_pa
     assert len(held_out(made_up(tmp_path, 100, name=series, label=series))) == 20
 
 
-SCATTERED = [2, 3, 11, 13, 20, 92]
-
-
 # The code of those releases gave these rows.
 @pytest.mark.parametrize(
     ("version", "rows"), [("v1", SCATTERED), ("v2", SCATTERED), ("v3", [26, 27, 28, 29])]
@@ -187,3 +198,66 @@ def test_a_second_round_validates_on_no_line_that_its_base_trained_on(tmp_path, 
     list(fitting(second))
     shutil.rmtree(base)
     assert split_of(second, latest_valid_checkpoint(folder_of(second))[0]) == after
+
+
+def test_a_stable_share_is_held_out_and_the_user_is_told(tmp_path):
+    lines = write_lines(tmp_path, 200)
+    config = small_config(tmp_path, lines, data__val=None)
+
+    def names():
+        return [
+            {split.dataset.value("name", row) for row in split.rows}
+            for split in packed(config).open()
+        ]
+
+    train, val = names()
+    assert (len(train | val), train & val) == (200, set())
+    assert len(val) == 40
+    assert f"{len(val)} samples are held out" in "".join(plan_of(config).notes)
+    lines.write_text("\n".join(lines.read_text().splitlines()[:150]))
+    assert names()[1] < val
+
+
+def test_only_real_lines_are_held_out(tmp_path, lines):
+    data = {"train": [str(lines), "synthetic"], "val": None, "synthetic_style": "plain"}
+    config = small_config(tmp_path, lines, data=data, data__synthetic_samples=60)
+    dataset, rows = packed(config).open()[1]
+    assert len(rows)
+    assert all(dataset.origin(row).startswith(str(lines)) for row in rows)
+
+
+def test_synthetic_lines_are_known_after_they_were_written_out(tmp_path, lines):
+    config = small_config(
+        tmp_path, lines, data={"val": None, "synthetic_style": "plain", "synthetic_samples": 60}
+    )
+    written = str(tmp_path / "written")
+    save_dataset("synthetic", config, Location.of(written))
+    for sources, held_out in ([lines, written], lines), ([written], written):
+        dataset, rows = packed(with_values(config, {"data.train": [*map(str, sources)]})).open()[1]
+        assert {re.split(r",| \(", dataset.origin(row))[0] for row in rows} == {str(held_out)}
+
+
+@pytest.mark.parametrize("views", [".png .jpg", ".png .bin.png", ".bin.png .dewarp.bin.png"])
+def test_views_may_have_any_suffixes(tmp_path, views):
+    rows = []
+    for number, (shade, view) in product(range(100), enumerate(views.split())):
+        draw(str(number), shade).save(tmp_path / f"book.p1.{number}{view}")
+        rows.append(f"book.p1.{number}{view}\t{number}\n")
+    (tmp_path / "labels.txt").write_text("".join(rows))
+    config = small_config(tmp_path, tmp_path / "labels.txt", data__val=None)
+    dataset, held_out = packed(config).open()[1]
+    assert set(Counter(dataset.value("label", row) for row in held_out).values()) == {2}
+
+
+def test_views_of_one_line_and_their_copies_stay_on_one_side(tmp_path):
+    for number in range(200):
+        (tmp_path / f"{number}.gt.txt").write_text(str(number % 100))
+        # The lines n and n + 100 share one view, so all four images belong together.
+        draw(str(number % 100)).save(tmp_path / f"{number}.bin.png")
+        draw(str(number % 100), shade=1 + number // 100).save(tmp_path / f"{number}.nrm.png")
+    config = small_config(tmp_path / ".runs", tmp_path, data__val=None)
+    train, val = (
+        {split.dataset.value("label", r) for r in split.rows} for split in packed(config).open()
+    )
+    assert len(val) == 20
+    assert not train & val

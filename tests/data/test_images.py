@@ -1,4 +1,4 @@
-"""Decoding, buckets and augmentation."""
+"""Decoding image files."""
 
 import struct
 import zlib
@@ -6,16 +6,10 @@ import zlib
 import cv2
 import numpy as np
 import pytest
-import torch
 from PIL import Image, ImageOps
-from support import draw, encoded, stack
+from support import draw, encoded
 
-from raytrain_ocr.config.augmentation import STRENGTHS
-from raytrain_ocr.config.registry import preset_of
 from raytrain_ocr.data.images import UnreadableImage, decode, decode_checked
-from raytrain_ocr.data.loading.augment import DRAWS, _warp, augment
-from raytrain_ocr.data.loading.batch import Images
-from raytrain_ocr.data.loading.canvas import assign_buckets, place
 
 PLAIN = draw("abc12")
 
@@ -138,52 +132,3 @@ def gigapixel():
 def test_a_broken_file_is_named(file, fault):
     with pytest.raises(UnreadableImage, match=fault):
         decode(file, 1)
-
-
-def placed(config, height, width):
-    canvas = config.sizes[assign_buckets([height], [width], config)[0]]
-    return canvas, place(np.zeros((height, width, config.channels), np.uint8), canvas, config)[1]
-
-
-def test_formulas_are_padded_and_only_ever_shrunk_to_fit():
-    config = preset_of("vit").image
-    assert placed(config, 1, 1) == ((32, 96), (1, 1))
-    assert placed(config, 21, 97) == ((32, 192), (21, 97))
-    assert placed(config, 100, 1344) == ((64, 672), (50, 672))
-    assert placed(config, 1, 100_000)[1] == (1, 672)
-
-
-def test_lines_take_the_nearest_shape_or_are_padded():
-    config = preset_of("svtrv2-tiny").image
-    assert [placed(config, 20, w)[0] for w in (9, 40, 80, 9000)] == [
-        (64, 64), (48, 96), (32, 128), (32, 1024)
-    ]  # fmt: skip
-    assert placed(config.model_copy(update={"fit": "pad"}), 20, 90) == ((32, 192), (32, 144))
-
-
-@pytest.mark.parametrize("preset", [name for name in STRENGTHS if name != "none"])
-def test_augmentation_keeps_the_ink_of_a_tight_crop_in_the_frame(preset):
-    ink = torch.zeros(200, 4, 64, 160)
-    ink[:, 0, :6, :6] = ink[:, 1, :6, 114:120] = ink[:, 2, 42:48, :6] = ink[
-        :, 3, 42:48, 114:120
-    ] = 1
-    draws = torch.rand(200, 7, generator=torch.Generator().manual_seed(0))
-    warped = _warp(ink, torch.tensor([[48, 120]] * 200), draws, STRENGTHS[preset])
-    corners = warped[:, :, :48, :120].sum((2, 3))
-    # An affine map scales all areas alike, so a corner that was cut would have less ink.
-    assert (corners.min(1).values > 0.8 * corners.max(1).values).all()
-    assert not torch.allclose(warped, ink, atol=0.5)
-
-
-def test_a_sample_is_augmented_alike_in_any_batch():
-    config = preset_of("vit").image
-    images = stack(
-        [place(decode(encoded(draw(t)), 1), (32, 96), config) for t in ("a", "bc", "12a")]
-    )
-    draws = 0.5 * torch.rand(3, DRAWS, generator=torch.Generator().manual_seed(0))
-    together = augment(images, draws, STRENGTHS["strong"]).pixels
-    alone = augment(
-        Images(images.pixels[1:2], images.extents[1:2]), draws[1:2], STRENGTHS["strong"]
-    ).pixels
-    torch.testing.assert_close(alone[0], together[1])
-    assert not torch.allclose(together * images.mask(), images.pixels.float(), atol=5)

@@ -1,14 +1,31 @@
+"""Which samples each step has."""
+
+from collections import Counter
+
 import numpy as np
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import CPU, packed, small_config
+from support import small_config, write_lines
+from support.labels import plan_of
 
-from raytrain_ocr.data.loading.batch import Images, Labels
-from raytrain_ocr.data.loading.loader import MicroBatch
 from raytrain_ocr.data.loading.sampler import Sampler
-from raytrain_ocr.training.distributed import DistributedContext
-from raytrain_ocr.training.plan import make_plan
+
+
+def test_sources_mix_by_weight(tmp_path):
+    big, small = (
+        write_lines(tmp_path / "big", ["a"] * 40),
+        write_lines(tmp_path / "small", ["b"] * 5),
+    )
+    sources = [{"path": str(big), "weight": 0.5}, {"path": str(small), "weight": 3}]
+    sampler = plan_of(small_config(tmp_path, big, data__train=sources)).sampler
+
+    def epoch(number):
+        steps = range(number * sampler.steps_per_epoch, (number + 1) * sampler.steps_per_epoch)
+        return Counter(np.concatenate([sampler.batch(step)[1] for step in steps]).tolist())
+
+    assert [epoch(0)[row] for row in range(40, 45)] == [3] * 5
+    assert sorted(epoch(0)[row] for row in range(40)) == [0] * 20 + [1] * 20
+    assert set(epoch(0)) != set(epoch(1))
 
 
 @given(st.lists(st.integers(0, 3), min_size=1), st.integers(1, 20), st.integers(0, 3))
@@ -33,36 +50,6 @@ def test_the_order_depends_on_seed_and_epoch_alone():
             .tolist()
         )
 
-    assert batch(0, 2) == batch(0, 2)
+    in_turn = Sampler(np.arange(100), np.zeros(100, int), np.ones(100), 50, seed=0)
+    assert [in_turn.batch(step).rows.tolist() for step in range(8)][6] == batch(0, 6)
     assert len({frozenset(batch(*at)) for at in [(0, 0), (0, 2), (1, 0)]}) == 3
-
-
-def test_a_step_has_the_same_samples_and_draws_on_any_workers(tmp_path, lines):
-    config = small_config(tmp_path, lines)
-    plan = make_plan(config, packed(config))
-
-    def seen(step, ranks, micro):
-        loaders = [
-            plan.loader(micro, DistributedContext(CPU, rank, ranks)) for rank in range(ranks)
-        ]
-        parts = [part for loader in loaders for part in loader.batch(step).parts]
-        assert len({part.images.pixels.shape for part in parts}) == 1
-        assert len(parts[0].draws) <= micro
-        return [
-            (pixels.numpy().tobytes(), draws.tolist())
-            for part in parts
-            for pixels, draws, weight in zip(
-                part.images.pixels, part.draws, part.labels.weights, strict=True
-            )
-            if weight
-        ]
-
-    for step in range(6):
-        assert seen(step, 1, 10) == seen(step, 3, 2) == seen(step, 16, 1)
-
-
-def test_mapping_a_micro_batch_reaches_every_tensor():
-    numbers = [torch.tensor(number) for number in range(6)]
-    part = MicroBatch(Images(*numbers[:2]), Labels(*numbers[2:5]), numbers[5])
-    assert part.tensors() == numbers
-    assert part.map(torch.neg).tensors() == [0, -1, -2, -3, -4, -5]

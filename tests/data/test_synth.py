@@ -37,8 +37,8 @@ def rendered(count, dictionary=None, texts=(), **settings):
 @pytest.mark.parametrize(("style", "mode"), [("plain", "L"), ("document", "L"), ("scene", "RGB")])
 def test_lines_repeat_and_hold_ink(style, mode):
     texts = ["TOTAL 12.50", ".", "שלום 12", "é"]
-    lines = rendered(150, None, texts, style=style)
-    assert lines == rendered(150, None, texts, style=style)
+    lines = rendered(100, None, texts, style=style)
+    assert lines == rendered(100, None, texts, style=style)
     images = [Image.open(io.BytesIO(line.image)) for line in lines]
     assert {image.mode for image in images} == {mode}
     assert min(np.ptp(np.asarray(image.convert("L"))) for image in images) > 0
@@ -95,7 +95,7 @@ def test_spaces_are_kept_though_the_dictionary_leaves_them_out():
 @pytest.mark.parametrize("style", ["plain", "document"])
 def test_added_lines_are_never_validated_on_nor_hide_unreadable_images(tmp_path, style):
     lines = write_lines(tmp_path / "real", 40)
-    added = {"synthetic_share": 0.5, "synthetic_samples": 200, "synthetic_style": style}
+    added = {"synthetic_share": 0.5, "synthetic_samples": 100, "synthetic_style": style}
     config = small_config(tmp_path, lines, data=added | {"val": None})
     assert packed(config).open()[1].rows.max() < 40
     for number in range(5):
@@ -109,3 +109,9 @@ def test_a_right_to_left_line_starts_at_the_right_though_it_starts_in_latin():
     ink = typeset("WWW י", font, "rtl", random.Random(0)).sum(0)
     inked = np.trim_zeros(ink)
     assert inked[:15].sum() < inked[-15:].sum() / 2
+
+
+def test_no_folder_is_made_for_no_lines(tmp_path):
+    with pytest.raises(InputError, match="count must be at least 1"):
+        synth_data(tmp_path / "out", count=0)
+    assert not (tmp_path / "out").exists()

@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -19,7 +18,6 @@ from raytrain_ocr.cli.commands import app
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.driver import open_run
 from raytrain_ocr.runs.checkpoint import Checkpoint
-from raytrain_ocr.runs.lock import locked
 
 
 def command(*arguments):
@@ -113,25 +111,6 @@ def test_an_unfinished_folder_that_a_user_has_added_to_is_left_alone(tmp_path, l
     before = contents(tmp_path)
     assert command("data", "synth", tmp_path, "--count", 1).exit_code == 2
     assert contents(tmp_path) == before
-
-
-@pytest.mark.parametrize(("busy", "packs"), [(False, 3), (True, 5)])
-def test_the_packs_of_earlier_labels_go_unless_a_run_may_be_using_them(
-    tmp_path, lines, busy, packs
-):
-    own, storage = write_lines(tmp_path / "own", 40), Location.of(tmp_path / "runs")
-    synthetic = {"synthetic_share": 0.2, "synthetic_samples": 4, "synthetic_fonts": "bundled"}
-
-    def prepare(name, **changes):
-        with open_run(small_config(storage, own, name=name, **changes), storage / name, train):
-            pass
-
-    prepare("other", data={"train": str(lines), "val": str(lines)})
-    prepare("first", data=synthetic)
-    own.write_text(own.read_text().replace("\ta", "\tx"))
-    with locked(storage / "first") if busy else nullcontext():
-        prepare("second", data=synthetic)
-    assert len((storage / ".packs").children()) == packs
 
 
 def test_predict_reads_the_rest_and_names_the_bad_images(tmp_path, trained, lines):

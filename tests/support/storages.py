@@ -1,11 +1,11 @@
 """Storages with runs and searches that are made up."""
 
+import subprocess
+
 from mlflow import MlflowClient
 from mlflow.entities import ViewType
 
-from raytrain_ocr import (
-    load_config,
-)
+from raytrain_ocr import list_runs, load_config
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.search.trials import Trial
 from raytrain_ocr.orchestration.tracking.recording import Recording
@@ -73,3 +73,14 @@ def names_in(client):
 
 def refuse(_):
     return False
+
+
+def statuses(storage):
+    return {each.name: each.status for each in list_runs(str(storage)).runs}
+
+
+def disk_usage(folder):
+    """The bytes of the files, as `find` counts them. MLflow's database does not shrink."""
+    command = ["find", folder, "-type", "f", "!", "-name", "mlflow.db*", "-printf", r"%i %s\n"]
+    files = set(subprocess.check_output(command, text=True).splitlines())
+    return sum(int(line.split()[1]) for line in files)

@@ -1,8 +1,4 @@
-"""An augmentation that joins a short line to a longer one (`data.join`).
-
-The model then sees new pairs of words, and the same letters at new widths. If the labels are single
-words, it also sees spaces, which a pretrained model would otherwise unlearn.
-"""
+"""Joins single words in pairs, so that a pretrained model does not unlearn its spaces."""
 
 import re
 import unicodedata
@@ -21,17 +17,11 @@ from raytrain_ocr.text.vocab import FEW_SPACES, Vocabulary
 
 WORD_LENGTHS = (3, 12)  # The least and the most characters of an average label that is a word.
 _WITHOUT_SPACES = re.compile("CJK|HIRAGANA|KATAKANA|THAI|LAO|KHMER|MYANMAR|TIBETAN")
-
-
-class Joining(NamedTuple):
-    share: float  # The probability that a sample is joined.
-    # As a fraction of the longer line's width. The pair is squeezed onto the longer line's canvas.
-    max_added_width: float = 0.5
-    gaps: tuple[float, float] = (0.3, 0.3)  # The range of a space's width, in line heights.
-
-
-# Narrow spaces are the first to be lost, and a word's crop has margins of its own.
-OF_WORDS = Joining(0.5, 0.8, (0.0, 0.25))
+JOINED_SHARE = 0.5
+# As a fraction of the longer word's width. The pair is squeezed onto the longer word's canvas.
+MAX_ADDED_WIDTH = 0.8
+# In line heights. Narrow spaces are the first to be lost, and a word's crop has margins of its own.
+WIDEST_SPACE = 0.25
 
 
 def are_single_words(labels: LabelStore, rows: Rows, vocab: Vocabulary) -> bool:
@@ -48,9 +38,10 @@ def are_single_words(labels: LabelStore, rows: Rows, vocab: Vocabulary) -> bool:
 def word_joiner(
     images: ImageStore, labels: LabelStore, rows: Rows, vocab: Vocabulary, too_long: LengthCheck
 ) -> "Joiner | None":
+    """Returns None unless the labels of `rows` are single words, and the model knows the space."""
     if " " not in vocab.ids or not are_single_words(labels, rows, vocab):
         return None
-    return Joiner(OF_WORDS, images, labels, rows, [vocab.ids[" "]], too_long)
+    return Joiner(images, labels, rows, vocab.ids[" "], too_long)
 
 
 class JoinedLine(NamedTuple):
@@ -61,13 +52,12 @@ class JoinedLine(NamedTuple):
 
 @dataclass
 class Joiner:
-    """Replaces some samples of a batch with the concatenation of two lines."""
+    """Replaces some samples of a batch with the concatenation of two words."""
 
-    how: Joining
     images: ImageStore
     labels: LabelStore
     rows: Rows  # The rows that may be added to a sample.
-    space: list[int]  # The class id of the space, or empty if the vocabulary has none.
+    space: int  # Its class id.
     too_long: LengthCheck
 
     def __post_init__(self) -> None:
@@ -82,12 +72,12 @@ class Joiner:
     def join_some(self, rows: Rows, rng: np.random.Generator) -> dict[int, JoinedLine]:
         """Returns the joined lines of a batch, keyed by the position in `rows` that each takes."""
         draws = rng.random((len(rows), 3))
-        chosen = np.flatnonzero(draws[:, 0] < self.how.share).tolist()
+        chosen = np.flatnonzero(draws[:, 0] < JOINED_SHARE).tolist()
         return {i: line for i in chosen if (line := self._join(rows[i], *draws[i, 1:]))}
 
     def _join(self, row: int, partner_draw: float, order_draw: float) -> JoinedLine | None:
         """Returns None if no line is short enough to add, or if the label would be too long."""
-        widest = self._aspects[row] * self.how.max_added_width
+        widest = self._aspects[row] * MAX_ADDED_WIDTH
         candidates = np.searchsorted(self._sorted_aspects, widest)
         if not candidates:
             return None
@@ -97,10 +87,9 @@ class Joiner:
         # Match the brightness and contrast, or the seam would show the model where the space is.
         added = (added - added.mean()) * (own.std() / (added.std() + 1)) + own.mean()
         is_swapped, gap_draw = divmod(2 * order_draw, 1)
-        space_width = round(np.interp(gap_draw, (0, 1), self.how.gaps) * canvas[0])
-        gap = (canvas[0], space_width * len(self.space), own.shape[2])
+        gap = (canvas[0], round(gap_draw * WIDEST_SPACE * canvas[0]), own.shape[2])
         pieces = [own, np.full(gap, np.median(own, axis=(0, 1))), added]
-        texts = [self._ids(row), self.space, self._ids(other)]
+        texts = [self._ids(row), [self.space], self._ids(other)]
         order = -1 if is_swapped else 1
         ids = [index for text in texts[::order] for index in text]
         if self.too_long(ids, canvas):

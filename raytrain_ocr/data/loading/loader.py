@@ -75,7 +75,7 @@ class Loader:
     images: ImageStore
     labels: LabelStore
     sampler: Sampler
-    joiner: Joiner | None  # None unless lines are joined.
+    joiner: Joiner | None  # None unless words are joined.
     micro_batch_size: int  # The most samples in a micro-batch.
     longest_labels: dict[Size, int]  # In tokens, for each canvas. No label is padded beyond it.
     label_multiple: int  # Labels are padded to a multiple of this.
@@ -119,7 +119,7 @@ class Loader:
             images = self.images.gather(rows[positions], decoder)
             ids = self.labels.gather(rows[positions], label_length)
             lengths = self.labels.lengths(rows[positions])
-            if joined:  # With `data.join`, some samples are replaced by two lines side by side.
+            if joined:  # Some samples are replaced by two words side by side.
                 for index in np.flatnonzero(np.isin(positions, list(joined))):
                     line = joined[positions[index]]
                     images.pixels.numpy()[index] = line.pixels

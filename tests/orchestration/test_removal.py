@@ -1,28 +1,23 @@
-"""`runs`, `runs rm` and `runs clean`, against real MLflow."""
+"""`runs rm`, against real MLflow."""
 
 import json
 import os
 import shutil
-import signal
 import socket
-import subprocess
-import sys
-import threading
-import time
 from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
-from support import ROOT, folder_of, packed, small_config, write_lines
+from support import packed, small_config
 from support.command_line import run
 from support.s3 import LEASE, RUN, STORAGE, take_over
 from support.storages import (
     CHECKPOINT,
     begin,
     client_of,
-    end,
+    disk_usage,
     names_in,
-    refuse,
+    statuses,
     store_run,
     store_search,
 )
@@ -39,107 +34,20 @@ from raytrain_ocr import (
     RunError,
     clean_storage,
     list_runs,
-    load_config,
     remove_run,
     train,
-    tune,
 )
 from raytrain_ocr.cli import runs_command
 from raytrain_ocr.config import with_values
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.orchestration.driver import open_run
-from raytrain_ocr.orchestration.search.trials import Trial
-from raytrain_ocr.orchestration.tracking import journal as journals
 from raytrain_ocr.orchestration.tracking.events import LogEvent
 from raytrain_ocr.orchestration.tracking.journal import Journal
-from raytrain_ocr.orchestration.tracking.recording import Recording
-from raytrain_ocr.orchestration.tracking.results import Outcome
 from raytrain_ocr.orchestration.tracking.tracker import Tracker
 from raytrain_ocr.orchestration.tracking.ui import close_abandoned_runs
-from raytrain_ocr.runs import caches, run_ids
-from raytrain_ocr.runs.checkpoint import WEIGHTS, Checkpoint, Progress
+from raytrain_ocr.runs import run_ids
+from raytrain_ocr.runs.checkpoint import WEIGHTS, Checkpoint
 from raytrain_ocr.runs.identity import check_folder
 from raytrain_ocr.runs.lock import locked
-
-
-def statuses(storage):
-    return {each.name: each.status for each in list_runs(str(storage)).runs}
-
-
-def disk_usage(folder):
-    """The bytes of the files, as `find` counts them. MLflow's database does not shrink."""
-    command = ["find", folder, "-type", "f", "!", "-name", "mlflow.db*", "-printf", r"%i %s\n"]
-    files = set(subprocess.check_output(command, text=True).splitlines())
-    return sum(int(line.split()[1]) for line in files)
-
-
-def test_runs_of_every_format_are_listed_without_heavy_imports_or_writes(tmp_path):
-    for folder in (ROOT / "tests/stored").glob("v*/runs/svtr"):
-        shutil.copytree(folder, tmp_path / folder.parts[-3], ignore=lambda *_: ["search"])
-    for name in ("record", "weights", "newer"):
-        shutil.copytree(tmp_path / "v2", tmp_path / name)
-    (tmp_path / "record/run.json").write_text("[")
-    next((tmp_path / "weights").rglob(WEIGHTS)).unlink()
-    (tmp_path / "newer/run.json").write_text('{"format_version": 99}')
-    write_lines(tmp_path / "data", 1)
-    before = contents(tmp_path)
-    code = (
-        "import atexit, sys; from raytrain_ocr.cli import main;"
-        "atexit.register(lambda: print([*{'ray', 'mlflow', 'torch'} & set(sys.modules)])); main()"
-    )
-    command = [sys.executable, "-c", code, "runs", "--storage", tmp_path, "--json"]
-    listing, imported = subprocess.check_output(command, text=True).splitlines()
-    runs = {each["name"]: each for each in json.loads(listing)["runs"]}
-    assert (imported, contents(tmp_path)) == ("[]", before)
-    for name in ("v1", "v2", "v3"):
-        found = runs.pop(name)
-        assert (found["status"], found["step"], found["metrics"]["cer"]) == ("finished", 300, 0)
-        assert found["bytes"] == disk_usage(tmp_path / name)
-    assert {name: each["status"] for name, each in runs.items()} == dict.fromkeys(
-        ("record", "weights", "newer"), "damaged"
-    )
-    assert "newer release" in runs["newer"]["reason"]
-
-
-def test_the_status_is_that_of_the_latest_training(tmp_path):
-    for status in ("finished", "diverged", "failed", "interrupted", "killed"):
-        config, folder, key = begin(tmp_path, status)
-        recording = Recording(Journal(folder), key, folder)
-        recording.start(status, config)
-        end(recording)
-        recording.start(status, config)
-        recording.journal.log(key, 320, {"train/loss": 1.0}, {})
-        if status != "killed":
-            recording.end(Outcome(status, "Because\x1b[2J"))
-        for _ in range(300):  # What follows the end may be longer than the first read.
-            recording.journal.log(key, 0, {"test/cer": 1.0}, {})
-    with recording.journal.path.open("a") as file:
-        file.write('{"kind": "en')
-    code = "import sys; from filelock import FileLock\nwith FileLock(sys.argv[1]): input('?')"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", code, folder.local / ".lock"], **pipes) as holder:
-        holder.stdout.read(1)
-        assert statuses(tmp_path)["killed"] == "running"
-        assert "is running" in run("runs", "rm", "killed", "--storage", tmp_path, status=2).output
-        holder.send_signal(signal.SIGKILL)
-    listed = list_runs(tmp_path).runs
-    assert [each.status for each in listed] == [*(e.name for e in listed[:4]), "interrupted"]
-    assert {each.step for each in listed} == {320}
-    table = run("runs", "--storage", tmp_path).stdout
-    assert "diverged run diverged 320 cer 0.0000" in " ".join(table.split())
-    assert r"Because\x1b[2J" in table
-
-
-@pytest.mark.parametrize("first_bytes", [1, 7, 10_000])
-def test_a_journal_reads_the_same_backwards(tmp_path, monkeypatch, first_bytes):
-    monkeypatch.setattr(journals, "_FIRST_BYTES_FROM_THE_END", first_bytes)
-    journal = Journal(tmp_path)
-    for step in range(20):
-        journal.log("key", step, {}, {"note": "x" * step})
-    *events, last = (entry.event for entry in journal.read(0))
-    file, size = Location.of(journal.path), journal.path.stat().st_size
-    assert list(journals.read_backwards(file, size)) == [last, *events[::-1]]
-    assert list(journals.read_backwards(file, size - 1)) == events[::-1]
 
 
 @pytest.mark.usefixtures("without_ray")
@@ -360,91 +268,6 @@ def test_a_removal_that_is_cut_off_is_finished_by_the_next(tmp_path, where):
     assert (names_in(client_of(tmp_path)), (tmp_path / "run").exists()) == ([], False)
 
 
-def test_clean_frees_only_the_pruned_trials_that_nothing_needs(tmp_path):
-    trials = [("finished", 0.3), ("pruned", 0.2), ("interrupted", 0.1), *[("pruned", 0.5)] * 3]
-    ids, search = store_search(tmp_path, trials), tmp_path / "run/search"
-    begin(tmp_path, "next", **{"train.init_from": str(search / "trial-003")})
-    client = client_of(tmp_path)
-    client.create_registered_model("lines")
-    client.create_model_version("lines", f"runs:/{ids[4]}/checkpoints", ids[4])
-    with locked(Location.of(search)):
-        assert "running" in clean_storage(tmp_path).notes[0]
-    assert len(list(search.rglob(WEIGHTS))) == 6
-
-    before = disk_usage(tmp_path)
-    assert clean_storage(tmp_path).bytes == before - disk_usage(tmp_path)
-    kept = [True] * 5 + [False]
-    assert [(trial / "checkpoints").exists() for trial in sorted(search.glob("trial-*"))] == kept
-    assert [bool(client.list_artifacts(each, "checkpoints")) for each in ids] == kept
-    assert client.list_artifacts(ids[5])
-
-
-def test_a_real_search_resumes_after_clean_and_leaves_nothing_after_rm(searched, tmp_path):
-    storage, before = searched
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(run_ids, "_THIS_MACHINE", str(tmp_path))  # Or the ids lead to the copy.
-        copy = shutil.copytree(storage, tmp_path / "runs")
-        search = Location.of(copy / "run/search")
-        shutil.copytree(search.local / before.best.name, search.local / "trial-002")
-        worse = Progress(40, None, 40, before.best.metrics | {"cer": 9.0})
-        Trial(2, before.best.params, Outcome("pruned", None, 40, worse)).store(search)
-        packs = sorted((copy / ".packs").iterdir())
-        clean_storage(copy)
-        assert not (search / "trial-002/checkpoints").exists()
-        assert sorted((copy / ".packs").iterdir()) == packs
-        stored = json.loads((search / "run.json").read())["config"]
-        after = tune(load_config(stored, {"storage": str(copy), "tune.trials": 3}))
-        assert (after.best.name, after.best.model_uri) == (before.best.name, before.best.model_uri)
-        (listed,) = list_runs(copy).runs
-        assert (listed.name, listed.status, listed.trials) == ("run", "finished", 3)
-        assert (listed.step, listed.metrics) == (before.best.step, before.best.metrics)
-        assert not remove_run("run", copy).notes
-        clean_storage(copy)
-    files = {path.name for path in copy.rglob("*") if path.is_file()}
-    assert files == {"mlflow.db", "mlflow.db.backup", ".mlflow.lock"}
-
-
-def test_clean_keeps_the_packs_that_a_stored_or_starting_command_may_use(tmp_path, lines):
-    storage = Location.of(tmp_path / "runs")
-    config = small_config(storage, lines)
-    other = small_config(storage, write_lines(tmp_path / "other", 3))
-    used, unused = (packed(each).train[0].folder for each in (config, other))
-    (storage / ".packs/mine/notes.txt").write(b"")
-    folder = begin(storage, "run")[1]
-    caches.record_use(folder, [used], complete=True)
-
-    with locked(folder):
-        caches.begin_use(folder, storage)
-        assert not clean_storage(storage.uri).items
-    with locked(storage / "new"):
-        assert not clean_storage(storage.uri).items
-    with caches.using_caches(storage):
-        assert not clean_storage(storage.uri).items
-    starting = locked(storage / "new")
-    assert not clean_storage(storage.uri, confirm=lambda _: not starting.__enter__()).items
-    starting.__exit__(None, None, None)
-
-    with locked(folder):
-        caches.record_use(folder, [used], complete=True)
-        assert [item.place for item in clean_storage(storage.uri).items] == [unused.uri]
-    assert (storage / ".packs").folders() == sorted([used, storage / ".packs/mine"], key=str)
-    assert [top.name for top in storage.folders()] == [".packs", "new", "run"]
-
-
-@pytest.mark.usefixtures("without_ray")
-def test_a_run_that_starts_during_clean_waits_before_it_packs(tmp_path, lines, caplog):
-    caplog.set_level("INFO")
-    config, results = small_config(tmp_path, lines, train__steps=1), []
-    with locked(Location.of(tmp_path / caches.CLEANING)):
-        (thread := threading.Thread(target=lambda: results.append(train(config)))).start()
-        while thread.is_alive() and "Waiting for" not in caplog.text:
-            time.sleep(0.05)
-        assert statuses(tmp_path) == {"run": "running"}
-        assert not (tmp_path / ".packs").exists()
-    thread.join()
-    assert results[0].best_checkpoint.startswith(str(folder_of(config)))
-
-
 def test_a_storage_in_s3_is_listed_cleaned_and_emptied(s3, tmp_path, lines, monkeypatch):
     store_run(STORAGE)
     store_search(STORAGE, [("finished", 0.0), ("pruned", 0.5)], "tuned")
@@ -481,35 +304,6 @@ def test_a_storage_in_s3_is_listed_cleaned_and_emptied(s3, tmp_path, lines, monk
     monkeypatch.setenv("HOME", str(other_head))
     store_run(STORAGE)
     assert len(Journal(RUN).starts) == 1
-
-
-def test_no_base_goes_while_a_run_is_starting(tmp_path, lines):
-    store_search(tmp_path, [("finished", 0.0), ("pruned", 0.5)], "search")
-    base = tmp_path / "search/search/trial-001/checkpoints" / CHECKPOINT.name
-    config = small_config(tmp_path, lines, train__init_from=str(base))
-    with open_run(config, folder_of(config), None):
-        clean_storage(tmp_path)
-        with pytest.raises(InputError, match="run is starting"):
-            remove_run("search", tmp_path)
-    assert (base / WEIGHTS).exists()
-
-
-def test_trials_stay_if_their_registry_cannot_be_asked(tmp_path, monkeypatch):
-    (tmp_path / "db").mkdir()
-    monkeypatch.setenv("RAYTRAIN_OCR_DEFAULTS", f"tracking.uri=sqlite:///{tmp_path}/db/team.db")
-    store_search(tmp_path / "runs", [("finished", 0.0), ("pruned", 0.5)])
-    assert clean_storage(tmp_path / "runs", confirm=refuse).items
-    (tmp_path / "db").rename(tmp_path / "away")
-    clean_storage(tmp_path / "runs")
-    assert (tmp_path / "runs/run/search/trial-001/checkpoints" / CHECKPOINT.name / WEIGHTS).exists()
-
-
-def test_packs_that_another_storage_shares_stay(tmp_path, lines):
-    (pack,) = packed(small_config(tmp_path / "a", lines)).train
-    (tmp_path / "b").mkdir()
-    (tmp_path / "b/.packs").symlink_to(tmp_path / "a/.packs")
-    clean_storage(tmp_path / "b")
-    assert pack.folder.files()
 
 
 def test_a_backup_goes_without_the_originals_records_after_a_rebuild(tmp_path):
