@@ -16,13 +16,7 @@ from support.storages import (
     statuses,
     store_search,
 )
-from support.tracking import (  # noqa: F401
-    STORED,
-    _small_models,
-    contents,
-    logged_weights,
-    without_ray,
-)
+from support.tracking import _small_models, without_ray  # noqa: F401
 
 from raytrain_ocr import (
     InputError,

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, write_lines
+from support import STORED, write_lines
 from support.command_line import run
 from support.storages import (
     begin,
@@ -15,13 +15,7 @@ from support.storages import (
     end,
     statuses,
 )
-from support.tracking import (  # noqa: F401
-    STORED,
-    _small_models,
-    contents,
-    logged_weights,
-    without_ray,
-)
+from support.tracking import contents
 
 from raytrain_ocr import (
     list_runs,
@@ -35,7 +29,7 @@ from raytrain_ocr.runs.checkpoint import WEIGHTS
 
 
 def test_runs_of_every_format_are_listed_without_heavy_imports_or_writes(tmp_path):
-    for folder in (ROOT / "tests/stored").glob("v*/runs/svtr"):
+    for folder in STORED.glob("v*/runs/svtr"):
         shutil.copytree(folder, tmp_path / folder.parts[-3], ignore=lambda *_: ["search"])
     for name in ("record", "weights", "newer"):
         shutil.copytree(tmp_path / "v2", tmp_path / name)

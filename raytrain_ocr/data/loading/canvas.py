@@ -80,16 +80,18 @@ def place(pixels: Pixels, canvas: Size, image: ImageConfig) -> tuple[Pixels, Siz
     """
     if should_rotate(pixels.shape[0], pixels.shape[1], image.rotation_ratio):
         pixels = np.rot90(pixels)
-    height, width = extent = extent_on(
-        pixels.shape[0], pixels.shape[1] * image.widen, canvas, image
-    )
+    resized = image.own_resizing(pixels)
+    if resized is None:
+        height, width = extent_on(pixels.shape[0], pixels.shape[1] * image.widen, canvas, image)
+        resized = _resize(pixels, height, width, image.resample).reshape(height, width, -1)
+    height, width, _ = resized.shape
     placed = np.zeros((*canvas, image.channels), np.uint8)
-    placed[:height, :width] = _resize(pixels, height, width, image.resample).reshape(*extent, -1)
-    return placed, extent
+    placed[:height, :width] = resized
+    return placed, (height, width)
 
 
 def _resize(pixels: Pixels, height: int, width: int, resample: str) -> Pixels:
-    if resample in ("bilinear", "bicubic"):  # TrOCR and OpenOCR were trained with Pillow's filters.
+    if resample in ("bilinear", "bicubic"):  # Some models were trained with Pillow's filters.
         plain = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         return np.asarray(plain.resize((width, height), Image.Resampling[resample.upper()]))
     # Linear sampling skips pixels when it shrinks by more than half, which loses thin strokes.
