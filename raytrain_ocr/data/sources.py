@@ -9,27 +9,19 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import chain, islice
-from typing import Literal
+from itertools import chain, groupby, islice
+from typing import Any, Literal
 
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data import shards
-from raytrain_ocr.data.formats import PAGE_FORMATS, Source, open_source, read_samples
+from raytrain_ocr.data.formats import PAGE_FORMATS, Source, open_source, read_samples, unlabelled
 from raytrain_ocr.data.formats.folder_files import files_below, is_hidden, names_in
 from raytrain_ocr.data.formats.labels import clean_samples
+from raytrain_ocr.data.formats.names import NoLabels
 from raytrain_ocr.data.formats.pages import xml_files
 from raytrain_ocr.data.formats.plugin_formats import plugin_format_of
 from raytrain_ocr.data.formats.source import is_image
-from raytrain_ocr.data.formats.unlabelled import (
-    CONTAINER_SUFFIXES,
-    IMAGES,
-    TEXT_SUFFIXES,
-    find_path_column,
-    is_image_folder,
-    is_list_of_paths,
-    read_path_column,
-    read_paths,
-)
+from raytrain_ocr.data.formats.unlabelled import IMAGES
 from raytrain_ocr.data.images import SUFFIXES, printable
 from raytrain_ocr.data.parallel import in_threads
 from raytrain_ocr.data.sample import Sample
@@ -42,9 +34,9 @@ Labels = Literal["required", "optional", "ignored"]
 FileState = tuple[int, int] | None  # The size and the time of a file, if it exists.
 
 SHARDS = "shards"
-_ANNOTATIONS = (*TEXT_SUFFIXES, *xml_files.SUFFIXES, ".json", ".jsonl", ".ndjson")
-_LABEL_FILES = (*_ANNOTATIONS, *CONTAINER_SUFFIXES)
-_PACKED_FIELDS = ("name", "line", "label", "image", "fault", "page", "labelled_by")
+_ANNOTATIONS = (*unlabelled.TEXT_SUFFIXES, *xml_files.SUFFIXES, ".json", ".jsonl", ".ndjson")
+_LABEL_FILES = (*_ANNOTATIONS, *unlabelled.CONTAINER_SUFFIXES)
+PACKED_FIELDS = ("name", "line", "label", "image", "fault", "page", "labelled_by")
 _NAMED = 5
 
 
@@ -80,21 +72,29 @@ def find_samples(given: SourceConfig, data: DataConfig, labels: Labels = "requir
         images = replace(source, format=IMAGES)
         if place.is_folder():
             files = files_below(place, hidden=True)
-            if source.format or is_image_folder(source, [n for n in files if not is_hidden(n)]):
+            if source.format or unlabelled.is_image_folder(
+                source, [n for n in files if not is_hidden(n)]
+            ):
                 return _open_images(images, given, data, labels, files)
-        elif layout := find_path_column(source):
-            return Samples(images, partial(read_path_column, images, layout))
-        elif source.format or is_list_of_paths(source):
-            return Samples(images, partial(read_paths, images))
-    elif data.corrections and not source.format and _has_only_images(place):
-        raise InputError(
-            f"{place} has no labels to correct. Give {data.corrections[-1]} as the source instead."
-        )
-    source = open_source(given, data)
+        elif layout := unlabelled.find_path_column(source):
+            return Samples(images, partial(unlabelled.read_path_column, images, layout))
+        elif source.format or unlabelled.is_list_of_paths(source):
+            return Samples(images, partial(unlabelled.read_paths, images))
+    try:
+        source = open_source(given, data)
+    except NoLabels:
+        if not data.corrections:
+            raise
+        advice = f"Give {data.corrections[-1]} as the source instead."
+        raise InputError(f"{place} has no labels to correct. {advice}") from None
+    is_accounted = False
 
     def read() -> Iterator[Sample]:
-        samples = _accounted(place, source, read_samples(source))
-        return samples if needs_labels else (_as_line(s, labels == "optional") for s in samples)
+        nonlocal is_accounted
+        samples = read_samples(source)
+        for sample in samples if is_accounted else _accounted(place, source, samples):
+            yield sample if needs_labels else _as_line(sample, labels == "optional")
+        is_accounted = True  # A later pass need not list the folder again.
 
     return Samples(source, read)
 
@@ -113,20 +113,19 @@ def with_file_states(samples: Iterable[Sample]) -> Iterator[tuple[Sample, FileSt
                 return info.size, info.mtime_ns
         return None
 
-    def with_states(group: list[Sample]) -> list[tuple[Sample, FileState]]:
-        return [(s, state_of(s.image) if isinstance(s.image, Location) else None) for s in group]
+    def with_states(group: list[Any]) -> list[tuple[Sample, FileState]]:
+        return [(sample, state_of(sample.image)) for sample in group]
 
-    # On network storage, each call is a round trip.
-    groups = iter(partial(_next_group, iter(samples)), [])
-    return chain.from_iterable(in_threads(with_states, groups, S3_THREADS, ahead=1))
+    for has_file, group in groupby(samples, lambda sample: isinstance(sample.image, Location)):
+        if has_file:  # On network storage, each call is a round trip.
+            chunks = iter(partial(_take, group, 64), [])
+            yield from chain.from_iterable(in_threads(with_states, chunks, S3_THREADS, ahead=1))
+        else:
+            yield from ((sample, None) for sample in group)
 
 
-def _next_group(samples: Iterator[Sample]) -> list[Sample]:
-    """A sample that holds its image goes alone, so that few images are in memory."""
-    group = list(islice(samples, 1))
-    return group + list(
-        islice(samples, 63 if group and isinstance(group[0].image, Location) else 0)
-    )
+def _take(samples: Iterator[Sample], count: int) -> list[Sample]:
+    return list(islice(samples, count))
 
 
 def _is_one_image(source: Source) -> bool:
@@ -137,12 +136,8 @@ def _is_one_image(source: Source) -> bool:
     return not (has_format or place.name.lower().endswith(_LABEL_FILES) or place.is_folder())
 
 
-def _has_only_images(place: Location) -> bool:
-    return place.is_folder() and all(map(is_image, files_below(place) or [""]))
-
-
 def _open_pack(source: Source) -> Samples:
-    table = shards.map_shards(source.place).select(_PACKED_FIELDS)
+    table = shards.map_shards(source.place).select(PACKED_FIELDS)
 
     def read() -> Iterator[Sample]:
         return (Sample(**row) for batch in table.to_batches(16) for row in batch.to_pylist())

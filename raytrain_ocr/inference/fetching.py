@@ -11,14 +11,13 @@ from raytrain_ocr.data.formats.source import is_image
 from raytrain_ocr.data.images import MAX_PAGE_BYTES, UnreadableImage, read_image_file
 from raytrain_ocr.data.parallel import in_threads
 from raytrain_ocr.data.sample import Sample
-from raytrain_ocr.data.sources import Labels, Samples, find_samples
+from raytrain_ocr.data.sources import PACKED_FIELDS, Labels, Samples, find_samples
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import S3_THREADS, Location
 
 if TYPE_CHECKING:
     from raytrain_ocr.data.storage.dataset import Split
 
-_PACKED_FIELDS = ("name", "line", "image", "fault", "page")
 PAGE_THREADS = 2  # A decoded scan can take hundreds of megabytes.
 
 
@@ -73,8 +72,7 @@ def openable(files: Iterable[Location]) -> list[Location]:
 
 def samples_of(split: "Split") -> Iterator[Sample]:
     for row in split.rows:
-        values = {key: split.dataset.value(key, row) for key in _PACKED_FIELDS}
-        yield Sample(label="", **values)
+        yield Sample(**{key: split.dataset.value(key, row) for key in PACKED_FIELDS})
 
 
 def _kind(sample: Sample) -> Literal["page", "remote", "ready"]:

@@ -41,7 +41,8 @@ from support.pages import (
 from raytrain_ocr import InputError
 from raytrain_ocr.config.schema import DataConfig
 from raytrain_ocr.data import cutting
-from raytrain_ocr.data.formats import Source, holds_pages
+from raytrain_ocr.data.formats import Source
+from raytrain_ocr.data.formats.detect import holds_pages
 from raytrain_ocr.data.hold_out import hold_out
 from raytrain_ocr.data.storage import scan as scanning
 from raytrain_ocr.data.storage.dataset import Dataset

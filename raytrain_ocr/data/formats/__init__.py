@@ -9,46 +9,23 @@ from dataclasses import replace
 from typing import Any
 
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
-from raytrain_ocr.data.formats import (
-    containers,
-    folders,
-    iam,
-    json_records,
-    lists,
-    names,
-    predictions,
-    tables,
-)
-from raytrain_ocr.data.formats.detect import PAGE_FORMATS, detect, holds_pages
+from raytrain_ocr.data.formats import containers, folders, iam, json_records, lists, names, tables
+from raytrain_ocr.data.formats.detect import detect
 from raytrain_ocr.data.formats.image_paths import locate_images
-from raytrain_ocr.data.formats.labels import clean_samples
-from raytrain_ocr.data.formats.pages import (
-    box_table,
-    boxes,
-    label_studio,
-    labelme,
-    ppocrlabel,
-    xml_files,
-)
+from raytrain_ocr.data.formats.pages.label_studio import read_crops
+from raytrain_ocr.data.formats.pages.reading import PAGE_FORMATS, read_pages
 from raytrain_ocr.data.formats.plugin_formats import (
     PluginFormat,
-    open_plugin_source,
     plugin_format_of,
     read_with_plugin,
 )
+from raytrain_ocr.data.formats.predictions import read_predictions
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.plugins.registry import FORMATS, how_to_allow
 
-__all__ = [
-    "PAGE_FORMATS",
-    "Source",
-    "holds_pages",
-    "open_source",
-    "read_samples",
-    "register_format",
-]
+__all__ = ["PAGE_FORMATS", "Source", "open_source", "read_samples", "register_format"]
 
 # The reader for each value of `data.format`. docs/formats.md describes the formats.
 _READERS: dict[str, Callable[[Source], Iterator[Sample]]] = {
@@ -57,10 +34,10 @@ _READERS: dict[str, Callable[[Source], Iterator[Sample]]] = {
     "icdar": lists.read_icdar,
     "pylaia": lists.read_pylaia,
     "iam": iam.read_iam,
-    "predictions": predictions.read_predictions,
+    "predictions": read_predictions,
     "predicted_parquet": containers.read_predicted_parquet,
     "table": tables.read_table,
-    "unquoted": tables.read_unquoted,
+    "unquoted": tables.read_table,
     "json": json_records.read_json,
     "jsonl": json_records.read_json_lines,
     "parquet": containers.read_parquet,
@@ -69,13 +46,8 @@ _READERS: dict[str, Callable[[Source], Iterator[Sample]]] = {
     "names": names.read_names,
     "id_text": names.read_id_text,
     "numbered": folders.read_numbered,
-    **dict.fromkeys(xml_files.FORMATS, xml_files.read_xml),
-    "boxes": boxes.read_boxes,
-    "box_table": box_table.read_box_table,
-    "labelme": labelme.read_labelme,
-    "ppocrlabel": ppocrlabel.read_ppocrlabel,
-    "label_studio": label_studio.read_pages,
-    "label_studio_crops": label_studio.read_crops,
+    **dict.fromkeys(PAGE_FORMATS, read_pages),
+    "label_studio_crops": read_crops,
 }
 
 
@@ -103,13 +75,17 @@ def open_source(given: SourceConfig, data: DataConfig) -> Source:
         The source with its `format` set.
     """
     source = Source.of(given, data)
-    if (name := source.format or plugin_format_of(source.place)) in FORMATS:
-        return open_plugin_source(replace(source, format=name))
-    if source.format not in (None, *_READERS):
+    if source.format not in (None, *_READERS, *FORMATS):
         raise InputError(
             f"data.format cannot be {source.format!r}. Use {', '.join([*_READERS, *FORMATS])}. If "
             f"a plugin has it, {how_to_allow()}."
         )
+    if not source.place.exists():
+        raise InputError(f"{source.place} does not exist.")
+    if (name := source.format or plugin_format_of(source.place)) in FORMATS:
+        # The names that a folder's reader yields start in that folder.
+        folder = source.place if source.place.is_folder() else None
+        return replace(source, format=name, root=source.root or folder)
     return detect(source)
 
 
@@ -124,6 +100,4 @@ def read_samples(source: Source) -> Iterator[Sample]:
         or as bytes.
     """
     assert source.format is not None, "open_source sets the format"
-    samples = _READERS.get(source.format, read_with_plugin)(source)
-    samples = clean_samples(samples, source)
-    return locate_images(samples, source)
+    return locate_images(_READERS.get(source.format, read_with_plugin)(source), source)

@@ -6,52 +6,25 @@ If two formats are possible, it raises an error that asks the user to choose, an
 import posixpath
 import re
 from dataclasses import replace
-from itertools import islice
 
-from raytrain_ocr.data.formats.containers import is_predicted, parquet_schema
+from raytrain_ocr.data.formats import containers, folders, foreign, iam, json_records, tables
 from raytrain_ocr.data.formats.folder_files import files_below
-from raytrain_ocr.data.formats.folders import MATCHING, numbered_folders
-from raytrain_ocr.data.formats.foreign import (
-    ForeignFormat,
-    foreign_error,
-    foreign_text,
-    sidecar_error,
-)
-from raytrain_ocr.data.formats.iam import looks_like_iam
 from raytrain_ocr.data.formats.image_paths import count_nearby
-from raytrain_ocr.data.formats.json_records import first_keys, read_json
 from raytrain_ocr.data.formats.lists import IMAGE_NAME, looks_like_pylaia
 from raytrain_ocr.data.formats.names import no_labels_error
-from raytrain_ocr.data.formats.pages import xml_files
+from raytrain_ocr.data.formats.pages import boxes, labelme, ppocrlabel, studio_exports, xml_files
 from raytrain_ocr.data.formats.pages.box_columns import KNOWN_COLUMNS, box_names
 from raytrain_ocr.data.formats.pages.box_table import has_box_columns, reject_boxes
-from raytrain_ocr.data.formats.pages.boxes import BOX_SUFFIXES, count_boxes, reject_unknown_header
-from raytrain_ocr.data.formats.pages.files import head_of
 from raytrain_ocr.data.formats.pages.label_studio import detect_studio_format
-from raytrain_ocr.data.formats.pages.labelme import looks_like_labelme
-from raytrain_ocr.data.formats.pages.ppocrlabel import looks_like_ppocrlabel
-from raytrain_ocr.data.formats.pages.studio_exports import looks_like_export
+from raytrain_ocr.data.formats.pages.reading import PAGE_FILE_FORMATS, PAGE_FORMATS
 from raytrain_ocr.data.formats.predictions import has_confidences, looks_like_predictions
 from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source, is_image
-from raytrain_ocr.data.formats.tables import (
-    detect_table_format,
-    find_table_layout,
-    reject_if_quoted,
-)
-from raytrain_ocr.data.formats.titles import TOP_ROWS
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 
-PAGE_FILE_FORMATS = (*xml_files.FORMATS, "boxes", "labelme")  # Each page may have its own file.
-PAGE_FORMATS = (*PAGE_FILE_FORMATS, "box_table", "ppocrlabel", "label_studio")
 _FOLDER_ONLY_FORMATS = ("pairs", "names", "id_text")
-_FOLDER_FORMATS = (
-    "lmdb",
-    "parquet",
-    "predicted_parquet",
-    *PAGE_FILE_FORMATS,
-    *_FOLDER_ONLY_FORMATS,
-)
+_CONTAINER_FORMATS = ("lmdb", "parquet", "predicted_parquet")
+_FOLDER_FORMATS = (*_CONTAINER_FORMATS, *PAGE_FILE_FORMATS, *_FOLDER_ONLY_FORMATS)
 _SAMPLED_FILES = 10
 _BY_SUFFIX = {".parquet": "parquet", ".mdb": "lmdb"}
 _LABEL_FILE = re.compile(r"[^/]+\.(txt|tsv|csv|json|jsonl|ndjson|lst)", re.IGNORECASE)
@@ -63,8 +36,6 @@ _OTHER_TEXT = re.compile(r"readme|licen[cs]e|dataset_info|.*\.matching\.txt", re
 
 def detect(source: Source) -> Source:
     """Returns the source with its format set. A folder with one label file becomes that file."""
-    if not source.place.exists():
-        raise InputError(f"{source.place} does not exist.")
     if source.place.is_folder() and source.format not in _FOLDER_FORMATS:
         return _detect_folder(source)
     if not source.place.is_folder() and source.format in _FOLDER_ONLY_FORMATS:
@@ -79,13 +50,13 @@ def _refined(source: Source) -> Source:
     if source.format in ("table", "unquoted") and has_box_columns(source):
         return replace(source, format="box_table")
     if source.format == "parquet":
-        if is_predicted(schema := parquet_schema(source)):
+        if containers.is_predicted(schema := containers.parquet_schema(source)):
             return replace(source, format="predicted_parquet")
         reject_boxes(source, schema.names, "parquet")
     if source.format in ("json", "jsonl"):
-        keys = re.findall(r'"(\w+)"\s*:', _head(source, source.place))
+        keys = re.findall(r'"(\w+)"\s*:', source.head())
         if box_names(list(dict.fromkeys(keys))):  # Only then is the whole file parsed.
-            reject_boxes(source, first_keys(source), source.format)
+            reject_boxes(source, json_records.first_keys(source), source.format)
     return source
 
 
@@ -104,17 +75,17 @@ def _detect_folder(source: Source) -> Source:
     if source.format is None and (found := _detect_whole_folder(source, files, images, lists)):
         return _refined(replace(source, format=found))
     if "Label.txt" in lists and _BESIDE_PPOCRLABEL.issuperset(lists):
-        pages = replace(source, place=folder / "Label.txt")
+        pages = source.at(folder / "Label.txt")
         if (source.format or _detect_file(pages)) == "ppocrlabel":
             return replace(pages, format="ppocrlabel")
     refusals: dict[str, InputError] = {}
     for name in lists[:_SAMPLED_FILES]:
         try:
-            listed = detect(replace(source, place=folder / name))
+            listed = detect(source.at(folder / name))
             if len(lists) == 1:
                 return listed
             if listed.format == "json":  # Any JSON is detected as that.
-                next(read_json(listed), None)
+                next(json_records.read_json(listed), None)
         except InputError as error:
             refusals[name] = error
     if len(refusals) < len(lists[:_SAMPLED_FILES]):
@@ -127,9 +98,9 @@ def _unknown_folder_error(
     source: Source, files: list[str], images: list[str], refusals: list[InputError]
 ) -> InputError:
     """Returns the error that says most, given why each of the folder's label files is refused."""
-    if named := [error for error in refusals if isinstance(error, ForeignFormat)]:
+    if named := [error for error in refusals if isinstance(error, foreign.ForeignFormat)]:
         return named[0]
-    beside = sidecar_error(source.place, files, images)
+    beside = foreign.sidecar_error(source.place, files, images)
     if refusals and not beside:
         return refusals[0]
     if markup := xml_files.foreign_markup(_with_suffix(source, files, *xml_files.SUFFIXES)):
@@ -159,20 +130,16 @@ def _detect_whole_folder(
     paired = paired if paired > len(images) / 2 else 0
     found = _detect_page_files(source, files, lists, paired) or ("pairs" if paired else None)
     if found in ("boxes", "pairs"):
-        suffixes = BOX_SUFFIXES if found == "boxes" else (".txt",)
+        suffixes = boxes.BOX_SUFFIXES if found == "boxes" else (".txt",)
         some = _with_suffix(source, files, *suffixes)[:_SAMPLED_FILES]
-        names = [foreign_text(_head(source, file).splitlines()[:TOP_ROWS]) for file in some]
+        names = [foreign.foreign_text(source.at(file).head()) for file in some]
         if (name := max(names, key=names.count)) and names.count(name) > len(names) / 2:
-            raise foreign_error(source.place, name)
+            raise foreign.foreign_error(source.place, name)
     return found
 
 
 def _with_suffix(source: Source, files: list[str], *suffixes: str) -> list[Location]:
     return [source.place / name for name in files if name.lower().endswith(suffixes)]
-
-
-def _head(source: Source, file: Location) -> str:
-    return head_of(file).decode(source.encoding, "replace").removeprefix("\ufeff")
 
 
 def _detect_page_files(
@@ -182,20 +149,23 @@ def _detect_page_files(
     markup, json = (_with_suffix(source, files, *own) for own in (xml_files.SUFFIXES, [".json"]))
     # A page's text may lie beside it. More texts than pages belong to crops.
     found = xml_files.detect_xml_format(markup) if paired <= len(markup) else None
-    if not found and paired <= len(json) and looks_like_labelme(json):
+    if not found and paired <= len(json) and labelme.looks_like_labelme(json):
         found, lists = "labelme", [name for name in lists if not name.lower().endswith(".json")]
-    boxes = 0 if found else count_boxes(source, _with_suffix(source, files, *BOX_SUFFIXES))
-    if boxes == 1 and paired:
+    count = (
+        0 if found else boxes.count_boxes(source, _with_suffix(source, files, *boxes.BOX_SUFFIXES))
+    )
+    if count == 1 and paired:
         raise InputError(
             f"Each text file in {source.place} has one row, which looks like a box. If it is one, "
             "set data.format=boxes. If it is the label of the whole image, set data.format=pairs."
         )
-    if (found or boxes) and len(lists) == 1:
+    found = "boxes" if count else found
+    if found and len(lists) == 1:
         # A list of crops was made from the pages beside it, and may have been corrected since.
-        rows = islice(replace(source, place=source.place / lists[0]).lines(), TOP_ROWS)
-        if any(_separator(row[:5000]) for _, row in rows):
-            return None
-    return "boxes" if boxes else found
+        return (
+            None if any(map(_separator, source.at(source.place / lists[0]).top_lines())) else found
+        )
+    return found
 
 
 def _detect_file(source: Source) -> str:
@@ -205,7 +175,7 @@ def _detect_file(source: Source) -> str:
         return _BY_SUFFIX[suffix]
     if is_image(suffix) or suffix in (".xlsx", ".xls", ".ods", ".pkl", ".zip", ".gz", ".tar"):
         raise InputError(f"{source.place} is no label file. Unpack it, or save it as CSV.")
-    if source.place.name.endswith(MATCHING):
+    if source.place.name.endswith(folders.MATCHING):
         raise InputError(f"{source.place} holds line numbers. Give the formulas file beside it.")
     if suffix in xml_files.SUFFIXES:
         if found := xml_files.detect_xml_format([source.place]):
@@ -213,34 +183,36 @@ def _detect_file(source: Source) -> str:
         raise InputError(
             xml_files.foreign_markup([source.place]) or f"{source.place} is HTML, but not hOCR."
         )
-    if looks_like_export(source):
+    if studio_exports.looks_like_export(source):
         return detect_studio_format(source)
-    if suffix == ".json" and looks_like_labelme([source.place]):
+    if suffix == ".json" and labelme.looks_like_labelme([source.place]):
         return "labelme"
-    if name := foreign_text(_head(source, source.place).splitlines()[:TOP_ROWS]):
-        raise foreign_error(source.place, name)
-    reject_unknown_header(source)
-    if count_boxes(source, [source.place]):
+    if name := foreign.foreign_text(source.head()):
+        raise foreign.foreign_error(source.place, name)
+    boxes.reject_unknown_header(source)
+    if boxes.count_boxes(source, [source.place]):
         return "boxes"
-    lines = [line[:5000] for _, line in islice(source.lines(), TOP_ROWS)]
+    lines = source.top_lines()
     if not lines:
         raise InputError(f"{source.place} holds no samples.")
     if all(map(is_image, lines)) and count_nearby(source, lines) > len(lines) / 2:
         raise InputError(
             f"{source.place} lists images, but no labels. Add a tab and the label to each line."
         )
-    if looks_like_ppocrlabel(lines):
+    if ppocrlabel.looks_like_ppocrlabel(lines):
         return "ppocrlabel"
-    if looks_like_iam(source):
+    if iam.looks_like_iam(source):
         return "iam"
     if looks_like_predictions(lines):
-        layout = find_table_layout(source, "\n".join(lines))
+        layout = tables.find_table_layout(source, "\n".join(lines))
         if layout and layout.header:
             return "table"
-        reject_if_quoted(source, "predictions", "add a header row: image, text and confidence")
+        tables.reject_if_quoted(
+            source, "predictions", "add a header row: image, text and confidence"
+        )
         return "predictions"
     if suffix == ".csv":
-        return detect_table_format(source)
+        return tables.detect_table_format(source)
     if suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match("".join(lines[:3])):
         one_per_line = len(lines) > 1 and all(line.lstrip().startswith("{") for line in lines)
         by_name = suffix in (".jsonl", ".ndjson") and not lines[0].startswith("[")
@@ -262,14 +234,14 @@ def _detect_file(source: Source) -> str:
     if found == "tab" and has_confidences(source):  # Only its first rows have been checked.
         return "predictions"
     if found == "tab":
-        reject_if_quoted(source, "tab", "set data.format=table")
-    return detect_table_format(source) if found == "table" else found
+        tables.reject_if_quoted(source, "tab", "set data.format=table")
+    return tables.detect_table_format(source) if found == "table" else found
 
 
 def _detect_lines(source: Source, lines: list[str], suffix: str) -> str | None:
     """Returns a text file's format, judged by its header and by what follows an image's name."""
     separator = next(filter(None, map(_separator, lines)), "")
-    layout = find_table_layout(source, "\n".join(lines))
+    layout = tables.find_table_layout(source, "\n".join(lines))
     # `word_1, "label"`, whose name has no suffix.
     if not separator and not layout and all(re.match(r'[^\t]+, ".*"$', line) for line in lines):
         return "icdar"
@@ -318,7 +290,7 @@ def _detect_without_suffixes(source: Source, lines: list[str]) -> str | None:
 
     Either the images' names lack their suffixes, or the lines hold only labels.
     """
-    is_numbered = not any(map(is_image, lines)) and numbered_folders(source)
+    is_numbered = not any(map(is_image, lines)) and folders.numbered_folders(source)
     for found, separator in (("tab", "\t"), ("space", " ")):
         names = {line.split(separator)[0] for line in lines if separator in line}
         if count_nearby(source, list(names)) > len(lines) / 2:

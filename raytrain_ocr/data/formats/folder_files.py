@@ -1,33 +1,29 @@
-"""Lists the files in a folder.
-
-Local folders are listed with `os`, because Arrow fails on a folder in which one name is not UTF-8.
-"""
+"""Lists the files of a source, and the images and folders near it."""
 
 import os
+import posixpath
 import re
-from collections import deque
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
-from raytrain_ocr.data.images import is_valid_text
-from raytrain_ocr.errors import InputError
-from raytrain_ocr.files.location import Location
+from raytrain_ocr.data.images import SUFFIXES, is_valid_text
+from raytrain_ocr.files.location import Location, is_outage
+
+Entry = TypeVar("Entry")
 
 _HIDDEN = re.compile(r"(^|/)(\.|__MACOSX)")
 _SYSTEM_FILE = re.compile(
-    r"(^|/)(\._|\.[^/]*/|__MACOSX|(\.DS_Store|\.git\w+|\.lock|Thumbs\.db|desktop\.ini)$)"
+    r"(^|/)(\._|__MACOSX|(\.DS_Store|\.git\w+|\.lock|Thumbs\.db|desktop\.ini)$)"
 )
 
 
 def files_below(folder: Location, hidden: bool = False) -> list[str]:
     """Returns the sorted relative paths of the files in a folder and its subfolders.
 
-    With `hidden`, hidden files are included, except for system files such as `.DS_Store`. A link to
-    a folder is followed. If that would repeat a folder, the link is listed as a file instead.
+    With `hidden`, hidden files are included, except for system files such as `.DS_Store`.
     """
-    names = folder.walk() if folder.remote else _walk_with_links(folder.uri)
     unwanted = _SYSTEM_FILE if hidden else _HIDDEN
-    return sorted(name for name in names if not unwanted.search(name))
+    return [name for name in folder.walk() if not unwanted.search(name)]
 
 
 def is_hidden(name: str) -> bool:
@@ -35,45 +31,29 @@ def is_hidden(name: str) -> bool:
 
 
 def names_in(folder: Location) -> list[str]:
-    if folder.remote:
-        return [child.name for child in folder.children()]
-    return sorted(os.listdir(folder.uri)) if os.path.isdir(folder.uri) else []
+    return _listed(folder, Location.names)
 
 
 def folders_in(folder: Location) -> list[Location]:
-    if folder.remote:
-        return folder.folders()
-    names = sorted(entry.name for entry in os.scandir(folder.uri) if entry.is_dir())
-    return [folder / name for name in names if is_valid_text(name)]
+    return [found for found in _listed(folder, Location.folders) if is_valid_text(found.name)]
 
 
-def _walk_with_links(root: str) -> Iterator[str]:
-    pending, walked, above = deque([""]), set[Path](), set[Path]()
-    while pending:
-        prefix = pending.popleft()
-        real = Path(root, prefix).resolve()
-        if real in above or not walked.isdisjoint([real, *real.parents]):
-            yield prefix.removesuffix("/")
-            continue
-        walked.add(real)
-        above.update(real.parents)
-        links: list[str] = []
-        yield from _walk(os.path.join(root, prefix), prefix, links)
-        pending.extend(sorted(links))
+def images_by_name(names: Iterable[str]) -> dict[str, str]:
+    """Maps the name and the stem of each image to its name. SUFFIXES decides between stems."""
+    ranked = sorted(
+        (SUFFIXES.index(suffix.lower()), stem, stem + suffix)
+        for stem, suffix in map(posixpath.splitext, names)
+        if suffix.lower() in SUFFIXES
+    )
+    return {stem: name for _, stem, name in reversed(ranked)} | {name: name for *_, name in ranked}
 
 
-def _walk(folder: str, prefix: str, links: list[str]) -> Iterator[str]:
-    """Yields the files below a folder, and adds its links to folders to `links`."""
+def _listed(folder: Location, listing: Callable[[Location], list[Entry]]) -> list[Entry]:
+    """A folder that cannot be listed counts as empty, because images are only looked for there."""
     try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if not entry.is_dir():
-                    yield prefix + entry.name
-                elif entry.name.startswith("."):
-                    continue
-                elif entry.is_symlink():
-                    links.append(f"{prefix}{entry.name}/")
-                else:
-                    yield from _walk(entry.path, f"{prefix}{entry.name}/", links)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        # The parent of a bucket is neither on S3 nor on the disk.
+        return listing(folder) if folder.remote or os.path.isabs(folder.uri) else []
+    except (OSError, ValueError) as error:
+        if is_outage(error):
+            raise
+        return []

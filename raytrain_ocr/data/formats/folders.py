@@ -21,21 +21,18 @@ def read_pairs(source: Source) -> Iterator[Sample]:
     texts = {name.removesuffix(suffix): name for name in files if name.endswith(suffix)}
     unpaired = dict(texts)
 
-    def label_in(name: str) -> str:
-        return source.text(source.place / name)
-
     for image in filter(is_image, files):
         stem = posixpath.splitext(image)[0]
         stem = stem if stem in texts else posixpath.splitext(stem)[0]
         unpaired.pop(stem, None)
         # An image without a label still makes a sample, so that the audit counts and names it.
-        yield Sample(
-            image, label_in(texts[stem]) if stem in texts else "", image=source.place / image
-        )
+        label = source.text(source.place / texts[stem]) if stem in texts else ""
+        yield Sample(image, label, image=source.place / image)
     # An image's type is detected from its bytes, so a file with any suffix, or none, is tried too.
     others = {posixpath.splitext(name)[0]: name for name in files if not name.endswith(".txt")}
     for stem, name in unpaired.items():
-        yield Sample(name, label_in(name), image=source.place / others.get(stem, f"{stem}.png"))
+        file = source.place / others.get(stem, f"{stem}.png")
+        yield Sample(name, source.text(source.place / name), image=file)
 
 
 def read_numbered(source: Source) -> Iterator[Sample]:

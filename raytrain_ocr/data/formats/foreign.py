@@ -3,9 +3,9 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
+from raytrain_ocr.data.formats.source import TOP_ROWS
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 
@@ -46,10 +46,11 @@ def foreign_json(document: dict[str, Any]) -> str | None:
     return next((name for name, own in _BY_KEYS.items() if own <= keys), None)
 
 
-def foreign_text(lines: Sequence[str]) -> str | None:
-    """Returns the name of a known format that begins with these lines."""
-    if lines and lines[0].startswith("level\tpage_num\tblock_num"):
+def foreign_text(head: str) -> str | None:
+    """Returns the name of a known format that begins with this text."""
+    if head.startswith("level\tpage_num\tblock_num"):
         return "Tesseract's TSV output"
+    lines = head.splitlines()[:TOP_ROWS]
     known = (name for name, row in _BY_ROWS.items() if lines and all(map(row.fullmatch, lines)))
     return next(known, None)
 

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from raytrain_ocr.data.formats.image_paths import count_nearby
-from raytrain_ocr.data.formats.source import Source
-from raytrain_ocr.data.formats.titles import TOP_ROWS
+from raytrain_ocr.data.formats.image_paths import first_spelling
+from raytrain_ocr.data.formats.source import TOP_ROWS, Source
 from raytrain_ocr.data.sample import Sample
 
 # A row has an id, a sentence's number, `ok` or `err`, a grey level, a count of components, a box,
@@ -21,8 +20,7 @@ _WORD_ID = re.compile(r"-\d\d-\d\d(\.\w+)?$")
 def read_iam(source: Source) -> Iterator[Sample]:
     """Reads rows such as `a01-000u-00 ok 154 19 408 746 1663 91 A|MOVE|to|stop`."""
     first = [_paths(source, _parse(source, *row)) for row in islice(_rows(source), TOP_ROWS)]
-    counts = (count_nearby(source, list(paths)) for paths in zip(*first, strict=True))
-    best = next((index for index, count in enumerate(counts) if count), 0)
+    best = first_spelling(source, first)
     for number, line in _rows(source):
         row = _parse(source, number, line)
         name, text = _paths(source, row)[best], row["text"] or ""

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from functools import cache
@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from pyarrow.fs import FileType
 
-from raytrain_ocr.data.formats.folder_files import folders_in, names_in
+from raytrain_ocr.data.formats.folder_files import folders_in, images_by_name, names_in
+from raytrain_ocr.data.formats.labels import clean_samples
 from raytrain_ocr.data.formats.source import Source, is_image, stem_of
-from raytrain_ocr.data.images import SUFFIXES, is_valid_text
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
@@ -41,7 +41,7 @@ class Rule(NamedTuple):
 
 
 def locate_images(samples: Iterator[Sample], source: Source) -> Iterator[Sample]:
-    """Yields each sample with its `image` set, whether or not that file exists.
+    """Yields each sample cleaned and with its `image` set, whether or not that file exists.
 
     One rule is chosen from the first names and applied to the whole file. So a missing image is
     never replaced by a file of the same name in another folder.
@@ -49,6 +49,7 @@ def locate_images(samples: Iterator[Sample], source: Source) -> Iterator[Sample]
     Raises:
         InputError: Files of these names exist only where they may be other images.
     """
+    samples = clean_samples(samples, source)
     first = list(islice(samples, 1))
     if not first or first[0].image is not None:  # The reader has set the images itself.
         yield from chain(first, samples)
@@ -62,7 +63,7 @@ def locate_images(samples: Iterator[Sample], source: Source) -> Iterator[Sample]
         yield replace(sample, image=image)
 
 
-def count_nearby(source: Source, names: list[str]) -> int:
+def count_nearby(source: Source, names: Sequence[str]) -> int:
     """Returns the largest number of these names that exist in one of the usual folders.
 
     That shows them to be names of images. It does not show that those are the right images.
@@ -70,6 +71,12 @@ def count_nearby(source: Source, names: list[str]) -> int:
     finder, names = _Finder(source), list(map(_normalize_path, names))
     rules = [Rule(finder.base), *finder.nearby_rules(names)]
     return max(len(finder.existing_names(rule, names)) for rule in rules)
+
+
+def first_spelling(source: Source, spellings: Sequence[Sequence[str]]) -> int:
+    """Given the same spellings of each image's path, returns the first that finds a file, or 0."""
+    columns = zip(*spellings[:_TRIED_NAMES], strict=True)
+    return next((n for n, names in enumerate(columns) if count_nearby(source, names)), 0)
 
 
 def fits_name(folder: str, own: str) -> bool:
@@ -84,7 +91,7 @@ def _words(name: str) -> set[str]:
 class _Finder:
     def __init__(self, source: Source) -> None:
         self.source, self.base = source, source.root or source.place.parent
-        self._images_in = cache(_images_by_stem)
+        self._files_in = cache(_files_by_name)
 
     def choose_rule(self, names: list[str], is_predicted: bool) -> Rule:
         """Returns the rule for a file that begins with these names."""
@@ -159,8 +166,8 @@ class _Finder:
         if is_image(name):
             return file
         # PyLaia's lists, and many tables, leave out the suffix.
-        full_name = self._images_in(file.parent).get(file.name)
-        return file.parent / full_name if full_name else file
+        full_name = self._files_in(file.parent).get(file.name, file.name)
+        return file if full_name == file.name else file.parent / full_name
 
 
 def _is(kind: FileType, place: Location) -> bool:
@@ -170,18 +177,10 @@ def _is(kind: FileType, place: Location) -> bool:
         return False
 
 
-def _images_by_stem(folder: Location) -> dict[str, str]:
-    """Maps each stem to its file name. If images share a stem, the order of SUFFIXES decides."""
-    try:
-        names = set(filter(is_valid_text, names_in(folder)))
-    except OSError:
-        return {}  # The error is reported later, when the image is read.
-    ranked = sorted(
-        (SUFFIXES.index(suffix.lower()), stem, suffix)
-        for stem, suffix in map(posixpath.splitext, names)
-        if suffix.lower() in SUFFIXES and stem not in names
-    )
-    return {stem: stem + suffix for _, stem, suffix in reversed(ranked)}
+def _files_by_name(folder: Location) -> dict[str, str]:
+    """A file that has exactly the name comes before an image that has it as its stem."""
+    names = names_in(folder)
+    return images_by_name(names) | {name: name for name in names}
 
 
 def _normalize_path(name: str) -> str:

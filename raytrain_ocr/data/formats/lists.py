@@ -5,10 +5,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 
 from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source
-from raytrain_ocr.data.formats.titles import TOP_ROWS, sample_lines
+from raytrain_ocr.data.formats.titles import sample_lines
 from raytrain_ocr.data.sample import Sample
 
 # An image's name may hold spaces and commas. It ends at the first separator after its suffix.
@@ -49,8 +48,7 @@ def read_pylaia(source: Source) -> Iterator[Sample]:
     def join_characters(label: str) -> str:
         return "".join(" " if token in _SPACE_TOKENS else token for token in label.split(" "))
 
-    has_tabs = any("\t" in line for _, line in islice(source.lines(), TOP_ROWS))
-    plain_format = "tab" if has_tabs else "space"
+    plain_format = "tab" if "\t" in "".join(source.top_lines()) else "space"
     source.log_once(
         f"Joining the characters of each label in {source.place}, as PyLaia does. To keep the "
         f"spaces between them, set data.format={plain_format}."

@@ -17,6 +17,10 @@ _ID_TEXT = re.compile(r"(?P<id>\d+)_(?P<label>.*)")
 _WHOLE_NAME = re.compile(r"(?P<label>.*)", re.DOTALL)
 
 
+class NoLabels(InputError):
+    """A folder has no file that could hold labels."""
+
+
 def read_names(source: Source) -> Iterator[Sample]:
     """Reads `number_LABEL_number` (MJSynth) or `LABEL_number`, or takes the whole name."""
     return _read_folder(source, _MJSYNTH, _TEXT_ID, _WHOLE_NAME)
@@ -27,13 +31,13 @@ def read_id_text(source: Source) -> Iterator[Sample]:
     return _read_folder(source, _ID_TEXT)
 
 
-def no_labels_error(source: Source, images: Sequence[str]) -> InputError:
+def no_labels_error(source: Source, images: Sequence[str]) -> NoLabels:
     """Returns an error that shows which label each `data.format` would take from a name."""
     message = f"{source.place} holds no label file, LMDB, Parquet or .gt.txt files."
     for key, pattern in (("names", _TEXT_ID), ("id_text", _ID_TEXT)):
         unmatched = [name for name in images if not pattern.fullmatch(stem_of(name))]
         if 0 < len(unmatched) < len(images) / 2 and not _first_matching(images, _TEXT_ID, _ID_TEXT):
-            return InputError(
+            return NoLabels(
                 f"{message} If the images' names hold their labels, set data.format={key}, and "
                 f"rename or remove the {len(unmatched):,} that are unlike the rest, such as "
                 f"{unmatched[0]!r}."
@@ -44,7 +48,7 @@ def no_labels_error(source: Source, images: Sequence[str]) -> InputError:
         for key, patterns in formats.items()
         if (fit := _first_matching(images, *patterns))
     ]
-    return InputError(message + "".join(advice))
+    return NoLabels(message + "".join(advice))
 
 
 def _read_folder(source: Source, *patterns: re.Pattern[str]) -> Iterator[Sample]:
@@ -56,11 +60,9 @@ def _read_folder(source: Source, *patterns: re.Pattern[str]) -> Iterator[Sample]
     pattern = _first_matching(images, *patterns) or patterns[-1]
     for name in images[:1]:
         source.log_once(f"Taking the labels from the names: {name!r} is {_label(name, pattern)!r}.")
-    if others := sorted(set(files_below(source.place, hidden=True)).difference(images)):
-        source.warn_once(
-            f"Leaving out the files of {source.place} that are hidden or have no image's suffix: "
-            f"{len(others):,}, such as {', '.join(map(repr, others[:5]))}."
-        )
+    others = sorted(set(files_below(source.place, hidden=True)).difference(images))
+    what = f"Leaving out the files of {source.place} that are hidden or have no image's suffix"
+    source.warn_of(what, list(map(repr, others)))
     for name in images:
         yield Sample(name, _label(name, pattern), image=source.place / name)
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from raytrain_ocr.data.formats.source import Source
@@ -28,13 +27,6 @@ def plugin_format_of(place: Location) -> str | None:
     if len(names) > 1:
         raise InputError(f"{place} may be {' or '.join(names)}. Choose one with data.format.")
     return names[0] if names else None
-
-
-def open_plugin_source(source: Source) -> Source:
-    if not source.place.exists():
-        raise InputError(f"{source.place} does not exist.")
-    # The names that a folder's reader yields start in that folder.
-    return replace(source, root=source.root or source.place) if source.place.is_folder() else source
 
 
 def read_with_plugin(source: Source) -> Iterator[Sample]:

@@ -4,8 +4,10 @@ import logging
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.images import SUFFIXES
@@ -14,6 +16,7 @@ from raytrain_ocr.files.location import Location, read_text
 
 log = logging.getLogger(__name__)
 
+TOP_ROWS = 20  # A title, a `sep=` hint and empty rows may come before the header.
 IMAGE_SUFFIX = f"(?i:{'|'.join(map(re.escape, SUFFIXES))})"
 # A formula may hold a stray CR. So in a file with LF line ends, a CR ends a line only if an image's
 # name follows it.
@@ -54,6 +57,14 @@ class Source:
             data.columns,
         )
 
+    def at(self, file: Location) -> "Source":
+        """Returns another file or folder, with the same settings."""
+        return replace(self, place=file)
+
+    def head(self) -> str:
+        """Returns the beginning of the file, whatever it holds."""
+        return head_of(self.place).decode(self.encoding, "replace").removeprefix("\ufeff")
+
     def text(self, file: Location | None = None) -> str:
         """Returns the decoded text of `file`, which is by default the label file."""
         text = read_text(file or self.place, self.encoding, "data.encoding")
@@ -70,6 +81,10 @@ class Source:
             if match[1].strip():
                 yield number, match[1].rstrip("\r")
 
+    def top_lines(self) -> list[str]:
+        """Returns the beginnings of the first lines, by which a format is detected."""
+        return [line[:5000] for _, line in islice(self.lines(), TOP_ROWS)]
+
     def log_once(self, message: str, level: int = logging.INFO) -> None:
         """Logs a message only the first time, because packing reads a source twice."""
         if message not in self._logged:
@@ -78,6 +93,11 @@ class Source:
 
     def warn_once(self, message: str) -> None:
         self.log_once(message, logging.WARNING)
+
+    def warn_of(self, what: str, names: Sequence[str]) -> None:
+        """Counts these files or rows, if there are any, and names the first ones."""
+        if names:
+            self.warn_once(f"{what}: {len(names):,}, such as {', '.join(names[:5])}.")
 
     @cached_property
     def _logged(self) -> set[str]:
@@ -126,8 +146,20 @@ class Source:
         )
 
 
+def head_of(file: Location) -> bytes:
+    """Returns the first bytes of a file, or none if it cannot be read."""
+    filesystem, path = file.filesystem
+    with suppress(OSError, ValueError), filesystem.open_input_file(path) as stream:
+        return bytes(stream.read(8192))
+    return b""
+
+
 def is_image(name: str) -> bool:
     return name.strip().lower().endswith(SUFFIXES)
+
+
+def names_image(text: str) -> bool:
+    return bool(re.search(rf"{IMAGE_SUFFIX}\b", text))
 
 
 def is_label_column(name: str) -> bool:

@@ -15,8 +15,14 @@ from raytrain_ocr.data.formats.predictions import (
     is_predict_header,
     labelled_by,
 )
-from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source, is_image, normalize_column
-from raytrain_ocr.data.formats.titles import TOP_ROWS, count_titles, log_title
+from raytrain_ocr.data.formats.source import (
+    IMAGE_SUFFIX,
+    TOP_ROWS,
+    Source,
+    is_image,
+    normalize_column,
+)
+from raytrain_ocr.data.formats.titles import count_titles, log_title
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.spreadsheets import unescape_cell
@@ -39,13 +45,25 @@ class TableLayout(NamedTuple):
 
 
 def read_table(source: Source) -> Iterator[Sample]:
-    """Reads a table with CSV quoting."""
-    return _read_rows(source, quoted=True)
-
-
-def read_unquoted(source: Source) -> Iterator[Sample]:
-    """Reads a table in which a quote is a character like any other, as in EasyOCR's files."""
-    return _read_rows(source, quoted=False)
+    """Reads a table. In the format `unquoted`, which is EasyOCR's, a quote is only a character."""
+    text, quoted = source.text(), source.format != "unquoted"
+    layout = require_layout(source, text, quoted)
+    escaped, names = is_predict_header(layout.header), list(map(normalize_column, layout.header))
+    has_confidence = "confidence" in names
+    for line, written in table_rows(source, text, layout, quoted):
+        row = dict(zip(names, written, strict=False)) if has_confidence else {}
+        if escaped and is_piece(row):
+            source.log_once(ONLY_LINES.format(source.place))
+            continue
+        cells = [*map(unescape_cell, written)] if escaped else written
+        label = cells[layout.label]
+        if escaped and re.match(r"'.*\d", label) and label in written:
+            source.warn_once(
+                f"{source.place}, line {line}: {label[:60]!r} keeps its apostrophe, which "
+                "`predict` would not have added."
+            )
+        model = labelled_by(row, names[layout.label]) if row else None
+        yield Sample(image_in(source, layout, cells, line), label, line, labelled_by=model)
 
 
 def detect_table_format(source: Source) -> str:
@@ -163,27 +181,6 @@ def require_layout(source: Source, text: str, quoted: bool = True) -> TableLayou
     )
 
 
-def _read_rows(source: Source, quoted: bool) -> Iterator[Sample]:
-    text = source.text()
-    layout = require_layout(source, text, quoted)
-    escaped, names = is_predict_header(layout.header), list(map(normalize_column, layout.header))
-    has_confidence = "confidence" in names
-    for line, written in table_rows(source, text, layout, quoted):
-        row = dict(zip(names, written, strict=False)) if has_confidence else {}
-        if escaped and is_piece(row):
-            source.log_once(ONLY_LINES.format(source.place))
-            continue
-        cells = [*map(unescape_cell, written)] if escaped else written
-        label = cells[layout.label]
-        if escaped and re.match(r"'.*\d", label) and label in written:
-            source.warn_once(
-                f"{source.place}, line {line}: {label[:60]!r} keeps its apostrophe, which "
-                "`predict` would not have added."
-            )
-        model = labelled_by(row, names[layout.label]) if row else None
-        yield Sample(image_in(source, layout, cells, line), label, line, labelled_by=model)
-
-
 def table_rows(
     source: Source,
     text: str,
@@ -192,16 +189,23 @@ def table_rows(
     on_title: Callable[[Source, int, list[str]], None] = log_title,
 ) -> Iterator[tuple[int, list[str]]]:
     """Yields the line number and the cells of each row below the header that is not empty."""
-    rows, number = _csv_rows(text, layout.delimiter, quoted, strict=True), 0
+    rows = numbered_rows(source, _csv_rows(text, layout.delimiter, quoted, strict=True))
+    for index, (line, cells) in enumerate(rows):
+        if not count_filled(cells):
+            continue
+        if index < layout.skipped_rows:
+            on_title(source, line, cells)
+        else:
+            yield line, _with_whole_label(source, layout, cells, line)
+
+
+def numbered_rows(source: Source, rows: Iterator[list[str]]) -> Iterator[tuple[int, list[str]]]:
+    """Yields each row of a `csv.reader` with the number of its first line."""
+    number = 0
     try:
-        for index, cells in enumerate(rows):
-            first, number = number + 1, rows.line_num  # type: ignore[attr-defined]
-            if not count_filled(cells):
-                continue
-            if index < layout.skipped_rows:
-                on_title(source, first, cells)
-            else:
-                yield first, _with_whole_label(source, layout, cells, first)
+        for cells in rows:
+            yield number + 1, cells
+            number = rows.line_num  # type: ignore[attr-defined]
     except csv.Error as error:
         if "field limit" in str(error):
             problem = f"a cell is over the limit of {csv.field_size_limit():,} characters"

@@ -5,10 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 from raytrain_ocr.data.formats.image_paths import count_nearby
-from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source, is_label_column
-
-# A title, a `sep=` hint and empty rows may come before the header.
-TOP_ROWS = 20
+from raytrain_ocr.data.formats.source import TOP_ROWS, Source, is_label_column, names_image
 
 # What pandas and spreadsheets call columns that have no names: `0,1` and `Column1,Column2`.
 _NUMBERED_COLUMNS = re.compile(r"0\t1|(\D+)[01]\t\1[12]")
@@ -34,7 +31,7 @@ def sample_lines(
 def count_titles(source: Source, rows: Sequence[tuple[str, str]]) -> int:
     """Returns how many (name, label) rows come before the first one that may be a sample."""
     for index, row in enumerate(rows):
-        if _has_image_suffix(row[0]):
+        if names_image(row[0]):
             if index and _NUMBERED_COLUMNS.fullmatch("\t".join(rows[index - 1])):
                 return index
             break
@@ -54,7 +51,7 @@ def log_title(source: Source, line: int, cells: Sequence[str]) -> None:
 
 def _may_be_sample(source: Source, name: str, label: str) -> bool:
     name, label = name.strip(), label.strip()
-    if _has_image_suffix(name):
+    if names_image(name):
         return True
     # A title of one cell may end in a file's name, but is seldom a whole path.
     suffix, folder = re.search(r"\.[A-Za-z]\w*$", name), re.search(r"[A-Za-z][/\\]\S+$", name)
@@ -63,7 +60,3 @@ def _may_be_sample(source: Source, name: str, label: str) -> bool:
     if label and re.search(r"[/\\\d]", name) and not is_label_column(label):
         return True
     return bool(name) and count_nearby(source, [name]) > 0
-
-
-def _has_image_suffix(name: str) -> bool:
-    return bool(re.search(rf"{IMAGE_SUFFIX}\b", name))

@@ -2,14 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
-from itertools import islice
 
-from raytrain_ocr.data.formats import holds_pages
+from raytrain_ocr.data.formats.detect import holds_pages
 from raytrain_ocr.data.formats.image_paths import count_nearby, locate_images
-from raytrain_ocr.data.formats.labels import clean_samples
 from raytrain_ocr.data.formats.pages.box_columns import box_names
-from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source, is_image
+from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, TOP_ROWS, Source, is_image
 from raytrain_ocr.data.formats.tables import (
     DELIMITERS,
     TableLayout,
@@ -19,7 +16,7 @@ from raytrain_ocr.data.formats.tables import (
     table_rows,
     top_rows,
 )
-from raytrain_ocr.data.formats.titles import TOP_ROWS, log_title, sample_lines
+from raytrain_ocr.data.formats.titles import log_title, sample_lines
 from raytrain_ocr.data.images import is_valid_text
 from raytrain_ocr.data.sample import Sample
 
@@ -38,13 +35,13 @@ def is_image_folder(source: Source, files: list[str]) -> bool:
     top = (name for name in files if "/" not in name and is_valid_text(name))
     lists = [name for name in top if name.lower().endswith((*TEXT_SUFFIXES, ".json"))]
     places = [source.place, *(source.place / name for name in lists[:TOP_ROWS])]
-    return not any(holds_pages(replace(source, place=place)) for place in places)
+    return not any(holds_pages(source.at(place)) for place in places)
 
 
 def is_list_of_paths(source: Source) -> bool:
     if not _is_text(source):
         return False
-    top = [_path_in(line[:5000]) for _, line in islice(source.lines(), TOP_ROWS)]
+    top = list(map(_path_in, source.top_lines()))
     # A name such as `a.png copy.png` is one path, because it also ends in a suffix.
     has_labels = any(not is_image(t) and re.search(rf'{IMAGE_SUFFIX}"?[ ,;]', t) for t in top)
     if not any(map(is_image, top)) or has_labels or any("\t" in line for line in top):
@@ -78,13 +75,13 @@ def read_path_column(source: Source, layout: TableLayout) -> Iterator[Sample]:
 
     rows = table_rows(source, source.text(), layout, on_title=on_title)
     samples = (Sample(image_in(source, layout, cells, line), "", line) for line, cells in rows)
-    return locate_images(clean_samples(samples, source), source)
+    return locate_images(samples, source)
 
 
 def read_paths(source: Source) -> Iterator[Sample]:
     lines = sample_lines(source, lambda line: (_path_in(line), ""))
     samples = (Sample(_path_in(line), "", number) for number, line in lines)
-    return locate_images(clean_samples(samples, source), source)
+    return locate_images(samples, source)
 
 
 def _is_text(source: Source) -> bool:

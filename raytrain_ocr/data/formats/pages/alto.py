@@ -4,16 +4,10 @@ import re
 
 from lxml.etree import _Element as Element
 
-from raytrain_ocr.data.formats.pages.elements import (
-    inherited_angle,
-    only_page,
-    points_of,
-    size_of,
-    split_numbers,
-    text_in,
-)
+from raytrain_ocr.data.formats.pages import elements
+from raytrain_ocr.data.formats.pages.elements import points_of, split_numbers, text_in
 from raytrain_ocr.data.formats.pages.files import Page
-from raytrain_ocr.data.formats.pages.lines import ILLEGIBLE_TAG, Line
+from raytrain_ocr.data.formats.pages.lines import ILLEGIBLE_TAG, PageLine
 from raytrain_ocr.data.formats.pages.model_note import checksum, models_by_checksum, noted_image
 from raytrain_ocr.data.formats.pages.words import Word, join_words, with_visible_hyphen
 from raytrain_ocr.data.sample import Outline, Region, rectangle
@@ -24,8 +18,8 @@ _HYPHENS = tuple("-\u00ad\u2010\u2011\u2e17\u2e40¬=")
 
 
 def parse_page(file: Location, root: Element) -> Page:
-    page = only_page(file, root)
-    size = size_of(file, page, "WIDTH", "HEIGHT")
+    page = elements.only_page(root)
+    size = elements.size_of(page, "WIDTH", "HEIGHT")
     # The page's size is in the same unit as the lines, so it converts any unit to pixels.
     unit = text_in(root, "{*}Description/{*}MeasurementUnit").strip().lower()
     has_no_scale = unit not in ("", "pixel") and not size
@@ -42,17 +36,17 @@ def parse_page(file: Location, root: Element) -> Page:
     for index, line in enumerate(page.iter("{*}TextLine"), start=1):
         # Before version 4.2, a baseline is a single height, which has no slant to level.
         numbers = split_numbers(line.get("BASELINE"))
-        baseline = points_of(file, line, numbers) if len(numbers) > 1 else ()
+        baseline = points_of(line, numbers) if len(numbers) > 1 else ()
         tagged = (*line.iterancestors(), line, *line.iterchildren("*"))
         illegible = any(illegible_tags.intersection(e.get("TAGREFS", "").split()) for e in tagged)
-        turn, is_level = inherited_angle(file, line, "ROTATION"), len(numbers) == 1
-        outline = _outline(file, line)
+        turn, is_level = elements.inherited_angle(line, "ROTATION"), len(numbers) == 1
+        outline = _outline(line)
         region = Region(outline, baseline, size, turn=turn, is_level=is_level, frame=frame)
-        name, text = line.get("ID") or str(index), _text(file, line)
+        name, text = line.get("ID") or str(index), _text(line)
         model, text = models.get(checksum(name, text)), with_visible_hyphen(text)
         if engine and any(re.match(r"0?\.|0$", w.get("WC", "")) for w in line.iter("{*}String")):
             model = model or engine
-        lines.append(Line(name, text, region, line.sourceline, illegible, fault, model, line))
+        lines.append(PageLine(name, text, region, line.sourceline, illegible, fault, model, line))
     image_name = text_in(root, ".//{*}sourceImageInformation/{*}fileName")
     return Page(file, lines, image_name, root, paths=(noted_image(notes),))
 
@@ -65,12 +59,12 @@ def _frame(page: Element, from_0: bool) -> int | None:
     return max(int(float(number)) + from_0, 1)
 
 
-def _outline(file: Location, line: Element) -> Outline:
+def _outline(line: Element) -> Outline:
     polygon = line.find("{*}Shape/{*}Polygon")
     if polygon is not None and (numbers := split_numbers(polygon.get("POINTS"))):
-        return points_of(file, polygon, numbers)
-    corners = _corners(file, line) or [
-        corner for word in line.iterfind("{*}String") for corner in _corners(file, word)
+        return points_of(polygon, numbers)
+    corners = _corners(line) or [
+        corner for word in line.iterfind("{*}String") for corner in _corners(word)
     ]
     if not corners:
         return ()
@@ -78,18 +72,18 @@ def _outline(file: Location, line: Element) -> Outline:
     return rectangle(min(xs), min(ys), max(xs), max(ys))
 
 
-def _corners(file: Location, element: Element) -> Outline:
+def _corners(element: Element) -> Outline:
     if not all(map(element.get, _BOX)):
         return ()
-    (x, y), (width, height) = points_of(file, element, [element.get(key) for key in _BOX])
+    (x, y), (width, height) = points_of(element, [element.get(key) for key in _BOX])
     return (x, y), (x + max(width, 0), y + max(height, 0))
 
 
-def _text(file: Location, line: Element) -> str:
+def _text(line: Element) -> str:
     """Joins the words, and ends the text with one hyphen if its last word is divided."""
     words = line.findall("{*}String")
     if line.find("{*}SP") is None:  # It is optional.
-        text = join_words([Word(w.get("CONTENT", ""), _corners(file, w)) for w in words])
+        text = join_words([Word(w.get("CONTENT", ""), _corners(w)) for w in words])
     else:
         parts = line.iterchildren("{*}String", "{*}SP")
         text = "".join(" " if p.tag.endswith("SP") else p.get("CONTENT", "") for p in parts)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from raytrain_ocr.data.formats.pages.lines import Line, to_points
+from raytrain_ocr.data.formats.pages.lines import PageLine, to_points
 from raytrain_ocr.data.formats.predictions import labelled_by
 from raytrain_ocr.data.formats.source import Source, normalize_column
 from raytrain_ocr.data.formats.tables import TableLayout
@@ -40,7 +40,7 @@ class BoxColumns(NamedTuple):
 
     def line(
         self, file: Source, layout: TableLayout, name: str, number: int, cells: list[str]
-    ) -> Line:
+    ) -> PageLine:
         """Returns the row that is in line `number` of the file."""
         written, text = [cells[index].strip() for index in self.indices], layout.label
         if layout.delimiter == ";":
@@ -58,7 +58,7 @@ class BoxColumns(NamedTuple):
         row = dict(zip(map(normalize_column, self.header), cells, strict=False))
         illegible = row.get("difficult", "").strip().lower() in ("1", "true")
         model = labelled_by(row, "".join(self.header[text : text + 1]))
-        return Line(name, cells[text], region, number, illegible, labelled_by=model)
+        return PageLine(name, cells[text], region, number, illegible, labelled_by=model)
 
 
 def reject_thousands(file: Source, number: int, coordinates: Sequence[str]) -> None:

@@ -7,16 +7,10 @@ from collections.abc import Callable
 from itertools import chain, dropwhile, takewhile
 
 from raytrain_ocr.data.formats.lists import unescape_icdar
-from raytrain_ocr.data.formats.pages.box_columns import (
-    KNOWN_COLUMNS,
-    reject_thousands,
-)
-from raytrain_ocr.data.formats.pages.lines import Line, to_points
-from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, Source
-from raytrain_ocr.data.formats.tables import (
-    count_filled,
-)
-from raytrain_ocr.data.formats.titles import TOP_ROWS
+from raytrain_ocr.data.formats.pages.box_columns import KNOWN_COLUMNS, reject_thousands
+from raytrain_ocr.data.formats.pages.lines import PageLine, to_points
+from raytrain_ocr.data.formats.source import TOP_ROWS, Source, names_image
+from raytrain_ocr.data.formats.tables import count_filled
 from raytrain_ocr.data.sample import Region, rectangle
 
 EMPTY_CELLS = " ,;\t"
@@ -42,7 +36,7 @@ _SCRIPT = re.compile(
 
 def lines_without_header(
     file: Source, on_title: Callable[[Source, int, list[str]], None]
-) -> list[Line]:
+) -> list[PageLine]:
     rows = _filled_rows(file)
     top = list(takewhile(lambda row: is_title(row[1]), rows[: min(TOP_ROWS, len(rows) - 1)]))
     for number, row in top:
@@ -84,11 +78,7 @@ def is_title(row: str) -> bool:
     return len(found) < 2 and not any(" " in cell.strip(' ,;\t"') for cell in found)
 
 
-def names_image(row: str) -> bool:
-    return bool(re.search(rf"{IMAGE_SUFFIX}\b", row))
-
-
-def without_markup(lines: list[Line], has_corners: bool) -> list[Line]:
+def without_markup(lines: list[PageLine], has_corners: bool) -> list[PageLine]:
     """Removes an extra column or quotes. In SROIE they are text, so every row must have them."""
     if all(_SCRIPT.match(line.text) for line in lines):
         return [line._replace(text=line.text.partition(",")[2]) for line in lines]
@@ -133,7 +123,7 @@ def _after_box(row: str) -> str:
     return re.sub(rf'".*"|[{others}\0]', "_", rest)
 
 
-def _to_lines(file: Source, rows: list[tuple[int, str]]) -> list[Line]:
+def _to_lines(file: Source, rows: list[tuple[int, str]]) -> list[PageLine]:
     if rows and all(_POLYGON.match(row) for _, row in rows):
         raise file.error(rows[0][0], f"it has more than four corners. {_ADD_HEADER}")
     # One layout holds for the whole file, or a row that lacks a number would get another meaning.
@@ -157,7 +147,7 @@ def _to_lines(file: Source, rows: list[tuple[int, str]]) -> list[Line]:
                 f"{found[1]} cannot be left, top, right and bottom. Are the last two a width and "
                 f"a height? {_ADD_HEADER}",
             )
-        lines.append(Line(str(number), found[2] or "", region, number))
+        lines.append(PageLine(str(number), found[2] or "", region, number))
     return without_markup(lines, has_corners)
 
 

@@ -4,22 +4,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from raytrain_ocr.data.formats.pages.box_columns import KNOWN_COLUMNS, box_names, find_box_columns
-from raytrain_ocr.data.formats.pages.lines import (
-    MAX_EXPORT_BYTES,
-    Line,
-    listed_samples,
-    require_size,
-)
+from raytrain_ocr.data.formats.pages.lines import PageLine
 from raytrain_ocr.data.formats.predictions import is_located_prediction
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.formats.tables import find_table_layout, image_in, require_layout, table_rows
-from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 
 
-def read_box_table(source: Source) -> Iterator[Sample]:
+def parse_pages(source: Source) -> Iterator[tuple[str, list[PageLine]]]:
     """Reads rows such as `image,left,top,right,bottom,text`, below a header that names them."""
-    require_size(source.place, MAX_EXPORT_BYTES)
     text = source.text()
     layout = require_layout(source, text)
     if not (box := find_box_columns(layout.header)):
@@ -29,13 +22,9 @@ def read_box_table(source: Source) -> Iterator[Sample]:
         "data.format=table."
     )
     counts: Counter[str] = Counter()
-
-    def pages() -> Iterator[tuple[str, list[Line]]]:
-        for number, cells in table_rows(source, text, layout):
-            counts[image := image_in(source, layout, cells, number).strip()] += 1
-            yield image, [box.line(source, layout, str(counts[image]), number, cells)]
-
-    return listed_samples(source, pages())
+    for number, cells in table_rows(source, text, layout):
+        counts[image := image_in(source, layout, cells, number).strip()] += 1
+        yield image, [box.line(source, layout, str(counts[image]), number, cells)]
 
 
 def has_box_columns(source: Source) -> bool:

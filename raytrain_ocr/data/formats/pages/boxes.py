@@ -2,43 +2,20 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
+from raytrain_ocr.data.formats import tables
+from raytrain_ocr.data.formats.pages import box_rows
 from raytrain_ocr.data.formats.pages.box_columns import (
     KNOWN_COLUMNS,
     BoxColumns,
     box_names,
     find_box_columns,
 )
-from raytrain_ocr.data.formats.pages.box_rows import (
-    EMPTY_CELLS,
-    count_box_rows,
-    is_title,
-    lines_without_header,
-    names_image,
-    reject_further_columns,
-    without_markup,
-)
-from raytrain_ocr.data.formats.pages.files import (
-    ImageFinder,
-    Page,
-    annotation_files,
-    by_folder,
-    head_of,
-    samples_of,
-)
-from raytrain_ocr.data.formats.pages.lines import MAX_PAGE_FILE_BYTES, Line, require_size
-from raytrain_ocr.data.formats.source import Source
-from raytrain_ocr.data.formats.tables import (
-    DELIMITERS,
-    TableLayout,
-    count_filled,
-    quotes_pair_up,
-    table_rows,
-    top_rows,
-)
-from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.data.formats.pages.files import ImageFinder, Page, annotation_files, by_folder
+from raytrain_ocr.data.formats.pages.lines import MAX_PAGE_FILE_BYTES, PageLine, require_size
+from raytrain_ocr.data.formats.source import Source, names_image
+from raytrain_ocr.data.formats.tables import DELIMITERS, TableLayout, top_rows
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 
@@ -53,12 +30,30 @@ class _Header(NamedTuple):
     box: BoxColumns
 
 
-def read_boxes(source: Source) -> Iterator[Sample]:
+def parse_pages(source: Source) -> Iterator[Page]:
     """Reads rows of `x1,y1,x2,y2,x3,y3,x4,y4,text`, or of `left, top, right, bottom, "text"`.
 
     A header may give other columns, in any order.
     """
-    return samples_of(source, _pages(source))
+    files, finder = annotation_files(source, BOX_SUFFIXES), ImageFinder(source)
+    # SROIE keeps other text files, with the same names, in a folder of their own.
+    folders = [folder for folder in by_folder(files) if _count_in_folder(source, folder)]
+    pages = [
+        file
+        for folder in folders or [files]
+        for file in folder
+        if len(files) == 1 or finder.find(file) or _count_in_folder(source, [file])
+    ]
+    others = sorted(file.uri for file in set(files).difference(pages))
+    source.warn_of(f"Leaving out the text files of {source.place} that hold no boxes", others)
+    first = [source.at(file) for file in pages[:_SAMPLED_FILES]]
+    for page in first:
+        reject_unknown_header(page)
+    box_rows.reject_further_columns([file for file in first if not _find_header(_text(file))])
+    titles: list[str] = []
+    for file in pages:
+        yield Page(file, _lines(source.at(file), titles))
+    source.warn_of("Skipping rows as titles, not boxes", titles)
 
 
 def count_boxes(source: Source, files: Sequence[Location]) -> int:
@@ -71,7 +66,7 @@ def count_boxes(source: Source, files: Sequence[Location]) -> int:
 
 def reject_unknown_header(file: Source) -> None:
     """Raises InputError if the file of one page has a header with a box that cannot be read."""
-    text = head_of(file.place).decode(file.encoding, "replace")
+    text = file.head()
     if _find_header(text) or names_image(text):
         return
     for cells in (row for mark in DELIMITERS for row in top_rows(text, mark, quoted=True)[:1]):
@@ -86,9 +81,8 @@ def reject_unknown_header(file: Source) -> None:
 def _count_in_folder(source: Source, files: Sequence[Location]) -> int:
     counts = []
     for file in files[:_SAMPLED_FILES]:
-        text = head_of(file).decode(source.encoding, "replace").replace("\0", "")
-        text = text.lstrip("\ufeff\ufffd")
-        rows = [row for row in text.splitlines() if row.strip(EMPTY_CELLS)]
+        text = source.at(file).head().replace("\0", "").lstrip("\ufeff\ufffd")
+        rows = [row for row in text.splitlines() if row.strip(box_rows.EMPTY_CELLS)]
         if len(rows) > 1 or (rows and not _find_header(text)):  # An empty page tells nothing.
             counts.append(_count_rows(source, text, rows))
     return max(counts) if counts and counts.count(0) <= len(counts) / 2 else 0
@@ -101,35 +95,7 @@ def _count_rows(source: Source, text: str, rows: list[str]) -> int:
         below = top_rows(text, header.delimiter, quoted=True)[header.row + 1 :]
         has_box = any(map(header.box.fits, below))
         return max(len(rows), 2) if has_box and not is_table else 0
-    return count_box_rows(rows)
-
-
-def _pages(source: Source) -> Iterator[Page]:
-    files, finder = annotation_files(source, BOX_SUFFIXES), ImageFinder(source)
-    # SROIE keeps other text files, with the same names, in a folder of their own.
-    folders = [folder for folder in by_folder(files) if _count_in_folder(source, folder)]
-    pages = [
-        file
-        for folder in folders or [files]
-        for file in folder
-        if len(files) == 1 or finder.find(file) or _count_in_folder(source, [file])
-    ]
-    if others := sorted(file.uri for file in set(files).difference(pages)):
-        source.warn_once(
-            f"Leaving out the text files of {source.place} that hold no boxes: {len(others):,}, "
-            f"such as {others[0]}."
-        )
-    first = [replace(source, place=file) for file in pages[:_SAMPLED_FILES]]
-    for page in first:
-        reject_unknown_header(page)
-    reject_further_columns([file for file in first if not _find_header(_text(file))])
-    titles: list[str] = []
-    for file in pages:
-        yield Page(file, _lines(replace(source, place=file), titles))
-    if titles:
-        source.warn_once(
-            f"Skipping rows as titles, not boxes: {len(titles):,}, such as {titles[0]}."
-        )
+    return box_rows.count_box_rows(rows)
 
 
 def _text(file: Source) -> str:
@@ -137,7 +103,7 @@ def _text(file: Source) -> str:
     return file.text()
 
 
-def _lines(file: Source, titles: list[str]) -> list[Line]:
+def _lines(file: Source, titles: list[str]) -> list[PageLine]:
     """Returns the lines of one file, and adds a description of each of its titles to `titles`."""
 
     def add_title(file: Source, number: int, cells: list[str]) -> None:
@@ -146,13 +112,13 @@ def _lines(file: Source, titles: list[str]) -> list[Line]:
 
     if header := _find_header(text := _text(file)):
         layout = _layout(file, header)
-        quoted = quotes_pair_up(text, layout.delimiter)
+        quoted = tables.quotes_pair_up(text, layout.delimiter)
         lines = [
             header.box.line(file, layout, str(number), number, cells)
-            for number, cells in table_rows(file, text, layout, quoted, add_title)
+            for number, cells in tables.table_rows(file, text, layout, quoted, add_title)
         ]
-        return lines if quoted else without_markup(lines, has_corners=False)
-    return lines_without_header(file, add_title)
+        return lines if quoted else box_rows.without_markup(lines, has_corners=False)
+    return box_rows.lines_without_header(file, add_title)
 
 
 def _find_header(text: str) -> _Header | None:
@@ -160,7 +126,7 @@ def _find_header(text: str) -> _Header | None:
         return None  # This spares most files the parsing below.
     for delimiter in f"{DELIMITERS} ":
         for index, cells in enumerate(top_rows(text, delimiter, quoted=True)):
-            if cells and not is_title(delimiter.join(cells)):
+            if cells and not box_rows.is_title(delimiter.join(cells)):
                 break
             if box := find_box_columns(cells):
                 return _Header(delimiter, index, cells, box)
@@ -169,7 +135,7 @@ def _find_header(text: str) -> _Header | None:
 
 def _layout(file: Source, header: _Header) -> TableLayout:
     """Finds the column of the text. If the header names only the box, the text follows it."""
-    names, named = header.cells, count_filled(header.cells)
+    names, named = header.cells, tables.count_filled(header.cells)
     others = [index for index in range(named) if index not in header.box.indices]
     texts = [index for index in others if file.is_label_column(names[index])]
     if others and len(texts) != 1:

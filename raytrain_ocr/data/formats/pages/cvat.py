@@ -8,7 +8,7 @@ from lxml.etree import _Element as Element
 
 from raytrain_ocr.data.formats.pages.elements import number_in, points_of, size_of, split_numbers
 from raytrain_ocr.data.formats.pages.files import Page
-from raytrain_ocr.data.formats.pages.lines import ILLEGIBLE_TAG, Line
+from raytrain_ocr.data.formats.pages.lines import ILLEGIBLE_TAG, PageLine
 from raytrain_ocr.data.formats.source import Source, is_label_column
 from raytrain_ocr.data.sample import Region, rectangle
 from raytrain_ocr.errors import InputError
@@ -22,13 +22,10 @@ def parse_pages(source: Source, file: Location, root: Element) -> Iterator[Page]
         raise InputError(f'{file} is "CVAT for video". Export it as "CVAT for images 1.1".')
     attribute = _text_attribute(source, file, root)
     for image in root.iterfind("image"):
-        name, size = (
-            image.get("name", "").replace("\\", "/"),
-            size_of(file, image, "width", "height"),
-        )
+        name, size = image.get("name", "").replace("\\", "/"), size_of(image, "width", "height")
         # A tag describes the whole image, so it is a line only if it has a text.
         shapes = [s for s in image.iterfind("*") if s.tag != "tag" or _values(s).get(attribute)]
-        lines = [_line(file, s, str(n), attribute, size) for n, s in enumerate(shapes, start=1)]
+        lines = [_line(s, str(n), attribute, size) for n, s in enumerate(shapes, start=1)]
         paths = (f"images/{image.get('subset', '.')}/{name}", f"images/{name}", name)
         yield Page(file, lines, name, paths=paths, is_one_of_many=True)
 
@@ -51,17 +48,15 @@ def _text_attribute(source: Source, file: Location, root: Element) -> str:
     return likely[0] if likely else ""
 
 
-def _line(
-    file: Location, shape: Element, name: str, attribute: str, size: tuple[float, float] | None
-) -> Line:
+def _line(shape: Element, name: str, attribute: str, size: tuple[float, float] | None) -> PageLine:
     values = _values(shape)
     marks = [shape.get("label", ""), *(key for key, value in values.items() if value == "true")]
     has_outline = shape.tag in ("box", "polygon", "tag")
     text = values.get(attribute, "")
-    return Line(
+    return PageLine(
         name,
         text,
-        _region(file, shape, size),
+        _region(shape, size),
         shape.sourceline,
         illegible=any(map(ILLEGIBLE_TAG.search, marks)),
         fault=None if has_outline or not text else f"is a {shape.tag}, not a box or a polygon",
@@ -70,15 +65,15 @@ def _line(
     )
 
 
-def _region(file: Location, shape: Element, size: tuple[float, float] | None) -> Region:
+def _region(shape: Element, size: tuple[float, float] | None) -> Region:
     if shape.tag == "tag":
         return Region(rectangle(0, 0, 100, 100), in_percent=True)
     if shape.tag != "box":
         numbers = split_numbers(shape.get("points")) if shape.tag == "polygon" else []
-        return Region(points_of(file, shape, numbers), (), size)
-    start, end = points_of(file, shape, [shape.get(key) for key in _BOX])
+        return Region(points_of(shape, numbers), (), size)
+    start, end = points_of(shape, [shape.get(key) for key in _BOX])
     outline = rectangle(*start, *end)
-    degrees = number_in(file, shape, "rotation") or 0.0  # Clockwise, around the centre.
+    degrees = number_in(shape, "rotation") or 0.0  # Clockwise, around the centre.
     if degrees and math.isfinite(degrees):
         centre, turn = (complex(*start) + complex(*end)) / 2, cmath.rect(1, math.radians(degrees))
         turned = (centre + (complex(*corner) - centre) * turn for corner in outline)

@@ -4,27 +4,24 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 from lxml.etree import _Element as Element
 
-from raytrain_ocr.data.formats.folder_files import files_below, folders_in, names_in
+from raytrain_ocr.data.formats.folder_files import files_below, folders_in, images_by_name, names_in
 from raytrain_ocr.data.formats.image_paths import fits_name
-from raytrain_ocr.data.formats.pages.lines import Line, page_samples, warn_of_empty_pages
-from raytrain_ocr.data.formats.source import Source, is_image, stem_of
+from raytrain_ocr.data.formats.pages.lines import PageLine
+from raytrain_ocr.data.formats.source import Source, stem_of
 from raytrain_ocr.data.images import (
     MAX_PAGE_BYTES,
     MAX_PAGE_PIXELS,
-    SUFFIXES,
     UnreadableImage,
     frames_of,
     opened,
     read_image_file,
 )
-from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 
@@ -34,7 +31,7 @@ _KIND_OF_PAGE = re.compile(r"scans?|pages?|photos?|jpe?gs?|pngs?|tiff?s?|jp2s?",
 
 class Page(NamedTuple):
     file: Location  # The annotations.
-    lines: list[Line]
+    lines: list[PageLine]
     image_name: str = ""  # As the file declares it.
     document: Element | None = None  # The root of an XML file.
     is_fallback: bool = False  # If True, it is skipped if an earlier file annotates its image.
@@ -60,30 +57,6 @@ def by_folder(files: Iterable[Location]) -> list[list[Location]]:
     for file in files:
         folders[file.parent].append(file)
     return list(folders.values())
-
-
-def head_of(file: Location) -> bytes:
-    """Returns the first bytes of a file, or none if it cannot be read."""
-    filesystem, path = file.filesystem
-    with suppress(OSError, ValueError), filesystem.open_input_file(path) as stream:
-        return bytes(stream.read(8192))
-    return b""
-
-
-def samples_of(source: Source, pages: Iterable[Page]) -> Iterator[Sample]:
-    """Finds the image of each page, and yields the page's lines."""
-    empty = []
-
-    def with_lines() -> Iterator[Page]:
-        for page in pages:
-            if page.lines:
-                yield page
-            else:
-                empty.append(page.image_name if page.is_one_of_many else page.file.name)
-
-    for name, image, page in with_images(source, with_lines()):
-        yield from page_samples(name, image, page.lines)
-    warn_of_empty_pages(source, empty)
 
 
 def with_images(source: Source, pages: Iterable[Page]) -> Iterator[tuple[str, Location, Page]]:
@@ -117,12 +90,11 @@ def with_images(source: Source, pages: Iterable[Page]) -> Iterator[tuple[str, Lo
         names.add(name)
         earlier[page.frame] = page.file
         yield name, image, page
-    if without_image:
-        source.warn_once(
-            f"{source.place} has both ALTO and PAGE files. Those that name no image, and have none "
-            f"of their own name, are left out: {len(without_image):,}, such as "
-            f"{', '.join(without_image[:5])}."
-        )
+    source.warn_of(
+        f"{source.place} has both ALTO and PAGE files. Those that name no image, and have none of "
+        "their own name, are left out",
+        without_image,
+    )
 
 
 def _is_another_frame(image: Location, frame: int | None, taken: Collection[int | None]) -> bool:
@@ -146,7 +118,7 @@ class ImageFinder:
     def __init__(self, source: Source) -> None:
         self.root = source.root
         self.base = source.place if source.place.is_folder() else source.place.parent
-        self._images_in = lru_cache(1024)(_images_by_name)
+        self._images_in = lru_cache(1024)(lambda folder: images_by_name(names_in(folder)))
         self._folders_near = lru_cache(16)(self._list_folders_near)
 
     def find_page(self, page: Page) -> Location | None:
@@ -216,7 +188,7 @@ class ImageFinder:
                 return False
             return own.isdisjoint(_annotations_in(folder))
 
-        children, siblings, uncles = map(_subfolders, (here, here.parent, here.parent.parent))
+        children, siblings, uncles = map(folders_in, (here, here.parent, here.parent.parent))
         groups = (
             [folder for folder in children if _fits(folder, here)],
             [folder for folder in siblings if _fits(folder, here)],
@@ -238,33 +210,8 @@ def _fits(folder: Location, own: Location) -> bool:
     return fits_name(_KIND_OF_PAGE.sub("", folder.name), own.name)
 
 
-def _images_by_name(folder: Location) -> dict[str, str]:
-    """Maps the name and the stem of each image to its name. SUFFIXES decides between stems."""
-    names = sorted(
-        filter(is_image, _names(folder)),
-        key=lambda name: [name.lower().endswith(suffix) for suffix in SUFFIXES],
-    )
-    return {stem_of(name): name for name in names} | {name: name for name in names}
-
-
 def _annotations_in(folder: Location) -> list[str]:
-    return [name for name in _names(folder) if name.lower().endswith(_ANNOTATIONS)]
-
-
-def _names(folder: Location) -> Sequence[str]:
-    with suppress(OSError, ValueError):
-        return names_in(folder) if _is_listable(folder) else ()
-    return ()
-
-
-def _subfolders(folder: Location) -> Sequence[Location]:
-    with suppress(OSError, ValueError):
-        return folders_in(folder) if _is_listable(folder) else ()
-    return ()
-
-
-def _is_listable(folder: Location) -> bool:
-    return folder.remote or os.path.isabs(folder.uri)  # The parent of a bucket is neither.
+    return [name for name in names_in(folder) if name.lower().endswith(_ANNOTATIONS)]
 
 
 def _resolved(folder: Location) -> Location:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from lxml import etree
 from lxml.etree import _Element as Element
 
-from raytrain_ocr.data.formats.pages.elements import points_of, split_numbers
+from raytrain_ocr.data.formats.pages.elements import BadElement, points_of, split_numbers
 from raytrain_ocr.data.formats.pages.files import Page
-from raytrain_ocr.data.formats.pages.lines import MAX_EXPORT_BYTES, Line, require_size
+from raytrain_ocr.data.formats.pages.lines import MAX_EXPORT_BYTES, PageLine, require_size
 from raytrain_ocr.data.formats.pages.words import Word, join_words, with_visible_hyphen
 from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import Outline, Region, rectangle
@@ -29,13 +29,13 @@ def parse_pages(source: Source, file: Location) -> Iterator[Page]:
     engine = next(iter(root.xpath("//meta[@name='ocr-system']/@content")), "")[:200] or "an engine"
     pages = _with_class(root, {"ocr_page"}) or [root]
     for position, page in enumerate(pages, start=1):
-        declared, box = _properties(page), _box(file, page)
+        declared, box = _properties(page), _box(page)
         size = box[1] if box and box[0] == (0, 0) and min(box[1]) > 0 else None
         frame = position if len(pages) > 1 else None
         if re.fullmatch(r"\d{1,9}", declared.get("ppageno", "")):
             frame = int(declared["ppageno"]) + 1
         numbered = enumerate(_lines_in(page), start=1)
-        lines = [_line(file, element, str(n), size, frame, engine) for n, element in numbered]
+        lines = [_line(element, str(n), size, frame, engine) for n, element in numbered]
         yield Page(file, lines, declared.get("image", "").strip("\"'"))
 
 
@@ -64,36 +64,31 @@ def _lines_in(page: Element) -> Iterator[Element]:
 
 
 def _line(
-    file: Location,
-    line: Element,
-    name: str,
-    size: tuple[float, float] | None,
-    frame: int | None,
-    engine: str,
-) -> Line:
-    outline = points_of(file, line, split_numbers(_properties(line).get("poly")))
-    if not outline and (box := _box(file, line)):
+    line: Element, name: str, size: tuple[float, float] | None, frame: int | None, engine: str
+) -> PageLine:
+    outline = points_of(line, split_numbers(_properties(line).get("poly")))
+    if not outline and (box := _box(line)):
         outline = rectangle(*box[0], *box[1])
-    angles = (_first_number(file, e, "textangle") for e in (line, *line.iterancestors()))
+    angles = (_first_number(e, "textangle") for e in (line, *line.iterancestors()))
     turn = next((angle for angle in angles if angle is not None), 0.0)
-    slope = _first_number(file, line, "baseline")
+    slope = _first_number(line, "baseline")
     is_level = slope is not None and abs(slope) < 1
     region = Region(outline, (), size, turn=turn, is_level=is_level, frame=frame)
-    text = with_visible_hyphen(_text(file, line))
+    text = with_visible_hyphen(_text(line))
     # An engine states its doubts. A person's text has no confidence, or a full one.
     is_reading = any(
-        (confidence := _first_number(file, element, key)) is not None and confidence < 100
+        (confidence := _first_number(element, key)) is not None and confidence < 100
         for element in line.iter("*")
         for key in ("x_wconf", "x_confs")
     )
     labelled_by = engine if is_reading else None
-    return Line(line.get("id") or name, text, region, line.sourceline, labelled_by=labelled_by)
+    return PageLine(line.get("id") or name, text, region, line.sourceline, labelled_by=labelled_by)
 
 
-def _text(file: Location, line: Element) -> str:
+def _text(line: Element) -> str:
     """The space between two elements is often only the indentation of the file."""
     words = [
-        Word("".join(map(str.strip, word.itertext())), _box(file, word))
+        Word("".join(map(str.strip, word.itertext())), _box(word))
         for word in _with_class(line, _WORDS)
     ]
     whole = "".join(line.itertext())
@@ -102,16 +97,16 @@ def _text(file: Location, line: Element) -> str:
     return re.sub(r"[ \t\r\n]+", " ", whole)
 
 
-def _box(file: Location, element: Element) -> Outline:
+def _box(element: Element) -> Outline:
     numbers = split_numbers(_properties(element).get("bbox"))
     if len(numbers) not in (0, 4):
-        raise InputError(f"{file}, line {element.sourceline}: expected four numbers after bbox.")
-    return points_of(file, element, numbers)
+        raise BadElement(element, "expected four numbers after bbox")
+    return points_of(element, numbers)
 
 
-def _first_number(file: Location, element: Element, key: str) -> float | None:
+def _first_number(element: Element, key: str) -> float | None:
     numbers = split_numbers(_properties(element).get(key))
-    return points_of(file, element, [numbers[0], "0"])[0][0] if numbers else None
+    return points_of(element, [numbers[0], "0"])[0][0] if numbers else None
 
 
 def _properties(element: Element) -> dict[str, str]:

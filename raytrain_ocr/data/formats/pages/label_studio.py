@@ -9,14 +9,8 @@ from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
-from raytrain_ocr.data.formats.image_paths import count_nearby
-from raytrain_ocr.data.formats.pages.lines import (
-    ILLEGIBLE_TAG,
-    Line,
-    from_pairs,
-    listed_samples,
-    to_points,
-)
+from raytrain_ocr.data.formats.image_paths import first_spelling
+from raytrain_ocr.data.formats.pages.lines import ILLEGIBLE_TAG, PageLine, from_pairs, to_points
 from raytrain_ocr.data.formats.pages.studio_exports import Task, load_tasks
 from raytrain_ocr.data.formats.source import Source, is_image, is_label_column
 from raytrain_ocr.data.sample import Region, Sample, rectangle
@@ -39,23 +33,23 @@ def detect_studio_format(source: Source) -> str:
     return "label_studio_crops"
 
 
-def read_pages(source: Source) -> Iterator[Sample]:
+def parse_pages(source: Source) -> Iterator[tuple[str, list[PageLine]]]:
     """Reads tasks whose images are pages, with a box or a polygon around each line."""
-    return listed_samples(source, ((name, lines) for name, _, lines in _read(source, _page_lines)))
+    return _read(source, _page_lines)
 
 
 def read_crops(source: Source) -> Iterator[Sample]:
     """Reads tasks whose images are single lines."""
-    for name, task, (line,) in _read(source, _crop_line):
-        sample = Sample(name, line.text, task.line, fault=line.fault)
+    for name, (line,) in _read(source, _crop_line):
+        sample = Sample(name, line.text, line.number, fault=line.fault)
         if line.illegible or not line.text.strip():
             sample = replace(sample, left_out="illegible" if line.illegible else "untranscribed")
         yield sample
 
 
 def _read(
-    source: Source, lines_of: Callable[[Task, str], list[Line]]
-) -> Iterator[tuple[str, Task, list[Line]]]:
+    source: Source, lines_of: Callable[[Task, str], list[PageLine]]
+) -> Iterator[tuple[str, list[PageLine]]]:
     tasks = load_tasks(source)
     keys = _image_keys(source, tasks)
     text_key = _text_key(source, tasks, keys)
@@ -63,7 +57,7 @@ def _read(
     names = _image_names(source, [url for url, _ in images])
     for name, (_, task) in zip(names, images, strict=True):
         try:
-            yield name, task, lines_of(task, text_key)
+            yield name, lines_of(task, text_key)
         except ValueError as error:
             raise InputError(f"{source.place}, {task.where}: {error}.") from None
 
@@ -82,7 +76,7 @@ def _image_keys(source: Source, tasks: list[Task]) -> dict[str | None, str]:
     fields = list(dict.fromkeys(fields or (key for key, _ in values if key in ("image", "ocr"))))
     shown = {_shown_in(result) for task in tasks for result in _annotated(task)} - {None}
     if len(shown) > 1 and shown <= {*fields}:
-        return {name: str(name) for name in shown}
+        return {name: name for name in fields if name in shown}
     if len(shown) > 1 and len(fields) > 1:
         raise InputError(
             f"{source.place} annotates the images {sorted(map(str, shown))}, but does not say "
@@ -159,8 +153,7 @@ def _urls(value: Any) -> list[str]:
 def _image_names(source: Source, urls: list[str]) -> list[str]:
     """Returns the paths of the images. One spelling holds for all, as in `locate_images`."""
     spellings = list(map(_spellings, urls))
-    counts = (count_nearby(source, list(names)) for names in zip(*spellings[:50], strict=True))
-    best = next((index for index, count in enumerate(counts) if count), 0)
+    best = first_spelling(source, spellings)
     # Two uploads may have had the same name, and a file of that name is only one of them.
     uses = Counter(name for _, name in {(names[0], names[best]) for names in spellings})
     return [names[best if uses[names[best]] == 1 else 0] for names in spellings]
@@ -181,7 +174,7 @@ def _spellings(url: str) -> list[str]:
     return [path, path.partition("/")[2] or path, name, original, original.replace("_", " ")]
 
 
-def _page_lines(task: Task, text_key: str) -> list[Line]:
+def _page_lines(task: Task, text_key: str) -> list[PageLine]:
     if task.results is None:
         return _flat_lines(task, text_key)
     # The box, the tags and the text of a region are separate results with one id.
@@ -194,7 +187,7 @@ def _page_lines(task: Task, text_key: str) -> list[Line]:
     return [_line(key, region, task) for key, region in regions.items() if _is_shape(region)]
 
 
-def _flat_lines(task: Task, text_key: str) -> list[Line]:
+def _flat_lines(task: Task, text_key: str) -> list[PageLine]:
     """Pairs shapes with texts by their order, because a flat export has no ids for regions."""
     listed = task.fields.get(text_key)
     texts = listed if isinstance(listed, list) else [listed] if listed else []
@@ -212,7 +205,7 @@ def _flat_lines(task: Task, text_key: str) -> list[Line]:
     return lines if is_paired or not texts else [line._replace(fault=_UNPAIRED) for line in lines]
 
 
-def _crop_line(task: Task, text_key: str) -> list[Line]:
+def _crop_line(task: Task, text_key: str) -> list[PageLine]:
     if task.results is None:
         return [_line("", {"text": task.fields.get(text_key)}, task)]
     values = [r["value"] for r in task.results if isinstance(r.get("value"), dict)]
@@ -242,11 +235,11 @@ def _text_key(source: Source, tasks: list[Task], image_keys: dict[str | None, st
     return keys[0]
 
 
-def _line(name: str, value: dict[str, Any], task: Task) -> Line:
+def _line(name: str, value: dict[str, Any], task: Task) -> PageLine:
     texts = list(dict.fromkeys(filter(str.strip, _texts(value.get("text")))))
     fault = "has several transcriptions. Keep one" if len(texts) > 1 else None
     illegible = bool(ILLEGIBLE_TAG.search(str([value.get(key) for key in _TAG_KEYS])))
-    return Line(name, texts[0] if texts else "", _region(value), task.line, illegible, fault)
+    return PageLine(name, texts[0] if texts else "", _region(value), task.line, illegible, fault)
 
 
 def _region(value: dict[str, Any]) -> Region:

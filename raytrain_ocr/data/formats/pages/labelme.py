@@ -2,27 +2,21 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from raytrain_ocr.data.formats.json_records import parse_json
-from raytrain_ocr.data.formats.pages.files import (
-    Page,
-    annotation_files,
-    by_folder,
-    head_of,
-    samples_of,
-)
+from raytrain_ocr.data.formats.pages.files import Page, annotation_files, by_folder
 from raytrain_ocr.data.formats.pages.lines import (
     ILLEGIBLE_TAG,
     MAX_EXPORT_BYTES,
-    Line,
+    PageLine,
     from_pairs,
     require_size,
-    to_points,
+    to_size,
+    to_text,
 )
-from raytrain_ocr.data.formats.source import Source
-from raytrain_ocr.data.sample import Region, Sample, rectangle
+from raytrain_ocr.data.formats.source import Source, head_of
+from raytrain_ocr.data.sample import Region, rectangle
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 
@@ -33,17 +27,13 @@ _SAMPLED_FILES = 20
 Record = dict[str, Any]
 
 
-def read_labelme(source: Source) -> Iterator[Sample]:
-    """Reads each rectangle and polygon as a line."""
-    return samples_of(source, _pages(source))
-
-
 def looks_like_labelme(files: Sequence[Location]) -> bool:
     some = (file for folder in by_folder(files) for file in folder[:_SAMPLED_FILES])
     return any(_SIGN.search(head_of(file).replace(b"\0", b"")) for file in some)
 
 
-def _pages(source: Source) -> Iterator[Page]:
+def parse_pages(source: Source) -> Iterator[Page]:
+    """Reads each rectangle and polygon as a line."""
     files, others = annotation_files(source, (".json",)), []
     first = (_load(source, file) for file in files[:_SAMPLED_FILES])
     key = _text_key(source, [shape for page in first if page for shape in page["shapes"]])
@@ -52,23 +42,22 @@ def _pages(source: Source) -> Iterator[Page]:
             others.append(file.name)
             continue
         if key == "label" and not source.columns and (other := _other_key(page["shapes"])):
-            raise _which_key_error(file, other)
+            raise InputError(
+                f"{file}: its shapes have both 'label' and {other!r}. Choose the text, as in "
+                f"'data.columns=[imagePath, {other}]'."
+            )
         try:
             lines = [_line(page, n, shape, key) for n, shape in enumerate(page["shapes"], start=1)]
         except ValueError as error:
             raise InputError(f"{file}: {error}.") from None
         yield Page(file, lines, str(page.get("imagePath") or ""))
-    if others:
-        source.warn_once(
-            f"Leaving out the JSON files of {source.place} that are not LabelMe's: "
-            f"{len(others):,}, such as {', '.join(others[:5])}."
-        )
+    source.warn_of(f"Leaving out the JSON files of {source.place} that are not LabelMe's", others)
 
 
 def _load(source: Source, file: Location) -> Record | None:
     """Returns a page's annotations, or None if the file holds something else."""
     require_size(file, MAX_EXPORT_BYTES)  # It may hold a copy of the image.
-    page = parse_json(replace(source, place=file), source.text(file), 1)
+    page = parse_json(source.at(file), source.text(file), 1)
     if not isinstance(page, dict) or "shapes" not in page:
         return None
     if not isinstance(page["shapes"], list) or not all(isinstance(s, dict) for s in page["shapes"]):
@@ -96,27 +85,16 @@ def _other_key(shapes: list[Record]) -> str | None:
     return next((key for key in _TEXT_KEYS if any(shape.get(key) for shape in shapes)), None)
 
 
-def _which_key_error(file: Location, other: str) -> InputError:
-    return InputError(
-        f"{file}: its shapes have both 'label' and {other!r}. Choose the text, as in "
-        f"'data.columns=[imagePath, {other}]'."
-    )
-
-
-def _line(page: Record, index: int, shape: Record, key: str) -> Line:
-    text, kind = shape.get(key) or "", shape.get("shape_type") or "polygon"
-    if not isinstance(text, str):
-        raise ValueError(f"expected text, but found {text!s:.60}")
+def _line(page: Record, index: int, shape: Record, key: str) -> PageLine:
+    text, kind = to_text(shape.get(key)), shape.get("shape_type") or "polygon"
     outline = from_pairs(shape.get("points"))
     if kind == "rectangle" and len(outline) == 2:
         outline = rectangle(*outline[0], *outline[1])
-    size = [page.get("imageWidth"), page.get("imageHeight")]
-    page_size = to_points(size)[0] if all(size) else None
-    region = Region(outline, page_size=page_size if page_size and min(page_size) > 0 else None)
+    region = Region(outline, page_size=to_size(page.get("imageWidth"), page.get("imageHeight")))
     flags = shape.get("flags")
     tags = [flag for flag, is_set in flags.items() if is_set] if isinstance(flags, dict) else []
     tags += [shape.get("label")] * (key != "label")
     illegible = shape.get("difficult") is True or bool(ILLEGIBLE_TAG.search(str(tags)))
     is_outline = kind in ("rectangle", "polygon", "rotation", "quadrilateral")
     fault = None if is_outline else f"is marked by a {kind!s:.30}, and not by a box or a polygon"
-    return Line(str(index), text, region, illegible=illegible, fault=fault)
+    return PageLine(str(index), text, region, illegible=illegible, fault=fault)

@@ -1,20 +1,17 @@
-"""What the readers of pages share: they describe `Line`s, and this module makes the samples."""
+"""What the readers of pages share: they describe `PageLine`s, and this module makes the samples."""
 
+import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from lxml.etree import _Element as Element
 
-from raytrain_ocr.data.formats.image_paths import locate_images
-from raytrain_ocr.data.formats.labels import clean_samples
-from raytrain_ocr.data.formats.source import Source
 from raytrain_ocr.data.sample import LeftOut, Outline, Region, Sample
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.files.uris import redact
 
 MAX_PAGE_FILE_BYTES = 32 * 2**20  # For a file that annotates one page.
 MAX_EXPORT_BYTES = 512 * 2**20  # For a file that annotates many.
@@ -26,7 +23,7 @@ ILLEGIBLE_TAG = re.compile(r"illegible|unreadable|unclear|illisible|unleserlich"
 _ILLEGIBLE_TEXT = re.compile(rf"###|\[({ILLEGIBLE_TAG.pattern})\]", re.IGNORECASE)
 
 
-class Line(NamedTuple):
+class PageLine(NamedTuple):
     id: str
     text: str
     region: Region
@@ -37,7 +34,7 @@ class Line(NamedTuple):
     element: Element | None = None  # In ALTO and PAGE XML, the line itself.
 
 
-def page_samples(name: str, image: Location, lines: Iterable[Line]) -> Iterator[Sample]:
+def page_samples(name: str, image: Location, lines: Iterable[PageLine]) -> Iterator[Sample]:
     """Yields the lines of one page as samples, with names such as `scan.jpg#line_3`."""
     seen: Counter[str] = Counter()
     for count, line in enumerate(lines, start=1):
@@ -57,26 +54,6 @@ def page_samples(name: str, image: Location, lines: Iterable[Line]) -> Iterator[
         yield Sample(f"{name}#{unique}", *fields, region=line.region)
 
 
-def listed_samples(source: Source, pages: Iterable[tuple[str, list[Line]]]) -> Iterator[Sample]:
-    """Yields the samples of a file that lists the paths of many pages, with their lines."""
-    merged: dict[str, list[Line]] = defaultdict(list)
-    for name, lines in pages:
-        merged[name] += lines  # A page that is listed twice is still decoded once.
-    warn_of_empty_pages(source, [name for name, lines in merged.items() if not lines])
-    found = locate_images(clean_samples((Sample(name, "") for name in merged), source), source)
-    for page, lines in zip(found, merged.values(), strict=True):
-        assert isinstance(page.image, Location)
-        yield from page_samples(page.name, page.image, lines)
-
-
-def warn_of_empty_pages(source: Source, names: Sequence[str]) -> None:
-    if names:
-        source.warn_once(
-            f"Pages of {source.place} that have no lines: {len(names):,}, such as "
-            f"{', '.join(map(redact, names[:5]))}."
-        )
-
-
 def to_points(numbers: Sequence[Any]) -> Outline:
     """Returns `x, y, x, y, ...` as points. A ValueError says why that is not possible."""
     if len(numbers) > 2 * MAX_POINTS:
@@ -93,6 +70,18 @@ def from_pairs(pairs: Any) -> Outline:
     if not isinstance(pairs, list) or any(not isinstance(p, list) or len(p) != 2 for p in pairs):
         raise ValueError(f"expected a list of points, but found {str(pairs)[:60]}")
     return to_points([number for pair in pairs for number in pair])
+
+
+def to_size(width: Any, height: Any) -> tuple[float, float] | None:
+    """Returns a page's size. Some tools write 0 if they do not know it."""
+    (size,) = to_points([width or 0, height or 0])
+    return size if all(0 < side < math.inf for side in size) else None
+
+
+def to_text(value: Any) -> str:
+    if not isinstance(value or "", str):
+        raise ValueError(f"expected text, but found {value!s:.60}")
+    return value or ""
 
 
 def require_size(file: Location, limit: int) -> None:

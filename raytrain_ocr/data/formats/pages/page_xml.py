@@ -5,16 +5,10 @@ import re
 
 from lxml.etree import _Element as Element
 
-from raytrain_ocr.data.formats.pages.elements import (
-    inherited_angle,
-    only_page,
-    points_of,
-    size_of,
-    split_numbers,
-    text_in,
-)
+from raytrain_ocr.data.formats.pages import elements
+from raytrain_ocr.data.formats.pages.elements import points_of, split_numbers, text_in
 from raytrain_ocr.data.formats.pages.files import Page
-from raytrain_ocr.data.formats.pages.lines import ILLEGIBLE_TAG, Line
+from raytrain_ocr.data.formats.pages.lines import ILLEGIBLE_TAG, PageLine
 from raytrain_ocr.data.formats.pages.model_note import checksum, models_by_checksum, noted_image
 from raytrain_ocr.data.sample import Outline, Region
 from raytrain_ocr.files.location import Location
@@ -26,18 +20,20 @@ _ANGLES = ("orientation", "readingOrientation")
 
 
 def parse_page(file: Location, root: Element) -> Page:
-    page = only_page(file, root)
-    size = size_of(file, page, "imageWidth", "imageHeight")
+    page = elements.only_page(root)
+    size = elements.size_of(page, "imageWidth", "imageHeight")
     notes = [item.get("value") or item.text or "" for item in root.iterfind("{*}Metadata/*")]
-    models, lines = models_by_checksum(notes), list[Line]()
+    models, lines = models_by_checksum(notes), list[PageLine]()
     truth_is_0 = _counts_from_0(root)
     for element in filter(_is_line, page.iter(*_WITH_TEXT)):
-        turn = sum(inherited_angle(file, element, key) for key in _ANGLES)
-        outline, baseline = _points(file, element, "Coords"), _points(file, element, "Baseline")
+        turn = sum(elements.inherited_angle(element, key) for key in _ANGLES)
+        outline, baseline = _points(element, "Coords"), _points(element, "Baseline")
         name = element.get("id") or str(len(lines) + 1)
         text = "" if truth_is_0 and _is_engines_reading(element) else text_of(element)
         region = Region(outline, baseline, size, turn=turn)
-        line = Line(name, text, region, element.sourceline, _is_illegible(element), element=element)
+        line = PageLine(
+            name, text, region, element.sourceline, _is_illegible(element), element=element
+        )
         lines.append(line._replace(labelled_by=models.get(checksum(name, text))))
     return Page(file, lines, page.get("imageFilename", ""), root, paths=(noted_image(notes),))
 
@@ -64,11 +60,11 @@ def _is_line(element: Element) -> bool:
     )
 
 
-def _points(file: Location, parent: Element, tag: str) -> Outline:
+def _points(parent: Element, tag: str) -> Outline:
     if (element := parent.find(f"{{*}}{tag}")) is None:
         return ()
     as_children = [point.get(axis) for point in element.iterfind("{*}Point") for axis in "xy"]
-    return points_of(file, element, as_children or split_numbers(element.get("points")))
+    return points_of(element, as_children or split_numbers(element.get("points")))
 
 
 def text_of(element: Element) -> str:
@@ -91,8 +87,8 @@ def _index(version: Element) -> float:
 
 
 def _is_illegible(line: Element) -> bool:
-    elements = (*line.iterancestors(), line, *line.iterfind("{*}Word"))
-    marks = " ".join(element.get(key, "") for element in elements for key in ("custom", "type"))
+    tagged = (*line.iterancestors(), line, *line.iterfind("{*}Word"))
+    marks = " ".join(element.get(key, "") for element in tagged for key in ("custom", "type"))
     # Only the names of tags and their types count. Other properties hold free text.
     marks = re.sub(r"(?<=[{;]) *(?!type:)\w+:[^;}]*", "", marks)
     return bool(ILLEGIBLE_TAG.search(marks) or _GAP_TAG.search(marks))

@@ -6,25 +6,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raytrain_ocr.data.formats.lists import PPOCRLABEL_PLACEHOLDERS
-from raytrain_ocr.data.formats.pages.lines import (
-    MAX_EXPORT_BYTES,
-    Line,
-    from_pairs,
-    listed_samples,
-    require_size,
-)
+from raytrain_ocr.data.formats.pages.lines import PageLine, from_pairs, to_text
 from raytrain_ocr.data.formats.source import Source
-from raytrain_ocr.data.sample import Region, Sample
+from raytrain_ocr.data.sample import Region
 
 _ROW = re.compile(r'[^\t]+\t\s*"?\[\s*(\]\s*$|\{.*"points")')
 
 
-def read_ppocrlabel(source: Source) -> Iterator[Sample]:
+def parse_pages(source: Source) -> Iterator[tuple[str, list[PageLine]]]:
     """Reads rows of `image<TAB>[{"transcription": ..., "points": ...}, ...]`."""
     if (source.place.parent / "rec_gt.txt").exists():
         source.log_once(f"Reading {source.place}. For the saved crops, give rec_gt.txt.")
-    require_size(source.place, MAX_EXPORT_BYTES)
-    return listed_samples(source, (_page(source, *row) for row in source.lines()))
+    return (_page(source, *row) for row in source.lines())
 
 
 def looks_like_ppocrlabel(lines: Sequence[str]) -> bool:
@@ -32,7 +25,7 @@ def looks_like_ppocrlabel(lines: Sequence[str]) -> bool:
     return len(rows) >= len(lines) / 2 and any('"points"' in row for row in rows)
 
 
-def _page(source: Source, number: int, row: str) -> tuple[str, list[Line]]:
+def _page(source: Source, number: int, row: str) -> tuple[str, list[PageLine]]:
     name, _, listed = row.partition("\t")
     if listed.startswith('"'):  # A spreadsheet has saved the file.
         name, listed = name.strip('"'), listed.strip()[1:-1].replace('""', '"')
@@ -48,12 +41,10 @@ def _page(source: Source, number: int, row: str) -> tuple[str, list[Line]]:
     raise source.error(number, f"{problem}.")
 
 
-def _line(box: dict[str, Any], index: int, number: int) -> Line:
-    text, outline = box.get("transcription") or "", from_pairs(box.get("points"))
-    if not isinstance(text, str):
-        raise ValueError(f"expected text, but found {str(text)[:60]}")
+def _line(box: dict[str, Any], index: int, number: int) -> PageLine:
+    outline, text = from_pairs(box.get("points")), to_text(box.get("transcription"))
     # A rectangle begins at whichever corner it was dragged from, which says nothing of the text.
     is_rectangle = all(len(set(axis)) == 2 for axis in zip(*outline, strict=True))
     illegible = text == "*" or box.get("difficult") in (True, "1")
     text = "" if text in PPOCRLABEL_PLACEHOLDERS else text
-    return Line(str(index), text, Region(outline, ordered=not is_rectangle), number, illegible)
+    return PageLine(str(index), text, Region(outline, ordered=not is_rectangle), number, illegible)

@@ -10,10 +10,9 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from raytrain_ocr.data.formats.json_records import parse_json
-from raytrain_ocr.data.formats.pages.files import head_of
 from raytrain_ocr.data.formats.pages.lines import MAX_EXPORT_BYTES, require_size
 from raytrain_ocr.data.formats.source import Source, is_image
-from raytrain_ocr.data.formats.tables import DELIMITERS
+from raytrain_ocr.data.formats.tables import DELIMITERS, numbered_rows
 from raytrain_ocr.data.formats.titles import log_title
 from raytrain_ocr.errors import InputError
 
@@ -39,7 +38,7 @@ _Version = tuple[dict[str, Any], Task]  # An annotation, and its task with those
 
 
 def looks_like_export(source: Source) -> bool:
-    head = head_of(source.place).decode(source.encoding, "replace").lstrip("\ufeff \r\n")
+    head = source.head().lstrip("\ufeff \r\n")
     signs = {"[": (_FULL_SIGNS, _FLAT_SIGNS, _SHAPE_SIGNS), "{": (_FULL_SIGNS,)}
     return any(
         all(re.search(sign, head) for sign in group) for group in signs.get(head[:1], [_FLAT_SIGNS])
@@ -108,23 +107,19 @@ def _json_records(source: Source, text: str) -> Iterator[Task]:
 def _table_records(source: Source, text: str) -> Iterator[Task]:
     start = found.start() if (found := _HEADER.search(text[:8192])) else 0
     delimiter = max(DELIMITERS, key=text[start : start + 8192].partition("\n")[0].count)
-    rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
-    limit, end = csv.field_size_limit(MAX_EXPORT_BYTES), 0  # One cell holds all boxes of a page.
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    rows = numbered_rows(source, reader)
+    limit = csv.field_size_limit(MAX_EXPORT_BYTES)  # One cell holds all boxes of a page.
     try:
-        for line, cells in enumerate(islice(rows, text.count("\n", 0, start)), start=1):
+        for line, cells in islice(rows, text.count("\n", 0, start)):
             if any(cells):
                 log_title(source, line, cells)
-        header = list(map(_column_name, next(rows, [])))
-        end = rows.line_num
-        for cells in rows:
-            line, end = end + 1, rows.line_num
+        header = [_column_name(name) for _, names in islice(rows, 1) for name in names]
+        for line, cells in rows:
             if any(cells[len(header) :]):
                 raise source.error(line, "it has more cells than the header.")
-            record = {k: _cell(v) for k, v in zip(header, cells, strict=False) if v.strip()}
-            if record:
+            if record := {k: _cell(v) for k, v in zip(header, cells, strict=False) if v.strip()}:
                 yield Task(f"line {line}", line, record)
-    except csv.Error as error:
-        raise source.error(end + 1, f"its quotes do not pair up ({error}).") from None
     finally:
         csv.field_size_limit(limit)
 

@@ -6,20 +6,14 @@ from collections.abc import Iterator, Sequence
 from lxml import etree
 
 from raytrain_ocr.data.formats.pages import alto, cvat, hocr, page_xml
-from raytrain_ocr.data.formats.pages.files import (
-    Page,
-    annotation_files,
-    by_folder,
-    head_of,
-    samples_of,
-)
+from raytrain_ocr.data.formats.pages.elements import BadElement
+from raytrain_ocr.data.formats.pages.files import Page, annotation_files, by_folder
 from raytrain_ocr.data.formats.pages.lines import (
     MAX_EXPORT_BYTES,
     MAX_PAGE_FILE_BYTES,
     require_size,
 )
-from raytrain_ocr.data.formats.source import Source
-from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.data.formats.source import Source, head_of
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 
@@ -53,11 +47,6 @@ _FOREIGN = {
     ),
     "mets": ("", "a METS list of files", "Give the folder of the ALTO or PAGE files"),
 }
-
-
-def read_xml(source: Source) -> Iterator[Sample]:
-    """Reads any of `FORMATS`. Between ALTO and PAGE for one page, the source's format decides."""
-    return samples_of(source, parse_pages(source))
 
 
 def detect_xml_format(files: Sequence[Location]) -> str | None:
@@ -106,21 +95,21 @@ def parse_pages(source: Source) -> Iterator[Page]:
         found = formats[file]
         if not found and _METADATA.fullmatch(file.name):
             continue
-        if source.format == "hocr" and (found == "hocr" or file == source.place):
-            yield from hocr.parse_pages(source, file)
-        elif source.format == found == "cvat":
-            yield from cvat.parse_pages(source, file, _parse(file, MAX_EXPORT_BYTES))
-        elif source.format in FORMAT_BY_ROOT.values() and (page := _alto_or_page(file, found)):
-            yield page._replace(is_fallback=found != source.format, may_be_copy=has_both)
-        else:
-            others.append(file)
+        try:
+            if source.format == "hocr" and (found == "hocr" or file == source.place):
+                yield from hocr.parse_pages(source, file)
+            elif source.format == found == "cvat":
+                yield from cvat.parse_pages(source, file, _parse(file, MAX_EXPORT_BYTES))
+            elif source.format in FORMAT_BY_ROOT.values() and (page := _alto_or_page(file, found)):
+                yield page._replace(is_fallback=found != source.format, may_be_copy=has_both)
+            else:
+                others.append(file)
+        except BadElement as error:
+            raise InputError(f"{file}, {error}") from None
     if len(others) == len(files) and (problem := foreign_markup(others)):
         raise InputError(problem)
-    if others:
-        source.warn_once(
-            f"Leaving out the files of {source.place} that are not in the format {source.format}: "
-            f"{len(others):,}, such as {', '.join(file.name for file in others[:5])}."
-        )
+    what = f"Leaving out the files of {source.place} that are not in the format {source.format}"
+    source.warn_of(what, [file.name for file in others])
 
 
 def _alto_or_page(file: Location, found: str | None) -> Page | None:
