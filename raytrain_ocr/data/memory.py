@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +30,7 @@ from raytrain_ocr.data.storage.packing import write_pack
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 
-Data = str | os.PathLike[str] | Iterable[Any] | pa.Table  # A place, or rows.
+Data: TypeAlias = str | os.PathLike[str] | Iterable[Any] | pa.Table  # A place, or rows.
 
 _BATCH_ROWS = 64
 _EXPECTED = "Give pairs of (image, text), or a pandas, Arrow or Hugging Face table."

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.cutting import by_page, cut_lines
 from raytrain_ocr.data.formats.source import is_image
+from raytrain_ocr.data.formats.unlabelled import IMAGES
 from raytrain_ocr.data.images import MAX_PAGE_BYTES, UnreadableImage, read_image_file
 from raytrain_ocr.data.parallel import in_threads
 from raytrain_ocr.data.sample import Sample
@@ -30,8 +31,9 @@ class Lines:
     @classmethod
     def of(cls, paths: Sequence[str], data: DataConfig, labels: Labels = "ignored") -> "Lines":
         lines = cls([find_samples(SourceConfig(path=path), data, labels) for path in paths])
-        # Only images, their folders and packs have a total. They need no label file.
-        if labels == "ignored" and lines.total and (data.root or data.columns):
+        # Of the sources without labels, only images and their folders have a total.
+        are_files = lines.total and all(place.source.format == IMAGES for place in lines.places)
+        if labels == "ignored" and are_files and (data.root or data.columns):
             key = "data.root" if data.root else "data.columns"
             raise InputError(f"`predict` uses {key} only for a list or for pages. Leave it out.")
         return lines

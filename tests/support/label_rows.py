@@ -1,10 +1,8 @@
 """More writers of label files, and images for their rows."""
 
-import io
 import json
 
-from raytrain_ocr.cli.output import Output
-from raytrain_ocr.cli.predictions import print_results
+from raytrain_ocr.api import result_rows
 from raytrain_ocr.inference.prediction import ImageResult
 from support import draw, encoded
 from support.label_files import WRITERS
@@ -24,9 +22,7 @@ def predicted(rows):
 
 
 def as_csv(records):
-    file = io.StringIO()
-    print_results([ImageResult(**r) for r in records], Output(False, file), "a", True, False)
-    return file.getvalue()
+    return result_rows.as_csv([ImageResult(**record) for record in records]) + "\n"
 
 
 MORE_WRITERS = {
