@@ -4,8 +4,7 @@ import pytest
 from support import SMALL_VIT, draw, fitting, packed, small_config, write_lines
 from support.labels import dictionary, plan_of, vertical
 
-from raytrain_ocr import InputError, Reader, load_config
-from raytrain_ocr.cli.data_inspection import check_data
+from raytrain_ocr import InputError, Reader, check_data, load_config
 from raytrain_ocr.config import DataConfig, with_values
 from raytrain_ocr.data.audit import audit
 from raytrain_ocr.data.storage.dataset import Dataset
@@ -22,9 +21,9 @@ def test_the_audit_counts_and_names_every_problem(tmp_path):
     (tmp_path / "images/5.png").unlink()
     (tmp_path / "images/6.png").write_bytes(b"")
     config = small_config(tmp_path, lines, data__dictionary=dictionary(tmp_path, "a\nb"))
-    found, words = check_data(str(lines), config)
-    assert (found["samples"], found["usable"], found["alphabet"]) == (8, 2, list("!?ab"))
-    assert found["problems"] == {
+    found = check_data(str(lines), config)
+    assert (found.samples, found.usable, found.alphabet) == (8, 2, list("!?ab"))
+    assert found.problems == {
         "label_too_long": 1, "empty_label": 1, "unknown_character": 2, "unreadable_image": 2,
         "in_both_splits": 6,
     }  # fmt: skip
@@ -35,7 +34,7 @@ def test_the_audit_counts_and_names_every_problem(tmp_path):
         f"is missing (tried {tmp_path}/images/5.png)",
         "6 validation images are in the training data too",
     ]:
-        assert part in words
+        assert part in found.text
 
     with pytest.raises(InputError, match=r"(?s)Over 5% .* data\.root.*line 6"):
         plan_of(config)
@@ -83,10 +82,10 @@ def test_one_limit_covers_every_reason_and_its_advice_works(tmp_path, label):
 
 def test_data_check_names_every_sample_that_is_left_out(tmp_path):
     lines = write_lines(tmp_path, ["a", *[""] * 30, "\u200b"])
-    found, words = check_data(str(lines), small_config(tmp_path, lines))
-    assert (found["usable"], len(found["cases"]["empty_label"])) == (1, 31)
-    assert "line 32 (images/31.png): '\\u200b' leaves no ink" in found["cases"]["empty_label"][-1]
-    assert "and 11 more" in words
+    found = check_data(str(lines), small_config(tmp_path, lines))
+    assert (found.usable, len(found.cases["empty_label"])) == (1, 31)
+    assert "line 32 (images/31.png): '\\u200b' leaves no ink" in found.cases["empty_label"][-1]
+    assert "and 11 more" in found.text
 
 
 def test_an_image_with_two_labels_is_named(tmp_path):
@@ -101,9 +100,7 @@ def test_an_image_with_two_labels_is_named(tmp_path):
 
 def test_vertical_lines_that_are_not_turned_are_named_with_the_setting(tmp_path):
     lines = vertical(tmp_path, ["abc", "abc12abc12"])
-    found, words = check_data(
-        str(lines), small_config(tmp_path, lines, model__image__rotate_tall=None)
-    )
-    assert words.count("set model.image.rotate_tall=1.5") == 2
-    assert "widen" not in words
-    assert (found["problems"]["label_too_long"], found["doubts"]) == (1, {"vertical_line": 1})
+    found = check_data(str(lines), small_config(tmp_path, lines, model__image__rotate_tall=None))
+    assert found.text.count("set model.image.rotate_tall=1.5") == 2
+    assert "widen" not in found.text
+    assert (found.problems["label_too_long"], found.doubts) == (1, {"vertical_line": 1})

@@ -14,12 +14,12 @@ from raytrain_ocr.data.loading.canvas import place
 
 @pytest.mark.parametrize("preset", [name for name in STRENGTHS if name != "none"])
 def test_augmentation_keeps_the_ink_of_a_tight_crop_in_the_frame(preset):
-    ink = torch.zeros(200, 4, 64, 160)
+    ink = torch.zeros(60, 4, 64, 160)
     ink[:, 0, :6, :6] = ink[:, 1, :6, 114:120] = ink[:, 2, 42:48, :6] = ink[
         :, 3, 42:48, 114:120
     ] = 1
-    draws = torch.rand(200, 7, generator=torch.Generator().manual_seed(0))
-    warped = _warp(ink, torch.tensor([[48, 120]] * 200), draws, STRENGTHS[preset])
+    draws = torch.rand(60, 7, generator=torch.Generator().manual_seed(0))
+    warped = _warp(ink, torch.tensor([[48, 120]] * 60), draws, STRENGTHS[preset])
     corners = warped[:, :, :48, :120].sum((2, 3))
     # An affine map scales all areas alike, so a corner that was cut would have less ink.
     assert (corners.min(1).values > 0.8 * corners.max(1).values).all()

@@ -11,8 +11,7 @@ from PIL import Image, ImageDraw, ImageFont, features
 from support import SMALL_VIT, draw, fitting, packed, small_config, write_lines
 from support.labels import vertical, vocabulary
 
-from raytrain_ocr import Reader
-from raytrain_ocr.cli.data_inspection import check_data
+from raytrain_ocr import Reader, check_data
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.synth.fonts import BUNDLED
 from raytrain_ocr.text.vocab import Vocabulary
@@ -130,10 +129,10 @@ def test_narrow_characters_and_tall_formulas_stay_upright(tmp_path):
     lines = write_lines(tmp_path, ["1", "11", "abc", "abc12"])
     for number, width in enumerate([5, 16]):
         Image.new("L", (width, 28), number).save(tmp_path / f"images/{number}.png")
-    assert check_data(str(lines), small_config(tmp_path, lines))[0]["rotate_tall"] is None
+    assert check_data(str(lines), small_config(tmp_path, lines)).rotate_tall is None
     lines = vertical(tmp_path, [r"\frac{a}{b}"])
     formulas = small_config(tmp_path, lines, SMALL_VIT | {"tokenizer": "latex"})
-    assert check_data(str(lines), formulas)[0]["rotate_tall"] is None
+    assert check_data(str(lines), formulas).rotate_tall is None
 
 
 def test_pages_and_far_wider_lines_get_a_warning_that_names_them(tmp_path, lines, caplog):

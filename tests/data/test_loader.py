@@ -1,5 +1,6 @@
 """Batches do not depend on who builds them."""
 
+import pytest
 import torch
 from support import CPU, packed, small_config
 
@@ -9,6 +10,7 @@ from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.plan import make_plan
 
 
+@pytest.mark.slow
 def test_processes_decode_the_batches_that_the_worker_would(tmp_path, lines):
     config = small_config(tmp_path, lines, data__cache_gib=1e-5)  # Room for a few of the images.
     loader = make_plan(config, packed(config)).loader(4, DistributedContext(CPU))

@@ -4,11 +4,10 @@ import numpy as np
 from PIL import Image
 from support import small_config
 
-from raytrain_ocr.cli.data_inspection import preview_data
+from raytrain_ocr import preview_data
 from raytrain_ocr.data.preview import GAP, WIDTH, contact_sheet
 from raytrain_ocr.data.synth import fonts
 from raytrain_ocr.data.synth.fonts import BUNDLED
-from raytrain_ocr.files.location import Location
 
 ARABIC, HEBREW = "رقم", "מחיר"
 
@@ -16,7 +15,7 @@ ARABIC, HEBREW = "رقم", "מחיר"
 def test_the_preview_shows_the_augmented_canvas(tmp_path, lines):
     def sheet(augment):
         config = small_config(tmp_path, lines, data__augment=augment)
-        preview_data(str(lines), config, 30, Location.of(tmp_path / "sheet.png"))
+        preview_data(str(lines), config, tmp_path / "sheet.png", 30)
         return np.asarray(Image.open(tmp_path / "sheet.png"))
 
     plain, augmented = sheet("none"), sheet("strong")

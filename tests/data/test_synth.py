@@ -61,6 +61,7 @@ def test_no_text_is_rendered_in_a_font_that_lacks_it(tmp_path):
         rendered(1, fonts=["bundled", str(tmp_path / "absent")])
 
 
+@pytest.mark.slow
 def test_a_share_of_each_epoch_is_added_and_never_shows_a_held_out_label(tmp_path):
     labels = [f"{a}{b}{c}{a}{b}{c}" for a in "abcdef" for b in "ghijk" for c in "lmnop"]
     settings = {"val": None, "synthetic_share": 0.75, "synthetic_samples": 900}

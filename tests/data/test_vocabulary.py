@@ -57,6 +57,7 @@ def test_text_without_ink_is_named_and_never_rendered(tmp_path, caplog):
     assert caplog.text.count("corpus.txt, line 2") == 1
 
 
+@pytest.mark.slow
 def test_accents_and_spaces_have_one_form_in_training_and_scoring(tmp_path):
     forms = ["é a", unicodedata.normalize("NFD", "é a"), "é\u00a0a", "é\u202fa"]
     lines = write_lines(tmp_path, forms)

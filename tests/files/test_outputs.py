@@ -11,17 +11,12 @@ from pathlib import Path
 import pytest
 import yaml
 from support import fitting, small_config, write_lines
-from typer.testing import CliRunner
+from support.command_line import run
 
 from raytrain_ocr import InputError, train
-from raytrain_ocr.cli.commands import app
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.driver import open_run
 from raytrain_ocr.runs.checkpoint import Checkpoint
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def contents(folder):
@@ -50,8 +45,8 @@ def test_no_output_replaces_another_kind_of_file(tmp_path, trained, lines, kind,
         "report": ["eval", trained / "run", lines, "--report"],
         "export": ["export", "--replace", trained / "run"],
     }
-    result = command(*arguments[kind], tmp_path / name)
-    assert (result.exit_code, (tmp_path / name).read_bytes()) == (2, before)
+    result = run(*arguments[kind], tmp_path / name, status=2)
+    assert (tmp_path / name).read_bytes() == before
     assert name in result.stderr
 
 
@@ -59,7 +54,7 @@ def test_a_preview_replaces_an_earlier_one(tmp_path, trained, lines):
     out, sheets = tmp_path / "sheet.png", set()
     for count in (1, 30):
         options = ["--config", trained / "config.yaml", "--out", out, "--count", count]
-        assert command("data", "preview", lines, *options).exit_code == 0
+        run("data", "preview", lines, *options)
         sheets.add(out.read_bytes())
     assert len(sheets) == 2
 
@@ -93,13 +88,13 @@ def test_a_command_killed_at_any_write_can_be_run_again(tmp_path, lines, monkeyp
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", keep_state)
-        assert command(*arguments).exit_code == 0
+        run(*arguments)
     whole = contents(out)
     assert len(states) >= len(whole)
     for state in states:
         shutil.rmtree(out)
         state.rename(out)
-        assert command(*arguments).exit_code == 0
+        run(*arguments)
         assert {
             name: data for name, data in contents(out).items() if ".partial" not in name
         } == whole
@@ -109,7 +104,7 @@ def test_an_unfinished_folder_that_a_user_has_added_to_is_left_alone(tmp_path, l
     for name in (".raytrain-ocr-unfinished", "labels.txt", "notes.txt"):
         (tmp_path / name).write_text(name)
     before = contents(tmp_path)
-    assert command("data", "synth", tmp_path, "--count", 1).exit_code == 2
+    run("data", "synth", tmp_path, "--count", 1, status=2)
     assert contents(tmp_path) == before
 
 
@@ -118,23 +113,24 @@ def test_predict_reads_the_rest_and_names_the_bad_images(tmp_path, trained, line
     files = {b"a.png": good, b"b.png": good[:40], b"caf\xe9.png": good, b"d.png": good}
     for name, content in files.items():
         (tmp_path / os.fsdecode(name)).write_bytes(content)
-    result = command("predict", trained / "run", tmp_path, "--json")
+    result = run("predict", trained / "run", tmp_path, "--json", status=2)
     found = json.loads(result.stdout)["predictions"]
     assert [Path(row["image"]).name for row in found] == ["a.png", "b.png", r"caf\xe9.png", "d.png"]
     assert ["error" in row for row in found] == [False, True, True, False]
     assert [row["text"] is None for row in found] == [False, True, True, False]
-    plain = command("predict", trained / "run", tmp_path)
-    assert (result.exit_code, plain.exit_code, plain.stdout.count("\n")) == (2, 2, 2)
+    plain = run("predict", trained / "run", tmp_path, status=2)
+    assert plain.stdout.count("\n") == 2
     assert "b.png" in plain.stderr and r"caf\xe9.png" in plain.stderr
 
 
 def test_every_result_names_its_checkpoint(trained, lines):
     best, image = str(Checkpoint.find(trained / "run").folder), lines.parent / "images/0.png"
     for arguments in (["eval", trained / "run", lines], ["predict", trained / "run", image]):
-        assert json.loads(command(*arguments, "--json").stdout).get("checkpoint") == best
-        assert best in command(*arguments).output
+        assert json.loads(run(*arguments, "--json").stdout).get("checkpoint") == best
+        assert best in run(*arguments).output
 
 
+@pytest.mark.slow
 def test_output_is_utf_8_in_any_locale(tmp_path):
     lines = write_lines(tmp_path, ["a"])
     (lines.parent / "images/0.png").rename(lines.parent / "images/café.png")
@@ -154,7 +150,6 @@ def test_a_full_disk_is_named_by_the_file_that_did_not_fit(tmp_path, monkeypatch
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", full)
-    result = command("init", tmp_path)
-    assert result.exit_code == 1
+    result = run("init", tmp_path, status=1)
     assert f"No space left on device: '{tmp_path}/experiments/" in result.stderr
     assert not contents(tmp_path)

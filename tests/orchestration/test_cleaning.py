@@ -38,6 +38,7 @@ from raytrain_ocr.runs.checkpoint import WEIGHTS, Progress
 from raytrain_ocr.runs.lock import locked
 
 
+@pytest.mark.slow
 def test_clean_frees_only_the_pruned_trials_that_nothing_needs(tmp_path):
     trials = [("finished", 0.3), ("pruned", 0.2), ("interrupted", 0.1), *[("pruned", 0.5)] * 3]
     ids, search = store_search(tmp_path, trials), tmp_path / "run/search"

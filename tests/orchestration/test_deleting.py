@@ -249,6 +249,7 @@ class World:
             assert Checkpoint.find(next(folder.rglob(WEIGHTS))).read(WEIGHTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_all_that_was_not_named_still_loads(storage, template, tmp_path, seed):
     world = World(storage, template[1], seed)

@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 from mlflow import MlflowClient
 from support import STORED, small_config
 from support.s3 import RUN, STORAGE
@@ -13,6 +14,7 @@ from raytrain_ocr.runs.identity import Resumption, claim
 from raytrain_ocr.runs.lock import locked
 
 
+@pytest.mark.slow
 def test_the_history_outlives_the_head(s3, tmp_path, lines, monkeypatch):
     config = small_config(STORAGE, lines)
 

@@ -31,7 +31,6 @@ from raytrain_ocr import (
     remove_run,
     train,
 )
-from raytrain_ocr.cli import runs_command
 from raytrain_ocr.config import with_values
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.tracking.events import LogEvent
@@ -44,6 +43,7 @@ from raytrain_ocr.runs.identity import check_folder
 from raytrain_ocr.runs.lock import locked
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_ray")
 def test_a_trained_run_leaves_nothing_and_its_name_can_be_used_again(tmp_path, lines):
     storage = tmp_path / "runs"
@@ -101,7 +101,7 @@ def test_nothing_goes_until_the_user_agrees(tmp_path, monkeypatch):
     before = contents(tmp_path)
     refused = run("runs", "rm", "run", "--storage", tmp_path, status=2)
     assert "1 MLflow run(s) and 1 logged model(s)" in refused.stdout and "--yes" in refused.stderr
-    monkeypatch.setattr(runs_command, "_ask", lambda: False)
+    monkeypatch.setattr("raytrain_ocr.cli.runs._ask", lambda: False)
     assert "Nothing was" in run("runs", "--storage", tmp_path, "rm", "run", status=1).stdout
     assert contents(tmp_path) == before
 
@@ -143,6 +143,7 @@ def test_only_a_runs_own_files_can_be_removed(tmp_path):
     check_folder(Location.of(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "left"), [("run", ["0", "search"]), ("run/search", ["run"])])
 def test_a_run_and_a_search_in_one_folder_go_separately(tmp_path, name, left):
     store_run(tmp_path)
@@ -262,6 +263,7 @@ def test_a_removal_that_is_cut_off_is_finished_by_the_next(tmp_path, where):
     assert (names_in(client_of(tmp_path)), (tmp_path / "run").exists()) == ([], False)
 
 
+@pytest.mark.slow
 def test_a_storage_in_s3_is_listed_cleaned_and_emptied(s3, tmp_path, lines, monkeypatch):
     store_run(STORAGE)
     store_search(STORAGE, [("finished", 0.0), ("pruned", 0.5)], "tuned")

@@ -7,7 +7,7 @@ on the device, by `augment.py`. Only those of plugins are applied here.
 
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -62,10 +62,9 @@ class Batch(NamedTuple):
     rehearsed: Sequence[int] = ()  # The numbers of its rehearsal lines, for the host.
 
     @property
-    def shapes(self) -> tuple[int, torch.Size, torch.Size]:
+    def shapes(self) -> Hashable:
         """A key that is equal for batches that can share compiled code and a CUDA graph."""
-        first = self.parts[0]
-        return len(self.parts), first.images.pixels.shape, first.labels.ids.shape
+        return len(self.parts), *(tensor.shape for tensor in self.parts[0].tensors())
 
 
 @dataclass(frozen=True)
