@@ -26,8 +26,8 @@ from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.data.images import decode_checked
 from raytrain_ocr.data.splits import pack_data
 from raytrain_ocr.orchestration.driver import packs_folder
+from raytrain_ocr.training.base_model import with_base
 from raytrain_ocr.training.hardware import resolve_precision
-from raytrain_ocr.training.init_from import with_base
 from raytrain_ocr.training.plan import make_plan
 
 LINES, HEIGHT, ROUNDS = 96, 48, 3

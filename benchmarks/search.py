@@ -21,8 +21,8 @@ from raytrain_ocr.orchestration.search.space import Space
 from raytrain_ocr.orchestration.search.trials import stored_trials
 from raytrain_ocr.runs.identity import SEARCH
 from raytrain_ocr.text.metrics import error_of
+from raytrain_ocr.training.base_model import with_base
 from raytrain_ocr.training.distributed import DistributedContext
-from raytrain_ocr.training.init_from import with_base
 from raytrain_ocr.training.plan import WorkerCache
 from raytrain_ocr.training.trainer import fit
 

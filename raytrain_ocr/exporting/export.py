@@ -7,13 +7,13 @@ import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NotRequired, TypedDict, cast
 
 import onnx
 import safetensors.numpy
 
 from raytrain_ocr.config import Config, CtcConfig
-from raytrain_ocr.config.registry import FromPlugin
+from raytrain_ocr.data.memory import Data
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.decoding.calibration import MIN_LINES, Calibration
 from raytrain_ocr.decoding.language_model import LanguageModel
@@ -45,6 +45,22 @@ MAX_LOSS = 0.01
 EXPORT = FileKind("export", (SUFFIX,), lambda content: EXPORT_METADATA.encode() in content)
 
 
+class Export(TypedDict):
+    """The result of `export`."""
+
+    file: str
+    format: str
+    checkpoint: str
+    bytes: int
+    checked_shapes: list[list[int]]  # The batches on which the graph was compared.
+    largest_difference: float
+    calibration: NotRequired[str]  # fitted, kept, outdated or none. PaddleOCR's format has none.
+    validation: NotRequired[dict[str, float]]  # The scores on `data`.
+    int8: NotRequired[dict[str, Any]]  # The method, and the scores before and after it.
+    dictionary: NotRequired[str]  # These two files go beside one in PaddleOCR's format.
+    settings: NotRequired[str]
+
+
 def export(
     checkpoint: str | os.PathLike[str],
     out: str | os.PathLike[str],
@@ -53,10 +69,10 @@ def export(
     *,
     format: str = "raytrain",
     int8: bool = False,
-    data: str | os.PathLike[str] | None = None,
+    data: Data | None = None,
     max_loss: float = MAX_LOSS,
     fingerprints: bool = True,
-) -> dict[str, Any]:
+) -> Export:
     """Writes a checkpoint as an ONNX file, with its dictionary, preprocessing and language model.
 
     Args:
@@ -66,14 +82,14 @@ def export(
         replace: Whether an earlier export at `out` may be replaced.
         format: `raytrain` for `Reader`, or `paddleocr` for RapidOCR and PaddleOCR.
         int8: Whether to quantise the network.
-        data: Labelled lines on which the file is scored and its confidence is calibrated. With
-            `int8`, the default is the run's validation data.
+        data: Labelled lines, in files or in memory, on which the file is scored and calibrated.
+            With `int8`, the default is the run's validation data.
         max_loss: By how much `int8` may lower the accuracy or raise the CER.
         fingerprints: Whether the file holds hashes of the training images, so that `eval` can
             warn of them. PaddleOCR's format never does.
 
     Returns:
-        What docs/export.md lists for `--json`.
+        What was written, and what was measured of it.
 
     Raises:
         InputError: If `out` may not be written, or the checkpoint cannot be exported.
@@ -133,12 +149,8 @@ def export(
         companion.write(text)
         report[key] = str(companion)
     file.write(content)
-    return {
-        "file": str(file),
-        "format": format,
-        "checkpoint": engine.name,
-        "bytes": len(content),
-    } | report
+    written = {"file": str(file), "format": format, "checkpoint": engine.name}
+    return cast(Export, written | {"bytes": len(content)} | report)
 
 
 def to_onnx(
@@ -147,7 +159,7 @@ def to_onnx(
     """Traces the model, and returns the bytes of the ONNX file."""
     graph, config = model.onnx_graph(), model.config
     # A plugin's own settings are left out, so that the file opens whatever becomes of the plugin.
-    shared = {*CtcConfig.model_fields, "plugin"} if isinstance(config, FromPlugin) else None
+    shared = {*CtcConfig.model_fields, "plugin"} if config.plugin else None
     metadata = {
         "format_version": FORMAT_VERSION,
         "tokens": model.vocab.tokens,

@@ -10,6 +10,7 @@ from raytrain_ocr.exporting.validation_lines import LabelledLine
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.exported_engine import ExportedEngine
 from raytrain_ocr.inference.reader import Reader
+from raytrain_ocr.runtime.progress import track
 from raytrain_ocr.text.metrics import Tally
 from raytrain_ocr.text.vocab import Vocabulary
 
@@ -45,7 +46,7 @@ def measure(candidates: Sequence[Candidate], lines: list[LabelledLine], vocab: V
     """Has each candidate predict every line, and records the results in it."""
     for candidate in candidates:
         candidate.predict([line.image for line in lines[:WARM_UP]])
-    for start in range(0, len(lines), TURN):
+    for start in track(range(0, len(lines), TURN), "Scoring", unit="batches"):
         images, labels = zip(*lines[start : start + TURN], strict=True)
         for candidate in candidates:
             began = time.process_time()

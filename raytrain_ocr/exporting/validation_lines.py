@@ -1,7 +1,6 @@
 """Finds the labelled lines on which an export is scored and calibrated."""
 
 import logging
-import os
 import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -11,6 +10,7 @@ import numpy as np
 
 from raytrain_ocr.config import Config, DataConfig, with_overrides, with_values
 from raytrain_ocr.data.hold_out import MAX_HELD_OUT
+from raytrain_ocr.data.memory import Data, as_place
 from raytrain_ocr.data.splits import open_dataset, pack_data
 from raytrain_ocr.data.storage.dataset import Dataset, Split
 from raytrain_ocr.data.trained_on import SeenImages
@@ -27,11 +27,12 @@ class LabelledLine(NamedTuple):
     label: str
 
 
-def given_lines(
-    data: str | os.PathLike[str], config: Config, seen: SeenImages
-) -> list[LabelledLine]:
+def given_lines(data: Data, config: Config, seen: SeenImages) -> list[LabelledLine]:
     """Returns the readable lines of a source, shuffled. Of very many, it takes a sample."""
-    with open_dataset(os.fspath(data), config, validation=True) as dataset:
+    with (
+        as_place(data, config.data) as place,
+        open_dataset(place, config, validation=True) as dataset,
+    ):
         return _sample(dataset.whole(), seen)
 
 

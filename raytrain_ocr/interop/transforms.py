@@ -35,11 +35,10 @@ def translate_image(peer: PeerFile, size: list[str] | None, is_openocr: bool) ->
 
 
 def translate_augmentation(peer: PeerFile) -> dict[str, Any]:
-    """Returns our `data.augment` and `data.join`."""
+    """Returns our `data.augment`."""
     augmentations = _find_transforms(peer, _AUGMENTATIONS)
     peer.take(*augmentations)
-    joins = [peer.take(f"{at}.prob", default=0.5) for at in _find_transforms(peer, "RecConAug")]
-    return {"augment": "strong" if augmentations else "none", "join": joins[0] if joins else None}
+    return {"augment": "strong" if augmentations else "none"}
 
 
 def uses_bgr(peer: PeerFile) -> bool:

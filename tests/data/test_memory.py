@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from PIL import Image
+from support import draw, encoded, write_lines
 
 from raytrain_ocr.config import DataConfig
 from raytrain_ocr.data import shards
@@ -18,7 +19,6 @@ from raytrain_ocr.data.storage.packing import pack_into
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.inputs import to_array
-from support import draw, encoded, write_lines
 
 LABELS = ["007", "NA", "a b", "é"]
 IMAGE = draw("a")

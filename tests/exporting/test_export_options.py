@@ -68,6 +68,17 @@ def operators(file):
     return set(inside(onnx.load(file).graph))
 
 
+def test_rows_in_memory_are_scored_as_their_files(model, tmp_path):
+    texts = ["abc", "c1", "21a", "zz"]
+    rows = [(draw(text, shade), text) for shade, text in enumerate(texts)]
+    scores = [
+        exporting.export(model, tmp_path / f"{n}.onnx", data=data)["validation"]
+        for n, data in enumerate([rows, write_lines(tmp_path, texts)])
+    ]
+    assert scores[0]["samples"] == 4
+    assert scores[0]["cer"] == scores[1]["cer"] > 0
+
+
 def test_rapidocr_reads_with_a_trained_model(model, tmp_path):
     pytest.importorskip("rapidocr")
     export(model, tmp_path / "model.onnx", "--format", "paddleocr")

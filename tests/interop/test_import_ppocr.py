@@ -70,7 +70,7 @@ def test_the_recipe_is_ours_and_the_data_is_theirs(tmp_path):
         load_config(RECIPE, ["train.metric=accuracy"]),
     )
     assert (ours.model, ours.train, ours.optim) == (recipe.model, recipe.train, recipe.optim)
-    assert (ours.data.augment, ours.data.join) == (recipe.data.augment, recipe.data.join)
+    assert ours.data.augment == recipe.data.augment
 
 
 @pytest.mark.parametrize(

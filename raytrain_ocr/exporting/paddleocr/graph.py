@@ -40,7 +40,7 @@ def paddleocr_graph(
     """Returns the graph from `x`, (batch, 3, HEIGHT, width), to (batch, frames, classes).
 
     Args:
-        network: The result of `ctc_graph`.
+        network: The result of a CTC model's `onnx_graph`.
         config: Gives the preprocessing and the weight of the n-grams.
         vocab: The model's tokens.
         ngrams: Those to apply, if any.

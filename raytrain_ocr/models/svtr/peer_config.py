@@ -186,10 +186,7 @@ def _find_ctc_branch(peer: PeerFile, section: str, head: str) -> _CtcBranch:
     """Finds the CTC head, which may be one branch of a head with several decoders."""
     name = peer.take(f"{head}.name")
     if name in ("GTCDecoder", "MultiHead"):
-        peer.notes.append(
-            f"Of its {name}, only the CTC branch is kept. To train with a second decoder beside "
-            "it, set model.guidance."
-        )
+        peer.notes.append(f"Of its {name}, only the CTC branch is kept.")
     if name == "MultiHead" and "CTCHead" in peer.children(f"{head}.head_list"):
         # PaddleOCR pools for the neck in its backbone or in its head, unless it keeps the grid.
         peer.take(f"{section}.use_pool", f"{head}.use_pool")
