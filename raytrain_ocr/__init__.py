@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from raytrain_ocr.errors import InputError, RunError
     from raytrain_ocr.evaluation.comparison import compare
     from raytrain_ocr.exporting.export import export
-    from raytrain_ocr.inference.reader import Reader
     from raytrain_ocr.interop.configs import import_config, import_weights
     from raytrain_ocr.labelling.suspects import find_suspects
     from raytrain_ocr.networks.ctc.recognizer import CtcRecognizer
@@ -39,6 +38,7 @@ if TYPE_CHECKING:
     from raytrain_ocr.orchestration.managing.removal import remove_run
     from raytrain_ocr.orchestration.tracking.evaluations import record_scores
     from raytrain_ocr.orchestration.tracking.ui import ui
+    from raytrain_ocr.reader import Reader
 
 _EXPORTS = {
     "api.inspection": ["check_data", "preview_data"],
@@ -54,7 +54,7 @@ _EXPORTS = {
     "errors": ["InputError", "RunError"],
     "evaluation.comparison": ["compare"],
     "exporting.export": ["export"],
-    "inference.reader": ["Reader"],
+    "reader": ["Reader"],
     "interop.configs": ["import_config", "import_weights"],
     "labelling.suspects": ["find_suspects"],
     "networks.ctc.recognizer": ["CtcRecognizer"],

@@ -14,8 +14,8 @@ from raytrain_ocr.api.result_rows import as_csv
 from raytrain_ocr.config.schema import DataConfig
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.inference.prediction import ImageResult
-from raytrain_ocr.inference.reader import MAX_ERROR, Messages, Reader
+from raytrain_ocr.inference.prediction import MAX_ERROR, ImageResult, Messages
+from raytrain_ocr.reader import Reader
 
 if TYPE_CHECKING:
     from raytrain_ocr.data.memory import Data
@@ -163,13 +163,7 @@ def predict(
 
 
 def _stream(reader, images, characters, alto, page_xml):  # type: ignore
-    from raytrain_ocr.inference.fetching import Lines, cut_pages
-
-    if pages := alto or page_xml:
-        from raytrain_ocr.inference.xml_output import write_pages
-
-        return write_pages(reader, images, pages, "alto" if alto else "page_xml", characters)
-    return reader.stream(cut_pages(Lines.of(images, reader.config.data)), None, characters)
+    return reader.predict(*images, characters=characters, alto=alto, page_xml=page_xml)
 
 
 def _predict_into(
@@ -184,17 +178,17 @@ def _predict_into(
     from raytrain_ocr.inference.bulk.part_predictor import PortableModel, prediction_layout
     from raytrain_ocr.orchestration.bulk import BulkJob
 
-    portable, reader = PortableModel.open(os.fspath(model), overrides)
-    reader.read_each([], characters=characters)  # It refuses a model that gives no characters.
-    job = BulkJob(portable, reader, prediction_layout(characters), PartFolder(out, out), cluster)
+    portable, engine = PortableModel.open(os.fspath(model), overrides)
+    Reader(engine).read_each(
+        [], characters=characters
+    )  # It refuses a model that gives no characters.
+    job = BulkJob(portable, engine, prediction_layout(characters), PartFolder(out, out), cluster)
     with (
-        _as_places(images, reader.config.data) as places,
+        _as_places(images, engine.config.data) as places,
         job.run(places) as tally,
     ):
         counts = tally.images, tally.errors.count, tally.warnings
-    return Predicted(
-        reader.checkpoint, *counts, str(tally.errors), out=str(out), resumed=tally.resumed
-    )
+    return Predicted(engine.name, *counts, str(tally.errors), out=str(out), resumed=tally.resumed)
 
 
 def label(
@@ -220,8 +214,8 @@ def label(
         The counts, and the paths of the labels and of the page.
     """
     from raytrain_ocr.data.memory import as_place
-    from raytrain_ocr.labelling.prelabel import prelabel
-    from raytrain_ocr.labelling.review_files import MAX_REVIEWED
+    from raytrain_ocr.labelling.labeller import label_images
+    from raytrain_ocr.labelling.review import MAX_REVIEWED
 
     if pick is not None and not 1 <= pick <= MAX_REVIEWED:
         raise InputError(f"--pick takes from 1 to {MAX_REVIEWED:,} lines, and not {pick:,}.")
@@ -229,8 +223,8 @@ def label(
         return _label_on(cluster, model, images, Location.of(out), overrides, pick)
     reader = Reader(model, overrides)
     with as_place(images, reader.config.data, "images", labelled=False) as place:
-        done = prelabel(reader, place, Location.of(out), pick, lambda *_: None)
-    return done._asdict() | {"checkpoint": reader.checkpoint}
+        done = label_images(reader.engine, place, Location.of(out), pick)
+    return done._asdict()
 
 
 def _label_on(
@@ -243,24 +237,20 @@ def _label_on(
 ) -> dict[str, Any]:
     from raytrain_ocr.inference.bulk.part_folder import PartFolder
     from raytrain_ocr.inference.bulk.part_predictor import PortableModel
-    from raytrain_ocr.labelling.label_parts import LAYOUT, PARTS, review_parts
-    from raytrain_ocr.labelling.prelabel import PAGE, Prelabelled
+    from raytrain_ocr.labelling.label_table import LAYOUT
+    from raytrain_ocr.labelling.labeller import PARTS, review_parts
     from raytrain_ocr.orchestration.bulk import BulkJob
 
-    portable, reader = PortableModel.open(os.fspath(model), overrides)
-    job = BulkJob(portable, reader, LAYOUT, PartFolder(out, out / PARTS), cluster)
+    portable, engine = PortableModel.open(os.fspath(model), overrides)
+    job = BulkJob(portable, engine, LAYOUT, PartFolder(out, out / PARTS), cluster)
     with (
-        _as_places(images, reader.config.data) as places,
+        _as_places(images, engine.config.data) as places,
         job.run(places) as tally,
     ):
-        if unreadable := tally.errors.count:
-            log.warning(f"{tally.errors}\nUnreadable images are left out: {unreadable:,}.")
         if tally.warnings:
             log.warning(f"Images that do not look like the model's lines: {tally.warnings:,}.")
-        shown = review_parts(reader, job.folder, str(Location.of(places[0])), pick)
-    counts = tally.images, unreadable, tally.images - unreadable, shown
-    done = Prelabelled(*counts, str(out / PARTS), str(out / PAGE))
-    return done._asdict() | {"checkpoint": reader.checkpoint}
+        done = review_parts(engine, job.folder, str(Location.of(places[0])), pick, tally.errors)
+    return done._asdict()
 
 
 @contextmanager

@@ -66,11 +66,7 @@ def suspects(
     """Rank the labels that are probably wrong, and write a page on which to correct them."""
     with output.command(as_json) as out:
         config = config_for("data suspects", file, overrides)
-        from raytrain_ocr.files.location import Location
-
-        found, samples = raytrain_ocr.find_suspects(
-            data, config, folds, Location.of(page), lambda *_: None, lambda *_: None
-        )
+        found, samples, _ = raytrain_ocr.find_suspects(data, config, page, folds)
         out.json({"suspects": [s._asdict() for s in found], "samples": samples, "page": page})
         if found:
             rows = [(f"{s.score:.1f}", s.image, s.label, s.prediction) for s in found]

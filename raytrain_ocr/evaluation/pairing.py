@@ -22,6 +22,7 @@ WEIGHTS = {
     "edit_distance": "samples",
     "bleu": "expected_tokens",
     "token_accuracy": "expected_tokens",
+    "same_rendering": "samples",
 }
 _BY_LENIENCE = ("characters", "words", "latex")
 
@@ -80,6 +81,7 @@ class Pairing:
         normalize: Is applied to each label and each prediction before they are compared.
 
     Attributes:
+        metrics: The names of those that can be tested.
         rates: The metrics of each model.
         disagreements: The lines with different predictions, in the order of the data.
     """
@@ -110,6 +112,7 @@ class Pairing:
             for name, weights in self._weights.items():
                 weights[row] = first.counts[name]
         self.rates = [tally.rates() for tally in tallies]
+        self.metrics = [name for name in WEIGHTS if name in self.rates[0]]
         # What a line adds to BLEU depends a little on the lines that were swapped before it. The
         # mean of both directions gives the same test whichever model is first.
         self._changes = (
@@ -122,7 +125,7 @@ class Pairing:
     def difference(self, metric: str, groups: Groups) -> Difference:
         """Tests one metric. `groups` has a number for every row of the dataset."""
         sizes, changes = self._weights[WEIGHTS[metric]], np.zeros(len(self.dataset))
-        shares = self._changes[:, list(WEIGHTS).index(metric)]
+        shares = self._changes[:, self.metrics.index(metric)]
         changes[[line.row for line in self.disagreements]] = shares * max(sizes.sum(), 1)
         # Rounding turns the changes of accuracy and CER back into whole numbers.
         lines, groups = (changes.round(6)[self._rows], sizes[self._rows]), groups.take(self._rows)
@@ -142,5 +145,5 @@ def _changes(start: Tally, swaps: Iterable[NDArray[np.float64]]) -> NDArray[np.f
     path = []
     for counts in accumulate(swaps, initial=np.array([*start.counts.values()], float)):
         rates = Tally(dict(zip(start.counts, counts.tolist(), strict=True))).rates()
-        path.append([rates[metric] for metric in WEIGHTS])
+        path.append([rates[metric] for metric in WEIGHTS if metric in rates])
     return np.diff(path, axis=0)

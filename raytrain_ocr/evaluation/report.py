@@ -1,7 +1,7 @@
 """Renders an evaluation as one HTML file, whose size does not grow with the data."""
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from rapidfuzz.distance import Levenshtein
 
 from raytrain_ocr.data.images import decode
 from raytrain_ocr.data.storage.dataset import Dataset
-from raytrain_ocr.evaluation.scored_lines import Findings, Mistake
+from raytrain_ocr.evaluation.scored_lines import Mistake, ScoredLines
 from raytrain_ocr.files.outputs import FileKind
 from raytrain_ocr.templates import render, thumbnail
 from raytrain_ocr.text.metrics import Interval, share_interval
@@ -49,31 +49,22 @@ class Bar(NamedTuple):
 
 
 def render_report(
-    findings: Findings,
-    rates: dict[str, Any],
+    lines: ScoredLines,
+    rates: Mapping[str, Any],
     model: str,
     data: str,
     max_error: float,
     warnings: Sequence[str],
 ) -> str:
-    """Returns the HTML of the report.
-
-    Args:
-        findings: The result for each sample.
-        rates: The scores of all samples, with their protocol.
-        model: The name of the checkpoint or ONNX file.
-        data: The name of the data.
-        max_error: The error rate that was allowed among the accepted lines.
-        warnings: All that were logged.
-    """
-    dataset, wrong = findings.dataset, findings.mistakes
+    """Returns the HTML of the report. `model` and `data` are their names."""
+    dataset, wrong = lines.dataset, lines.mistakes
     confident = [sample for sample in wrong if sample.confidence >= CONFIDENT]
     widths = dataset.column("width")
 
     def top(samples: list[Mistake], key: Callable[[Mistake], float]) -> list[dict[str, Any]]:
         return [
-            _describe_mistake(findings, sample)
-            for sample in heapq.nlargest(SAMPLES_SHOWN, samples, key)
+            m._asdict() | describe_line(dataset, m.row, lines.truth(m.row), [m.text], lines.vocab)
+            for m in heapq.nlargest(SAMPLES_SHOWN, samples, key)
         ]
 
     return render(
@@ -84,14 +75,14 @@ def render_report(
         max_error=max_error,
         warnings=warnings,
         rates=rates,
-        intervals=findings.intervals,
-        unit="character" if findings.vocab.tokenizer == "characters" else "token",
-        by_length=_by_size(findings, findings.lengths),
-        by_width=_by_size(findings, widths),
-        by_confidence=_by_confidence(findings),
+        intervals=lines.intervals,
+        unit="character" if lines.vocab.tokenizer == "characters" else "token",
+        by_length=_by_size(lines, lines.lengths),
+        by_width=_by_size(lines, widths),
+        by_confidence=_by_confidence(lines),
         confusions=[
             (truth[:40], predicted[:40], times)
-            for (truth, predicted), times in findings.confusions.most_common(CONFUSIONS_SHOWN)
+            for (truth, predicted), times in lines.confusions.most_common(CONFUSIONS_SHOWN)
         ],
         wrong=len(wrong),
         worst=top(wrong, lambda sample: sample.edits),
@@ -101,46 +92,35 @@ def render_report(
     )
 
 
-def _by_size(findings: Findings, sizes: NDArray[Any]) -> list[Bar]:
+def _by_size(lines: ScoredLines, sizes: NDArray[Any]) -> list[Bar]:
     """Returns the accuracy by size, in ranges that hold about the same number of samples."""
     shares = np.arange(RANGES) / RANGES
-    starts = np.unique(np.quantile(sizes[findings.dataset.readable], shares, method="lower"))
-    return [
-        _bar(
-            findings,
-            members,
-            "–".join(map(str, dict.fromkeys([member_sizes.min(), member_sizes.max()]))),
-        )
-        for members in _ranges(findings, sizes, starts)
-        if len(member_sizes := sizes[members])
-    ]
+    starts = np.unique(np.quantile(sizes[lines.dataset.readable], shares, method="lower"))
+    ranges = [members for members in _ranges(lines, sizes, starts) if members.any()]
+    ends = (dict.fromkeys([sizes[members].min(), sizes[members].max()]) for members in ranges)
+    return [_bar(lines, m, "–".join(map(str, both))) for m, both in zip(ranges, ends, strict=True)]
 
 
-def _by_confidence(findings: Findings) -> list[Bar]:
-    ranges = _ranges(findings, 100 * findings.confidences, _CONFIDENCE_EDGES)
+def _by_confidence(lines: ScoredLines) -> list[Bar]:
+    ranges = _ranges(lines, 100 * lines.confidences, _CONFIDENCE_EDGES)
     ends = [*_CONFIDENCE_EDGES[1:], 100]
     return [
-        _bar(findings, members, f"{start}–{end}%")
+        _bar(lines, members, f"{start}–{end}%")
         for members, start, end in zip(ranges, _CONFIDENCE_EDGES, ends, strict=True)
         if members.any()
     ]
 
 
-def _ranges(findings: Findings, values: NDArray[Any], starts: NDArray[Any]) -> list[NDArray[Any]]:
+def _ranges(lines: ScoredLines, values: NDArray[Any], starts: NDArray[Any]) -> list[NDArray[Any]]:
     """Returns a mask of the readable samples for each range, given the ranges' lower ends."""
     indices = np.digitize(values, starts) - 1
-    return [(indices == index) & findings.dataset.readable for index in range(len(starts))]
+    return [(indices == index) & lines.dataset.readable for index in range(len(starts))]
 
 
-def _bar(findings: Findings, members: NDArray[np.bool_], name: str) -> Bar:
-    correct, samples = int(findings.correct[members].sum()), int(members.sum())
-    confidence = float(findings.confidences[members].mean())
+def _bar(lines: ScoredLines, members: NDArray[np.bool_], name: str) -> Bar:
+    correct, samples = int(lines.correct[members].sum()), int(members.sum())
+    confidence = float(lines.confidences[members].mean())
     return Bar(name, samples, correct / samples, share_interval(correct, samples), confidence)
-
-
-def _describe_mistake(findings: Findings, sample: Mistake) -> dict[str, Any]:
-    texts = findings.truth(sample.row), [sample.text]
-    return sample._asdict() | describe_line(findings.dataset, sample.row, *texts, findings.vocab)
 
 
 def describe_line(

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from raytrain_ocr.evaluation.significance import FEWEST_GROUPS, FEWEST_RUNS, LEVEL, LINES_PER_RUN
 from raytrain_ocr.text.metrics import HIGHER_IS_BETTER, Interval
+
+if TYPE_CHECKING:
+    from raytrain_ocr.evaluation.evaluate import Scores
 
 ORDINALS = ("first", "second")
 HEADINGS = ("metric", "first", "second", "difference", "95% interval", "p-value")
@@ -81,9 +84,9 @@ class Comparison(MetricTest):
     only_right: list[int]
     groups: int
     p_value_without_runs: float | None
-    metrics: dict[str, MetricTest]
+    metrics: dict[str, MetricTest] = field(repr=False)
     without_trained_on: MetricTest | None
-    evaluations: list[dict[str, Any]]
+    evaluations: list["Scores"] = field(repr=False)
 
     @property
     def verdict(self) -> str:
@@ -160,7 +163,7 @@ class Comparison(MetricTest):
                 "only for those pages."
             )
         if any(
-            not math.isclose(score, own[name])
+            not math.isclose(score, own.get(name, score))
             for name, test in self.metrics.items()
             for score, own in zip(test.scores, self.evaluations, strict=True)
         ):

@@ -1,1 +1,1 @@
-"""Prediction and evaluation with a trained model."""
+"""Takes images through a trained model, and writes the results as Parquet or XML."""

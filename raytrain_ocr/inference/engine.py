@@ -1,7 +1,7 @@
 """The interface behind which the Reader runs a network, with PyTorch or with ONNX Runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,6 +12,7 @@ from raytrain_ocr.config import Config, CtcConfig, flatten, with_overrides, with
 from raytrain_ocr.config.loading import parse_overrides
 from raytrain_ocr.data.images import Pixels
 from raytrain_ocr.data.loading.canvas import Size
+from raytrain_ocr.data.text_files import read_corpus, read_lexicon
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.decoding.calibration import Calibration
 from raytrain_ocr.decoding.decoded import Outputs, TextDecoder
@@ -48,10 +49,12 @@ class Engine(ABC):
     name: str  # The checkpoint or the file.
     config: Config  # With the user's overrides.
     vocab: Vocabulary
-    language: LanguageModel = field(default_factory=LanguageModel)
+    stored_language: LanguageModel = field(default_factory=LanguageModel)
     calibration: Calibration = field(default_factory=Calibration)
     seen: SeenImages = field(default_factory=SeenImages)
     stored_config: Config | None = None  # That of a checkpoint, without the overrides.
+    overrides: Sequence[str] = ()
+    warnings: Sequence[str] = ()  # Those that were logged as it opened. A report repeats them.
 
     # Whether each core runs batches of its own. If not, the caller's thread runs one at a time.
     is_concurrent = False
@@ -60,6 +63,20 @@ class Engine(ABC):
     decodes_on_host = True  # Whether its decoder runs no network, and is safe on any thread.
     chunk_size = 32  # The most images that are sorted into batches together.
     has_tokens = True  # Whether its decoder can describe each token.
+
+    @property
+    def checkpoint(self) -> str:
+        return self.name
+
+    @cached_property
+    def language(self) -> LanguageModel:
+        """The n-grams and the lexicon: the stored ones, or those of the user's files."""
+        texts, words = read_corpus(self.config.data), read_lexicon(self.config.data)
+        return self.stored_language.fit(self.config.model, texts, words, self.vocab)
+
+    @cached_property
+    def decoder(self) -> TextDecoder:
+        return self.build_decoder(self.language)
 
     @cached_property
     def preparer(self) -> Preparer:

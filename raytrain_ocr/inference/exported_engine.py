@@ -5,9 +5,9 @@ import json
 import math
 import os
 from collections.abc import Iterable
-from itertools import repeat
+from functools import partial
+from typing import NamedTuple
 
-import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
@@ -17,7 +17,7 @@ from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.decoding.calibration import Calibration
 from raytrain_ocr.decoding.ctc import CtcDecoder
-from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder, generated, until_end
+from raytrain_ocr.decoding.decoded import TextDecoder, decode_generated
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.format_version import check_format
@@ -32,14 +32,14 @@ SUFFIX = ".onnx"
 BATCH_WORK = 2**38
 
 
+class ExportFile(NamedTuple):
+    content: bytes
+    file: Location
+
+
 class ExportedEngine(OnnxEngine):
     """With CTC, its output is the logits, (batch, frames, classes). A decoder gives the tokens,
     (batch, steps), and the log-probability of each text, (batch,).
-
-    Args:
-        content: The bytes of the file.
-        file: Its location.
-        overrides: As for `Reader`.
     """
 
     def __init__(self, content: bytes, file: Location, overrides: Iterable[str] = ()) -> None:
@@ -81,19 +81,13 @@ class ExportedEngine(OnnxEngine):
     def build_decoder(self, language: LanguageModel) -> TextDecoder:
         if isinstance(self.config.model, CtcConfig):
             return CtcDecoder(self.config.model, self.vocab, language)
-        return self._decode_tokens
-
-    def _decode_tokens(self, outputs: Outputs, with_tokens: bool = False) -> list[Decoded]:
-        """Converts a decoder's tokens to text. The beam search has already run inside the graph."""
-        ids, probabilities = map(until_end, outputs[0].tolist()), np.exp(outputs[1]).tolist()
-        of_tokens = np.exp(outputs[2]).tolist() if with_tokens else repeat(())
-        return list(map(generated, repeat(self.vocab), ids, probabilities, of_tokens))
+        return partial(decode_generated, self.vocab)
 
 
-def read_export(place: str | os.PathLike[str]) -> bytes | None:
-    """Returns the content of the file if `export` wrote it, and None for any other model."""
+def read_export(place: str | os.PathLike[str]) -> ExportFile | None:
+    """Returns the file if `export` wrote it, and None for any other model."""
     if not os.fspath(place).lower().endswith(SUFFIX) or "hf://" in os.fspath(place):
         return None
     file = Location.of(place)
     content = file.read() if file.info().is_file else b""
-    return content if EXPORT_METADATA.encode() in content else None
+    return ExportFile(content, file) if EXPORT_METADATA.encode() in content else None

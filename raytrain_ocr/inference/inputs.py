@@ -1,6 +1,5 @@
 """Decodes the images that are given to the Reader."""
 
-import io
 import os
 from typing import NamedTuple
 
@@ -11,6 +10,8 @@ from raytrain_ocr.data.images import (
     Pixels,
     UnreadableImage,
     decode,
+    from_array,
+    from_npy,
     naming_damage,
     printable,
     read_image_file,
@@ -20,10 +21,9 @@ from raytrain_ocr.data.sample import Outline, Sample
 from raytrain_ocr.files.location import Location
 
 ImageLike = str | os.PathLike | bytes | Image.Image | np.ndarray | Sample
-_CHANNELS = ((), (1,), (3,), (4,))
 
 
-class Line(NamedTuple):
+class LoadedImage(NamedTuple):
     """A decoded image. An unreadable one has a fault and no pixels."""
 
     number: int  # Its index among the images that were given.
@@ -36,26 +36,26 @@ class Line(NamedTuple):
         return f"The image {self.name or f'at index {self.number}'} {what}."
 
 
-def load(image: ImageLike, index: int, channels: int) -> Line:
+def load(image: ImageLike, index: int, channels: int) -> LoadedImage:
     name, corners = None, None
     if isinstance(image, Sample):
         name, corners = printable(image.name), image.corners
     elif isinstance(image, str | os.PathLike):
         name = printable(os.fspath(image))
     try:
-        return Line(index, name, to_array(image, channels), corners=corners)
+        return LoadedImage(index, name, _to_pixels(image, channels), corners=corners)
     except UnreadableImage as error:
-        return Line(index, name, None, str(error))
+        return LoadedImage(index, name, None, str(error))
 
 
-def bytes_held(image: ImageLike | Line) -> int:
+def bytes_held(image: ImageLike | LoadedImage) -> int:
     """Returns about how much memory an image takes while it waits."""
     content: object = image.image if isinstance(image, Sample) else image
-    content = image.pixels if isinstance(image, Line) else content
+    content = image.pixels if isinstance(image, LoadedImage) else content
     return len(content) if isinstance(content, bytes) else getattr(content, "nbytes", 0)
 
 
-def to_array(image: ImageLike | Location, channels: int) -> Pixels:
+def _to_pixels(image: ImageLike | Location, channels: int) -> Pixels:
     """Decodes an image to (height, width, channels). Raises UnreadableImage if it cannot."""
     if isinstance(image, Sample):
         if image.fault:
@@ -64,20 +64,10 @@ def to_array(image: ImageLike | Location, channels: int) -> Pixels:
     if isinstance(image, str | os.PathLike | Location):
         file = image if isinstance(image, Location) else Location.of(image)
         data = read_image_file(file)
-        image = _load_npy(data) if file.uri.lower().endswith(".npy") else data
+        image = from_npy(data) if file.uri.lower().endswith(".npy") else data
     if isinstance(image, np.ndarray):
-        shaped = image.ndim > 1 and image.size and image.shape[2:] in _CHANNELS
-        if image.dtype != np.uint8 or not shaped:
-            raise UnreadableImage("must be a uint8 array of (height, width[, channels])")
-        image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
+        image = from_array(image)
     if not isinstance(image, Image.Image):
         return decode(image, channels)
     with naming_damage():  # Pillow reads an image's file only now.
         return to_pixels(image, channels)
-
-
-def _load_npy(data: bytes) -> np.ndarray:
-    try:
-        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-    except (ValueError, MemoryError):
-        raise UnreadableImage("is not a whole NumPy array of numbers") from None

@@ -1,16 +1,23 @@
-"""What the engines that use ONNX Runtime share: their sessions."""
+"""Runs a network with ONNX Runtime."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from raytrain_ocr.config import CtcConfig
 from raytrain_ocr.data.images import Pixels
-from raytrain_ocr.decoding.decoded import Outputs
+from raytrain_ocr.data.loading.canvas import Size
+from raytrain_ocr.decoding.ctc import CtcDecoder
+from raytrain_ocr.decoding.decoded import Outputs, TextDecoder
+from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import RunError, first_line
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.inference.engine import Engine
+from raytrain_ocr.inference.engine import Engine, reader_config
+from raytrain_ocr.networks.ctc.converted import Converted
+from raytrain_ocr.networks.refusal import running
 from raytrain_ocr.runtime.onnx_session import open_session
 from raytrain_ocr.runtime.process import usable_cores
 
@@ -41,3 +48,20 @@ class OnnxEngine(Engine):
     @cached_property
     def _on_all_cores(self) -> Any:
         return open_session(self._content, self._file, threads=usable_cores())
+
+
+class ConvertedEngine(OnnxEngine):
+    """Its output is the probabilities, since ONNX Runtime's softmax is faster than NumPy's."""
+
+    def __init__(self, model: Converted, overrides: Iterable[str] = ()) -> None:
+        super().__init__(str(model.folder), reader_config(model.config, overrides), model.vocab)
+        with running(model.folder):
+            self._open(model.probabilities_graph(), model.folder)
+        model.check(lambda pixels, extents: self.infer(pixels, extents)[0])
+
+    def batch_size(self, canvas: Size) -> int:
+        return 1  # One line's activations already fill a core's cache.
+
+    def build_decoder(self, language: LanguageModel) -> TextDecoder:
+        assert isinstance(self.config.model, CtcConfig)
+        return CtcDecoder(self.config.model, self.vocab, language, takes_logits=False)

@@ -1,43 +1,51 @@
-"""Chooses the engine for a model. PyTorch is imported only if that engine needs it."""
+"""Opens any model for prediction. PyTorch is imported only if the model's engine needs it."""
 
 import os
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from raytrain_ocr.files.location import Location
+from raytrain_ocr.config.loading import parse_overrides
+from raytrain_ocr.decoding.language_model import LanguageModel
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.engine import Engine, reader_config
-from raytrain_ocr.inference.exported_engine import ExportedEngine, read_export
+from raytrain_ocr.inference.exported_engine import ExportedEngine, ExportFile, read_export
 from raytrain_ocr.inference.gpus import wants_gpu
-from raytrain_ocr.inference.graph_engine import GraphEngine
+from raytrain_ocr.inference.onnx_engine import ConvertedEngine
 from raytrain_ocr.networks.ctc.converted import Converted
 from raytrain_ocr.networks.opening import open_unchecked
 from raytrain_ocr.runs.checkpoint import Checkpoint
+from raytrain_ocr.runtime.logged_warnings import collect_warnings
+
+StoredModel = ExportFile | Checkpoint
 
 
-class ExportFile(NamedTuple):
-    content: bytes
-    file: Location
+def find_model(place: str | os.PathLike[str]) -> StoredModel:
+    """Returns the model's files. A cluster's driver does this once for all of its workers."""
+    return read_export(place) or open_unchecked(place)
 
 
-def open_engine(place: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Engine:
-    """Takes the arguments of `Reader`."""
-    return start_engine(find_model(place), overrides)
+def open_engine(
+    model: str | os.PathLike[str] | StoredModel,
+    overrides: Iterable[str] = (),
+    language: LanguageModel | None = None,
+) -> Engine:
+    """Takes the arguments of `Reader`. With a `language`, no corpus or lexicon is read."""
+    overrides = list(overrides)
+    with collect_warnings() as warnings:
+        engine = _start(model if isinstance(model, StoredModel) else find_model(model), overrides)
+        engine.language = language or engine.language
+        engine.decoder = engine.build_decoder(engine.language)
+    if "model.ngram_weight" in parse_overrides(overrides) and not engine.language.ngrams:
+        raise InputError(f"{engine.name} has no n-grams, so leave out model.ngram_weight.")
+    engine.overrides, engine.warnings = overrides, warnings
+    return engine
 
 
-def find_model(place: str | os.PathLike[str]) -> ExportFile | Checkpoint:
-    """This step is separate, because a cluster's driver does it once for all of its workers."""
-    if content := read_export(place):
-        return ExportFile(content, Location.of(place))
-    return open_unchecked(place)
-
-
-def start_engine(model: ExportFile | Checkpoint, overrides: Iterable[str] = ()) -> Engine:
+def _start(model: StoredModel, overrides: list[str]) -> Engine:
     if isinstance(model, ExportFile):
         return ExportedEngine(*model, overrides)
     if isinstance(model, Converted):
-        overrides = list(overrides)
         if not wants_gpu(reader_config(model.config, overrides).cluster.device):
-            return GraphEngine(model, overrides)
+            return ConvertedEngine(model, overrides)
         model.checked_in_pytorch()
     from raytrain_ocr.inference.torch_engine import TorchEngine
 

@@ -16,6 +16,7 @@ from PIL import Image
 from raytrain_ocr.data.parallel import in_a_process, in_threads
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.characters import Geometry, locate
 from raytrain_ocr.inference.engine import Engine
 from raytrain_ocr.inference.inputs import ImageLike, bytes_held, load
@@ -38,14 +39,20 @@ BatchCallback = Callable[[list[int], Outputs, list[Decoded]], None]
 @dataclass(frozen=True)
 class Pipeline:
     engine: Engine
-    decoder: TextDecoder
+    decoder: TextDecoder | None = None
     with_characters: bool = False
     on_batch: BatchCallback | None = None
     early: bool = False  # Whether the first results should come early, at some cost in speed.
 
+    def __post_init__(self) -> None:
+        if self.with_characters and not self.engine.has_tokens:
+            raise InputError(
+                f"{self.engine.name} gives no characters. Export its checkpoint again."
+            )
+
     def __call__(self, images: Iterable[ImageLike]) -> Iterator[ImageResult]:
         """Yields the result of each image. If `images` raises, those before it come first."""
-        cores, errors = usable_cores(), list[Exception]()
+        cores, errors, preparer = usable_cores(), list[Exception](), self.engine.preparer
         chunks = self._chunks(images, cores, errors)
         done: Iterator[list[ImageResult]]
         if length_hint(images) == 1:
@@ -59,7 +66,7 @@ class Pipeline:
             if self.engine.decodes_on_host:  # One thread keeps the GPU busy while the other does.
                 done = in_threads(self._recognise, prepared, 2, ahead=1)
         else:
-            prepared = in_threads(self._prepare, chunks, min(max(cores - 1, 1), DECODING_THREADS))
+            prepared = in_threads(preparer, chunks, min(max(cores - 1, 1), DECODING_THREADS))
             done = map(self._recognise, prepared)
         yield from chain.from_iterable(done)
         if errors:
@@ -96,24 +103,21 @@ class Pipeline:
             yield chunk
 
     def _read(self, chunk: Chunk, alone: bool = False) -> list[ImageResult]:
-        return self._recognise(self._prepare(chunk), alone)
-
-    def _prepare(self, chunk: Chunk) -> Prepared:
-        return self.engine.preparer(chunk)
+        return self._recognise(self.engine.preparer(chunk), alone)
 
     def _prepare_apart(self, processes: int, chunk: Chunk) -> Prepared:
         if min(chunk) < IMAGES_BEFORE_PROCESSES:
-            return self._prepare(chunk)
+            return self.engine.preparer(chunk)
         return in_a_process(self.engine.preparer, chunk, processes)
 
     def _recognise(self, chunk: Prepared, alone: bool = False) -> list[ImageResult]:
-        results, engine = chunk.results, self.engine
+        results, engine, decoder = chunk.results, self.engine, self.decoder or self.engine.decoder
         image, infer = engine.config.model.image, partial(engine.infer, alone=alone)
-        read_again = LongLineReader(image, engine.vocab, engine.batch_size, infer, self.decoder)
+        read_again = LongLineReader(image, engine.vocab, engine.batch_size, infer, decoder)
         for indices, pixels, extents, geometries in chunk.batches:
             outputs = infer(pixels, extents)
             long = {n: chunk.long[index] for n, index in enumerate(indices) if index in chunk.long}
-            lines = read_again(self.decoder(outputs, self.with_characters), long)
+            lines = read_again(decoder(outputs, self.with_characters), long)
             if self.on_batch:
                 self.on_batch(indices, outputs, lines)
             described = zip(indices, lines, engine.calibration(lines), geometries, strict=True)

@@ -1,8 +1,15 @@
 """What the Reader returns."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
+log = logging.getLogger(__name__)
+
+MAX_ERROR = 0.01  # The default share of wrong lines among those that are accepted unseen.
+MESSAGES_SHOWN = 20
+# It is called with the number of images that are done, and the total, or 0 if that is unknown.
+ProgressCallback = Callable[[int, int], None]
 Box = tuple[int, int, int, int]  # Left, top, right and bottom, in the pixels of the user's image.
 
 
@@ -51,3 +58,30 @@ class ImageResult(NamedTuple):
             if pieces is not None:
                 record[key] = [piece._asdict() for piece in pieces]
         return record
+
+
+class Messages:
+    """Keeps the first MESSAGES_SHOWN messages, and counts them all."""
+
+    def __init__(self, where: str = "; `predict --json` names them all") -> None:
+        self.first, self.count, self._where = list[str](), 0, where
+
+    def add(self, message: str | None) -> None:
+        if message:
+            self.count += 1
+            self.first += [message] * (self.count <= MESSAGES_SHOWN)
+
+    def __str__(self) -> str:
+        more = self.count - len(self.first)
+        rest = [f"There are {more:,} more{self._where}."] if more else []
+        return "\n".join(self.first + rest)
+
+
+def logging_warnings(results: Iterable[ImageResult]) -> Generator[ImageResult]:
+    """Yields the results, and then logs their warnings as one."""
+    warnings = Messages()
+    for result in results:
+        warnings.add(result.warning)
+        yield result
+    if warnings.count:
+        log.warning(str(warnings))

@@ -11,12 +11,12 @@ from raytrain_ocr.config import ImageConfig
 from raytrain_ocr.data.images import Pixels, should_rotate
 from raytrain_ocr.data.loading.canvas import Size, assign_buckets, place
 from raytrain_ocr.inference.characters import Geometry
-from raytrain_ocr.inference.inputs import ImageLike, Line, load
+from raytrain_ocr.inference.inputs import ImageLike, LoadedImage, load
 from raytrain_ocr.inference.long_lines import LONGEST_LINE, is_long, is_too_long
 from raytrain_ocr.inference.prediction import ImageResult
 from raytrain_ocr.inference.unlike_lines import describe_misfit
 
-Chunk = dict[int, ImageLike | Line]  # By the index of each image.
+Chunk = dict[int, ImageLike | LoadedImage]  # By the index of each image.
 
 
 class PreparedBatch(NamedTuple):
@@ -43,7 +43,7 @@ class Preparer:
         config, results = self.image, dict[int, ImageResult]()
         by_canvas, long = defaultdict(list), {}
         for index, image in chunk.items():
-            line = image if isinstance(image, Line) else load(image, index, config.channels)
+            line = image if isinstance(image, LoadedImage) else load(image, index, config.channels)
             if line.pixels is None:
                 results[index] = ImageResult(error=line.describe(line.fault), image=line.name)
                 continue

@@ -1,7 +1,7 @@
 """Trains the models that judge labels. By cross-validation, none has seen what it judges."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -14,13 +14,14 @@ from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.data.vocabulary import build_vocabulary
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.inference.reader import Reader
+from raytrain_ocr.inference.engine import Engine
+from raytrain_ocr.inference.opening import open_engine
 from raytrain_ocr.inference.torch_engine import choose_device
 from raytrain_ocr.runs.checkpoint import Checkpoint, step_folder
+from raytrain_ocr.training.base_model import with_base
+from raytrain_ocr.training.display import showing_reports
 from raytrain_ocr.training.distributed import DistributedContext
-from raytrain_ocr.training.init_from import with_base
 from raytrain_ocr.training.plan import make_plan
-from raytrain_ocr.training.report import Report
 from raytrain_ocr.training.trainer import fit
 
 # A judge takes the last step's weights. The loop needs validation data all the same.
@@ -30,19 +31,14 @@ AUTO_STEPS_SHARE = 1 / 3
 
 
 def train_judges(
-    lines: Split,
-    config: Config,
-    folds: int,
-    scratch: Location,
-    watch: Callable[[str, Report], None],
-) -> Iterator[tuple[Reader, Rows]]:
+    lines: Split, config: Config, folds: int, scratch: Location
+) -> Iterator[tuple[Engine, Rows]]:
     """Yields a judge for each fold, with the rows that it has not trained on.
 
     Args:
         lines: The readable lines.
         config: Says how a judge is trained. Its sources are replaced.
         scratch: A folder for the packs and the checkpoints.
-        watch: Is called with a judge's name and each report of its training.
     """
     dataset, parts = lines.dataset, _divide(lines, folds)
     config = _judges_config(config, scratch, folds)
@@ -63,13 +59,15 @@ def train_judges(
         others = [source.path for n, source in enumerate(config.data.train) if n != fold]
         own = with_values(config, {"data.train": others})
         packs = _with_tokens(pack_data(own, scratch / "packs"), needed)
-        for report in fit(_shortened(own, packs), packs, scratch / name, dist, validate_base=False):
-            training = {k: v for k, v in report.metrics.items() if not k.startswith("val/")}
-            watch(name, replace(report, metrics=training))
+        reports = fit(_shortened(own, packs), packs, scratch / name, dist, validate_base=False)
+        with showing_reports(own) as show:
+            for report in reports:
+                training = {k: v for k, v in report.metrics.items() if not k.startswith("val/")}
+                show(name, replace(report, metrics=training))
         if report.status == "diverged":
             raise RunError(f"The {name} diverged: {report.reason}. Try a lower optim.lr.")
         device = f"cluster.device={config.cluster.device}"
-        yield Reader(str(step_folder(scratch / name, report.step)), [device]), rows
+        yield open_engine(str(step_folder(scratch / name, report.step)), [device]), rows
 
 
 def _with_tokens(packs: PackedData, needed: tuple[str, ...]) -> PackedData:

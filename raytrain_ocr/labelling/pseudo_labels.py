@@ -11,12 +11,12 @@ import numpy as np
 from raytrain_ocr.data.hold_out import WHY_EXCLUDED, excluded_from_teaching
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.dataset import Dataset, Split
-from raytrain_ocr.data.synthetic_spec import MAX_LABEL_TEXTS
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.inference.reader import ProgressCallback, Reader
+from raytrain_ocr.inference.pipeline import Pipeline
 from raytrain_ocr.labelling.conventions import conventions_of, follow
 from raytrain_ocr.labelling.readings import read_split, readable_rows
+from raytrain_ocr.reader import Reader
 from raytrain_ocr.text.unicode import is_visible
 
 log = logging.getLogger(__name__)
@@ -42,18 +42,18 @@ def write_pseudo_labels(
     labelled: PackedData,
     min_confidence: float,
     folder: Location,
-    watch: ProgressCallback,
+    watch: object = None,
 ) -> None:
     """Writes a pack of the lines of which the teacher is sure, marked with its `name`."""
     conventions = {}
     if labelled.vocab.tokenizer == "characters" and labelled.has_real_labels:
-        conventions = conventions_of(labelled.open()[0].real_labels(MAX_LABEL_TEXTS))
+        conventions = conventions_of(labelled.open()[0].real_labels())
     if conventions:
         log.info(f"Like your labels, the teacher's will have {' and '.join(conventions)}.")
     dataset, rows = lines
     labels = {
         reading.row: follow(conventions, reading.text)
-        for reading in read_split(teacher, lines, watch)
+        for reading in read_split(Pipeline(teacher.engine, early=True), lines)
         if math.exp(-reading.uncertainty) >= min_confidence and is_visible(reading.text)
     }
     if not labels:

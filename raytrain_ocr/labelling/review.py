@@ -1,29 +1,38 @@
 """Writes the page on which a person reviews labels."""
 
 import hashlib
+import io
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
+from PIL import Image
 from rapidfuzz.distance import Levenshtein
 
 from raytrain_ocr.data.images import UnreadableImage, decode
 from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.data.sources import Samples
+from raytrain_ocr.data.storage.corrections import last_decisions
+from raytrain_ocr.data.storage.dataset import Fingerprints, Rows
+from raytrain_ocr.files.location import Location
 from raytrain_ocr.files.outputs import FileKind
 from raytrain_ocr.templates import read_script, render, thumbnail
 from raytrain_ocr.text.unicode import Direction, is_visible
 
+MAX_REVIEWED = 5000  # The most lines on one page.
+CROP_FILE = r"[0-9a-f]{16}\.\w+"
 # A limit on the area leaves a long line its width and a tall formula its height.
 THUMBNAIL_PIXELS = 100_000
 THUMBNAIL_SIDE = 4000
 MAX_LISTED_IMAGES = 200_000  # Their fingerprints add 3 MB to a page.
 SCRIPTS = ("review_text", "review_storage", "review_decisions", "review_drawing", "review")
-_CONTENT = b'<script type="application/json" id="content">'  # From the template.
-_FOOTER = b'<small class="faint">A review page of raytrain-ocr.</small>'  # From the template.
+# A page of 0.3 has a shorter footer. It is never replaced, since only it finds its unsaved edits.
+_FOOTER = b"A review page of raytrain-ocr. Your edits are kept in this browser."
 REVIEW_PAGE = FileKind("review page", (".html", ".htm"), lambda page: _FOOTER in page)
 
 Record = dict[str, Any]  # A row of a saved review.
@@ -60,21 +69,52 @@ class ReviewLine:
         return replace(self, text=label, labelled_by=None, doubts=(), suggestion=self.text)
 
 
-def decided_record(sample: Sample, image: str | None = None) -> Record:
-    """Returns the record of a line that a saved review has decided. `image` is its file now."""
-    assert sample.review
-    line = ReviewLine(image or sample.name, sample.label, sample.review.fingerprint, sample.page)
-    return line.record() | {"review": "illegible" if sample.left_out else "checked"}
-
-
 class Rounds(NamedTuple):
     """What a page needs so that its file also holds the decisions of earlier pages."""
 
     source: str = ""  # The browser keeps unsaved decisions for later pages of this source.
     images: Iterable[int] = ()  # Its fingerprints. Decisions on other images stay behind.
     decisions: Sequence[Record] = ()  # Those that are saved already.
-    # An earlier release kept a page's edits by its records. By default, they are this page's.
-    old_records: Sequence[Record] = ()
+
+    @classmethod
+    def of(
+        cls,
+        source: str,
+        images: Fingerprints,
+        decisions: Mapping[int, Sample],
+        lines_at: Callable[[Rows], Iterable[ReviewLine]],
+    ) -> "Rounds":
+        """`lines_at` gives the lines of some `images`, so that a decision gets today's path."""
+        rows = np.flatnonzero(np.isin(images, np.array(list(decisions), np.uint64)))
+        files = {line.fingerprint: line.image for line in lines_at(rows)}
+        records = [
+            ReviewLine(files.get(image, saved.name), saved.label, image, saved.page).record()
+            | {"review": "illegible" if saved.left_out else "checked"}
+            for image, saved in decisions.items()
+        ]
+        return cls(source, map(int, images), records)
+
+
+def decisions_in(samples: Samples | None) -> dict[int, Sample]:
+    """Returns the decided lines of a source, by their fingerprints, if it is a saved review."""
+    if not samples or samples.source.format not in ("json", "jsonl"):
+        return {}
+    return last_decisions((samples.source, sample) for sample in samples)
+
+
+def describe_origin(name: str, line: int | None) -> str:
+    return f"{name}, line {line}" if line else name
+
+
+def write_crop(content: bytes, fingerprint: int, folder: Location) -> Location:
+    """Gives a line a file, so that the saved review is a source.
+
+    The name follows from the pixels, so no file is ever replaced by another image.
+    """
+    suffix = str(Image.open(io.BytesIO(content)).format).lower()
+    file = folder / f"{fingerprint:016x}.{suffix}"
+    file.write(content)
+    return file
 
 
 def render_review(
@@ -85,7 +125,7 @@ def render_review(
     rounds: Rounds | None = None,
     by_line: bool = False,
 ) -> str:
-    """Returns the HTML of the page, which needs no other file. docs/review.md is its manual.
+    """Returns the HTML of the page, which needs no other file. docs/labelling.md is its manual.
 
     Args:
         title: The heading.
@@ -103,16 +143,14 @@ def render_review(
         if line.fingerprint not in images:
             images[line.fingerprint] = _describe_image(image)
     described = [_describe_text(same) | images[image] for image, same in copies.items()]
-    old_records = rounds.old_records or records
     content = {
-        "key": _key(records),
+        "key": hashlib.sha256(json.dumps(records).encode()).hexdigest(),
         "direction": direction,
         "byLine": by_line,
         "lines": described,
         "source": rounds.source,
         "images": "".join(f"{image:016x}" for image in islice(rounds.images, MAX_LISTED_IMAGES)),
         "decisions": rounds.decisions,
-        "oldPage": {"key": _key(old_records), "records": old_records},
     }
     return render(
         "review.html",
@@ -124,21 +162,6 @@ def render_review(
         content=content,
         scripts=[read_script(f"{name}.js") for name in SCRIPTS],
     )
-
-
-def old_records_of(page: bytes) -> list[Record]:
-    """Returns `Rounds.old_records` for the page that replaces this one."""
-    try:
-        content = json.loads(page.partition(_CONTENT)[2].partition(b"</script>")[0])
-    except ValueError:
-        return []
-    if "oldPage" in content:
-        return list(content["oldPage"]["records"])
-    return [line["record"] for line in content["lines"]]
-
-
-def _key(records: Sequence[Record]) -> str:
-    return hashlib.sha256(json.dumps(records).encode()).hexdigest()
 
 
 def _describe_text(copies: list[ReviewLine]) -> dict[str, Any]:

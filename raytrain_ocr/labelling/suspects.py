@@ -1,34 +1,49 @@
 """The `data suspects` command: ranks the labels that are probably wrong."""
 
 import logging
+import os
 import tempfile
-from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from raytrain_ocr.config import Config
+from raytrain_ocr.config import Config, load_config
+from raytrain_ocr.config.schema import FINE_TUNING
+from raytrain_ocr.data.formats import PAGE_FORMATS
+from raytrain_ocr.data.formats.containers import container_files
 from raytrain_ocr.data.loading.batch import Labels
+from raytrain_ocr.data.memory import Data, as_place
 from raytrain_ocr.data.splits import open_dataset
-from raytrain_ocr.data.storage.dataset import Rows, Split
+from raytrain_ocr.data.storage.corrections import read_decisions
+from raytrain_ocr.data.storage.dataset import Dataset, Split
 from raytrain_ocr.decoding.decoded import Decoded, Outputs
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.files.outputs import check_file
-from raytrain_ocr.inference.reader import ProgressCallback, Reader
+from raytrain_ocr.inference.engine import Engine
+from raytrain_ocr.inference.pipeline import Pipeline
 from raytrain_ocr.inference.torch_engine import TorchEngine
 from raytrain_ocr.labelling.judges import train_judges
 from raytrain_ocr.labelling.readings import read_split, readable_rows
-from raytrain_ocr.labelling.review import REVIEW_PAGE, old_records_of, render_review
-from raytrain_ocr.labelling.review_files import MAX_REVIEWED, LineFiles
-from raytrain_ocr.networks.ctc.loss import ctc_losses
-from raytrain_ocr.networks.ctc.recognizer import CtcRecognizer
+from raytrain_ocr.labelling.review import (
+    MAX_REVIEWED,
+    REVIEW_PAGE,
+    ReviewLine,
+    Rounds,
+    decisions_in,
+    describe_origin,
+    render_review,
+    write_crop,
+)
 from raytrain_ocr.networks.recognizer import Recognizer
-from raytrain_ocr.training.report import Report
+from raytrain_ocr.text.vocab import Vocabulary
 
 log = logging.getLogger(__name__)
 
 IMPOSSIBLE = 1000.0  # The score of a label that the judge cannot write for its image at all.
+MOST_FOLDS = 20
 
 
 class Suspect(NamedTuple):
@@ -40,60 +55,102 @@ class Suspect(NamedTuple):
     score: float  # The log of how many times likelier the judge finds that than the label.
 
 
+class Suspects(NamedTuple):
+    suspects: list[Suspect]  # The likeliest mistakes come first.
+    samples: int  # The lines that were judged.
+    page: str  # The review page.
+
+
 def find_suspects(
-    path: str,
-    config: Config,
-    folds: int,
-    page: Location,
-    watch_training: Callable[[str, Report], None],
-    watch_reading: ProgressCallback,
-) -> tuple[list[Suspect], int]:
-    """Writes the review page. Returns the suspects, likeliest first, and the number of lines."""
+    data: Data,
+    config: Config | None = None,
+    out: str | os.PathLike[str] = "suspects.html",
+    folds: int = 2,
+) -> Suspects:
+    """Ranks the labels that are probably wrong, and writes a page on which to correct them.
+
+    Args:
+        data: As for `Reader.evaluate`.
+        config: Says how to train the judges. By default, they are fine-tuned from PP-OCR.
+        out: The review page to write. It replaces only an earlier one.
+        folds: How many judges to train. Each reads the lines that it has not trained on.
+
+    Returns:
+        Every line that its judge reads differently from its label.
+
+    Raises:
+        InputError: If the data or an argument cannot be used, or the base has seen these lines.
+        RunError: If a judge diverges.
+    """
+    if not 2 <= folds <= MOST_FOLDS:
+        raise InputError(f"There cannot be {folds} folds. Give from 2 to {MOST_FOLDS}.")
+    config, page = config or load_config(FINE_TUNING), Location.of(out)
     check_file(page, REVIEW_PAGE)
     if not page.exists():  # A folder that cannot be written must not show only after the training.
         page.write(b"")
         page.delete()
-    with open_dataset(path, config) as dataset, tempfile.TemporaryDirectory() as scratch:
+    with (
+        as_place(data, config.data) as source,
+        open_dataset(source, config) as dataset,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         for note in dataset.describe_marked():
             log.info(note)
         lines, found = Split(dataset, readable_rows(dataset)), dict[int, Suspect]()
-        for judge, rows in train_judges(lines, config, folds, Location.of(scratch), watch_training):
-            found |= _judge(judge, Split(dataset, rows), watch_reading)
-        ranked = sorted(found.items(), key=lambda item: -item[1].score)
+        for judge, rows in train_judges(lines, config, folds, Location.of(scratch)):
+            found |= _judge(judge, Split(dataset, rows))
+        ranked = dict(sorted(found.items(), key=lambda item: -item[1].score))
+        _write_page(page, lines, ranked, config, judge.vocab)
+    return Suspects(list(ranked.values()), len(lines.rows), os.fspath(out))
 
-        crops = page.parent / f"{page.name.rpartition('.')[0]}-images"
-        files = LineFiles(dataset, crops)
-        shown = (
-            (
-                files.line(
-                    row,
-                    suspect.label,
-                    labelled_by=dataset.value("labelled_by", row),
-                    suggestion=suspect.prediction,
-                    confidence=suspect.confidence,
-                ),
-                dataset.value("image", row),
-            )
-            for row, suspect in ranked[:MAX_REVIEWED]
+
+def _write_page(
+    page: Location, lines: Split, ranked: dict[int, Suspect], config: Config, vocab: Vocabulary
+) -> None:
+    dataset, pack = lines.dataset, lines.dataset.packs[0]
+    crops, files = page.parent / f"{page.name.rpartition('.')[0]}-images", _files_of(dataset)
+
+    def line_at(row: int) -> ReviewLine:
+        keys = "name", "line", "image", "label", "fingerprint", "page", "labelled_by"
+        name, line, image, label, fingerprint, *marks = (dataset.value(key, row) for key in keys)
+        file = files.get(name) or write_crop(image, fingerprint, crops)
+        return ReviewLine(str(file), label, fingerprint, *marks, origin=describe_origin(name, line))
+
+    shown = (
+        (
+            replace(line_at(row), suggestion=suspect.prediction, confidence=suspect.confidence),
+            dataset.value("image", row),
         )
-        subtitle = (
-            f"{dataset.packs[0].source}. A model reads {len(ranked):,} of {len(lines.rows):,} "
-            "lines differently from their labels. The likeliest mistakes come first."
-        )
-        rounds = files.rounds(config.data, old_records_of(page.read()) if page.exists() else ())
-        title, vocab = "Labels that may be wrong", judge.vocab
-        html = render_review(title, subtitle, shown, vocab.direction, rounds, vocab.by_line)
-        page.write(html.encode())
-    return [suspect for _, suspect in ranked], len(lines.rows)
+        for row, suspect in list(ranked.items())[:MAX_REVIEWED]
+    )
+    decisions = decisions_in(pack.opened) | read_decisions(config.data)
+    images = dataset.column("fingerprint")
+    rounds = Rounds.of(pack.source, images, decisions, lambda rows: map(line_at, rows))
+    title = "Labels that may be wrong"
+    subtitle = (
+        f"{pack.source}. A model reads {len(ranked):,} of {len(lines.rows):,} lines differently "
+        "from their labels. The likeliest mistakes come first."
+    )
+    html = render_review(title, subtitle, shown, vocab.direction, rounds, vocab.by_line)
+    page.write(html.encode())
 
 
-def _judge(judge: Reader, lines: Split, watch: ProgressCallback) -> dict[int, Suspect]:
+def _files_of(dataset: Dataset) -> dict[str, object]:
+    """Returns each line's own file, by its name. A pack lacks it, so the source is read again."""
+    opened = dataset.packs[0].opened
+    if not opened or opened.source.format in PAGE_FORMATS or container_files(opened.source):
+        return {}
+    return {sample.name: sample.image for sample in opened}
+
+
+def _judge(judge: Engine, lines: Split) -> dict[int, Suspect]:
     """Returns the lines whose label is not what the judge reads, by their rows."""
-    assert isinstance(judge.engine, TorchEngine)
-    dataset, model, scores = lines.dataset, judge.engine.model, dict[int, float]()
+    assert isinstance(judge, TorchEngine)
+    dataset, model, scores = lines.dataset, judge.model, dict[int, float]()
 
     @torch.no_grad()
-    def score_batch(rows: Rows, outputs: Outputs, decoded: list[Decoded]) -> None:
+    def score_batch(indices: list[int], outputs: Outputs, decoded: list[Decoded]) -> None:
+        rows = lines.rows[indices]
         for index, (row, (text, *_)) in enumerate(zip(rows.tolist(), decoded, strict=True)):
             label = dataset.value("label", row)
             if model.vocab.split(label) != model.vocab.split(text):
@@ -105,9 +162,10 @@ def _judge(judge: Reader, lines: Split, watch: ProgressCallback) -> dict[int, Su
         name, line, label = (dataset.value(key, row) for key in ("name", "line", "label"))
         return Suspect(name, line, label, text, confidence, scores[row])
 
+    readings = read_split(Pipeline(judge, on_batch=score_batch, early=True), lines)
     return {
         row: suspect(row, text, confidence)
-        for row, text, confidence, *_ in read_split(judge, lines, watch, score_batch)
+        for row, text, confidence, _ in readings
         if row in scores
     }
 
@@ -118,9 +176,6 @@ def _loss(model: Recognizer, outputs: Outputs, text: str) -> float:
         ids = model.vocab.encode(text)
     except KeyError:  # It has a character that `data.dictionary` lacks.
         return np.inf
-    labels = Labels.of([ids], [True]).to(model.device)
-    if isinstance(model, CtcRecognizer):
-        return float(ctc_losses(outputs[0], labels))
-    # The other families generate their text, so their outputs are the encoder's features.
-    too_long = model.too_long(ids, model.image.sizes[0])
-    return np.inf if too_long else float(model.loss(outputs, labels).total)
+    if model.too_long(ids, max(model.image.sizes, key=lambda size: size[1])):
+        return np.inf
+    return float(model.loss_of_outputs(outputs, Labels.of([ids], [True]).to(model.device)).total)

@@ -1,4 +1,4 @@
-// The keys, clicks and files of the review page. docs/review.md describes what they do.
+// The keys, clicks and files of the review page. docs/labelling.md describes what they do.
 "use strict";
 
 const FILE_NAME = "reviewed.jsonl";
@@ -405,7 +405,6 @@ async function start() {
   }
   try {
     await openStorage();
-    await adoptOldDrafts(content.oldPage);
   } catch {
     storageFailed();
   }

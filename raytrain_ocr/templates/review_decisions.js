@@ -147,7 +147,6 @@ function receive(entries) {
 const OFFERED = `offered ${source}`; // It lists the conflicts that no draft holds.
 const offered = () => stored.get(OFFERED) ?? [];
 const choiceOf = ({ record }) => JSON.stringify([record.fingerprint, labelOf(record)]);
-const EARLIER_PAGE = "an earlier page";
 
 function differs(record) {
   const image = record.fingerprint;
@@ -163,7 +162,7 @@ function hasConflictingDraft(image) {
 function conflicts() {
   const drafts = draftedImages().filter(hasConflictingDraft).map(draftOf);
   return [
-    ...drafts.map(({ record }) => ({ record, where: EARLIER_PAGE })),
+    ...drafts.map(({ record }) => ({ record, where: "an earlier page" })),
     ...offered().filter(({ record }) => differs(record)),
   ];
 }
@@ -197,24 +196,6 @@ function offer(records, where) {
   const all = [...offered(), ...records.map((record) => ({ record, where }))];
   const distinct = new Map(all.map((conflict) => [choiceOf(conflict), conflict]));
   if (records.length) keep([[OFFERED, [...distinct.values()]]]);
-}
-
-/** A page of an earlier release kept its edits by the place of a line among its records. */
-async function adoptOldDrafts({ key: oldKey, records }) {
-  const work = await readOldStorage(oldKey);
-  const [adopted, rivals] = [new Map(), []];
-  for (const [index, old] of records.entries()) {
-    const edit = work.get(index);
-    if (!edit) continue;
-    const review = isBlank(edit.text) ? "illegible" : edit.review;
-    const record = withOutcome(old, { text: edit.text, review });
-    const draft = adopted.get(old.fingerprint) ?? draftOf(old.fingerprint);
-    if (!draft) adopted.set(old.fingerprint, withSeen({ source, record, seen: [] }, old, record));
-    else if (labelOf(draft.record) === labelOf(record)) continue;
-    else if (!draft.seen.includes(versionOf(record))) rivals.push(record);
-  }
-  offer(rivals, EARLIER_PAGE);
-  if (adopted.size) keep([...adopted.values()].map(entryOf));
 }
 
 // The saved file

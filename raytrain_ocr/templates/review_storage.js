@@ -57,24 +57,13 @@ function setAsidePendingWrites() {
   if (pendingWrites.size) sessionStorage[STORAGE_NAME] = JSON.stringify([...pendingWrites].flat());
 }
 
-const writesSetAside = (name) => JSON.parse(sessionStorage.getItem(name)) ?? [];
-
 async function openStorage() {
   const opening = indexedDB.open(STORAGE_NAME);
   opening.onupgradeneeded = () => opening.result.createObjectStore("work");
   database = await resultOf(opening);
   remember(await entriesIn(database));
-  const writes = writesSetAside(STORAGE_NAME);
+  const writes = JSON.parse(sessionStorage.getItem(STORAGE_NAME)) ?? [];
   if (writes.length) keep(writes);
   sessionStorage.removeItem(STORAGE_NAME);
   addEventListener("pagehide", setAsidePendingWrites);
-}
-
-/** Pages of earlier releases had a database each. Returns its values, and does not create it. */
-async function readOldStorage(key) {
-  const name = `${STORAGE_NAME}-${key}`;
-  const opening = indexedDB.open(name);
-  opening.onupgradeneeded = () => opening.transaction.abort();
-  const entries = await resultOf(opening).then(entriesIn, () => []);
-  return new Map([...entries, ...writesSetAside(name)]);
 }

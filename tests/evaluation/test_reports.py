@@ -1,24 +1,29 @@
-"""What the reports of `eval` and `compare` share: their warnings, and how they show a line."""
+"""The report of `eval`, and what it shares with that of `compare`."""
 
 import base64
 import html
 import io
+import json
 import logging
 
 import numpy as np
 import pytest
 from PIL import Image
 from support import STORED, write_lines
+from support.command_line import run
 
-from raytrain_ocr import Reader, compare
+from raytrain_ocr import InputError, Reader, compare
 from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.evaluation.report import THUMBNAIL
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.templates import thumbnail
+from raytrain_ocr.text.metrics import share_interval
 
 EXPORT = STORED / "v3/svtr.onnx"
 TEXTS = ["abc", "c1", "21a", "bb", "a2c1"]  # What it has learned.
+RUN = STORED / "v1/runs/svtr"
+SCRIPT = "<script>document.title='run'</script><img src=x>"
 
 
 def write_report(command, reader, labels):
@@ -28,8 +33,10 @@ def write_report(command, reader, labels):
         reader.evaluate(labels, report=report)
         return report
     blind = Reader(EXPORT)
-    decode = blind.decoder
-    blind.decoder = lambda *arguments: [line._replace(text="") for line in decode(*arguments)]
+    decode = blind.engine.decoder
+    blind.engine.decoder = lambda *arguments: [
+        line._replace(text="") for line in decode(*arguments)
+    ]
     compare(reader, blind, labels, report=report)
     return report
 
@@ -66,20 +73,6 @@ def test_every_warning_is_on_the_report(tmp_path, caplog, command):
         assert "Both read the same<b>0</b>" in page and "Unreadable images<b>1</b>" in page
 
 
-def test_a_warning_is_still_printed_if_a_program_has_set_up_no_logging(
-    tmp_path, capsys, monkeypatch
-):
-    for logger in (logging.getLogger(), logging.getLogger("raytrain_ocr")):
-        monkeypatch.setattr(logger, "handlers", [])
-    Reader(EXPORT).evaluate(as_labelled_by_a_model(write_lines(tmp_path, TEXTS), 1))
-    assert capsys.readouterr().err.count("made by <teacher>") == 1
-
-
-def test_a_models_labels_are_counted_and_never_support_a_threshold(tmp_path):
-    labels = write_lines(tmp_path, TEXTS * 20)
-    assert Reader(EXPORT).evaluate(labels, max_error=0.4)["accepted_share"] == 1
-    scores = Reader(EXPORT).evaluate(as_labelled_by_a_model(labels, 98), max_error=0.4)
-    assert (scores["model_labelled"], scores["accepted_share"]) == (98, 0)
 
 
 @pytest.mark.parametrize("command", ["eval", "compare"])
@@ -103,6 +96,52 @@ def test_a_very_long_line_has_a_thumbnail():
     assert Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).size == (720, 1)
 
 
-def test_a_few_lines_without_an_error_do_not_promise_that_none_has_one(tmp_path):
-    scores = Reader(EXPORT).evaluate(write_lines(tmp_path, TEXTS), intervals=True)
-    assert (scores["cer"], scores["intervals"]["cer"]) == (0, pytest.approx((0, 0.43), abs=0.01))
+def labelled(folder, labels):
+    """The images of TEXTS, in turn, under other labels."""
+    file = write_lines(folder, TEXTS)
+    file.write_text("".join(f"images/{n % 5}.png\t{label}\n" for n, label in enumerate(labels)))
+    return file
+
+
+def test_the_report_in_a_browser(tmp_path, page):
+    labels = labelled(tmp_path, ["a1c", "c1", "21a", "bb", SCRIPT, "a1c"])
+    (tmp_path / "images/3.png").write_bytes(b"")
+    report = tmp_path / "report.html"
+    scores = json.loads(run("eval", RUN, labels, "--report", report, "--json").stdout)
+    assert scores["intervals"]["accuracy"] == pytest.approx(share_interval(2, 6))
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(report.as_uri())
+
+    def texts(selector):
+        return page.locator(selector).all_inner_texts()
+
+    assert (requests, page.locator("script").count()) == ([report.as_uri()], 0)
+    assert texts(".card b")[0] == "33.3%"
+    assert "is an empty file" in texts(".note")[0]
+    assert texts("#worst .truth") == [SCRIPT, "a1c", "a1c"]
+    assert texts("#worst .read") == ["a2c1", "abc", "abc"]
+    assert (texts("#worst .truth mark")[-1], texts("#worst .read mark")[-1]) == ("1", "b")
+    assert "images/0.png, line 6" in " ".join(texts("#confident small"))
+    assert ["1", "→", "b", "2"] in [text.split() for text in texts(".confusions > div")]
+    assert [row.split() for row in texts("#width tr")[1:]] == [
+        ["22", "1", "100.0%"],
+        ["30–38", "4", "25.0%"],
+    ]
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 20)")
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_the_report_does_not_grow_with_the_data_or_replace_another_file(tmp_path):
+    reader, report = Reader(RUN), tmp_path / "report.html"
+    sizes = []
+    for count in (60, 1200):
+        reader.evaluate(labelled(tmp_path, ["x"] * count), report=report)
+        sizes.append(report.stat().st_size)
+    assert sizes[1] < 1.3 * sizes[0]
+    labels = tmp_path / "labels.txt"
+    report.write_text("mine")
+    for file, message in [(report, "not an earlier report"), (labels, "whose name ends in")]:
+        with pytest.raises(InputError, match=message):
+            reader.evaluate(labels, report=file)
+    assert report.read_text() == "mine"

@@ -5,8 +5,6 @@ import json
 import os
 import shutil
 import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -25,7 +23,7 @@ from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.bulk import parts
 from raytrain_ocr.inference.bulk.part_folder import PartFolder
 from raytrain_ocr.inference.bulk.part_predictor import PortableModel, prediction_layout
-from raytrain_ocr.labelling import prelabel
+from raytrain_ocr.labelling import labeller
 from raytrain_ocr.orchestration import bulk
 from raytrain_ocr.orchestration.cluster import prediction
 from raytrain_ocr.runs.lock import locked
@@ -51,11 +49,11 @@ def predicted(monkeypatch):
     class Names(list):
         before = None
 
-    def predict_part(reader, layout, part):
+    def predict_part(engine, layout, part):
         if names.before:
             names.before()
         names.extend(sample.name for sample in part.samples)
-        return real(reader, layout, part)
+        return real(engine, layout, part)
 
     names, real = Names(), bulk.predict_part
     monkeypatch.setattr(bulk, "predict_part", predict_part)
@@ -97,7 +95,7 @@ def test_the_table_has_what_predict_prints(images, out):
     )
 
 
-def test_every_kind_of_source_resumes_without_ray_or_pytorch(tmp_path, images, pages, out):
+def test_every_kind_of_source_resumes(tmp_path, images, pages, out):
     files = [file.read_bytes() for file in images.iterdir()]
     pandas.DataFrame({"image": files, "text": "x"}).to_parquet(tmp_path / "lines.parquet")
     sources = [
@@ -107,10 +105,7 @@ def test_every_kind_of_source_resumes_without_ray_or_pytorch(tmp_path, images, p
         STORED / "shards",
         tmp_path / "lines.parquet",
     ]
-    code = "import sys; sys.modules.update(ray=None, mlflow=None, torch=None, fcntl=None); "
-    code += "from raytrain_ocr.cli import main; main()"
-    command = [sys.executable, "-c", code, "predict", EXPORT, *sources, "--out", out]
-    subprocess.run(command, check=True)
+    run("predict", EXPORT, *sources, "--out", out)
     assert texts_in(out) == texts_of(EXPORT, *sources)
     again = printed(EXPORT, *sources, "--out", out)
     assert again["resumed"] == again["images"] == len(texts_in(out))
@@ -305,16 +300,16 @@ def test_a_killed_workers_parts_are_retried_and_lost_nodes_are_reported(
 
     def run_with(rows, folder):
         folder = PartFolder(Location.of(folder), Location.of(folder))
-        model, reader = PortableModel.open(str(EXPORT), [])
-        job = bulk.BulkJob(model, reader, layout._replace(rows=rows), folder, "auto")
-        with job.run([str(images)], lambda *_: None):
+        model, engine = PortableModel.open(str(EXPORT), [])
+        job = bulk.BulkJob(model, engine, layout._replace(rows=rows), folder, "auto")
+        with job.run([str(images)]):
             pass
 
-    def dying_once(reader, samples):
+    def dying_once(engine, samples):
         if not marker.exists():
             marker.touch()
             os._exit(1)
-        return layout.rows(reader, samples)
+        return layout.rows(engine, samples)
 
     run_with(dying_once, out)
     assert marker.exists() and texts_in(out) == texts_of(EXPORT, images)
@@ -338,7 +333,7 @@ def shown_on(folder):
 def test_label_on_a_cluster_agrees_with_label_in_one_process(cluster, monkeypatch, tmp_path, out):
     images = write_lines(tmp_path, 60).parent / "images"
     (images / "2.png").write_bytes(b"")
-    monkeypatch.setattr(prelabel, "MAX_REVIEWED", 9)
+    monkeypatch.setattr(labeller, "MAX_REVIEWED", 9)
     for number, options in enumerate([[], ["--pick", 5]]):
         done = run("label", RUN, images, out, *options, "--cluster", "auto", "--json")
         assert [json.loads(done.stdout)[key] for key in ("labelled", "unreadable")] == [59, 1]

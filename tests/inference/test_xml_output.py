@@ -1,4 +1,4 @@
-"""`write_pages` gives valid ALTO and PAGE XML that reads back as the model's text."""
+"""`predict` gives valid ALTO and PAGE XML that reads back as the model's text."""
 
 import re
 import tarfile
@@ -30,7 +30,6 @@ from raytrain_ocr import InputError, Reader
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.formats import open_source, read_samples
 from raytrain_ocr.decoding.decoded import Decoded, Token
-from raytrain_ocr.inference.xml_output import write_pages
 from raytrain_ocr.inference.xml_output.tree import serialize
 from raytrain_ocr.text.unicode import visual_order
 
@@ -105,13 +104,13 @@ def saying(text, located=True, **vocab):
     parts = list(shown or reader.vocab.split(text))
     places = [(n + 0.5) / len(parts) if located else None for n in range(len(parts))]
     line = Decoded(text, 0.5, tokens=list(map(Token, parts, [0.9] * len(parts), places)))
-    reader.decoder = lambda outputs, with_tokens=False: [line] * len(outputs[0])
+    reader.engine.decoder = lambda outputs, with_tokens=False: [line] * len(outputs[0])
     return reader
 
 
 def predicted(reader, source, out, xml_format, characters=True):
     sources = source if isinstance(source, list) else [source]
-    return list(write_pages(reader, sources, out, xml_format, characters))
+    return list(reader.predict(*sources, characters=characters, **{xml_format: out}))
 
 
 def read_back(folder):
@@ -364,15 +363,14 @@ def test_pages_are_written_while_results_stream(write, out, monkeypatch):
     monkeypatch.setattr("raytrain_ocr.inference.pipeline.usable_cores", lambda: 2)
     files = {f"{n}.png": encoded(PAGE) for n in range(40)}
     files |= {f"{n}.txt": box_rows() for n in range(40)}
-    seen = []
-    results = write_pages(saying("a"), [write(files)], out, "alto", watch=lambda *n: seen.append(n))
+    results = saying("a").predict(write(files), alto=out)
     counts = [len(list(out.glob("*.xml"))) for _ in results]
-    assert counts == [(n + 1) // 2 for n in range(80)] and seen[-1] == (80, 80)
+    assert counts == [(n + 1) // 2 for n in range(80)]
 
 
 def test_what_cannot_work_is_refused_before_any_work(write, tmp_path, out):
     folder, reader = write({"p.png": PAGE, "p.xml": page_xml()}), saying("a")
-    reader.decoder = None
+    reader.engine.decoder = None
     labels = write_lines(tmp_path / "lines", 3)
     (tmp_path / "two.xml").write_text(alto().replace("</Layout>", "<Page/></Layout>"))
     (tmp_path / "blank.xml").write_text(page_xml(""))
@@ -407,7 +405,7 @@ def test_no_page_of_an_interrupted_command_is_ever_deleted(write, out, caplog):
     pages = write(
         {f"{n}{end}": c for n in "abc" for end, c in [(".png", PAGE), (".txt", box_rows())]}
     )
-    results = write_pages(Reader(MODEL), [pages], out, "alto")
+    results = Reader(MODEL).predict(pages, alto=out)
     while not (out / "a.xml").exists():
         next(results)
     results.close()

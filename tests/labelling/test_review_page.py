@@ -12,7 +12,6 @@ from playwright.sync_api import expect
 from support import draw, encoded, fitting, folder_of, small_config, write_lines
 from support.review_page import (
     decisions,
-    leave_old_drafts,
     press,
     retype,
     reviews,
@@ -543,20 +542,6 @@ def test_a_draft_without_a_decision_does_not_hide_one_of_an_earlier_round(show):
     assert reviews(show(numbered("a"), rounds=Rounds(decisions=[checked("a", 0)]))) == ["checked"]
 
 
-def test_the_drafts_of_an_earlier_release_are_taken_once(show):
-    lines = [*numbered("a", "b", "c"), line("a", 0)]
-    edits = [[0, "ax", "checked"], [1, "", "checked"], [3, "ay", "checked"]]
-    leave_old_drafts(show(lines), [line.record() for line in lines], edits)
-    page = show(lines)
-    assert decisions(page) == [("ax", "checked"), ("", "illegible"), ("c", "unchecked")]
-    page.click("#show-conflicts")
-    page.get_by_role("button", name="ay").click()
-    page.get_by_role("button", name="Close").click()
-    press(page, "PageUp", "ArrowDown", "Escape")
-    assert decisions(show(lines))[:2] == [("ay", "checked"), ("b", "unchecked")]
-    expect(page.locator("#show-conflicts")).to_be_hidden()
-
-
 def test_invisible_characters_are_marked_and_named(show):
     page = show([line("a\u200bb c\u00a0d ", suggestion="\u202eab"), line("a b", 1)])
     notes = page.locator(".invisible")
@@ -613,6 +598,8 @@ def test_five_thousand_lines(show, tmp_path):
 def test_only_an_earlier_review_page_may_be_replaced(tmp_path):
     file = write_page(tmp_path / "review.html", [])
     check_file(Location.of(file), REVIEW_PAGE)
-    file.write_text("<p>My notes</p>")
-    with pytest.raises(InputError, match="not an earlier review page"):
-        check_file(Location.of(file), REVIEW_PAGE)
+    of_0_3 = '<p><small class="faint">A review page of raytrain-ocr.</small></p>'
+    for content in ("<p>My notes</p>", of_0_3):  # Only that page finds its own unsaved edits.
+        file.write_text(content)
+        with pytest.raises(InputError, match="not an earlier review page"):
+            check_file(Location.of(file), REVIEW_PAGE)

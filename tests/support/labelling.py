@@ -5,9 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import (
-    ROOT,
-)
+from support import ROOT
 from support.pages import TEXTS, flat_page, page_xml
 
 STORED = ROOT / "tests/stored/v3"

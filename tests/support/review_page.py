@@ -1,6 +1,5 @@
 """Works the review page as a person does."""
 
-import hashlib
 import json
 
 from playwright.sync_api import expect
@@ -40,18 +39,3 @@ def save(page, file):
     assert started.value.suggested_filename == "reviewed.jsonl"
     started.value.save_as(file)
     return [json.loads(row) for row in file.read_text(encoding="utf-8").splitlines()]
-
-
-def leave_old_drafts(page, records, edits):
-    """Stores edits, by their line's place among the records, as the page of 0.3 did."""
-    page.evaluate(
-        """([key, edits]) => new Promise(done => {
-            const opening = indexedDB.open(`raytrain-ocr-review-${key}`);
-            opening.onupgradeneeded = () => {
-                const store = opening.result.createObjectStore("work");
-                for (const [at, text, review] of edits) store.put({text, review, doubts: []}, at);
-            };
-            opening.onsuccess = done;
-        })""",
-        [hashlib.sha256(json.dumps(records).encode()).hexdigest(), edits],
-    )

@@ -10,18 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from raytrain_ocr.config import CtcConfig, flatten, with_values
+from raytrain_ocr.config import CtcConfig, flatten
 from raytrain_ocr.data.images import CANNOT_OPEN, MISSING, printable
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.bulk.part_folder import Footer, encode_part
 from raytrain_ocr.inference.bulk.parts import FinishedPart, Part, stamps_of
-from raytrain_ocr.inference.engine import OVERRIDABLE_KEYS, reader_config
+from raytrain_ocr.inference.engine import OVERRIDABLE_KEYS, Engine, reader_config
 from raytrain_ocr.inference.fetching import cut_pages
-from raytrain_ocr.inference.opening import ExportFile, find_model, start_engine
+from raytrain_ocr.inference.opening import StoredModel, find_model, open_engine
 from raytrain_ocr.inference.pipeline import Pipeline
-from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.plugins.shipping import Shipment
 from raytrain_ocr.runs.checkpoint import OPTIMIZER, Checkpoint
 
@@ -40,7 +39,7 @@ _ROWS_AT_ONCE = 256  # Python's objects take many times the memory of Arrow's.
 
 Row = dict[str, Any]
 # It yields a row for each image. A row has `error` and `warning` if the image has them.
-RowMaker = Callable[[Reader, list[Sample]], Iterator[Row]]
+RowMaker = Callable[[Engine, list[Sample]], Iterator[Row]]
 
 
 class Layout(NamedTuple):
@@ -52,8 +51,8 @@ class Layout(NamedTuple):
 
 
 def prediction_layout(characters: bool) -> Layout:
-    def rows(reader: Reader, samples: list[Sample]) -> Iterator[Row]:
-        results = Pipeline(reader.engine, reader.decoder, characters)(cut_pages(samples))
+    def rows(engine: Engine, samples: list[Sample]) -> Iterator[Row]:
+        results = Pipeline(engine, with_characters=characters)(cut_pages(samples))
         for sample, result in zip(samples, results, strict=True):
             file = printable(sample.image.uri) if isinstance(sample.image, Location) else None
             yield result.record() | {"location": file}
@@ -66,15 +65,15 @@ def prediction_layout(characters: bool) -> Layout:
 class PortableModel:
     """A model with the content of all its files, so that it can be sent to another machine."""
 
-    stored: ExportFile | Checkpoint
+    stored: StoredModel
     overrides: tuple[str, ...]
     language: LanguageModel  # It has the user's lexicon and corpus.
     device: str  # What `cluster.device` asks for.
     plugins: Shipment = field(default_factory=Shipment.pack)
 
     @classmethod
-    def open(cls, place: str, overrides: Iterable[str]) -> tuple["PortableModel", Reader]:
-        """Also returns a Reader, which is on the CPU so that it takes no worker's GPU."""
+    def open(cls, place: str, overrides: Iterable[str]) -> tuple["PortableModel", Engine]:
+        """Also returns its engine, which is on the CPU so that it takes no worker's GPU."""
         stored, overrides, device = find_model(place), tuple(overrides), "cpu"
         if isinstance(stored, Checkpoint):
             checksums = {name: crc for name, crc in stored.checksums.items() if name != OPTIMIZER}
@@ -82,10 +81,10 @@ class PortableModel:
             stored = replace(stored, checksums=checksums, contents=contents)
             device = reader_config(stored.config, overrides).cluster.device
             overrides += ("cluster.device=cpu",)
-        reader = Reader(start_engine(stored, overrides), overrides)
+        engine = open_engine(stored, overrides)
         # These have been imported, and another machine may not have their paths.
         overrides = tuple(given for given in overrides if not given.startswith("plugins="))
-        return cls(stored, overrides, reader.language, device), reader
+        return cls(stored, overrides, engine.language, device), engine
 
     @property
     def leaves_gpu_idle(self) -> bool:
@@ -93,18 +92,20 @@ class PortableModel:
         stored = self.stored
         return isinstance(stored, Checkpoint) and isinstance(stored.config.model, CtcConfig)
 
-    def reader(self, device: str, gpu_share: float = 1.0) -> Reader:
+    def engine(self, device: str, gpu_share: float = 1.0) -> Engine:
         self.plugins.install()
-        engine = start_engine(self.stored, [*self.overrides, f"cluster.device={device}"])
-        engine.language, engine.gpu_share = self.language, gpu_share
-        engine.config = with_values(engine.config, {"data.corpus": None, "data.lexicon": None})
-        return Reader(engine)
+        overrides = [*self.overrides, f"cluster.device={device}"]
+        engine = open_engine(self.stored, overrides, self.language)
+        engine.gpu_share = gpu_share
+        return engine
 
-    def settings(self, reader: Reader) -> dict[str, Any]:
+    reader = engine
+
+    def settings(self, engine: Engine) -> dict[str, Any]:
         """Returns what decides a result, under the names that a message gives them."""
         stored, arrays = self.stored, sorted(self.language.arrays().items())
-        files = [stored.content] if isinstance(stored, ExportFile) else stored.contents.values()
-        decoding = flatten(reader.config.model_dump(include={"model"}))
+        files = stored.contents.values() if isinstance(stored, Checkpoint) else [stored.content]
+        decoding = flatten(engine.config.model_dump(include={"model"}))
         return {
             "the model": sorted(hashlib.sha256(content).hexdigest() for content in files),
             "the plugins": sorted(
@@ -114,11 +115,11 @@ class PortableModel:
         } | {key: value for key, value in decoding.items() if key in OVERRIDABLE_KEYS}
 
 
-def predict_part(reader: Reader, layout: Layout, part: Part) -> FinishedPart:
+def predict_part(engine: Engine, layout: Layout, part: Part) -> FinishedPart:
     began, schema, warnings = time.perf_counter(), layout.schema, 0
     stamps = np.array([stamp for _, stamp in stamps_of(part.samples)], np.uint32)
     failed, batches, rows = dict[int, Row](), list[pa.RecordBatch](), list[Row]()
-    for index, row in enumerate(layout.rows(reader, part.samples)):
+    for index, row in enumerate(layout.rows(engine, part.samples)):
         if row.get("error"):
             failed[index] = row
             continue

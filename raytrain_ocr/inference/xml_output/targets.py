@@ -40,7 +40,7 @@ def open_pages(path: str, data: DataConfig, folder: Location, xml_format: str) -
     source = found.source
     if source.format not in PAGE_FORMATS:
         raise InputError(
-            f"{source.place} has no annotated pages, so there is no XML to write. docs/pages.md "
+            f"{source.place} has no annotated pages, so there is no XML to write. docs/formats.md "
             "lists the formats of pages."
         )
     if folder.is_within(source.place):

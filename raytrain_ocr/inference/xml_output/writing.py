@@ -21,9 +21,10 @@ from raytrain_ocr.data.storage.corrections import Corrections, read_corrections
 from raytrain_ocr.data.storage.scan import scan_sample
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.files.outputs import new_folder
+from raytrain_ocr.inference.engine import Engine
 from raytrain_ocr.inference.fetching import PAGE_THREADS, Lines
-from raytrain_ocr.inference.prediction import ImageResult
-from raytrain_ocr.inference.reader import ProgressCallback, Reader
+from raytrain_ocr.inference.pipeline import Pipeline
+from raytrain_ocr.inference.prediction import ImageResult, logging_warnings
 from raytrain_ocr.inference.xml_output.alto import Alto
 from raytrain_ocr.inference.xml_output.content import line_text, shapes_of
 from raytrain_ocr.inference.xml_output.document import Document
@@ -35,6 +36,7 @@ from raytrain_ocr.inference.xml_output.targets import (
     open_pages,
 )
 from raytrain_ocr.inference.xml_output.tree import serialize
+from raytrain_ocr.runtime.progress import track
 
 log = logging.getLogger(__name__)
 
@@ -44,56 +46,38 @@ _DOCUMENTS: dict[XmlFormat, type[Document]] = {"alto": Alto, "page_xml": PageXml
 
 
 def write_pages(
-    reader: Reader,
-    paths: Sequence[str | os.PathLike[str]],
+    engine: Engine,
+    paths: Sequence[str],
     folder: str | os.PathLike[str],
     xml_format: XmlFormat,
-    characters: bool = False,
-    watch: ProgressCallback | None = None,
+    characters: bool,
 ) -> Generator[ImageResult]:
     """Yields the result of each line of annotated pages, and writes the pages with their new text.
 
-    A line that a person has checked in the reader's `data.corrections` gets that person's text.
-
-    Nothing is written until it is iterated. If it stops early, the finished pages stay, in a folder
-    that is marked as unfinished.
-
-    Args:
-        reader: The model. Its `data` section says how to read the sources.
-        paths: Sources of annotated pages, in any format.
-        folder: A new folder, which gets one file for each page.
-        xml_format: "alto" or "page_xml". A page in this format keeps its own document.
-        characters: Whether the words get glyphs, and the results `characters` and `words`.
-        watch: Is called now and then with the number of lines done and the total.
-
-    Raises:
-        InputError: If a source has no pages or is malformed, or the folder cannot be used.
+    `Reader.predict` describes the arguments. A page in `xml_format` keeps its own document. If it
+    stops early, the finished pages stay, in a folder that is marked as unfinished.
     """
-    out = Location.of(folder)
-    writer, corrections = (
-        _Writer(reader, xml_format, characters),
-        read_corrections(reader.config.data),
-    )
+    out, data = Location.of(folder), engine.config.data
+    writer, corrections = _Writer(engine, xml_format, characters), read_corrections(data)
     cut, used = partial(_cut, corrections=corrections), set[int]()
-    places = [open_pages(os.fspath(path), reader.config.data, out, xml_format) for path in paths]
-    sources = [place.source for place in places]
+    places = [open_pages(path, data, out, xml_format) for path in paths]
+    pipeline = Pipeline(engine, with_characters=characters or engine.has_tokens, early=True)
+    fingerprints = deque[int | None]()  # Of the lines being read, if a person has checked them.
+
+    def lines() -> Iterator[Sample]:
+        pages = find_pages([place.source for place in places], out)
+        for page in in_threads(cut, pages, PAGE_THREADS):
+            used.update(page.corrected.values())
+            writer.waiting.append(page)
+            for index, line in zip(page.legible, page.cut.lines, strict=True):
+                fingerprints.append(page.corrected.get(index))
+                yield line
+
     # No page is ever deleted, because a person may have begun to correct it.
     with new_folder(out), writer.reporting(out):
         # Counting opens no image, and finds any malformed file before the work.
         total = sum(1 for _ in Lines(places))
-
-        fingerprints = deque[int | None]()  # Of the lines being read, if a person has checked them.
-
-        def lines() -> Iterator[Sample]:
-            for page in in_threads(cut, find_pages(sources, out), PAGE_THREADS):
-                used.update(page.corrected.values())
-                writer.waiting.append(page)
-                for index, line in zip(page.legible, page.cut.lines, strict=True):
-                    fingerprints.append(page.corrected.get(index))
-                    yield line
-
-        progress = (lambda done, _: watch(done, total)) if watch else None
-        for result in reader.stream(lines(), progress, characters or reader.engine.has_tokens):
+        for result in logging_warnings(track(pipeline(lines()), "Reading", total)):
             if (fingerprint := fingerprints.popleft()) is not None:
                 result = _as_checked(result, corrections[fingerprint])
             writer.results.append(result)
@@ -136,8 +120,8 @@ def _as_checked(result: ImageResult, text: str | None) -> ImageResult:
 class _Writer:
     """Holds the pages whose lines are being read, and the results so far of the first one."""
 
-    def __init__(self, reader: Reader, xml_format: XmlFormat, glyphs: bool) -> None:
-        self.reader, self.format, self.glyphs = reader, xml_format, glyphs
+    def __init__(self, engine: Engine, xml_format: XmlFormat, glyphs: bool) -> None:
+        self.engine, self.format, self.glyphs = engine, xml_format, glyphs
         self.kind = _DOCUMENTS[xml_format]
         self.waiting, self.results = deque[_Page](), deque[ImageResult]()
         self.written = self.failed = 0
@@ -180,7 +164,7 @@ class _Writer:
             document = self.kind.new(size, shapes, source.frame)
             ids, scale = {index: shape.id for index, shape in shapes.items()}, np.ones(2)
         texts = {
-            index: line_text(results[index], self.reader.vocab, self.glyphs, shape.outline, scale)
+            index: line_text(results[index], self.engine.vocab, self.glyphs, shape.outline, scale)
             for index, shape in shapes.items()
             if index in results
         }
@@ -188,7 +172,7 @@ class _Writer:
         written = {index: (ids[index], line.text) for index, line in texts.items()}
         document.mark_as_checked([written.pop(n) for n in page.corrected if n in written])
         # These files are often published, so they do not say where the model is kept.
-        model = re.sub(r".*?/([^/]+(/checkpoints/step-\d+)?)$", r"\1", self.reader.checkpoint)
+        model = re.sub(r".*?/([^/]+(/checkpoints/step-\d+)?)$", r"\1", self.engine.name)
         path = image_reference(source)
         # Editors match a page by the name that they gave its image, so the path is in the note.
         name = parsed.image_name if parsed and parsed.image_name else path

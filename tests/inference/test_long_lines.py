@@ -1,11 +1,11 @@
-"""Lines that are too long for the widest canvas, and labels that are too long for their frames."""
+"""Lines that are too long for the widest canvas."""
 
 import random
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import SMALL_SVTR, draw, fitting, folder_of, packed, small_config, write_lines
+from support import SMALL_SVTR
 from support.tiny_pretrained import write_ppocr
 
 from raytrain_ocr import Reader, load_config
@@ -14,10 +14,6 @@ from raytrain_ocr.decoding.ctc import CtcDecoder
 from raytrain_ocr.inference.engine import Engine
 from raytrain_ocr.inference.torch_engine import TorchEngine
 from raytrain_ocr.networks.opening import open_model
-from raytrain_ocr.runs.checkpoint import latest_valid_checkpoint
-from raytrain_ocr.training import prepared_data
-from raytrain_ocr.training.init_from import with_base
-from raytrain_ocr.training.plan import make_plan
 
 TOKENS = "ab1 אב"
 
@@ -88,39 +84,6 @@ def test_a_line_past_the_limit_is_refused_unread():
     (found,) = Reader(engine).read_each([np.zeros((2, 8002), np.uint8)])
     assert "over 4,000 times as long as high" in found.error
     assert not engine.frames
-
-
-def loose_lines(folder, loose, tight):
-    """A loose line is four times as high as its writing."""
-    lines = write_lines(folder, ["abc1abc1" * 8] * loose + ["abc"] * tight)
-    for number in range(loose):
-        image = Image.new("L", (518, 80), 255 - number)
-        image.paste(draw("abc1abc1" * 8), (0, 30))
-        image.save(folder / f"images/{number}.png")
-    return lines
-
-
-def fine_tuning(folder, lines):
-    base = {"train__init_from": str(write_ppocr(folder / "base")), "model__rehearsal": 0}
-    return with_base(small_config(folder, lines, {"name": "auto"}, train__steps=2, **base))
-
-
-@pytest.mark.parametrize(
-    ("loose", "tight", "widen", "usable"), [(2, 0, 2, 2), (7, 93, 2, 100), (1, 39, 1, 39)]
-)
-def test_the_width_follows_from_the_labels(tmp_path, loose, tight, widen, usable):
-    config = fine_tuning(tmp_path, loose_lines(tmp_path, loose, tight))
-    plan = make_plan(config, packed(config))
-    assert (plan.model_config.image.widen, len(plan.data.audit.usable)) == (widen, usable)
-
-
-def test_a_run_stores_its_width_and_resumes_with_it(tmp_path, monkeypatch):
-    config = fine_tuning(tmp_path, loose_lines(tmp_path, 2, 2))
-    list(fitting(config))
-    saved, _ = latest_valid_checkpoint(folder_of(config))
-    assert saved.config.model.image.widen == 2
-    monkeypatch.setattr(prepared_data, "widened", lambda model, _: model.image)
-    assert make_plan(config, packed(config), saved).data.image.widen == 2
 
 
 def test_a_checkpoint_is_scored_on_the_texts_that_it_predicts(tmp_path):

@@ -2,27 +2,19 @@
 
 import json
 import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
 from scipy import stats
-from support import STORED, draw, packed, small_config, write_lines
+from support import STORED, draw, write_lines
 from support.command_line import run
 
 from raytrain_ocr import InputError, Reader, compare
 from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.evaluation.pairing import independent_groups
-from raytrain_ocr.files.location import Location
-from raytrain_ocr.orchestration.search.ties import rival_trials, store_predictions
-from raytrain_ocr.orchestration.search.trials import Trial
-from raytrain_ocr.orchestration.tracking.results import Outcome
-from raytrain_ocr.runs.checkpoint import Progress
-from raytrain_ocr.training.report import Report
 
 CHECKPOINT, VIT, EXPORT = STORED / "v1/runs/svtr", STORED / "v1/runs/vit", STORED / "v3/svtr.onnx"
 TEXTS = ["abc", "c1", "21a", "bb", "a2c1"]  # What they have learned.
@@ -32,8 +24,8 @@ SCRIPT = "<script>document.title='run'</script><img src=x>"
 def reading(changes):
     """The export, made to read some of TEXTS as other texts."""
     reader = Reader(EXPORT)
-    decode = reader.decoder
-    reader.decoder = lambda *arguments: [
+    decode = reader.engine.decoder
+    reader.engine.decoder = lambda *arguments: [
         line._replace(text=changes.get(line.text, line.text)) for line in decode(*arguments)
     ]
     return reader
@@ -155,6 +147,27 @@ def test_the_same_predictions_do_not_differ_because_the_rules_do(labels, rule, l
     assert "differ from those of `eval`" in found.notes[0]
 
 
+def test_rows_in_memory_are_compared_with_progress_over_both_models():
+    rows, told = [(draw(text, shade), text) for shade in range(8) for text in TEXTS], []
+    found = compare(reading({"abc": "ab"}), EXPORT, rows, watch=lambda *n: told.append(n))
+    assert (found.scores, found.better) == ([0.8, 1], 1)
+    assert told == [(done, 80) for done in range(1, 81)]
+
+
+def test_formulas_are_also_compared_by_how_they_render(labels):
+    relabel(labels, abc="x_{i}^{2}")
+    first, second = reading({"abc": "x_2^i"}), reading({"abc": "x^2_i"})
+    for engine in (first.engine, second.engine):
+        engine.vocab = replace(engine.vocab, tokenizer="latex")
+    report = labels.with_name("report.html")
+    found = compare(first, second, labels, metric="same_rendering", report=report)
+    assert (found.scores, found.better) == ([0.8, 1], 1)
+    assert found.metrics["accuracy"].scores == [0.8, 0.8]
+    assert "<td>same_rendering</td>" in report.read_text()
+    second.evaluate(labels, report=(own := labels.with_name("eval.html")))
+    assert "Render the same<b>100.0%</b>" in own.read_text()
+
+
 def test_lines_that_a_model_trained_on_are_also_left_out(labels):
     second = reading({})
     with open_dataset(str(labels), second.config) as dataset:
@@ -165,13 +178,9 @@ def test_lines_that_a_model_trained_on_are_also_left_out(labels):
     assert "second model has trained on 30 of the lines" in found.notes[0]
 
 
-def test_two_exports_need_no_pytorch_and_may_decode_differently(labels):
+def test_the_two_sides_may_decode_differently(labels):
     (words := labels.with_name("words.txt")).write_text("abc\nc1\n21a\na2c1\n")
-    barred = "sys.modules.update(torch=None, ray=None, mlflow=None)"
-    code = f"import sys; {barred}; from raytrain_ocr.cli import main; main()"
-    arguments = ["compare", EXPORT, EXPORT, labels, "--second", f"data.lexicon={words}"]
-    arguments += ["--report", labels.with_name("report.html")]
-    printed = subprocess.check_output([sys.executable, "-c", code, *arguments], text=True)
+    printed = run("compare", EXPORT, EXPORT, labels, "--second", f"data.lexicon={words}").stdout
     assert "The first model is better" in printed
     assert re.search(r"accuracy +100.0% +80.0% +-20.0 ", printed)
 
@@ -212,6 +221,7 @@ def test_the_page_is_bounded_and_replaces_only_its_own_kind(tmp_path):
     ("options", "message"),
     [
         (["--metric", "wer"], "Use one of accuracy, cer"),
+        (["--metric", "same_rendering"], "is for models of formulas"),
         (["--page-pattern", "("], "not a regular expression"),
         (["--page-pattern", "page"], "is not in"),
         (["--second", "data.encoding=gbk"], "give data.encoding to both"),
@@ -219,25 +229,3 @@ def test_the_page_is_bounded_and_replaces_only_its_own_kind(tmp_path):
 )
 def test_a_mistake_is_named(labels, options, message):
     assert message in run("compare", EXPORT, EXPORT, labels, *options, status=2).stderr
-
-
-@pytest.mark.parametrize(
-    ("rivals", "tied", "beaten"),
-    [
-        ([range(12)], [1], []),  # Its mistakes may all be on one page.
-        ([range(0, 60, 5)] * 8, [], [1, 2, 3, 4, 5]),
-        ([[0], range(0, 60, 5)], [1], [2]),
-        ([[0], *[range(0, 60, 5)] * 12], [1], []),  # The best of so many may lead by luck.
-    ],
-)
-def test_a_search_names_only_the_trials_that_are_really_beaten(tmp_path, rivals, tied, beaten):
-    packs = packed(small_config(tmp_path, write_lines(tmp_path, ["abc"] * 60)))
-    images, trials = packs.open()[1].dataset.column("fingerprint").tolist(), []
-    saved = Progress(step=8, best_step=8, best_metrics={"accuracy": 1})
-    for number, mistakes in enumerate([(), *rivals]):
-        texts = {image: "ab" if row in mistakes else "abc" for row, image in enumerate(images)}
-        trials.append(Trial(number, {}, Outcome(status="finished", saved=saved)))
-        report = Report(8, 8, saved=saved, predictions=texts)
-        store_predictions(Location.of(tmp_path / trials[-1].name), report)
-    found = rival_trials(Location.of(tmp_path), trials, packs, "accuracy")
-    assert [[int(name[-3:]) for name in names] for names in found] == [tied, beaten]

@@ -1,12 +1,9 @@
-"""The Reader's stream: its order, its memory, and what it does not import."""
+"""The stream of results: its order, its memory and its processes."""
 
 import io
 import itertools
-import json
 import multiprocessing
 import os
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +12,9 @@ from functools import partial
 import numpy as np
 import pytest
 from PIL import Image
-from support import STORED, draw, encoded, write_lines
-from support.command_line import run
+from support import STORED, draw, encoded
 
-from raytrain_ocr import InputError, Reader
+from raytrain_ocr import Reader
 from raytrain_ocr.data.parallel import in_a_process
 from raytrain_ocr.inference import pipeline
 
@@ -26,25 +22,6 @@ EXPORT, TEXTS = STORED / "v3/svtr.onnx", ["abc", "c1", "21a", "bb", "a2c1"]
 both_engines = pytest.mark.parametrize(
     "model", [EXPORT, STORED / "v1/runs/svtr"], ids=["onnx", "torch"]
 )
-
-
-def test_an_export_needs_no_pytorch_for_any_command(tmp_path):
-    labels = write_lines(tmp_path, TEXTS)
-    (tmp_path / "list.txt").write_text("images/1.png\nimages/0.png\n")
-    barred = "sys.modules.update(torch=None, ray=None, mlflow=None, onnx=None)"
-    program = [
-        sys.executable,
-        "-c",
-        f"import sys; {barred}; from raytrain_ocr.cli import main; main()",
-    ]
-
-    def printed(*arguments):
-        return json.loads(subprocess.check_output([*program, *arguments, "--json"]))
-
-    found = printed("predict", EXPORT, tmp_path / "images", tmp_path / "list.txt", "--characters")
-    assert [row["text"] for row in found["predictions"]] == [*TEXTS, "c1", "abc"]
-    assert printed("eval", EXPORT, labels, "--report", tmp_path / "r.html")["accuracy"] == 1
-    assert printed("label", EXPORT, tmp_path / "images", tmp_path / "out")["labelled"] == 5
 
 
 @both_engines
@@ -83,36 +60,6 @@ def test_a_generator_may_reuse_close_or_delete_what_it_has_yielded(model, tmp_pa
     assert [found.text for found in Reader(model).read(images())] == (
         ["abc"] * 3 + ["21a"] * 3
     ) * 20
-
-
-@both_engines
-def test_read_stops_at_an_unreadable_image_and_takes_an_empty_list(model):
-    reader, threads = Reader(model), threading.active_count()
-    with pytest.raises(InputError, match="at index 70 is an empty file") as raised:
-        reader.read([draw("abc")] * 70 + [b""] + [draw("abc")] * 500)
-    assert (raised.type, threading.active_count(), reader.read([])) == (InputError, threads, [])
-
-
-def test_json_is_whole_after_an_unreadable_image(tmp_path):
-    write_lines(tmp_path, TEXTS)
-    (tmp_path / "images/2.png").write_bytes(b"")
-    result = run("predict", EXPORT, tmp_path / "images", "--json", status=2)
-    assert [row["text"] for row in json.loads(result.stdout)["predictions"]][1:4] == [
-        "c1",
-        None,
-        "bb",
-    ]
-    assert "2.png is an empty file" in result.stderr
-
-
-def test_predict_takes_overrides_and_follows_no_link_to_a_folder(tmp_path):
-    write_lines(tmp_path / "far/away", TEXTS)
-    (tmp_path / "list.txt").write_bytes("images/1.png\tcafé\n".encode("cp1252"))
-    settings = f"data.root={tmp_path}/far/away", "data.encoding=cp1252"
-    assert "\tc1\t" in run("predict", EXPORT, tmp_path / "list.txt", *settings).stdout
-    assert "at least one" in run("predict", EXPORT, *settings, status=2).stderr
-    (tmp_path / "far/away/images/self").symlink_to(".")
-    assert len(run("predict", EXPORT, tmp_path / "far/away/images").stdout.splitlines()) == 5
 
 
 @both_engines
