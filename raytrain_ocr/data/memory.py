@@ -5,6 +5,7 @@ pandas nor `datasets` is imported.
 """
 
 import hashlib
+import json
 import os
 import sys
 import tempfile
@@ -60,14 +61,15 @@ def as_place(
     with tempfile.TemporaryDirectory() as scratch:
         pack = Location.of(scratch) / name
         write_pack(read_rows(given, data, name, labelled), pack, name, data)
+        manifest = shards.read_manifest(pack) | {"name": name}  # Messages show it, not the path.
+        (pack / shards.MANIFEST).write(content := json.dumps(manifest, indent=1).encode())
         if folder is None:
             yield str(pack)
             return
         # The manifest names each shard by a hash of its content.
-        digest = hashlib.sha256((pack / shards.MANIFEST).read()).hexdigest()
-        kept = folder / f"{name}-{digest[:16]}"
+        kept = folder / f"{name}-{hashlib.sha256(content).hexdigest()[:16]}"
         if not (kept / shards.MANIFEST).exists():
-            for file in (*shards.read_manifest(pack)["shards"], shards.MANIFEST):
+            for file in (*manifest["shards"], shards.MANIFEST):
                 (kept / file).write((pack / file).read())
     yield str(kept)
 

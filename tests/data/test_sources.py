@@ -2,21 +2,42 @@
 
 import json
 import os
-import shutil
-import sys
 
-import pandas
 import pytest
 from lxml import etree
 from support import draw, write_lines
 from support.command_line import run
 from support.pages import BOXES, PAGE, corners, page_xml, text_line
-from support.plugins import forget
-from support.sources import MODEL, predicted
+from support.sources import CROP, MODEL, predicted, refusal
 
 from raytrain_ocr import load_config
 from raytrain_ocr.data.splits import open_dataset, pack_data
 from raytrain_ocr.files.location import Location
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "id,filename\n7,a.png\n",
+        "Scans\nid;file;date\n7;a.png;2020\n",
+        "image\tid\na.png\t7\n",
+        "text,image\nab,a.png\n",
+    ],
+)
+def test_predict_takes_the_image_column_of_a_table(write, table):
+    folder = write({"t.csv": table, "a.png": CROP})
+    assert [line["image"] for line in predicted(folder / "t.csv")[0]] == ["a.png"]
+
+
+@pytest.mark.parametrize("key", ["data.root=other", "data.columns=[a, b]"])
+def test_predict_refuses_the_keys_of_a_list_for_plain_images(write, key):
+    folder = write({"lines/a.png": CROP, "list.txt": "a.png\n"})
+    for place in ("lines", "lines/a.png"):
+        assert f"uses {key.partition('=')[0]} only" in refusal(
+            "predict", MODEL, folder / place, key
+        )
+    lines, _ = predicted(folder / "lines", folder / "list.txt", f"data.root={folder / 'lines'}")
+    assert len(lines) == 2
 
 
 def labelled(place, out):
@@ -120,65 +141,3 @@ def test_written_pages_have_the_corrections_and_the_name_of_their_image(option, 
         assert dataset.readable.all()
     document = etree.parse(tmp_path / "out/p.xml")
     assert document.xpath("//@imageFilename | //*[local-name()='fileName']/text()") == ["p.png"]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "key"),
-    [
-        (["predict", MODEL, "DATA"], "data.corrections=r.jsonl"),
-        (["predict", MODEL, "DATA", "--out", "OUT"], "data={corrections: r.jsonl}"),
-        (["predict", MODEL, "DATA"], "train.steps=3"),
-        (["predict", MODEL, "DATA"], "data.join=0"),  # The model's own value.
-        (["predict", MODEL, "DATA"], "model.image.scale=2"),
-        (["eval", MODEL.parent / "runs/svtr", "DATA", "model.ngram=0"], "model.ngram_weight=1"),
-        (["train", "CONFIG"], "tune.trials=3"),
-        (["bench", "CONFIG"], "train.patience=3"),
-        (["doctor"], "tune.trials=3"),
-        (["data", "check", "DATA"], "data.train=other.txt"),
-        (["data", "check", "DATA"], "model.beam=3"),
-        (["data", "preview", "DATA"], "optim.lr=0.1"),
-        (["data", "suspects", "DATA"], "data.val=other.txt"),
-        (["data", "pack", "DATA", "OUT"], "data.augment=none"),
-        (["data", "synth", "OUT"], "data.synthetic_samples=5"),
-    ],
-)
-def test_a_key_that_a_command_ignores_is_refused(arguments, key, lines, tmp_path):
-    (tmp_path / "config.yaml").write_text("tune: {trials: 2}")
-    places = {"DATA": lines, "OUT": tmp_path / "out", "CONFIG": tmp_path / "config.yaml"}
-    said = run(*(places.get(a, a) for a in arguments), key, status=2).stderr
-    assert key.split("=")[0].replace("data", "", key.startswith("data=")) in said
-    assert "does not exist" not in said
-    assert not (tmp_path / "out").exists()
-
-
-def test_a_repeated_job_reads_a_changed_file_again_and_keeps_the_row_of_a_lost_one(tmp_path):
-    listed, out = write_lines(tmp_path, ["ab", "c1"] * 20), tmp_path / "out"
-
-    def texts():
-        summary = json.loads(run("predict", MODEL, listed, "--out", out, "--json").stdout)
-        table = pandas.read_parquet(out)
-        assert len(table) == 40
-        return summary["resumed"], dict(zip(table["image"], table["text"], strict=True))
-
-    _, before = texts()
-    assert before["images/0.png"] != before["images/1.png"]
-    assert texts() == (40, before)
-    shutil.copy2(tmp_path / "images/1.png", tmp_path / "images/0.png")  # Its time stays old.
-    (tmp_path / "images/39.png").unlink()
-    resumed, after = texts()
-    assert after == before | {"images/0.png": before["images/1.png"]}
-    assert 0 < resumed < 40
-
-
-def test_a_repeated_job_is_refused_after_its_plugin_has_changed(lines, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    plugin = tmp_path / "own_plugin.py"
-    command = ["predict", MODEL, lines, "--out", tmp_path / "out", "--plugin", plugin]
-    for code, status in (("GAIN = 1", 0), ("GAIN = 1", 0), ("GAIN = 2", 2)):
-        plugin.write_text(code)
-        try:
-            said = run(*command, status=status).stderr
-        finally:
-            forget()
-    assert "differs in: the plugins" in said

@@ -1,6 +1,7 @@
-"""Small ALTO and hOCR documents."""
+"""Small ALTO, hOCR and CVAT documents."""
 
-from support.pages import BOXES, TEXTS, alto
+from support import encoded
+from support.pages import BOXES, PAGE, TEXTS, alto
 
 
 def hocr_line(text, box, more="", kind="ocr_line"):
@@ -22,3 +23,22 @@ def alto_of(image, number, software=""):
     source = f"<sourceImageInformation><fileName>{image}</fileName></sourceImageInformation>"
     described = alto().replace("</Desc", f"{source}<softwareName>{software}</softwareName></Desc")
     return described.replace("<Page ", f'<Page PHYSICAL_IMG_NR="{number}" ')
+
+
+OTHER_PAGE = PAGE.rotate(180)
+TWO_FRAMES = encoded(OTHER_PAGE, "TIFF", save_all=True, append_images=[PAGE])
+
+
+def cvat_box(text, box, more="", name="text"):
+    place = 'xtl="{}" ytl="{}" xbr="{}" ybr="{}"'.format(*box)
+    return f'<box {place} {more}><attribute name="{name}">{text}</attribute></box>'
+
+
+CVAT_BOXES = "".join(map(cvat_box, TEXTS, BOXES))
+
+
+def cvat(shapes=CVAT_BOXES, name="p.png", meta=""):
+    return (
+        f"<annotations><version>1.1</version><meta>{meta}</meta>"
+        f'<image name="{name}" width="600" height="400">{shapes}</image></annotations>'
+    )

@@ -1,140 +1,50 @@
 """What ALTO, PAGE XML, hOCR and CVAT declare is read, and what they leave open is not guessed."""
 
-import numpy as np
+import socket
+
 import pytest
-from PIL import Image
-from support import encoded
-from support.markup import HOCR_LINES, alto_of, hocr, hocr_line
+from support.command_line import run
+from support.markup import HOCR_LINES, OTHER_PAGE, alto_of, cvat, cvat_box, hocr, hocr_line
 from support.pages import (
     BOXES,
     PAGE,
     TEXTS,
     alto,
+    annotation,
     assert_both_lines,
     corners,
-    crop,
+    full_json,
     joined,
-    label_txt,
-    likeness,
     page_xml,
     rows,
     samples,
-    text_line,
-    turned_page,
 )
+from support.sources import MODEL, predicted
 
 from raytrain_ocr import InputError
-from raytrain_ocr.config.schema import DataConfig
-from raytrain_ocr.data import layout
 from raytrain_ocr.data.formats.pages import model_note
-from raytrain_ocr.data.storage.dataset import Dataset
-from raytrain_ocr.data.storage.packing import pack_into
-from raytrain_ocr.files.location import Location
-
-OTHER_PAGE = PAGE.rotate(180)
-TWO_FRAMES = encoded(OTHER_PAGE, "TIFF", save_all=True, append_images=[PAGE])
-
-
-def cvat_box(text, box, more="", name="text"):
-    place = 'xtl="{}" ytl="{}" xbr="{}" ybr="{}"'.format(*box)
-    return f'<box {place} {more}><attribute name="{name}">{text}</attribute></box>'
-
-
-CVAT_BOXES = "".join(map(cvat_box, TEXTS, BOXES))
-
-
-def cvat(shapes=CVAT_BOXES, name="p.png", meta=""):
-    return (
-        f"<annotations><version>1.1</version><meta>{meta}</meta>"
-        f'<image name="{name}" width="600" height="400">{shapes}</image></annotations>'
-    )
-
-
-def packed(folder):
-    return Dataset([pack_into(str(folder), DataConfig(), Location.of(folder.parent / "pack"))])
-
-
-LAYOUTS = {
-    "hOCR": {"p.hocr": hocr(), "p.png": PAGE},
-    "hOCR as HTML": {"ocr/a.html": hocr('image "/a;b/p.png"; bbox 0 0 600 400'), "p.png": PAGE},
-    "hOCR of a frame": {"a.xhtml": hocr('image "b.tif"; ppageno 1'), "b.tif": TWO_FRAMES},
-    "CVAT": {"annotations.xml": cvat(name="a/p.png"), "images/a/p.png": PAGE},
-    "CVAT's project": {
-        "annotations.xml": cvat().replace("<image ", '<image subset="Test" '),
-        "images/Test/p.png": PAGE,
-        "images/Train/p.png": OTHER_PAGE,
-    },
-    "JPEG 2000": {"a.xml": alto_of("p.jp2", 7), "p.jp2": PAGE},
-    "a frame": {"a.xml": alto_of("b.tif", 2), "b.tif": TWO_FRAMES},
-    "Tesseract's frame": {"a.xml": alto_of("b.tif", 1, "tesseract 5"), "b.tif": TWO_FRAMES},
-    "ALTO beside PAGE": {
-        "PAGE/1_PAGE.xml": page_xml(image="IMG/I_1.png"),
-        "ALTO/1_ALTO.xml": alto(),
-        "IMG/I_1.png": PAGE,
-    },
-    "hOCR beside PAGE": {"p.xml": page_xml(), "p.hocr": hocr(lines=""), "p.png": PAGE},
-}
-
-
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_each_layout_gives_its_lines_once(write, name):
-    folder = write(LAYOUTS[name])
-    assert_both_lines(rows(folder))
-    assert_both_lines(rows(folder / next(iter(LAYOUTS[name]))))
-
-
-@pytest.mark.parametrize("degrees", [90, 180, 270, 60, -120])
-def test_a_declared_rotation_gives_an_upright_crop(write, degrees):
-    page, moved = turned_page(-degrees)
-    quad = moved(*corners(0, 0, 240, 50))
-    polygon = moved((0, 50), (0, 0), (100, 2), (240, 0), (240, 50))
-    (left, top), (right, bottom) = np.round([np.min(quad, axis=0), np.max(quad, axis=0)])
-    lines = text_line("a", "a", quad[1:] + quad[:1]) + text_line("b", "a", polygon)
-    lines += text_line("c", "a", polygon, moved((240, 38), (0, 38)))
-    place = f'HPOS="{left}" VPOS="{top}" WIDTH="{right - left}" HEIGHT="{bottom - top}"'
-    files = {
-        "region.xml": page_xml(lines).replace("Region>", f'Region orientation="{degrees}">', 1),
-        "page.xml": page_xml(lines).replace("<Page ", f'<Page orientation="{degrees}" '),
-        "sum.xml": page_xml(lines)
-        .replace("<Page ", '<Page orientation="20" ')
-        .replace("Region>", f'Region readingOrientation="{degrees - 20}">', 1),
-        "alto.xml": f'<alto><Page><TextBlock ROTATION="{degrees}"><TextLine {place}>'
-        '<String CONTENT="a"/></TextLine></TextBlock></Page></alto>',
-        "p.hocr": hocr(lines=hocr_line("a", (left, top, right, bottom), f"textangle {degrees}")),
-        "cvat.xml": cvat(cvat_box("a", (180, 175, 420, 225), f'rotation="{-degrees % 360}"')),
-    }
-    folder = write(files | {"p.png": page, "alto.png": page})
-    for name in files:
-        for row in rows(folder / name):
-            assert likeness(crop(row), TEXTS[0]) > 0.9 and row["height"] < 100, name
-
-
-def test_a_slight_skew_leaves_the_pixels_that_reviews_know(write):
-    skewed = page_xml().replace("<TextRegion>", '<TextRegion orientation="-1.5">')
-    assert_both_lines(rows(write({"p.xml": skewed, "p.png": PAGE})))
 
 
 @pytest.mark.parametrize(
-    ("baseline", "ratio"), [('BASELINE="9 99 69 99"', None), ('BASELINE="99"', None), ("", 1.5)]
+    ("software", "confidence", "model"),
+    [("tesseract 5", "0.96", "tesseract 5"), ("tesseract 5", "1.0", None), ("editor", "0.9", None)],
 )
-def test_a_baseline_keeps_a_tall_cell_upright(write, baseline, ratio):
-    line = f'<TextLine HPOS="9" VPOS="9" WIDTH="60" HEIGHT="150" {baseline}><String CONTENT="276"/>'
-    dataset = packed(write({"p.xml": f"<alto>{line}</TextLine></alto>", "p.png": PAGE}))
-    assert layout.find_layout(dataset, [], "characters")["model.image.rotate_tall"] == ratio
+def test_what_tesseract_wrote_as_alto_is_a_models_label(write, software, confidence, model):
+    page = alto_of("p.png", 0, software).replace("<String ", f'<String WC="{confidence}" ')
+    assert {s.labelled_by for s in samples(write({"p.xml": page, "p.png": PAGE}))} == {model}
 
 
-def test_boxes_that_begin_at_another_corner_are_found_and_turn_no_other_line(write):
-    quad = [(30, 41), (270, 39), (271, 90), (29, 91)]
-    boxes = [{"transcription": "Total", "points": quad[n:] + quad[:n]} for n in range(4)]
-    dataset = packed(write({"Label.txt": label_txt("p.png", boxes), "p.png": PAGE}))
-    assert layout.find_layout(dataset, [], "characters")["model.image.rotate_tall"] is None
-    assert layout.turned_by_corners(dataset).tolist() == [1, 2, 3]
+def test_a_corrected_line_is_a_persons_though_tesseract_found_it(write, tmp_path):
+    folder = write({"p.xml": alto_of("p.png", 0, "tesseract 5"), "p.png": PAGE})
+    run("predict", MODEL, folder, "--alto", tmp_path / "out")
+    written = tmp_path / "out/p.xml"
+    written.write_text(written.read_text().replace('CONTENT="', 'CONTENT="x'))
+    assert {sample.labelled_by for sample in samples(written)} == {None}
 
 
-def test_a_line_with_only_a_baseline_is_named_as_such(write):
-    lines = text_line("l", "a", [], [(30, 80), (270, 80)])
-    (row,) = rows(write({"p.xml": page_xml(lines), "p.png": PAGE}))
-    assert "has a baseline but no outline" in row["fault"]
+def test_hocr_beside_alto_is_named(write):
+    folder = write({"p.xml": alto_of("p.png", 1), "p.png": PAGE, "q.hocr": hocr(), "q.png": PAGE})
+    assert "q.hocr" in predicted(folder)[1]
 
 
 @pytest.mark.parametrize(
@@ -200,38 +110,6 @@ def test_boxes_that_leave_no_gaps_do_not_join_words(write, box):
     words = enumerate(["a", "b", ",", "c", "(", "d", ")"])
     strings = "".join(f'<String CONTENT="{word}" {box.format(20 * n)}/>' for n, word in words)
     assert samples(write({"p.xml": alto(words=strings)}))[0].label == "a b, c (d)"
-
-
-def test_each_frame_is_a_page_of_its_own(write):
-    files = {f"alto/{n}.xml": alto_of("b.tif", n) for n in (1, 2)}
-    folder = write(files | {"b.tif": TWO_FRAMES, "b.hocr": hocr("", "")})
-    for found in (rows(folder / "alto"), rows(folder / "b.hocr")):
-        assert crop(found[0]).tobytes() == OTHER_PAGE.crop(BOXES[0]).tobytes()
-        assert_both_lines(found[2:])
-        assert len({row["name"] for row in found}) == 4
-        assert found[0]["page"] != found[2]["page"]
-    write({"b.tif": PAGE})
-    for source in ("alto", "b.hocr"):
-        with pytest.raises(InputError, match=r"annotate .*b.tif"):
-            samples(folder / source)
-
-
-@pytest.mark.parametrize(
-    ("document", "fault"),
-    [(page_xml(image="b.tif"), "do not say which"), (alto_of("b.tif", 3), "name page 3")],
-    ids=["none", "absent"],
-)
-def test_a_frame_is_not_guessed(write, document, fault):
-    found = rows(write({"a.xml": document, "b.tif": TWO_FRAMES}))
-    assert f"has 2 frames, and the annotations {fault}" in found[0]["fault"]
-
-
-def test_a_dark_page_is_scaled_as_a_whole(write):
-    dark = Image.fromarray(np.uint16(PAGE) * 16)
-    lines = text_line("blank", "a", corners(0, 300, 99, 330))
-    folder = write({"p.xml": page_xml(), "q.xml": page_xml(lines), "p.png": dark})
-    assert_both_lines(rows(folder / "p.xml"))
-    assert crop(rows(folder / "q.xml")[0]).getextrema() == (255, 255)
 
 
 def test_hocr_text_is_what_the_line_shows(write):
@@ -321,3 +199,55 @@ def test_a_line_of_hocr_that_has_an_engines_doubt_is_a_models_label(write):
         {"p.png": PAGE, "p.hocr": f'<html>{head}<div class="ocr_page">{lines}</div></html>'}
     )
     assert [sample.labelled_by for sample in samples(folder)] == ["tesseract 5", None, None]
+
+
+def test_page_xml_text_comes_from_the_main_version_or_from_words(write):
+    def equiv(text, index=0):
+        return f'<TextEquiv index="{index}"><Unicode>{text}</Unicode></TextEquiv>'
+
+    points = "".join(f'<Point x="{x}" y="{y}"/>' for x, y in corners(*BOXES[0]))
+    coords = f"<Coords>{points}</Coords>"
+    lines = f"""<TextLine>{coords}{equiv("second", 10)}{equiv("é<!-- -->a", 2)}</TextLine>
+        <TableRegion><TableCell><TextLine>{coords}<Word>{equiv("b")}</Word><Word>{equiv("c")}</Word>
+        </TextLine>{equiv("no")}</TableCell></TableRegion>
+        <TextRegion>{coords}{equiv("d")}</TextRegion>{equiv("no")}"""
+    document = '<?xml version="1.0" encoding="ISO-8859-1"?>' + page_xml(lines)
+    found = rows(write({"p.xml": document.encode("latin-1"), "p.png": PAGE}))
+    assert [(row["label"], row["width"]) for row in found] == [
+        ("éa", 240),
+        ("b c", 240),
+        ("d", 240),
+    ]
+
+
+def test_alto_spaces_and_hyphens_are_kept(write):
+    words = '<String CONTENT="a"/><String CONTENT=","/><SP/><String CONTENT="b"/><HYP CONTENT="-"/>'
+    assert samples(write({"p.xml": alto(words=words)}))[0].label == "a, b-"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-7"])
+def test_xml_expands_no_entity_and_opens_no_connection(write, encoding):
+    secret = write({"secret": "hidden"}) / "secret"
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/p.png"
+        for doctype in (
+            '[<!ENTITY e "hidden">]',
+            f'[<!ENTITY e SYSTEM "{secret.as_uri()}">]',
+            f'[<!ENTITY % d SYSTEM "{url}"> %d;]',
+            f'SYSTEM "{url}"',
+        ):
+            document = f'<?xml version="1.0" encoding="{encoding}"?><!DOCTYPE PcGts {doctype}>'
+            data = (document + page_xml().replace("Gate", "&e;")).encode(encoding)
+            if encoding == "utf-7":
+                data = data.replace(b"<!", b"<+ACE-")
+            with pytest.raises(InputError, match=r"p.xml, line \d") as refusal:
+                samples(write({"p.xml": data}))
+            assert "hidden" not in str(refusal.value)
+        assert "missing" in rows(write({"p.xml": page_xml(image=url)}))[0]["fault"]
+        assert (
+            "missing"
+            in rows(write({"e.json": full_json(annotation(), url=url)}) / "e.json")[0]["fault"]
+        )
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
