@@ -20,9 +20,9 @@ from raytrain_ocr.orchestration.cluster.resources import allocate_run
 from raytrain_ocr.orchestration.cluster.workers import fit_on_workers
 from raytrain_ocr.orchestration.driver import packs_folder
 from raytrain_ocr.runs.caches import using_caches
+from raytrain_ocr.training.base_model import with_base
 from raytrain_ocr.training.diagnostics.advice import advise
 from raytrain_ocr.training.diagnostics.bench import bench as measure
-from raytrain_ocr.training.init_from import with_base
 from raytrain_ocr.training.report import Report
 
 TRACE = FileKind("trace", (".json",), lambda content: b'"traceEvents"' in content)

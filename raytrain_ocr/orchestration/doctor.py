@@ -21,10 +21,10 @@ from raytrain_ocr.orchestration.cluster.resources import Allocation, allocate, u
 from raytrain_ocr.orchestration.cluster.workers import fit_on_workers
 from raytrain_ocr.orchestration.version import code_version
 from raytrain_ocr.text.vocab import Vocabulary
+from raytrain_ocr.training.base_model import with_base
 from raytrain_ocr.training.diagnostics.fast_path_checks import fast_path_checks
 from raytrain_ocr.training.diagnostics.machine_checks import Check, compiler_check, gpu_checks
 from raytrain_ocr.training.distributed import DistributedContext
-from raytrain_ocr.training.init_from import with_base
 from raytrain_ocr.training.report import Report
 
 log = logging.getLogger(__name__)

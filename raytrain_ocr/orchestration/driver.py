@@ -24,7 +24,7 @@ from raytrain_ocr.orchestration.cluster.resources import (
     can_share_gpu,
 )
 from raytrain_ocr.orchestration.teacher import taught_pack
-from raytrain_ocr.orchestration.tracking.mlflow_client import ARTIFACTS, DATABASE
+from raytrain_ocr.orchestration.tracking.destination import ARTIFACTS, DATABASE
 from raytrain_ocr.orchestration.tracking.results import RunResult
 from raytrain_ocr.orchestration.tracking.tracker import Tracker
 from raytrain_ocr.runs.caches import PACKS, begin_use, record_use
@@ -38,7 +38,7 @@ from raytrain_ocr.runs.identity import (
 )
 from raytrain_ocr.runs.lock import is_in_use, locked
 from raytrain_ocr.runtime.timing import CommandClock
-from raytrain_ocr.training.init_from import inherit_model, with_base
+from raytrain_ocr.training.base_model import inherit_model, with_base
 from raytrain_ocr.training.plan import Plan, make_plan
 from raytrain_ocr.training.report import Report
 

@@ -33,7 +33,7 @@ from mlflow import MlflowClient
 from pyarrow import fs
 
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.orchestration.tracking.mlflow_client import KEY_TAG
+from raytrain_ocr.orchestration.tracking.destination import KEY_TAG
 from raytrain_ocr.runs.lease import LEASE_SECONDS
 
 RAY = Path(sys.executable).with_name("ray")

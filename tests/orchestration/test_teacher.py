@@ -1,4 +1,4 @@
-"""`data.unlabelled`: a teacher labels lines, and the sure ones join the training on real Ray."""
+"""`data.unlabelled`: a teacher labels lines, and the sure ones join the training."""
 
 import shlex
 import shutil
@@ -7,6 +7,7 @@ import pytest
 from support import ROOT, STORED, draw, folder_of, packed, small_config, write_lines
 from support.pages import LINES, flat_page, page_xml
 from support.tiny_pretrained import write_ppocr
+from support.tracking import without_ray  # noqa: F401
 
 from raytrain_ocr import InputError, Reader, load_config, train, tune
 from raytrain_ocr.config import flatten, with_values
@@ -44,7 +45,9 @@ def taught(config, folder="teacher-labels"):
         return [(name.rpartition("/")[2], *others) for name, *others in rows]
 
 
-def test_sure_lines_are_trained_on_marked_and_never_validated(cluster, tmp_path, lines, unlabelled):
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_ray")
+def test_sure_lines_are_trained_on_marked_and_never_validated(tmp_path, lines, unlabelled):
     teacher = shutil.copytree(TEACHER, tmp_path / "teacher")
     config = student(
         tmp_path, lines, unlabelled, teacher, data__val=None, train__teacher_confidence=0.8
@@ -64,7 +67,9 @@ def test_sure_lines_are_trained_on_marked_and_never_validated(cluster, tmp_path,
     assert len(taught(config)) == 5
 
 
-def test_a_pretrained_teacher_is_adapted_in_a_run_of_its_own(cluster, tmp_path, unlabelled):
+def test_a_pretrained_teacher_is_adapted_in_a_run_of_its_own(
+    cluster, tmp_path, unlabelled, request
+):
     lines = write_lines(tmp_path / "few", ["abc", "cab", "1ab", "b1c"])
     space = {"data.augment": {"grid": ["none", "light"]}}
     config = student(
@@ -86,6 +91,7 @@ def test_a_pretrained_teacher_is_adapted_in_a_run_of_its_own(cluster, tmp_path, 
     assert len(Reader(result.best.best_checkpoint).engine.seen.trained_on) > 4
 
     # The winner trains further with the same teacher, and no other is trained for it.
+    request.getfixturevalue("without_ray")
     _, _, best, *overrides = shlex.split(result.continue_command)
     further = load_config(best, overrides)
     train(further)
@@ -101,9 +107,8 @@ def test_a_pretrained_teacher_is_adapted_in_a_run_of_its_own(cluster, tmp_path, 
         ({"data__root": "/nowhere"}, "No training sample is usable"),
     ],
 )
-def test_a_mistake_is_named_before_the_run_begins(
-    cluster, tmp_path, lines, unlabelled, changes, message
-):
+@pytest.mark.usefixtures("without_ray")
+def test_a_mistake_is_named_before_the_run_begins(tmp_path, lines, unlabelled, changes, message):
     config = student(tmp_path, lines, unlabelled / "blank.png", **changes)
     with pytest.raises(InputError, match=message):
         train(config)

@@ -4,6 +4,12 @@ import time
 
 from support import small_config
 
+CUDA_ERROR = (
+    "CUDA error: misaligned address\nCompile with `TORCH_USE_CUDA_DSA` to enable assertions."
+)
+# With SGD, an error in the scale of the gradient shows in the weights; AdamW would hide it.
+EXACT = {"optim": {"name": "sgd", "lr": 0.01, "clip": None}, "train__freeze_batch_norm": True}
+
 
 def assert_cluster_becomes_idle(seconds=60):
     import ray

@@ -1,25 +1,46 @@
 """Records runs in real MLflow, without Ray."""
 
+import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
 import mlflow.artifacts
-import mlflow.pyfunc
 import pytest
 from mlflow import MlflowClient
 
-from raytrain_ocr.orchestration import pyfunc
-from raytrain_ocr.runs.checkpoint import WEIGHTS
-from support import ROOT, fitting
+from raytrain_ocr import load_config
+from raytrain_ocr.files.location import Location
+from raytrain_ocr.orchestration.cluster.resources import Allocation
+from raytrain_ocr.orchestration.tracking.destination import embedded_uri
+from raytrain_ocr.orchestration.tracking.tracker import Tracker
+from raytrain_ocr.runs.checkpoint import WEIGHTS, step_folder
+from raytrain_ocr.runs.identity import Resumption, claim
+from support import CPU, ROOT
 
 STORED = ROOT / "tests/stored/v2/runs/svtr/checkpoints"
 
 
-@pytest.fixture(autouse=True)
-def _small_models(monkeypatch, tmp_path):
-    """To copy this package into each logged model would be most of these tests' time."""
-    (tmp_path / "code").mkdir()
-    monkeypatch.setattr(pyfunc, "PACKAGE", tmp_path / "code")
+def record(storage, name="run", model=False, **settings):
+    """A finished run, without the training. Returns its closed tracker."""
+    config = load_config({"storage": str(storage), "name": name, "tracking": settings})
+    run = Location.of(storage / name)
+    claim(run, config, {}, Resumption(begun=False))
+    tracker = Tracker(config, run)
+    tracker.journal.start(name, name, None, {}, {"folder": str(run)})
+    tracker.journal.log(name, 1, {"loss": 1.0}, {})
+    tracker.journal.end(name, "FINISHED", {}, str(run))
+    if model:
+        shutil.copytree(STORED, run.local / "checkpoints", dirs_exist_ok=True)
+        tracker.journal.publish(name, str(step_folder(run, 300)))
+    tracker.close()
+    return tracker
+
+
+def mlflow_runs(storage):
+    """Returns a client of the storage's database, and its runs by id."""
+    client = MlflowClient(embedded_uri(Location.of(storage)))
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    return client, {run.info.run_id: run for run in client.search_runs(experiments)}
 
 
 def logged_weights(model_uri, tracking_uri, scratch):
@@ -39,5 +60,6 @@ def without_ray(monkeypatch):
     from raytrain_ocr.orchestration.cluster import connection
 
     monkeypatch.setattr(connection.Connection, "start", lambda *_: None)
-    monkeypatch.setattr(module, "use_cluster", contextmanager(lambda *_: iter([None])))
-    monkeypatch.setattr(module, "fit_on_workers", lambda job, *_: fitting(job.config))
+    one_cpu = contextmanager(lambda *_: iter([Allocation(1, 1, 0)]))
+    monkeypatch.setattr(module, "use_cluster", one_cpu)
+    monkeypatch.setattr(module, "fit_on_workers", lambda job, stop, _: job.fit_here(CPU, stop))

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
@@ -34,8 +35,7 @@ def check_nodes(
     """
     nodes = [node for node in live_nodes() if only is None or node["NodeID"] in only]
     with probe_in(run) as probe:
-        answers = on_nodes(nodes, on_gpu, _problem, probe, needed, code_version())
-    _refuse(nodes, answers)
+        _require(nodes, on_gpu, partial(storage_problem, probe, needed))
 
 
 def manifests(packs: "PackedData") -> list[Location]:
@@ -46,10 +46,11 @@ def manifests(packs: "PackedData") -> list[Location]:
 def check_readers(pool: Allocation, images: list[Location]) -> None:
     """Raises InputError unless each node that can hold a worker has our code and these images."""
     nodes = [node for node in live_nodes() if pool.capacity([node["Resources"]])]
-    _refuse(nodes, on_nodes(nodes, bool(pool.gpus), _reader_problem, images, code_version()))
+    _require(nodes, bool(pool.gpus), partial(_images_problem, images))
 
 
-def _refuse(nodes: list[dict[str, Any]], answers: list[str | None]) -> None:
+def _require(nodes: list[dict[str, Any]], on_gpu: bool, files: Callable[[], str | None]) -> None:
+    answers = on_nodes(nodes, on_gpu, _problem, code_version(), files)
     problems = [
         f"Node {node['NodeManagerHostname']} ({node['NodeManagerAddress']}) {problem}"
         for node, problem in zip(nodes, answers, strict=True)
@@ -97,16 +98,8 @@ def _answer(answer: "ray.ObjectRef[T]") -> T | str:
         return f"cannot run raytrain_ocr ({cause}). Install it there, as `ray up` does."
 
 
-def _problem(
-    on_gpu: bool, probe: Location, needed: list[Location], code: dict[str, str]
-) -> str | None:
-    return (
-        code_problem(code) or storage_problem(probe, needed) or (_gpu_problem() if on_gpu else None)
-    )
-
-
-def _reader_problem(on_gpu: bool, images: list[Location], code: dict[str, str]) -> str | None:
-    return code_problem(code) or _images_problem(images) or (_gpu_problem() if on_gpu else None)
+def _problem(on_gpu: bool, code: dict[str, str], files: Callable[[], str | None]) -> str | None:
+    return code_problem(code) or files() or (_gpu_problem() if on_gpu else None)
 
 
 def _images_problem(images: list[Location]) -> str | None:

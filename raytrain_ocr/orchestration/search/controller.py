@@ -1,31 +1,24 @@
-"""Gives Ray Tune its trials, and records what happens to each of them."""
+"""The state of a search: which trial comes next, and what has happened to each of them."""
 
 import logging
-from functools import cached_property
-from typing import Any
+import math
 
-from ray.tune import Callback
-from ray.tune.schedulers import FIFOScheduler
-from ray.tune.search import Searcher
-
-from raytrain_ocr.config import flatten, with_values
+from raytrain_ocr.config import flatten
 from raytrain_ocr.data.splits import PackedData, pack_data
-from raytrain_ocr.errors import NODE_LOST, InputError
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.orchestration.cluster.job import Job
-from raytrain_ocr.orchestration.cluster.node_watch import NodeWatch
 from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.driver import Watcher, packs_folder
-from raytrain_ocr.orchestration.search.pruning import should_prune
 from raytrain_ocr.orchestration.search.sampler import Sampler
 from raytrain_ocr.orchestration.search.space import Params, Space
 from raytrain_ocr.orchestration.search.ties import store_predictions
 from raytrain_ocr.orchestration.search.trials import Trial
 from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome, RunStatus
-from raytrain_ocr.runs.checkpoint import keep_only, latest_valid_checkpoint, saved_steps
+from raytrain_ocr.runs.checkpoint import keep_only, saved_steps
 from raytrain_ocr.runs.lease import lease_on
 from raytrain_ocr.runtime.timing import CommandClock
-from raytrain_ocr.training.init_from import with_base
+from raytrain_ocr.training.base_model import with_base
 from raytrain_ocr.training.report import Report
 
 log = logging.getLogger(__name__)
@@ -43,7 +36,7 @@ def _changes_packs(key: str) -> bool:
 
 
 class Search:
-    """The state of a search. Ray Tune drives it through the three classes below."""
+    """Ray Tune drives it, through the classes in `tuner.py`."""
 
     def __init__(
         self,
@@ -76,6 +69,12 @@ class Search:
         """Returns the trials, best first."""
         return sorted(self.trials, key=lambda trial: trial.error(self.metric))
 
+    @property
+    def winner(self) -> Trial | None:
+        """The best trial, or None if every trial has diverged or failed."""
+        best = self.ranked()[0]
+        return best if math.isfinite(best.error(self.metric)) else None
+
     def begin_next(self, allocation: Allocation) -> tuple[int, Job] | None:
         """Returns the number and the job of the next trial, or None if none is left."""
         while trial := self._unfinished.pop(0) if self._unfinished else self._new_trial():
@@ -85,33 +84,25 @@ class Search:
             trial.store(self.folder)
             self.running[trial.number] = trial
             recording, config, packs = self.recording(trial), self.config, self.packs
+            conflict = None
             try:
                 config = self.space.config_of(trial.params)
                 config = with_base(config) if "train.init_from" in trial.params else config
                 if any(map(_changes_packs, flatten(trial.params))):
                     packs = pack_data(config, packs_folder(config), taught=packs.taught)
             except InputError as error:  # Values that are valid alone may conflict.
-                recording.start(trial.title, config, self.parent.key, from_scratch)
-                self.end(trial.number, "failed", str(error))
-                continue
+                conflict = str(error)
             recording.start(trial.title, config, self.parent.key, from_scratch)
+            if conflict:
+                self.end(trial.number, "failed", conflict)
+                continue
             self._packs[trial.number] = packs
-            if config.train.precision == "auto" and not allocation.gpus and self._began_in_fp32:
-                config = with_values(config, {"train.precision": "fp32"})
             later = self.remaining / allocation.concurrency * _SHARE_NOT_PRUNED
             job = Job(
                 config, packs, recording.run, allocation, later_trials=later, lease=self.lease
             )
             return trial.number, job
         return None
-
-    @cached_property
-    def _began_in_fp32(self) -> bool:
-        """Trials are ranked together, so a CPU's bf16 is only for a search that began with it."""
-        for run in (self.folder / trial.name for trial in self.trials):
-            if saved := latest_valid_checkpoint(run, verify=False)[0]:
-                return saved.config.train.precision in ("auto", "fp32")  # 0.3.0 stored `auto`.
-        return False
 
     def receive(self, number: int, report: Report) -> None:
         """Records one report of a running trial, and any that were lost before it."""
@@ -179,81 +170,3 @@ class Search:
                 "tried, or have a learning rate above one that diverged."
             )
         return params
-
-
-class _Adapter:
-    """Tune pickles its searcher and callbacks. Ours are empty, since we never restore them."""
-
-    search: Search
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {}
-
-
-class TrialSource(_Adapter, Searcher):
-    def __init__(self, search: Search, allocation: Allocation) -> None:
-        super().__init__("error", "min")
-        self.search, self.allocation = search, allocation
-
-    def suggest(self, trial_id: str) -> Any:
-        begun = self.search.begin_next(self.allocation)
-        return {"number": begun[0], "job": begun[1]} if begun else Searcher.FINISHED
-
-    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """Does nothing, because TrialListener records the end of a trial."""
-
-    def save(self, checkpoint_path: str) -> None:
-        """Does nothing, because each trial's folder holds its state."""
-
-
-class Pruner(_Adapter, FIFOScheduler):
-    def __init__(self, search: Search) -> None:
-        super().__init__()
-        self.search = search
-
-    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        """Tune asks before `TrialListener` has added this score to the trial's curve."""
-        search, score = self.search, (result["percent"], result["error"])
-        ours = search.running.get(trial.config["number"])
-        stops = ours and should_prune(ours, score, search.trials, search.space)
-        return self.STOP if stops else self.CONTINUE
-
-
-class TrialListener(_Adapter, Callback):
-    def __init__(self, search: Search, nodes: NodeWatch) -> None:
-        self.search, self._nodes = search, nodes
-        # Tune stores a trial's exception only after it has told us of the failure.
-        self._exceptions: dict[int, str | None] = {}
-        self._losses: set[tuple[int, int]] = set()  # A trial, and its checkpoint at the time.
-
-    def on_trial_result(
-        self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
-    ) -> None:
-        number = trial.config["number"]
-        for report in result.pop("reports"):
-            self.search.receive(number, report)
-        self._exceptions[number] = result.get("exception")
-        if "failure" in result:
-            self.search.end(number, "failed", result["failure"])
-
-    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        # A trial that finished or diverged has ended already, so only a pruned one is left.
-        self.search.end(trial.config["number"], "pruned", "it trailed the other trials")
-
-    def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        number = trial.config["number"]
-        cause = self._cause(number)
-        # Only a second loss at one checkpoint counts. Then the trial may be killing its nodes.
-        if cause == NODE_LOST and (ours := self.search.running.get(number)):
-            trial.max_failures += (loss := (number, ours.outcome.saved.step)) not in self._losses
-            self._losses.add(loss)
-        log.info(f"trial-{number:03d}: Restarting the worker: {cause}")
-
-    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        number = trial.config["number"]
-        self.search.end(number, "failed", self._cause(number))
-
-    def _cause(self, number: int) -> str:
-        if exception := self._exceptions.pop(number, None):
-            return exception
-        return NODE_LOST if self._nodes.has_just_lost_a_node() else "its process died"

@@ -7,7 +7,7 @@ The path from a score to a pruned trial:
 
 1. `Validator.validate` updates the best score, and `Saver` yields the report with its checkpoint.
 2. `score_of` turns that report into a score, and `trial_function._run` reports it to Tune.
-3. `Pruner`, in `controller.py`, stops the trial if `should_prune` says so.
+3. `Pruner`, in `tuner.py`, stops the trial if `should_prune` says so.
 4. `TrialListener.on_trial_complete` calls `Search.end`. That records the status
    `pruned` in `trial.json` and in the journal. MLflow shows the run as KILLED.
 """

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.search.controller import Search
 from raytrain_ocr.orchestration.search.space import Params
-from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, Trial
+from raytrain_ocr.orchestration.search.ties import rival_trials
+from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, SUMMARY, Trial
 from raytrain_ocr.orchestration.teacher import same_teacher
 from raytrain_ocr.orchestration.tracking.results import RunResult
 from raytrain_ocr.plugins.importing import findable, imported_plugins
@@ -57,7 +58,7 @@ class SearchResult:
         if self.tied:
             notes.append(
                 f"{self.best.name} leads {', '.join(self.tied)} by less than the "
-                f"{self.best.metrics['samples']:,.0f} validation lines can tell."
+                f"{self.best.metrics['samples']:,.0f} validation samples can tell."
             )
         if own in (self.best.name, *self.tied):
             notes.append(
@@ -66,12 +67,26 @@ class SearchResult:
         return notes
 
 
-def continuation(search: Search, winner: Trial, steps: int) -> str:
-    """The new run is named after the trial, so that another winner does not resume it.
+def search_result(search: Search, steps: int) -> SearchResult:
+    """Returns the result without MLflow's ids. `steps` is the length of the config's own run."""
+    folder, ranked, winner = search.folder, search.ranked(), search.winner
+    trials = [trial.result(folder) for trial in ranked]
+    tied, beaten = rival_trials(folder, ranked, search.packs, search.metric) if winner else ([], [])
+    return SearchResult(
+        best=trials[0] if winner else None,
+        trials=trials,
+        metric=search.metric,
+        mlflow_run_id=None,
+        summary=str(folder / SUMMARY),
+        tied=tied,
+        own_params=search.space.own,
+        continue_command=_continuation(search, winner, steps) if winner else None,
+        beaten=beaten,
+    )
 
-    Args:
-        steps: The length of a run with the config's own values.
-    """
+
+def _continuation(search: Search, winner: Trial, steps: int) -> str:
+    """The new run is named after the trial, so that another winner does not resume it."""
     checkpoint = step_folder(search.folder / winner.name, winner.outcome.saved.best_step or 0)
     steps = max(steps, winner.outcome.step)  # The length may have been searched.
     overrides = {"train.init_from": _shown(checkpoint), "train.steps": FURTHER * steps}

@@ -8,20 +8,21 @@ from raytrain_ocr.orchestration.search.charts import curves_chart, loss_chart, s
 from raytrain_ocr.orchestration.search.controller import Search
 from raytrain_ocr.orchestration.search.result import SearchResult, repetition
 from raytrain_ocr.orchestration.search.space import Params, Space
-from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, SUMMARY, Trial, short
+from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, SUMMARY, short
 from raytrain_ocr.templates import render
 
 EDGE = 0.1  # The outer share of a range, on the scale on which it is sampled.
 
 
-def write_summary(search: Search, ranked: list[Trial], result: SearchResult) -> None:
-    config, folder, winner = search.config, search.folder, ranked[0] if result.best else None
+def write_summary(search: Search, result: SearchResult) -> None:
+    config, folder, ranked, winner = search.config, search.folder, search.ranked(), search.winner
     metric, best = search.metric, folder / BEST_CONFIG
     losses = search.journal.curves("train/loss")
     page = render(
         "search.html",
         config=config,
         metric=metric,
+        scores=list(dict.fromkeys([metric, *({"accuracy"} & result.trials[0].metrics.keys())])),
         trials=ranked,
         winner=winner,
         short=short,

@@ -27,7 +27,8 @@ def rival_trials(
     winner, *others = ranked
     finished = [trial for trial in others if trial.outcome.status == "finished"]
     rivals = [trial for rank, trial in enumerate(finished) if rank < RIVALS or not trial.number]
-    if not rivals:
+    # Only a model that writes text stores its predictions.
+    if not (rivals and (search / winner.name / PREDICTIONS).exists()):
         return [], []
     dataset, rows = val = packs.open()[1]
     images, groups = dataset.column("fingerprint"), groups_of(val)

@@ -1,23 +1,13 @@
-"""Runs a search on Ray Tune. `sampler.py` proposes the trials, and `pruning.py` stops them."""
+"""Runs one search, from the data checks to the summary and the logged winner."""
 
 import logging
-import math
-import threading
-import uuid
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
-
-import ray.tune
 
 from raytrain_ocr.config import Config
-from raytrain_ocr.errors import InputError, RunError
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.cluster.connection import Connection
-from raytrain_ocr.orchestration.cluster.node_watch import NodeWatch
-from raytrain_ocr.orchestration.cluster.ray_files import ray_storage
-from raytrain_ocr.orchestration.cluster.ray_internals import HEAD_NODE
-from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.driver import (
     Watcher,
     interruptible,
@@ -26,28 +16,21 @@ from raytrain_ocr.orchestration.driver import (
     open_tracker,
     use_cluster,
 )
-from raytrain_ocr.orchestration.search.controller import Pruner, Search, TrialListener, TrialSource
-from raytrain_ocr.orchestration.search.result import SearchResult, continuation
+from raytrain_ocr.orchestration.search.controller import Search
+from raytrain_ocr.orchestration.search.result import SearchResult, search_result
 from raytrain_ocr.orchestration.search.space import Space
-from raytrain_ocr.orchestration.search.ties import rival_trials
-from raytrain_ocr.orchestration.search.trial_function import TrialFunction
-from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, SUMMARY, Trial, stored_trials
+from raytrain_ocr.orchestration.search.trials import BEST_CONFIG, stored_trials
+from raytrain_ocr.orchestration.search.tuner import run_trials
 from raytrain_ocr.orchestration.tracking.destination import with_destination
 from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome
 from raytrain_ocr.orchestration.train import side_runs
 from raytrain_ocr.runs.checkpoint import WINNER
 from raytrain_ocr.runs.identity import SEARCH, Resumption, as_yaml, claim, stored_space
-from raytrain_ocr.runs.lease import Lease
 from raytrain_ocr.runtime.timing import CommandClock
 from raytrain_ocr.training.plan import Plan
-from raytrain_ocr.training.prepared_data import PreparedData
 
 log = logging.getLogger(__name__)
-
-# A trial with several workers holds no CPU itself. Otherwise two such trials could each hold a CPU
-# that the other's workers need.
-_ON_THE_HEAD = {"CPU": 0, HEAD_NODE: 0.001}
 
 
 def run_search(
@@ -89,39 +72,35 @@ def run_search(
             else:
                 log.info(f"{folder} has run its {len(trials)} trials. For more, raise tune.trials.")
 
-            ranked = search.ranked()
-            winner = ranked[0] if math.isfinite(ranked[0].error(metric)) else None
-            _record_winner(search, winner)
-            results = [trial.result(folder) for trial in ranked]
-            best, summary = results[0] if winner else None, str(folder / SUMMARY)
-            tied, beaten = rival_trials(folder, ranked, plan.packs, metric) if winner else ([], [])
-            command = continuation(search, winner, plan.steps) if winner else None
-            result = SearchResult(
-                best, results, metric, None, summary, {}, tied, space.own, command, beaten
-            )
+            _record_winner(search)
+            result = search_result(search, plan.steps)
             if on_result:
                 on_result(result)
             # This import is late because it loads matplotlib.
             from raytrain_ocr.orchestration.search.summary import write_summary
 
-            write_summary(search, ranked, result)
-            tracker.journal.attach(key, summary)
+            write_summary(search, result)
+            tracker.journal.attach(key, result.summary)
             if has_trials_left:
                 log_wall_time(tracker, key, len(search.trials), clock)
 
     # MLflow's ids are known only now that the tracker has closed.
-    for index, trial in enumerate(ranked):
-        trial_key = search.recording(trial).key
-        model_uri = tracker.model_uri(trial_key) if trial is winner else None
-        results[index] = replace(
-            results[index], mlflow_run_id=tracker.run_id(trial_key), model_uri=model_uri
-        )
-    best = results[0] if winner else None
-    return replace(result, best=best, mlflow_run_id=tracker.run_id(key), seconds=clock.breakdown())
+    keys = [search.recording(trial).key for trial in search.ranked()]
+    results = [
+        replace(early, mlflow_run_id=tracker.run_id(trial_key))
+        for early, trial_key in zip(result.trials, keys, strict=True)
+    ]
+    results[0] = replace(results[0], model_uri=tracker.model_uri(keys[0]) if result.best else None)
+    return replace(
+        result,
+        best=result.best and results[0],
+        trials=results,
+        mlflow_run_id=tracker.run_id(key),
+        seconds=clock.breakdown(),
+    )
 
 
 def _run(search: Search, plan: Plan, connection: Connection) -> None:
-    """Runs the remaining trials. Raises KeyboardInterrupt if a signal has stopped them."""
     if not (search.trials or search.sampler.first):
         log.info("The grid needs all of tune.trials, so the config's own values are not tried.")
     with (
@@ -133,83 +112,12 @@ def _run(search: Search, plan: Plan, connection: Connection) -> None:
             f"{allocation.workers} worker(s) of {allocation.cpus:g} CPU and "
             f"{allocation.gpus:g} GPU."
         )
-        nodes = NodeWatch(allocation, plan.config.cluster)
-        try:
-            _tuner(search, plan.data, allocation, interrupted, nodes).fit()
-        except ray.tune.TuneError as error:  # Its text is a whole traceback.
-            raise RunError(
-                f"The search stopped with an error: {str(error).strip().splitlines()[-1]}"
-            ) from error
-        finally:
-            if search.lease:
-                search.lease.raise_if_lost()
-    for number in list(search.running):
-        search.end(number, "interrupted")
-    if interrupted.is_set():
-        raise KeyboardInterrupt
-    nodes.raise_if_given_up()
+        run_trials(search, plan.data, allocation, interrupted)
 
 
-def _tuner(
-    search: Search,
-    data: PreparedData,
-    allocation: Allocation,
-    interrupted: threading.Event,
-    nodes: NodeWatch,
-) -> ray.tune.Tuner:
-    config = search.config
-    filesystem, path = ray_storage(search.folder)
-    resources = allocation.per_worker if allocation.workers == 1 else _ON_THE_HEAD
-    trial = ray.tune.with_parameters(TrialFunction(), data=data)
-    return ray.tune.Tuner(
-        ray.tune.with_resources(trial, ray.tune.PlacementGroupFactory([resources])),
-        tune_config=ray.tune.TuneConfig(
-            search_alg=TrialSource(search, allocation),
-            scheduler=Pruner(search),
-            num_samples=search.remaining,
-            max_concurrent_trials=allocation.concurrency,
-            reuse_actors=True,
-            trial_name_creator=_short_name,
-            trial_dirname_creator=_short_name,
-        ),
-        run_config=ray.tune.RunConfig(
-            name=uuid.uuid4().hex[:8],
-            storage_path=path,
-            storage_filesystem=filesystem,
-            failure_config=ray.tune.FailureConfig(config.cluster.max_failures),
-            callbacks=[TrialListener(search, nodes)],
-            stop=_Interruption(interrupted, search.lease, nodes),
-            verbose=0,
-        ),
-    )
-
-
-def _short_name(trial: Any) -> str:
-    """Tune's own names hold every searched value, and outgrow the limit of a path."""
-    return f"trial-{trial.config['number']:03d}"
-
-
-class _Interruption(ray.tune.Stopper):
-    """Stops the whole search after a signal, or if it has lost its lease or all of its nodes."""
-
-    def __init__(self, interrupted: threading.Event, lease: Lease | None, nodes: NodeWatch) -> None:
-        self._interrupted, self._lease, self._nodes = interrupted, lease, nodes
-
-    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        return False
-
-    def stop_all(self) -> bool:
-        self._nodes.poll()
-        taken_over = bool(self._lease and self._lease.lost)
-        return self._interrupted.is_set() or taken_over or self._nodes.has_given_up
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {}  # Tune pickles it, though we never restore a Tuner.
-
-
-def _record_winner(search: Search, winner: Trial | None) -> None:
+def _record_winner(search: Search) -> None:
     """Writes `best.yaml`, ends the parent MLflow run, and logs the winner as a model."""
-    parent = search.parent
+    parent, winner = search.parent, search.winner
     if winner is None:
         parent.end(Outcome("failed", "every trial diverged or failed"))
         return

@@ -22,24 +22,16 @@ from raytrain_ocr.config import Config, flatten
 from raytrain_ocr.config.schema import SYNTHETIC
 from raytrain_ocr.data.images import printable
 from raytrain_ocr.data.text_files import read_corpus, read_lexicon
-from raytrain_ocr.errors import RunError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.files.uris import check_tracking_uri
+from raytrain_ocr.orchestration.tracking.destination import describe_mlflow_error, trusted_uri
 from raytrain_ocr.orchestration.tracking.events import EvaluationEvent, StartEvent, parse_event
 from raytrain_ocr.orchestration.tracking.journal import EVALUATIONS, FILE, Journal
 from raytrain_ocr.orchestration.tracking.journal_copy import read_copy
-from raytrain_ocr.orchestration.tracking.mlflow_client import (
-    describe_mlflow_error,
-    key_filter,
-    mlflow_client,
-    trusted_uri,
-)
 from raytrain_ocr.runs import identity
 from raytrain_ocr.runs.lock import locked_for_replay
 
 if TYPE_CHECKING:
-    from mlflow import MlflowClient
-
     from raytrain_ocr.inference.reader import Reader
 
 log = logging.getLogger(__name__)
@@ -107,21 +99,6 @@ def record_scores(
             f"them, repeat the command{'' if uri else ' or start `raytrain-ocr ui`'}."
         )
     return sent.is_set()
-
-
-def log_evaluation(client: "MlflowClient", run_id: str, event: EvaluationEvent) -> None:
-    """Writes the event to MLflow. Writing it a second time does no harm."""
-    from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, RunTag
-
-    metrics = [
-        Metric(f"{event.prefix}/{name}", value, event.time, event.step)
-        for name, value in event.scores.items()
-    ]
-    notes = {"data": event.source, "digest": event.digest, "settings": event.settings}
-    tags = [RunTag(f"{event.prefix}/{name}", text) for name, text in notes.items() if text]
-    client.log_batch(run_id, metrics=metrics, tags=tags)
-    dataset = Dataset(event.name, event.digest, "local", json.dumps({"uri": event.source}))
-    client.log_inputs(run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "test")])])
 
 
 def _find_origin(checkpoint: str) -> _Origin | None:
@@ -212,14 +189,11 @@ def _add_to_journal(folder: Location) -> None:
 
 
 def _send(event: EvaluationEvent, origin: _Origin, uri: str | None) -> None:
+    from raytrain_ocr.orchestration.tracking.store.database import connect_as_it_is
+    from raytrain_ocr.orchestration.tracking.store.writer import send_evaluation
+
     check_tracking_uri(uri)
     top = origin.folder.parent if origin.start.parent else origin.folder
-    client = mlflow_client(uri, top.parent, as_it_is=True)
     config = origin.start.config
-    wanted = config.get("tracking", {}).get("experiment") or config.get("name", "")
-    # An experiment whose name was taken by a deleted one has a number after that name.
-    experiments = client.search_experiments(max_results=50_000)
-    ids = [found.experiment_id for found in experiments if found.name.startswith(wanted)]
-    if not (runs := ids and client.search_runs(ids, key_filter(event.run))):
-        raise RunError("it does not have this run")
-    log_evaluation(client, runs[0].info.run_id, event)
+    experiment = config.get("tracking", {}).get("experiment") or config.get("name", "")
+    send_evaluation(connect_as_it_is(uri, top.parent), experiment, event)

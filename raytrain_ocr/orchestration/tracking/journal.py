@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -27,14 +26,13 @@ from raytrain_ocr.orchestration.tracking.events import (
     ViewEvent,
     parse_event,
 )
-from raytrain_ocr.orchestration.tracking.journal_copy import merge_journals, read_copy
-from raytrain_ocr.runs import identity
+from raytrain_ocr.orchestration.tracking.journal_copy import read_copy, restore_copy
 from raytrain_ocr.runs.lease import lease_on
 
 log = logging.getLogger(__name__)
 
 FILE = "journal.jsonl"
-BOOKMARK = "journal.sent"  # It says how much of the journal MLflow has. See `delivery`.
+BOOKMARK = "journal.sent"  # It says how much of the journal MLflow has. See `Delivery`.
 EVALUATIONS = "evaluations"  # A folder of events from `eval`, one in each file.
 _READ_BYTES = 256 * 1024
 _FIRST_BYTES_FROM_THE_END = 16 * 1024
@@ -85,12 +83,9 @@ class Journal:
     def __init__(self, folder: Location | Path, abandoned: bool = True) -> None:
         self.run = Location.of(str(folder))
         self.path = self.run.local / FILE
-        if self.run.remote and self._is_of_a_removed_run():
-            self.path.unlink()
+        if self.run.remote and restore_copy(self.run / FILE):
             self.path.with_name(BOOKMARK).unlink(missing_ok=True)
         self.path.touch()
-        if self.run.remote:
-            self._merge_with(read_copy(self.run / FILE))
         self.sync: Callable[[], None] = lambda: None  # Waits until the copy in S3 is complete.
         self._lease = lease_on(self.run)
         self._unwritten, self._lock = b"", threading.Lock()
@@ -176,26 +171,6 @@ class Journal:
         suffixes = (relocate(path, old, "") for old in self._past_locations.copy())
         suffix = min(suffixes, key=len, default=path)
         return path if suffix == path else self.run.uri + suffix
-
-    def _is_of_a_removed_run(self) -> bool:
-        """Returns whether S3 knows nothing of the run in this machine's file.
-
-        Another machine has then removed that run, and the folder holds a new one of the same name.
-        """
-        if not self.path.exists() or not (self.run / identity.FILE).exists():
-            return False
-        with self.path.open("rb") as file:
-            first = re.search(rb'"run": "([0-9a-f]{32})', file.readline())
-        stored = (self.run / identity.FILE).read() + read_copy(self.run / FILE)
-        return bool(first and first[1] not in stored)
-
-    def _merge_with(self, stored: bytes) -> None:
-        """Adds the events of the journal in S3 to this machine's file."""
-        local = self.path.read_bytes()
-        if (merged := merge_journals(stored, local)) != local:
-            if not merged.startswith(local):  # Then the bookmark's offset is no longer valid.
-                self.path.with_name(BOOKMARK).unlink(missing_ok=True)
-            Location.of(self.path).write(merged)
 
     def _add_evaluations(self) -> None:
         for file in (self.run / EVALUATIONS).children():

@@ -6,12 +6,14 @@ file, the tail, which is deleted when the command ends.
 
 import json
 import logging
+import re
 import threading
 import time
 from contextlib import suppress
 
 from raytrain_ocr.errors import RunError
 from raytrain_ocr.files.location import Location
+from raytrain_ocr.runs import identity
 
 log = logging.getLogger(__name__)
 
@@ -22,16 +24,21 @@ SYNC_SECONDS = 5.0
 CLOSE_SECONDS = 60.0
 
 
-def merge_journals(stored: bytes, local: bytes) -> bytes:
-    """Returns the complete lines of both journals, each once, in order of time.
-
-    The two can diverge if a head node was lost before it had copied its last lines.
-    """
-    stored, local = _complete_lines(stored), _complete_lines(local)
-    if stored.startswith(local) or local.startswith(stored):
-        return max(stored, local, key=len)
-    lines = dict.fromkeys((stored + local).splitlines(keepends=True))
-    return b"".join(sorted(lines, key=lambda line: json.loads(line)["time"]))
+def restore_copy(file: Location) -> bool:
+    """Adds the events in S3 to this machine's file. Returns whether any of its lines have moved."""
+    stored, mirror, record = read_copy(file), Location.of(file.local), file.parent / identity.FILE
+    merged = local = _read(mirror)
+    first = re.search(rb'"run": "([0-9a-f]{32})', local.partition(b"\n")[0])
+    if first and record.exists() and first[1] not in record.read() + stored:
+        merged = stored  # Another machine has removed that run, and begun one of the same name.
+    elif stored.startswith(local):
+        merged = stored
+    elif not local.startswith(stored):  # A head node was lost before it had copied its last lines.
+        lines = dict.fromkeys((stored + local).splitlines(keepends=True))
+        merged = b"".join(sorted(lines, key=lambda line: json.loads(line)["time"]))
+    if merged != local:
+        mirror.write(merged)
+    return not merged.startswith(local)
 
 
 def read_copy(file: Location) -> bytes:

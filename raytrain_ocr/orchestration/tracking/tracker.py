@@ -3,21 +3,23 @@
 import logging
 import threading
 import time
+from typing import TYPE_CHECKING
 
 from raytrain_ocr.config import Config
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.files.uris import is_server, redact
-from raytrain_ocr.orchestration.tracking.delivery import Delivery, replay_storage
-from raytrain_ocr.orchestration.tracking.journal import FILE, Journal
-from raytrain_ocr.orchestration.tracking.journal_copy import JournalCopy
-from raytrain_ocr.orchestration.tracking.mlflow_client import (
+from raytrain_ocr.orchestration.tracking.destination import (
     REBUILDING,
     describe_mlflow_error,
     embedded_uri,
-    mlflow_client,
 )
-from raytrain_ocr.orchestration.tracking.mlflow_store import MlflowStore
+from raytrain_ocr.orchestration.tracking.journal import FILE, Journal
+from raytrain_ocr.orchestration.tracking.journal_copy import JournalCopy
+
+if TYPE_CHECKING:
+    from raytrain_ocr.orchestration.tracking.store.delivery import Delivery
+    from raytrain_ocr.orchestration.tracking.store.writer import Writer
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +44,7 @@ class Tracker:
         self.journal = Journal(run)
         self._config, self._storage = config, Location.of(config.storage)
         self._delivery: Delivery | None = None  # It is None while there is no connection.
-        self._store: MlflowStore | None = None
+        self._writer: Writer | None = None
         self._check_error: InputError | None = None
         self._failing = self._closed = False
         self._progressed_at = time.monotonic()  # During an upload, this is in the future.
@@ -68,11 +70,11 @@ class Tracker:
 
     def run_id(self, key: str) -> str | None:
         """Returns MLflow's id of a run, or None if MLflow was down. Call it after `close`."""
-        return self._store.run_ids.get(key) if self._store else None
+        return self._writer.run_ids.get(key) if self._writer else None
 
     def model_uri(self, key: str) -> str | None:
         """Returns the URI of a run's logged model, if it has one. Call it after `close`."""
-        return self._store.model_uris.get(key) if self._store else None
+        return self._writer.model_uris.get(key) if self._writer else None
 
     def flush(self) -> None:
         """Waits until MLflow has every event. After a timeout, it warns and stops the thread."""
@@ -96,8 +98,8 @@ class Tracker:
         self.flush()
         self._closed = True
         self._wake.set()
-        if self._store and not self._config.tracking.uri:
-            from raytrain_ocr.orchestration.tracking.database import back_up  # It imports MLflow.
+        if self._writer and not self._config.tracking.uri:
+            from raytrain_ocr.orchestration.tracking.store.database import back_up
 
             back_up(self._storage)
 
@@ -116,20 +118,22 @@ class Tracker:
             self._wake.wait(POLL_SECONDS)
 
     def _catch_up(self) -> None:
+        from raytrain_ocr.orchestration.tracking.store import database, delivery, writer
+
         uri = self._config.tracking.uri
         if self._delivery is None:
-            client = mlflow_client(uri, self._storage)
+            client = database.connect(uri, self._storage)
             self._checked.set()
-            store = MlflowStore(client, self._config, self._storage, self._on_progress)
-            self._delivery = Delivery(self.journal, store)
+            new = writer.Writer(client, self._config, self._storage, self._on_progress)
+            self._delivery = delivery.Delivery(self.journal, new)
             # After reconnecting to the same database, the models that were logged are still valid.
-            if self._store and self._store.run_ids.items() <= store.run_ids.items():
-                store.model_uris = self._store.model_uris
-            self._store = store
+            if self._writer and self._writer.run_ids.items() <= new.run_ids.items():
+                new.model_uris = self._writer.model_uris
+            self._writer = new
         self._delivery.catch_up(self._on_delivered)
         if not uri and (self._storage.local / REBUILDING).exists():
-            client = self._delivery.store.client
-            replay_storage(client, self._storage, self.journal.run, self._on_progress)
+            client = self._delivery.writer.client
+            delivery.replay_storage(client, self._storage, self.journal.run, self._on_progress)
 
     def _on_failure(self, error: Exception) -> None:
         self._delivery = None  # The database may have been replaced, so it is checked again.

@@ -13,15 +13,10 @@ from raytrain_ocr.config import load_config
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.files.uris import redact
-from raytrain_ocr.orchestration.tracking.delivery import replay_storage, stored_runs
-from raytrain_ocr.orchestration.tracking.mlflow_client import (
-    ARTIFACTS,
-    DATABASE,
-    ENVIRONMENT,
-    embedded_uri,
-    mlflow_client,
-)
-from raytrain_ocr.orchestration.tracking.views import TAG, pages_of
+from raytrain_ocr.orchestration.tracking.destination import ARTIFACTS, DATABASE, embedded_uri
+from raytrain_ocr.orchestration.tracking.store.database import back_up, connect
+from raytrain_ocr.orchestration.tracking.store.delivery import replay_storage, stored_runs
+from raytrain_ocr.orchestration.tracking.store.views import TAG, pages_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -55,15 +50,13 @@ def serve(storage: Location, port: int) -> None:
     except (OSError, OverflowError) as error:
         raise InputError(f"Cannot listen on port {port} ({error}). Give another --port.") from None
     client = close_abandoned_runs(storage)
-    # It imports MLflow, which must first have the settings that the client gives it.
-    from raytrain_ocr.orchestration.tracking.database import back_up
 
     # The server has no login, so it listens only on loopback. By default it starts 16 processes.
     command = ["mlflow", "server", "--backend-store-uri", embedded_uri(storage), "--workers", "1"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--no-serve-artifacts"]
     command += ["--default-artifact-root", (storage.local / ARTIFACTS).as_uri()]
     command += ["--uvicorn-opts", "--log-level critical"]  # Its log would hide the links.
-    environment = ENVIRONMENT | _SERVER_ENVIRONMENT | dict(os.environ)
+    environment = _SERVER_ENVIRONMENT | dict(os.environ)
     command = ["sh", "-c", _UNTIL_INPUT_CLOSES, "sh", sys.executable, "-m", *command]
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         stack.callback(back_up, storage)  # Users write notes and register models in the UI.
@@ -95,6 +88,6 @@ def _links(client: "MlflowClient", address: str) -> Iterator[str]:
 
 def close_abandoned_runs(storage: Location) -> "MlflowClient":
     """Brings the embedded database up to date and ends killed runs. Returns a client."""
-    client = mlflow_client(None, storage)
+    client = connect(None, storage)
     replay_storage(client, storage)
     return client

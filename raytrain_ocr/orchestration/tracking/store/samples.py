@@ -15,6 +15,9 @@ from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.reader import Reader
+from raytrain_ocr.orchestration.tracking.events import SamplesEvent
+from raytrain_ocr.orchestration.tracking.store.artifacts import digest_of
+from raytrain_ocr.runs.caches import PACKS
 from raytrain_ocr.runs.checkpoint import Checkpoint
 from raytrain_ocr.templates import shrink
 from raytrain_ocr.text.metrics import score_sample
@@ -24,20 +27,20 @@ COUNT = 16
 _MAX_SIZE = (560, 64)  # The width and height of a tile.
 
 
-def load_or_draw_sheet(
-    checkpoint: Location, digest: str, train: list[Location], val: list[Location]
-) -> bytes | None:
-    """Returns the PNG for the checkpoint with this digest, or None if it cannot be drawn.
+def load_or_draw_sheet(event: SamplesEvent, storage: Location) -> bytes | None:
+    """Returns the PNG for the event's checkpoint, or None if it cannot be drawn.
 
     The PNG is kept in the run's folder, because the packs may be gone when MLflow is rebuilt.
     """
+    digest = digest_of(checkpoint := Location.of(event.checkpoint))
     file = checkpoint.parent.parent / FILE
     with suppress(OSError):
         if Image.open(io.BytesIO(stored := file.read())).info.get("checkpoint") == digest:
             return stored
-    if not all((pack / shards.MANIFEST).exists() for pack in train + val):
+    train, val = ([_pack(name, storage) for name in split] for split in (event.train, event.val))
+    if not all((pack.folder / shards.MANIFEST).exists() for pack in train + val):
         return None
-    sheet = draw_sheet(str(checkpoint), list(map(str, train)), list(map(str, val)))
+    sheet = _draw_sheet(event.checkpoint, train, val)
     content, metadata = io.BytesIO(), PngInfo()
     metadata.add_text("checkpoint", digest)
     sheet.save(content, "PNG", pnginfo=metadata)
@@ -46,15 +49,17 @@ def load_or_draw_sheet(
     return content.getvalue()
 
 
-def draw_sheet(checkpoint: str, train: list[str], val: list[str]) -> Image.Image:
-    """Returns a contact sheet of validation images, each with its prediction.
+def _pack(folder: str, storage: Location) -> Pack:
+    """A pack inside the storage has moved with the storage."""
+    was = Location.of(folder)
+    return Pack(folder, storage / PACKS / was.name if was.parent.name == PACKS else was)
 
-    `train` and `val` are folders of packs. Trials that share them show the same images.
-    """
-    train_packs, val_packs = ([Pack(f, Location.of(f)) for f in split] for split in (train, val))
+
+def _draw_sheet(checkpoint: str, train: list[Pack], val: list[Pack]) -> Image.Image:
+    """Trials that share their packs show the same images."""
     saved = Checkpoint.find(checkpoint)
     vocab, hold_out = saved.vocab, HoldOut.kept_by(saved, saved.config.data.hold_out)
-    dataset, rows = PackedData(train_packs, val_packs, vocab, hold_out=hold_out).open()[1]
+    dataset, rows = PackedData(train, val, vocab, hold_out=hold_out).open()[1]
     rows = np.random.default_rng(0).permutation(rows[dataset.readable[rows]])[:COUNT]
     files = [dataset.value("image", row) for row in rows]
     # The GPUs belong to the workers, so this predicts on the CPU.

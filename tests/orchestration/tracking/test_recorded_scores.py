@@ -12,8 +12,8 @@ from support.command_line import run as command
 from raytrain_ocr import Reader, load_config, record_scores
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.tracking import evaluations
+from raytrain_ocr.orchestration.tracking.destination import embedded_uri
 from raytrain_ocr.orchestration.tracking.journal import Journal
-from raytrain_ocr.orchestration.tracking.mlflow_client import embedded_uri
 from raytrain_ocr.orchestration.tracking.tracker import Tracker
 from raytrain_ocr.orchestration.tracking.ui import close_abandoned_runs
 from raytrain_ocr.runs import run_ids
@@ -64,6 +64,7 @@ def scored(*arguments):
     return json.loads(printed.stdout), printed.stderr
 
 
+@pytest.mark.slow
 def test_each_test_set_and_decoding_is_recorded_once_and_survives_a_rebuild(tmp_path, labels):
     run = finished(storage := tmp_path / "runs")
     (before,) = runs_in(storage)

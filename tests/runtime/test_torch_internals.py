@@ -1,11 +1,9 @@
-"""The private parts of PyTorch and Ray that we use still do what we expect of them."""
+"""The private parts of PyTorch that we use still do what we expect of them."""
 
 import pytest
-import ray
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from raytrain_ocr.orchestration.cluster import ray_internals
 from raytrain_ocr.runtime import torch_internals as internals
 
 
@@ -19,6 +17,7 @@ def test_the_foreach_operations_act_on_each_tensor():
     assert [t.tolist() for t in internals.foreach_mul(ones, [2.0, 3.0])] == [[2] * 2, [3] * 3]
 
 
+@pytest.mark.slow
 def test_the_compiler_takes_its_settings():
     internals.import_compiler()
     with torch._dynamo.config.patch(
@@ -47,19 +46,3 @@ def test_ddp_stops_timing_its_steps(tmp_path):
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build")
 def test_a_cuda_build_lists_its_architectures():
     assert any(flag.startswith("sm_") for flag in internals.cuda_arch_flags())
-
-
-def test_ray_has_the_resources_that_we_predict(cluster):
-    resources = ray.cluster_resources()
-    assert ray_internals.local_resources() == {k: resources.get(k, 0) for k in ("CPU", "GPU")}
-    assert resources[ray_internals.HEAD_NODE] == 1
-    assert ray_internals.has_core_worker()
-    assert ray_internals.free_resources()[ray.get_runtime_context().get_node_id()]["memory"] > 0
-
-
-def test_a_started_cluster_is_found_by_its_address_file(tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
-    assert ray_internals.started_cluster_address() is None
-    (tmp_path / "ray").mkdir(exist_ok=True)
-    ray._private.utils.write_ray_address("127.0.0.1:6379")
-    assert ray_internals.started_cluster_address() == "127.0.0.1:6379"

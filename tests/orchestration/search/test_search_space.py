@@ -5,8 +5,8 @@ import math
 import pytest
 
 from raytrain_ocr import InputError, load_config
+from raytrain_ocr.config.registry import presets
 from raytrain_ocr.config.schema import TuneConfig
-from raytrain_ocr.models.transformers.family import TrocrConfig
 from raytrain_ocr.orchestration.search.pruning import should_prune
 from raytrain_ocr.orchestration.search.sampler import Sampler
 from raytrain_ocr.orchestration.search.space import Space
@@ -155,7 +155,7 @@ def test_the_default_range_suits_the_optimizer_the_base_and_the_own_rate():
 
     model = {"name": "trocr", "definition": "{}", "image": {"sizes": [[8, 8]]}}
     low, high = Space(load_config({"model": model}, ["train.init_from=base"])).bounds["optim.lr"]
-    assert low < TrocrConfig.OPTIM["lr"] < high < 2e-4
+    assert low < presets()["trocr"].family.OPTIM["lr"] < high < 2e-4
 
 
 def test_a_search_that_has_begun_keeps_its_range():

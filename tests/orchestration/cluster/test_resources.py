@@ -1,26 +1,19 @@
-"""What is decided before Ray is involved: resources, the search space and a folder's identity."""
-
-import subprocess
-import sys
+"""How the cluster is divided among workers and trials."""
 
 import pytest
 
 from raytrain_ocr import InputError, load_config
 from raytrain_ocr.config.schema import ClusterConfig
-from raytrain_ocr.files.location import Location
-from raytrain_ocr.orchestration.cluster.preflight import _problem
 from raytrain_ocr.orchestration.cluster.resources import (
     Allocation,
     allocate,
     allocate_run,
     can_share_gpu,
 )
-from raytrain_ocr.orchestration.version import code_version
-from raytrain_ocr.runs.identity import Resumption, claim
-from raytrain_ocr.runs.lease import RunInUse
-from raytrain_ocr.runs.lock import locked
 
 LAPTOP = [{"CPU": 8}]
+
+
 GPUS = [{"CPU": 4}, {"CPU": 24, "GPU": 4}, {"CPU": 24, "GPU": 4}]
 
 
@@ -80,15 +73,6 @@ def test_a_run_takes_only_the_gpus_that_its_batch_keeps_busy(changes, workers):
     assert allocate_run(load_config({}, changes), GPUS).workers == workers
 
 
-@pytest.mark.parametrize("limit", [["taskset", "1"], ["env", "SLURM_CPUS_ON_NODE=1"]])
-def test_a_private_ray_takes_only_the_cores_of_its_job(limit):
-    script = (
-        "import ray; from raytrain_ocr.orchestration.cluster.connection import connected\n"
-        "with connected('local', for_ray_train=False): print(ray.cluster_resources()['CPU'])"
-    )
-    assert float(subprocess.check_output([*limit, sys.executable, "-c", script])) == 1
-
-
 def test_a_trial_is_small_only_if_its_size_is_known():
     assert can_share_gpu(load_config(), 5_000_000)
     assert not can_share_gpu(load_config(), 20_000_000)
@@ -99,48 +83,3 @@ def test_a_trial_is_small_only_if_its_size_is_known():
 def test_a_gpu_that_is_not_there_is_refused_with_the_numbers():
     with pytest.raises(InputError, match="has 8 CPUs and 0 GPUs"):
         allocate(ClusterConfig(device="gpu"), LAPTOP)
-
-
-def test_a_changed_config_is_applied_or_refused_out_loud(tmp_path, caplog):
-    def claim_with(overrides, data="one", begun=True):
-        resumption = Resumption(begun, ("optim.lr",))
-        return claim(
-            Location.of(tmp_path), load_config({}, overrides), {"data.train": data}, resumption
-        )
-
-    caplog.set_level("INFO", "raytrain_ocr")
-    first = claim_with([])
-    assert claim_with(["optim.lr=0.5", "data.train=moved.txt"]) == first
-    assert "optim.lr was 0.001 and is now 0.5" in caplog.text
-    with pytest.raises(InputError, match=r"train\.batch_size was 256 and is now 8"):
-        claim_with(["train.batch_size=8"])
-    with pytest.raises(InputError, match=r"data\.train holds other data"):
-        claim_with([], data="other")
-    assert claim_with([], data="other", begun=False) != first
-    assert "starts afresh" in caplog.text
-
-
-def test_two_processes_cannot_write_one_run_and_a_killed_one_leaves_no_lock(tmp_path):
-    hold = (
-        "import sys; from raytrain_ocr.runs.lock import *\n"
-        "with locked(Location.of(sys.argv[1])): print(flush=True); input()"
-    )
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", hold, tmp_path], **pipes) as holder:
-        holder.stdout.readline()
-        with pytest.raises(RunInUse), locked(Location.of(tmp_path)):
-            pass
-        holder.kill()
-    with locked(Location.of(tmp_path)):
-        pass
-
-
-def test_a_node_names_what_it_lacks(tmp_path):
-    probe, code = Location.of(tmp_path / "probe"), code_version()
-    assert "does not see what the driver wrote" in _problem(False, probe, [], code)
-    (probe / "driver").write(b"")
-    assert "does not see /no/data" in _problem(
-        False, probe, [Location.of("/no/data/shards.json")], code
-    )
-    assert "the driver runs" in _problem(False, probe, [], code | {"torch": "1.0"})
-    assert _problem(False, probe, [], code) is None

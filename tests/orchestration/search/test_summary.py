@@ -78,11 +78,12 @@ def test_a_searched_value_stays_text(tmp_path, more):
         Trial(1, dict.fromkeys(more, 1) | space.grid[0], Outcome("failed", "<script>", 0)),
     ]
     parent = Recording(Journal(tmp_path), "key", Location.of(tmp_path))
-    search = Search(space, None, trials, parent, None, None)
+    search = Search(space, None, [], parent, None, None)
+    search.trials = trials
     (tmp_path / "best.yaml").write_text("name: <script>")
     results = [trial.result(parent.run) for trial in trials]
     result = SearchResult(results[0], results, "cer", None, "", continue_command="<script>")
-    write_summary(search, trials, result)
+    write_summary(search, result)
     page = (parent.run / "summary.html").read().decode()
     assert "<script" not in page
     assert "secret" not in page
@@ -104,7 +105,9 @@ def test_a_summary_orders_its_grid_names_its_curves_and_ends_with_a_new_run(tmp_
     (tmp_path / "best.yaml").write_text(f"name: {config.name}")
     results = [trial.result(parent.run) for trial in trials]
     result = SearchResult(results[0], results, "cer", None, "")
-    write_summary(Search(space, None, [], parent, None, None), trials, result)
+    search = Search(space, None, [], parent, None, None)
+    search.trials = trials
+    write_summary(search, result)
     page = (tmp_path / "summary.html").read_text()
     grid, *curves = (
         [

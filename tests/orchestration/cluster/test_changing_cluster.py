@@ -1,7 +1,6 @@
 """Nodes that leave and return. Real nodes join the shared Ray, and a fake clock tests the rules."""
 
 import logging
-import platform
 import time
 from types import SimpleNamespace
 
@@ -11,7 +10,6 @@ import torch
 from mlflow import MlflowClient
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._private.utils import check_version_info
 from support import fitting, folder_of, packed, small_config, weights_at
 
 from raytrain_ocr import RunError, tune
@@ -19,17 +17,19 @@ from raytrain_ocr.config.schema import ClusterConfig
 from raytrain_ocr.errors import NODE_LOST
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.cluster import growth, node_watch, workers
-from raytrain_ocr.orchestration.cluster.connection import connected
+from raytrain_ocr.orchestration.cluster.job import Job
 from raytrain_ocr.orchestration.cluster.node_watch import NodeWatch
 from raytrain_ocr.orchestration.cluster.ray_internals import free_resources
 from raytrain_ocr.orchestration.cluster.resources import Allocation
-from raytrain_ocr.orchestration.search.controller import TrialListener
 from raytrain_ocr.orchestration.search.trials import Trial, stored_trials
+from raytrain_ocr.orchestration.search.tuner import TrialListener
 from raytrain_ocr.orchestration.tracking.results import Outcome
 from raytrain_ocr.runs.checkpoint import Progress
 from raytrain_ocr.training.report import Report
 
 FOUR = Allocation(4, cpus=2, gpus=1)
+
+
 ONE_GPU = {"CPU": 2, "GPU": 1}
 
 
@@ -92,7 +92,7 @@ def test_a_run_grows_without_losing_a_step(tmp_path, lines, extra, monkeypatch):
         train={"steps": 40, "validate_every": 40, "freeze_batch_norm": True},
     )  # fmt: skip
 
-    class InLockStep(workers.Job):
+    class InLockStep(Job):
         def fit_here(self, device, should_stop):
             for report in super().fit_here(device, should_stop):
                 yield report
@@ -256,14 +256,3 @@ def test_only_a_recent_or_silent_loss_explains_a_dead_worker(world):
     assert blames_a_node(10, "a")
     assert not blames_a_node(100, "a")
     assert blames_a_node(200, "a", "silent")
-
-
-def test_a_cluster_of_another_ray_or_python_is_refused_with_both_versions(monkeypatch):
-    theirs = {"ray_version": "2.9.3", "python_version": "3.10.1"}
-    monkeypatch.setattr(ray, "init", lambda **_: check_version_info(theirs, "this node"))
-    monkeypatch.setattr(ray, "is_initialized", lambda: False)
-    monkeypatch.setattr(ray, "shutdown", lambda: None)
-    with pytest.raises(RunError) as raised, connected("auto"):
-        pass
-    assert "Ray: 2.9.3 Python: 3.10.1" in str(raised.value)
-    assert f"Ray: {ray.__version__} Python: {platform.python_version()}" in str(raised.value)

@@ -11,18 +11,15 @@ import urllib.request
 
 import pytest
 from mlflow import MlflowClient
-from support import STORED, fitting, folder_of, small_config
+from support import STORED
 
-from raytrain_ocr import load_config, train
-from raytrain_ocr.config import with_values
+from raytrain_ocr import load_config
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.tracking import tracker as tracking
-from raytrain_ocr.orchestration.tracking.destination import with_destination
 from raytrain_ocr.orchestration.tracking.journal import Journal
 from raytrain_ocr.orchestration.tracking.tracker import Tracker
 from raytrain_ocr.orchestration.tracking.ui import close_abandoned_runs
 from raytrain_ocr.runs.identity import Resumption, claim
-from raytrain_ocr.runs.run_ids import register_run_id
 
 
 def begin(tmp_path, **values):
@@ -37,6 +34,7 @@ def steps_logged(client, run_id):
     return sorted(point.step for point in client.get_metric_history(run_id, "loss"))
 
 
+@pytest.mark.slow
 def test_a_server_that_was_down_gets_every_record(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(tracking, "FAILING_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -127,62 +125,6 @@ def test_a_store_that_takes_no_files_still_gets_the_rest(tmp_path, caplog):
     tracker.close()
     assert steps_logged(MlflowClient(tracker.uri), tracker.run_id("key")) == [1]
     assert "took no copy" in caplog.text
-
-
-SERVER, WITH_PASSWORD, OTHER = (
-    "http://127.0.0.1:1",
-    "http://me:secret@127.0.0.1:1",
-    "http://127.0.0.1:2",
-)
-
-
-@pytest.mark.parametrize(
-    ("went_to", "variable", "given", "goes_to"),
-    [
-        ("new", WITH_PASSWORD, {}, WITH_PASSWORD),
-        ("new", SERVER, {"tracking.uri": None}, None),
-        ("new", WITH_PASSWORD, {"tracking.uri": SERVER}, WITH_PASSWORD),
-        ("new", "sqlite:///runs/mlflow.db", {}, None),
-        (None, SERVER, {}, None),
-        (None, SERVER, {"tracking.uri": SERVER}, SERVER),
-        (SERVER, "", {}, SERVER),
-        (SERVER, OTHER, {}, SERVER),
-        (SERVER, "", {"tracking.uri": None}, None),
-        (WITH_PASSWORD, WITH_PASSWORD, {}, WITH_PASSWORD),
-    ],
-)
-def test_mlflows_variable_is_the_default_only_for_a_new_run(
-    tmp_path, monkeypatch, went_to, variable, given, goes_to
-):
-    monkeypatch.chdir(tmp_path)
-    run = Location.of("runs/run")
-    if went_to != "new":
-        claim(run, load_config(None, {"tracking.uri": went_to}), {}, Resumption(begun=False))
-        register_run_id(tmp_path.name, run, run.parent, "key")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", variable)
-    config = with_destination(with_values(load_config(None, given), {"seed": 1}), run)
-    assert config.tracking.uri == goes_to
-    claim(run, config, {}, Resumption(begun=False))
-    assert not any(b"secret" in (run / name).read() for name in run.walk())
-
-
-def test_a_strangers_run_cannot_choose_the_server(tmp_path):
-    run = Location.of(tmp_path)
-    claim(run, load_config(None, {"tracking.uri": SERVER}), {}, Resumption(begun=False))
-    assert with_destination(load_config(), run).tracking.uri is None
-
-
-def test_a_finished_run_sends_the_records_that_its_driver_never_got(tmp_path, lines, monkeypatch):
-    uri = f"sqlite:///{tmp_path}/elsewhere.db"
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-    monkeypatch.setattr("raytrain_ocr.orchestration.entry.Connection.start", lambda *_: None)
-    config = small_config(tmp_path, lines, train__log_every=2, train__validate_every=4)
-    claim(folder_of(config), config, {}, Resumption(begun=False))
-    losses = {r.step: r.metrics["train/loss"] for r in fitting(config) if r.metrics}
-    result, client = train(config), MlflowClient(uri)
-    history = client.get_metric_history(result.mlflow_run_id, "train/loss")
-    assert sorted((point.step, point.value) for point in history) == sorted(losses.items())
-    assert client.get_run(result.mlflow_run_id).data.metrics["best/cer"] == result.metrics["cer"]
 
 
 # One line of each kind, as every release has written it.

@@ -3,24 +3,22 @@
 import json
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import groupby
-from typing import TYPE_CHECKING, NamedTuple
 
-from raytrain_ocr.config import Config
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
 from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.errors import InputError, first_line
 from raytrain_ocr.files.location import Location
+from raytrain_ocr.orchestration.tracking.destination import REBUILDING, describe_mlflow_error
 from raytrain_ocr.orchestration.tracking.events import EvaluationEvent, Event, LogEvent
 from raytrain_ocr.orchestration.tracking.journal import BOOKMARK, Entry, Journal
-from raytrain_ocr.orchestration.tracking.mlflow_client import REBUILDING
-from raytrain_ocr.orchestration.tracking.mlflow_store import MlflowStore
+from raytrain_ocr.orchestration.tracking.store.writer import Writer
 from raytrain_ocr.runs import identity
 from raytrain_ocr.runs.lease import is_leased
 from raytrain_ocr.runs.lock import locked_for_replay
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
 
 log = logging.getLogger(__name__)
 
@@ -28,34 +26,31 @@ log = logging.getLogger(__name__)
 _DELETED_RUN_ERRORS = ("INVALID_PARAMETER_VALUE", "RESOURCE_DOES_NOT_EXIST")
 
 
-class _Bookmark(NamedTuple):
-    """How much of a journal MLflow has. It is stored as JSON beside the journal."""
-
-    offset: int
-    runs: dict[str, str]  # MLflow's id for each of our run keys.
-
-
 class Delivery:
     """Sends the events of one journal to one store, starting at the journal's bookmark."""
 
-    def __init__(self, journal: Journal, store: MlflowStore) -> None:
-        self._journal, self.store = journal, store
+    def __init__(self, journal: Journal, writer: Writer) -> None:
+        self._journal, self.writer = journal, writer
         self._offset, runs = _read_bookmark(journal)
         # A store that does not know our first run is new, so it gets the whole journal.
         first = next(iter(runs), None)
-        if first is not None and store.find_run(first) == runs[first]:
-            store.run_ids = runs
+        if first is not None and writer.find_run(first) == runs[first]:
+            writer.run_ids = runs
         else:
             self._offset = 0
 
     def catch_up(self, on_delivered: Callable[[], None]) -> None:
         """Sends every event that the store lacks, and calls `on_delivered` after each batch."""
         for batch in self._batches():
-            self._deliver([self._journal.with_current_paths(entry.event) for entry in batch])
+            events = [self._journal.with_current_paths(entry.event) for entry in batch]
+            for run in dict.fromkeys(event.run for event in events):
+                self._write([event for event in events if event.run == run])
             self._offset = batch[-1].end
             on_delivered()
             if self._offset <= self._journal.path.stat().st_size:  # Not so if the disk is full.
-                _write_bookmark(self._journal, _Bookmark(self._offset, self.store.run_ids))
+                bookmark = json.dumps({"offset": self._offset, "runs": self.writer.run_ids})
+                with suppress(OSError):  # Then events are sent again, which does no harm.
+                    Location.of(self._journal.path.with_name(BOOKMARK)).write(bookmark.encode())
 
     def _batches(self) -> Iterator[list[Entry]]:
         """Yields consecutive log events together, and every other event alone."""
@@ -64,20 +59,15 @@ class Delivery:
                 batch = list(group)
                 yield from [batch] if are_logs else ([entry] for entry in batch)
 
-    def _deliver(self, events: list[Event]) -> None:
-        for run in dict.fromkeys(event.run for event in events):
-            with self._skipping_deleted_runs():
-                self.store.write([event for event in events if event.run == run])
-
-    @contextmanager
-    def _skipping_deleted_runs(self) -> Iterator[None]:
-        """Drops an event that MLflow refuses, so that it does not block the events after it."""
+    def _write(self, events: list[Event]) -> None:
+        """Drops events that MLflow refuses, so that they do not block the events after them."""
         try:
-            yield
-        except Exception as error:
-            if getattr(error, "error_code", None) not in _DELETED_RUN_ERRORS:
+            self.writer.write(events)
+        except MlflowException as error:
+            if error.error_code not in _DELETED_RUN_ERRORS:
                 raise
-            log.warning(f"MLflow refused a record: {self.store.describe_error(error)}")
+            cause = describe_mlflow_error(error, self.writer.client.tracking_uri)
+            log.warning(f"MLflow refused a record: {cause}")
 
 
 def stored_runs(storage: Location) -> list[Location]:
@@ -87,7 +77,7 @@ def stored_runs(storage: Location) -> list[Location]:
 
 
 def replay_storage(
-    client: "MlflowClient",
+    client: MlflowClient,
     storage: Location,
     own: Location | None = None,
     on_progress: Callable[[float], None] = lambda _: None,
@@ -106,7 +96,7 @@ def replay_storage(
             if not free or not (run / identity.FILE).exists():
                 continue
             try:
-                config = _stored_config(run)
+                config = stored_config(json.loads((run / identity.FILE).read())["config"])
                 if config.tracking.uri:
                     continue
                 journal = Journal(run, abandoned=not is_leased(run))
@@ -114,22 +104,16 @@ def replay_storage(
                 log.warning(f"Leaving {run} out of MLflow: it is damaged ({first_line(error)}).")
                 continue
             if not _is_delivered(client, journal):
-                store = MlflowStore(client, config, storage, on_progress)
-                Delivery(journal, store).catch_up(lambda: on_progress(0))
+                writer = Writer(client, config, storage, on_progress)
+                Delivery(journal, writer).catch_up(lambda: on_progress(0))
     (storage.local / REBUILDING).unlink(missing_ok=True)
 
 
-def _stored_config(run: Location) -> Config:
-    return stored_config(json.loads((run / identity.FILE).read())["config"])
-
-
-def _is_delivered(client: "MlflowClient", journal: Journal) -> bool:
+def _is_delivered(client: MlflowClient, journal: Journal) -> bool:
     """Returns whether MLflow has had the whole journal.
 
     This stays true after a user deletes the run or its experiment, so that it does not come back.
     """
-    from mlflow.exceptions import MlflowException
-
     offset, runs = _read_bookmark(journal)
     pending = journal.read(offset)
     if not runs or not all(isinstance(entry.event, EvaluationEvent) for entry in pending):
@@ -141,13 +125,9 @@ def _is_delivered(client: "MlflowClient", journal: Journal) -> bool:
         return False
 
 
-def _read_bookmark(journal: Journal) -> _Bookmark:
+def _read_bookmark(journal: Journal) -> tuple[int, dict[str, str]]:
+    """Returns how many bytes of the journal MLflow has, and its id for each of our run keys."""
     with suppress(FileNotFoundError, ValueError):
         stored = json.loads(journal.path.with_name(BOOKMARK).read_bytes())
-        return _Bookmark(stored["offset"], stored["runs"])
-    return _Bookmark(0, {})
-
-
-def _write_bookmark(journal: Journal, bookmark: _Bookmark) -> None:
-    with suppress(OSError):  # Without a bookmark, events are sent again, which does no harm.
-        Location.of(journal.path.with_name(BOOKMARK)).write(json.dumps(bookmark._asdict()).encode())
+        return stored["offset"], stored["runs"]
+    return 0, {}

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import subprocess
 import tomllib
 from pathlib import Path
@@ -12,6 +14,8 @@ import pytest
 import ray.autoscaler
 import yaml
 from support import ROOT
+
+from raytrain_ocr import load_config
 
 
 def cluster_file(name):
@@ -56,11 +60,31 @@ def test_the_aws_config_has_what_the_schema_does_not_check():
     )
 
 
-def test_the_rayjob_names_an_image_of_this_version_that_finds_gkes_driver():
+@pytest.mark.parametrize("name", ["gpu.yaml", "aws.yaml"])
+def test_the_defaults_that_a_launcher_config_sets_are_valid(name):
+    config = cluster_file(name)
+    _, script, *defaults = shlex.split(config["setup_commands"][-1])
+    assert script in config["file_mounts"]
+    assert load_config(None, defaults).cluster.autoscale == ("available_node_types" in config)
+
+
+def test_the_rayjob_runs_a_script_of_its_image_and_stores_on_every_pods_volume():
+    job = cluster_file("rayjob.yaml")["spec"]
+    _, script, *overrides = shlex.split(job["entrypoint"])
+    dockerfile = (ROOT / "cluster/Dockerfile").read_text()
+    copied = {to: ROOT / of for of, to in re.findall(r"^COPY (\S+) (\S+)$", dockerfile, re.M)}
+    assert (copied[os.path.dirname(script)] / os.path.basename(script)).exists()
+
+    config, cluster = load_config(None, overrides), job["rayClusterSpec"]
+    assert config.cluster.autoscale == cluster["enableInTreeAutoscaling"]
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    head = cluster_file("rayjob.yaml")["spec"]["rayClusterSpec"]["headGroupSpec"]
-    assert head["template"]["spec"]["containers"][0]["image"].endswith(f":{version}")
-    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in (ROOT / "cluster/Dockerfile").read_text()
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = group["template"]["spec"]
+        (container,) = pod["containers"]
+        (mount,) = container["volumeMounts"]
+        assert container["image"].endswith(f":{version}")
+        assert Path(config.storage).is_relative_to(mount["mountPath"])
+        assert mount["name"] in [v["name"] for v in pod["volumes"] if "persistentVolumeClaim" in v]
 
 
 def test_the_rayjobs_pods_fit_kubernetes_schema():
