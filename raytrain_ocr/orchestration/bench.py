@@ -88,7 +88,3 @@ def bench(
     if file:
         file.write(last.figures.pop("trace"))
     return cast(Benchmark, last.figures | {"advice": advise(last.figures, config)})
-
-
-def bench_here(config: Config, seconds: float, trace: Location | None) -> Any:
-    return bench(config, seconds, trace and trace.uri)

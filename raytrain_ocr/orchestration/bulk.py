@@ -49,7 +49,7 @@ class BulkJob:
     cluster: str | None  # Its address. Without one, this process does the work.
 
     @contextmanager
-    def run(self, paths: Sequence[str], watch: object = None) -> Iterator[Tally]:
+    def run(self, paths: Sequence[str]) -> Iterator[Tally]:
         """Gives every image a result. The folder is locked and unfinished until the block ends."""
         folder = self.folder
         folder.check_is_ours()

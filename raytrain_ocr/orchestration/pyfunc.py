@@ -12,7 +12,6 @@ from importlib.metadata import requires, version
 from pathlib import Path
 from typing import Any
 
-from raytrain_ocr.config.registry import FromPlugin
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.orchestration.version import PACKAGE
@@ -67,7 +66,7 @@ def save_model(checkpoint: Checkpoint, scratch: Path, **identity: Any) -> Path:
 def _plugin_code(checkpoint: Checkpoint, folder: Path, data: Path) -> list[str]:
     """Writes the files of the network's plugin into `folder`, and returns their top level."""
     model = checkpoint.config.model
-    if not isinstance(model, FromPlugin) or model.name not in MODELS or model.plugin == SCRIPT:
+    if not model.plugin or model.name not in MODELS or model.plugin == SCRIPT:
         return []
     write_files(remember_sources(model.plugin).files, folder)
     (data / PLUGIN).write_text(model.plugin, encoding="utf-8")

@@ -44,7 +44,7 @@ def run_training(
     config: Config,
     connection: Connection,
     clock: CommandClock,
-    watch: Watcher | None,
+    watch: Watcher,
     on_result: Callable[[RunResult], None] | None,
 ) -> RunResult:
     """The body of `raytrain_ocr.train`, which documents the arguments."""
@@ -90,7 +90,7 @@ def run_training(
 
 
 def side_runs(
-    main: Config, connection: Connection, clock: CommandClock, watch: Watcher | None
+    main: Config, connection: Connection, clock: CommandClock, watch: Watcher
 ) -> Callable[[Config], RunResult]:
     """Returns a function that trains another run, and leaves Ray running for the main one."""
 
@@ -124,7 +124,7 @@ def _fit(
     recording: Recording,
     outcome: Outcome,
     clock: CommandClock,
-    watch: Watcher | None,
+    watch: Watcher,
 ) -> None:
     """Runs the workers, and passes each report on to the journal, the log and the caller."""
     with (
@@ -137,7 +137,6 @@ def _fit(
             recording.log(report)
             for note in report.notes:
                 log.info(note)
-            if watch:
-                watch(job.config.name, report)
+            watch(job.config.name, report)
     if outcome.status == "running":
         outcome.status = "interrupted"

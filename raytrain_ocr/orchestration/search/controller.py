@@ -44,7 +44,7 @@ class Search:
         packs: PackedData,
         trials: list[Trial],
         parent: Recording,
-        watch: Watcher | None,
+        watch: Watcher,
         clock: CommandClock,
     ) -> None:
         self.space, self.packs, self.trials = space, packs, trials
@@ -117,8 +117,7 @@ class Search:
         store_predictions(self.folder / trial.name, report)
         for note in report.notes:
             log.info(f"{trial.name}: {note}")
-        if self.watch:
-            self.watch(trial.name, report)
+        self.watch(trial.name, report)
         if report.saved and report.saved.best_metrics and "val/samples" in report.metrics:
             trial.curve.append((100 * report.step / report.steps, trial.error(self.metric)))
             if not trial.has_ended:
@@ -141,8 +140,8 @@ class Search:
         trial.store(self.folder)
         because = f": {reason}" if reason else ""
         log.info(f"{trial.name} {status} at step {outcome.step:,}{because}".rstrip(".") + ".")
-        if self.watch:  # However it has ended, the display must learn that it no longer runs.
-            self.watch(trial.name, Report(outcome.step, outcome.step, status="stopped"))
+        # However it has ended, the display must learn that it no longer runs.
+        self.watch(trial.name, Report(outcome.step, outcome.step, status="stopped"))
 
     def recording(self, trial: Trial) -> Recording:
         key = f"{self.parent.key}-{trial.number}"

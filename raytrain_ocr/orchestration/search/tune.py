@@ -37,7 +37,7 @@ def run_search(
     config: Config,
     connection: Connection,
     clock: CommandClock,
-    watch: Watcher | None,
+    watch: Watcher,
     on_result: Callable[[SearchResult], None] | None,
 ) -> SearchResult:
     """The body of `raytrain_ocr.tune`, which documents the arguments."""

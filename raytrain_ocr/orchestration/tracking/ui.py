@@ -39,27 +39,24 @@ def ui(storage: str | os.PathLike[str] | None = None, port: int = 5000) -> None:
         storage: A folder or an S3 prefix. The default is that of the config key `storage`.
         port: The port to listen on. It listens only on 127.0.0.1.
     """
-    serve(Location.of(storage or load_config().storage), port)
-
-
-def serve(storage: Location, port: int) -> None:
-    if not (storage.local / DATABASE).exists() and not stored_runs(storage):
-        raise InputError(f"{storage} holds no runs. Train first, or give another --storage.")
+    place = Location.of(storage or load_config().storage)
+    if not (place.local / DATABASE).exists() and not stored_runs(place):
+        raise InputError(f"{place} holds no runs. Train first, or give another --storage.")
     try:  # The server's own error about the port would be hidden by the log level below.
         socket.create_server(("127.0.0.1", port)).close()
     except (OSError, OverflowError) as error:
         raise InputError(f"Cannot listen on port {port} ({error}). Give another --port.") from None
-    client = close_abandoned_runs(storage)
+    client = close_abandoned_runs(place)
 
     # The server has no login, so it listens only on loopback. By default it starts 16 processes.
-    command = ["mlflow", "server", "--backend-store-uri", embedded_uri(storage), "--workers", "1"]
+    command = ["mlflow", "server", "--backend-store-uri", embedded_uri(place), "--workers", "1"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--no-serve-artifacts"]
-    command += ["--default-artifact-root", (storage.local / ARTIFACTS).as_uri()]
+    command += ["--default-artifact-root", (place.local / ARTIFACTS).as_uri()]
     command += ["--uvicorn-opts", "--log-level critical"]  # Its log would hide the links.
     environment = _SERVER_ENVIRONMENT | dict(os.environ)
     command = ["sh", "-c", _UNTIL_INPUT_CLOSES, "sh", sys.executable, "-m", *command]
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        stack.callback(back_up, storage)  # Users write notes and register models in the UI.
+        stack.callback(back_up, place)  # Users write notes and register models in the UI.
         server = Popen(command, stdin=PIPE, env=environment, start_new_session=True)
         stack.enter_context(server)
         while server.poll() is None and not _listens(port):
