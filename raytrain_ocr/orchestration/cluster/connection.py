@@ -32,8 +32,7 @@ log = logging.getLogger(__name__)
 JOIN_SECONDS = 600
 # Ray keeps sockets in its temporary folder, and their paths may have 107 bytes at most.
 _LONGEST_TEMPORARY_PATH = 35
-# Lines of level info or warning, and a false alarm that every actor pool of Ray Data raises.
-_NATIVE_LOG_LINE = re.compile(rb"\[[-\d :,]+ ([IW] \d+ \d+\] |E .*has constructor arguments in)")
+_NATIVE_LOG_LINE = re.compile(rb"\[[-\d :,]+ [IW] \d+ \d+\] ")  # Of level info or warning.
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_SCHEDULER_EVENTS": "0",
@@ -140,7 +139,7 @@ class Connection:
             options = {"include_dashboard": None if self._for_ray_train else False}
             options["num_cpus"] = int(ray_internals.local_resources()["CPU"])
         try:
-            with without_native_log(), _command_line_redacted():
+            with _without_native_log(), _command_line_redacted():
                 ray.init(
                     address=self._address,
                     log_to_driver=False,
@@ -191,7 +190,7 @@ def _command_line_redacted() -> AbstractContextManager[object]:
 
 
 @contextmanager
-def without_native_log() -> Iterator[None]:
+def _without_native_log() -> Iterator[None]:
     """Hides the lines that Ray's C++ code prints before it has a log folder, at any log level."""
     with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as terminal:
         os.dup2(held.fileno(), 2)
