@@ -9,7 +9,7 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -112,6 +112,10 @@ def _each_row(rows: Any, name: str) -> Iterable[Any]:
             f"splits, choose one. {_EXPECTED}"
         )
     if hasattr(rows, "itertuples"):  # Arrow cannot convert pandas's columns of images.
+        if rows.columns.has_duplicates:
+            raise InputError(
+                f"{name} has two columns of one name, among {list(rows.columns)[:12]}."
+            )
         return (dict(zip(rows.columns, row[1:], strict=True)) for row in rows.itertuples(name=None))
     if hasattr(rows, "with_format"):
         if getattr(rows, "format", {}).get("type") == "custom":  # It has the user's transform.
@@ -125,9 +129,10 @@ def _each_row(rows: Any, name: str) -> Iterable[Any]:
     if isinstance(rows, np.ndarray) and rows.dtype.kind in "OU":  # Such as `DataFrame.values`.
         return list(rows.tolist())
     is_one_image = isinstance(rows, bytes) or (isinstance(rows, np.ndarray) and rows.ndim != 4)
-    if is_one_image or not isinstance(rows, Iterable):
+    if is_one_image or not isinstance(rows, Iterable | Sized):
         raise InputError(f"{name} is one {type(rows).__name__} object, and not rows. {_EXPECTED}")
-    return rows
+    # PyTorch's datasets have only a length and an index.
+    return rows if isinstance(rows, Iterable) else map(rows.__getitem__, range(len(rows)))
 
 
 def _rows_of_batches(batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[dict[str, Any]]:

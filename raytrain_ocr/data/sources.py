@@ -68,18 +68,8 @@ def find_samples(given: SourceConfig, data: DataConfig, labels: Labels = "requir
         return Samples(replace(source, format=IMAGES), lambda: iter([image]), 1)
     if is_pack(place):
         return _open_pack(replace(source, format=SHARDS))
-    if not needs_labels and source.format in (None, IMAGES):
-        images = replace(source, format=IMAGES)
-        if place.is_folder():
-            files = files_below(place, hidden=True)
-            if source.format or unlabelled.is_image_folder(
-                source, [n for n in files if not is_hidden(n)]
-            ):
-                return _open_images(images, given, data, labels, files)
-        elif layout := unlabelled.find_path_column(source):
-            return Samples(images, partial(unlabelled.read_path_column, images, layout))
-        elif source.format or unlabelled.is_list_of_paths(source):
-            return Samples(images, partial(unlabelled.read_paths, images))
+    if not needs_labels and (images := _open_unlabelled(source, given, data, labels)):
+        return images
     try:
         source = open_source(given, data)
     except NoLabels:
@@ -143,6 +133,24 @@ def _open_pack(source: Source) -> Samples:
         return (Sample(**row) for batch in table.to_batches(16) for row in batch.to_pylist())
 
     return Samples(source, read, len(table))
+
+
+def _open_unlabelled(
+    source: Source, given: SourceConfig, data: DataConfig, labels: Labels
+) -> Samples | None:
+    """Opens a folder of images or a list of their paths. For any other source, returns None."""
+    images, is_declared = replace(source, format=IMAGES), source.format == IMAGES
+    if source.format and not is_declared:
+        return None
+    if source.place.is_folder():
+        files = files_below(source.place, hidden=True)
+        is_plain = is_declared or unlabelled.is_image_folder(source, files)
+        return _open_images(images, given, data, labels, files) if is_plain else None
+    if layout := unlabelled.find_path_column(source):
+        return Samples(images, partial(unlabelled.read_path_column, images, layout))
+    if is_declared or unlabelled.is_list_of_paths(source):
+        return Samples(images, partial(unlabelled.read_paths, images))
+    return None
 
 
 def _open_images(

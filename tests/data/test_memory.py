@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 from support import draw, encoded, write_lines
+from torch.utils.data import StackDataset
 
 from raytrain_ocr.config import DataConfig
 from raytrain_ocr.data import shards
@@ -57,6 +58,7 @@ FORMS = {
     "pillow": lambda files: pairs(map(Image.open, files)),
     "arrays": lambda files: pairs(np.asarray(Image.open(file)) for file in files),
     "generator": lambda files: (row for row in pairs(files)),
+    "pytorch": lambda files: StackDataset(files, LABELS),
     "dicts": lambda files: [{"file_name": file, "label": text} for file, text in pairs(files)],
     "pandas": lambda files: pd.DataFrame(columns(map(Image.open, files)), index=[7, 7, 2, 1]),
     "pandas values": lambda files: pd.DataFrame(pairs(map(str, files))).values,
@@ -136,6 +138,7 @@ def test_an_empty_cell_or_a_bad_image_is_kept_for_the_checks_to_name():
         ([(IMAGE, "a\0")], "'row 0' has a label with a NUL"),
         ({"a.png": "a"}, "is a dict with the keys"),
         (datasets.DatasetDict(train=datasets.Dataset.from_dict({})), r"\['train'\]. If they are"),
+        (pd.DataFrame([[IMAGE, "a", "b"]], columns=["image", "text", "text"]), "two columns of"),
         (IMAGE, "one Image object"),
         (np.asarray(IMAGE), "one ndarray object"),
         ([], "rows holds no samples"),

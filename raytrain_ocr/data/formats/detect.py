@@ -107,10 +107,8 @@ def _unknown_folder_error(
         return InputError(markup)
     below = [name for name in files if "/" in name and _is_list(posixpath.basename(name))]
     if below and not beside:
-        names = ", ".join(below[:6])
-        return InputError(
-            f"{source.place} has label files in subfolders. Give one, such as {names}."
-        )
+        advice = f"Give one, such as {', '.join(below[:6])}."
+        return InputError(f"{source.place} has label files in subfolders. {advice}")
     return beside or no_labels_error(source, images)
 
 
@@ -151,21 +149,17 @@ def _detect_page_files(
     found = xml_files.detect_xml_format(markup) if paired <= len(markup) else None
     if not found and paired <= len(json) and labelme.looks_like_labelme(json):
         found, lists = "labelme", [name for name in lists if not name.lower().endswith(".json")]
-    count = (
-        0 if found else boxes.count_boxes(source, _with_suffix(source, files, *boxes.BOX_SUFFIXES))
-    )
+    box_files = [] if found else _with_suffix(source, files, *boxes.BOX_SUFFIXES)
+    count = boxes.count_boxes(source, box_files)
     if count == 1 and paired:
         raise InputError(
             f"Each text file in {source.place} has one row, which looks like a box. If it is one, "
             "set data.format=boxes. If it is the label of the whole image, set data.format=pairs."
         )
     found = "boxes" if count else found
-    if found and len(lists) == 1:
-        # A list of crops was made from the pages beside it, and may have been corrected since.
-        return (
-            None if any(map(_separator, source.at(source.place / lists[0]).top_lines())) else found
-        )
-    return found
+    # A list of crops was made from the pages beside it, and may have been corrected since.
+    rows = source.at(source.place / lists[0]).top_lines() if found and len(lists) == 1 else []
+    return None if any(map(_separator, rows)) else found
 
 
 def _detect_file(source: Source) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from raytrain_ocr.data.formats.detect import holds_pages
+from raytrain_ocr.data.formats.folder_files import is_hidden
 from raytrain_ocr.data.formats.image_paths import count_nearby, locate_images
 from raytrain_ocr.data.formats.pages.box_columns import box_names
 from raytrain_ocr.data.formats.source import IMAGE_SUFFIX, TOP_ROWS, Source, is_image
@@ -27,6 +28,7 @@ CONTAINER_SUFFIXES = (".parquet", ".mdb", ".arrow")
 
 def is_image_folder(source: Source, files: list[str]) -> bool:
     """Returns whether each image among its `files` is a line, and it is no other source."""
+    files = [name for name in files if not is_hidden(name)]
     if files and all(map(is_image, files)):  # Detection would list a large folder again.
         return True
     if not any(map(is_image, files)) and any(name.endswith(CONTAINER_SUFFIXES) for name in files):
