@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from raytrain_ocr.networks.ctc.recognizer import CtcRecognizer
     from raytrain_ocr.networks.frames.registering import register_model
     from raytrain_ocr.networks.network import Loss
+    from raytrain_ocr.networks.token_recognizer import TokenRecognizer
     from raytrain_ocr.orchestration.bench import bench
     from raytrain_ocr.orchestration.doctor import doctor
     from raytrain_ocr.orchestration.entry import train, tune
@@ -60,6 +61,7 @@ _EXPORTS = {
     "networks.ctc.recognizer": ["CtcRecognizer"],
     "networks.frames.registering": ["register_model"],
     "networks.network": ["Loss"],
+    "networks.token_recognizer": ["TokenRecognizer"],
     "orchestration.bench": ["bench"],
     "orchestration.doctor": ["doctor"],
     "orchestration.entry": ["train", "tune"],

@@ -4,9 +4,11 @@ import os
 from typing import NamedTuple
 
 from raytrain_ocr.config import Config, load_config
+from raytrain_ocr.data import shards
 from raytrain_ocr.data.memory import Data, as_place
-from raytrain_ocr.data.splits import save_dataset
+from raytrain_ocr.data.splits import open_dataset, save_dataset
 from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.outputs import new_folder
 
 
 class Packed(NamedTuple):
@@ -25,7 +27,15 @@ def pack_data(data: Data, out: str | os.PathLike[str], config: Config | None = N
     Returns:
         The number of samples, and of those whose image is unreadable.
     """
-    config = config or load_config()
-    with as_place(data, config.data) as path:
-        readable = save_dataset(path, config, Location.of(out)).readable
+    config, folder = config or load_config(), Location.of(out)
+    if isinstance(data, str | os.PathLike):
+        readable = save_dataset(os.fspath(data), config, folder).readable
+    else:
+        with (
+            new_folder(folder, shards.FILES),
+            as_place(data, config.data) as path,
+            open_dataset(path, config) as rows,
+        ):
+            rows.whole().save(folder)
+            readable = rows.readable
     return Packed(len(readable), int((~readable).sum()))

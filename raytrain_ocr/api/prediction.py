@@ -3,22 +3,25 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from raytrain_ocr.api.keys import keys_in
 from raytrain_ocr.api.result_rows import as_csv
-from raytrain_ocr.config.schema import DataConfig
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
+from raytrain_ocr.inference.opening import open_engine
+from raytrain_ocr.inference.pipeline import Pipeline
 from raytrain_ocr.inference.prediction import MAX_ERROR, ImageResult, Messages
 from raytrain_ocr.reader import Reader
 
 if TYPE_CHECKING:
     from raytrain_ocr.data.memory import Data
+    from raytrain_ocr.evaluation.evaluate import Scores
+    from raytrain_ocr.labelling.labeller import Labelled
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +39,8 @@ def evaluate(
     results: Place | None = None,
     record: bool = True,
     tracking_uri: str | None = None,
-    on_result: Callable[[dict[str, Any]], None] | None = None,
-) -> dict[str, Any]:
+    on_result: "Callable[[Scores], None] | None" = None,
+) -> "Scores":
     """Scores a model with confidence intervals, and records the scores on the run that trained it.
 
     Args:
@@ -146,7 +149,15 @@ def predict(
         raise InputError("--cluster needs --out FOLDER, for the results.")
 
     reader = Reader(model, overrides)
-    results = _stream(reader, images, characters, alto, page_xml)
+    if places := _places(images):
+        results = reader.predict(*places, characters=characters, alto=alto, page_xml=page_xml)
+    elif alto or page_xml:
+        raise InputError("--alto and --page-xml need annotated pages, and not images in memory.")
+    else:
+        from raytrain_ocr.data.memory import read_rows
+
+        rows = read_rows(images, reader.config.data, "images", labelled=False)
+        results = reader.stream(rows, characters=characters)
     kept, errors, total, warnings = list[ImageResult](), Messages(), 0, 0
     # Closing the generator lets it clean up at once, if the caller fails or is interrupted.
     with closing(results):
@@ -162,10 +173,6 @@ def predict(
     return Predicted(reader.checkpoint, total, errors.count, warnings, str(errors), kept)
 
 
-def _stream(reader, images, characters, alto, page_xml):  # type: ignore
-    return reader.predict(*images, characters=characters, alto=alto, page_xml=page_xml)
-
-
 def _predict_into(
     out: Location,
     model: Place,
@@ -174,20 +181,20 @@ def _predict_into(
     characters: bool,
     cluster: str,
 ) -> Predicted:
+    from raytrain_ocr.data.memory import as_place
     from raytrain_ocr.inference.bulk.part_folder import PartFolder
     from raytrain_ocr.inference.bulk.part_predictor import PortableModel, prediction_layout
     from raytrain_ocr.orchestration.bulk import BulkJob
 
     portable, engine = PortableModel.open(os.fspath(model), overrides)
-    Reader(engine).read_each(
-        [], characters=characters
-    )  # It refuses a model that gives no characters.
+    Pipeline(engine, with_characters=characters)  # It refuses a model that gives no characters.
     job = BulkJob(portable, engine, prediction_layout(characters), PartFolder(out, out), cluster)
-    with (
-        _as_places(images, engine.config.data) as places,
-        job.run(places) as tally,
-    ):
-        counts = tally.images, tally.errors.count, tally.warnings
+    with ExitStack() as stack:
+        places = _places(images) or [
+            stack.enter_context(as_place(images, engine.config.data, "images", labelled=False))
+        ]
+        tally = stack.enter_context(job.run(places))
+    counts = tally.images, tally.errors.count, tally.warnings
     return Predicted(engine.name, *counts, str(tally.errors), out=str(out), resumed=tally.resumed)
 
 
@@ -199,7 +206,7 @@ def label(
     *,
     pick: int | None = None,
     cluster: str | None = None,
-) -> dict[str, Any]:
+) -> "Labelled":
     """Labels images with a model, and writes a page on which to check and correct the labels.
 
     Args:
@@ -221,10 +228,9 @@ def label(
         raise InputError(f"--pick takes from 1 to {MAX_REVIEWED:,} lines, and not {pick:,}.")
     if cluster:
         return _label_on(cluster, model, images, Location.of(out), overrides, pick)
-    reader = Reader(model, overrides)
-    with as_place(images, reader.config.data, "images", labelled=False) as place:
-        done = label_images(reader.engine, place, Location.of(out), pick)
-    return done._asdict()
+    engine = open_engine(model, list(overrides))
+    with as_place(images, engine.config.data, "images", labelled=False) as place:
+        return label_images(engine, place, Location.of(out), pick)
 
 
 def _label_on(
@@ -234,7 +240,8 @@ def _label_on(
     out: Location,
     overrides: Iterable[str],
     pick: int | None,
-) -> dict[str, Any]:
+) -> "Labelled":
+    from raytrain_ocr.data.memory import as_place
     from raytrain_ocr.inference.bulk.part_folder import PartFolder
     from raytrain_ocr.inference.bulk.part_predictor import PortableModel
     from raytrain_ocr.labelling.label_table import LAYOUT
@@ -244,22 +251,16 @@ def _label_on(
     portable, engine = PortableModel.open(os.fspath(model), overrides)
     job = BulkJob(portable, engine, LAYOUT, PartFolder(out, out / PARTS), cluster)
     with (
-        _as_places(images, engine.config.data) as places,
-        job.run(places) as tally,
+        as_place(images, engine.config.data, "images", labelled=False) as place,
+        job.run([place]) as tally,
     ):
         if tally.warnings:
             log.warning(f"Images that do not look like the model's lines: {tally.warnings:,}.")
-        done = review_parts(engine, job.folder, str(Location.of(places[0])), pick, tally.errors)
-    return done._asdict()
+        return review_parts(engine, job.folder, str(Location.of(place)), pick, tally.errors)
 
 
-@contextmanager
-def _as_places(images: "Data", data: DataConfig) -> Iterator[list[str]]:
-    """Yields a list of places as it is. Images in memory become one place."""
-    from raytrain_ocr.data.memory import as_place
-
-    if isinstance(images, list | tuple) and all(isinstance(i, str | os.PathLike) for i in images):
-        yield list(map(os.fspath, images))
-        return
-    with as_place(images, data, "images", labelled=False) as place:
-        yield [place]
+def _places(images: "Data") -> list[str]:
+    """Returns the places that `images` names, or none if it holds images or rows."""
+    given = images if isinstance(images, list | tuple) else [images]
+    are_places = all(isinstance(each, str | os.PathLike) for each in given)
+    return list(map(os.fspath, given)) if are_places else []

@@ -59,7 +59,7 @@ def suspects(
     overrides: Overrides = None,
     file: ConfigFile = None,
     page: Annotated[str, typer.Option("--out", help="The review page to write.")] = "suspects.html",
-    folds: Annotated[int, typer.Option(min=2, max=20, help="How many models to train.")] = 2,
+    folds: Annotated[int, typer.Option(help="How many models to train, from 2 to 20.")] = 2,
     plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:

@@ -177,12 +177,11 @@ def label(
         done = raytrain_ocr.label(
             checkpoint, images, folder, overrides or (), pick=pick, cluster=cluster
         )
-        out.json(done)
+        out.json(done._asdict())
         out.text(
-            f"Labelled {done['labelled']:,} of {done['images']:,} images "
-            f"with {done['checkpoint']}.",
-            f"The model's labels:  {done['labels']}",
-            f"Check {done['to_review']:,} of them in a browser:  {done['page']}",
+            f"Labelled {done.labelled:,} of {done.images:,} images with {done.checkpoint}.",
+            f"The model's labels:  {done.labels}",
+            f"Check {done.to_review:,} of them in a browser:  {done.page}",
             "Then add the file that the page saves to data.train. Give it as data.corrections too, "
             "so that it replaces any older label of its lines.",
         )

@@ -57,7 +57,7 @@ def command(as_json: bool = False) -> Iterator[Output]:
 
     The exit status is 2 for an InputError, 1 for a RunError or OSError, and 130 for Ctrl-C.
     """
-    logger.propagate = False  # Some libraries give the root logger a handler.
+    logger.handlers, logger.propagate = [], False  # Some libraries give the root logger a handler.
     show_notes()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):

@@ -97,7 +97,7 @@ def _with_data(config: Config, **splits: "Data | None") -> Config:
             from raytrain_ocr.data.memory import as_place
             from raytrain_ocr.runs.caches import PACKS
 
-            folder = Location.of(config.storage) / PACKS / "rows"
+            folder = Location.of(config.storage) / PACKS
             with as_place(data, config.data, f"{split}_data", folder=folder) as place:
                 config = with_values(config, {f"data.{split}": place})
     return config

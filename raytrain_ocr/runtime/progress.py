@@ -86,15 +86,14 @@ def track(items: Iterable[T], name: str, total: int = 0, unit: str = "images") -
 
 def show_notes() -> None:
     """Has notes printed, unless the application sets another level or prints them itself."""
-    logger.handlers = [*(h for h in logger.handlers if not isinstance(h, _Notes)), _Notes()]
+    logger.addHandler(_Notes())
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
 
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        handlers = logger.handlers + (logging.getLogger().handlers if logger.propagate else [])
-        if any(isinstance(handler, logging.StreamHandler) for handler in handlers):
+        if _application_prints():
             return
         if _in_notebook():  # A notebook shows standard error in red.
             print(record.getMessage(), file=sys.stderr if record.levelno > logging.INFO else None)
@@ -103,6 +102,11 @@ class _Notes(logging.Handler):
             _terminal().print(record.getMessage(), style=colour)
         else:
             print(record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _application_prints() -> bool:
+    handlers = logger.handlers + (logging.getLogger().handlers if logger.propagate else [])
+    return any(isinstance(handler, logging.StreamHandler) for handler in handlers)
 
 
 class _Board:

@@ -1,6 +1,6 @@
 """The private parts of PyTorch that we use, because it has no public form of them.
 
-`tests/test_internals.py` checks each one, so that a new version cannot break them silently.
+A test checks each one, so that a new version cannot break them silently.
 """
 
 from importlib import import_module

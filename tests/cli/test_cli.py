@@ -1,4 +1,4 @@
-"""The program, as a user starts it."""
+"""What the program prints, and its exit statuses."""
 
 import json
 import os
@@ -11,34 +11,49 @@ import pytest
 import yaml
 from PIL import Image
 from support import fitting, small_config
+from support.command_line import run
+from support.tracking import without_ray  # noqa: F401
 
 from raytrain_ocr import InputError, Reader
-
-
-def program(*arguments, **options):
-    command = [sys.executable, "-m", "raytrain_ocr", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, lines):
     """A folder with a config and its finished run."""
     folder = tmp_path_factory.mktemp("trained")
-    config = small_config(folder, lines, optim={"name": "muon", "lr": 0.02}, train__steps=240)
+    config = small_config(folder, lines)
     list(fitting(config))
     (folder / "config.yaml").write_text(yaml.safe_dump(config.public()))
     return folder
 
 
-def test_eval_and_predict_agree(trained, lines):
-    scores = json.loads(program("eval", trained / "run", lines, "--json").stdout)
-    read = json.loads(program("predict", trained / "run", lines.parent, "--json").stdout)
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_ray")
+def test_train_eval_and_predict_agree(tmp_path, lines):
+    config = small_config(tmp_path, lines, optim={"name": "muon", "lr": 0.02}, train__steps=240)
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config.public()))
+    training = run("train", tmp_path / "config.yaml")
+    scores = json.loads(run("eval", tmp_path / "run", lines, "--json", "--no-record").stdout)
+    read = json.loads(run("predict", tmp_path / "run", lines.parent, "--json").stdout)
     truths = dict(row.split("\t") for row in lines.read_text().splitlines())
     right = [
         p["text"] == truths[os.path.relpath(p["image"], lines.parent)] for p in read["predictions"]
     ]
     assert (scores["samples"], scores["accuracy"]) == (40, np.mean(right))
     assert scores["accuracy"] > 0.8
+    assert f"Best on the validation data: exact {scores['accuracy']:.1%}" in training.stdout
+    assert f"predict {scores['checkpoint']} IMAGES" in training.stdout
+    assert training.stderr.count("run  step 240/240") == 1
+
+
+def test_quiet_leaves_the_results_and_the_errors(trained, lines):
+    images = (lines.parent / "images/0.png", trained / "config.yaml")
+    loud, quiet = (
+        run(*flag, "predict", trained / "run", *images, status=2) for flag in ([], ["-q"])
+    )
+    assert quiet.stdout == loud.stdout != ""
+    assert "Read 1 of 2" in loud.stderr
+    assert quiet.stderr.startswith("Error") and loud.stderr.endswith(quiet.stderr)
 
 
 def test_the_reader_takes_any_form_of_image_alone_or_beside_a_wide_one(trained, lines):
@@ -51,19 +66,20 @@ def test_the_reader_takes_any_form_of_image_alone_or_beside_a_wide_one(trained, 
         reader.read([file, np.zeros((4, 4))])
 
 
-def test_reading_imports_neither_ray_nor_mlflow(trained, lines):
+@pytest.mark.slow
+def test_scoring_imports_neither_ray_nor_mlflow(trained, lines):
     code = (
-        "import sys, raytrain_ocr; raytrain_ocr.Reader(sys.argv[1]).evaluate(sys.argv[2]);"
+        "import sys, raytrain_ocr; raytrain_ocr.evaluate(*sys.argv[1:], record=False);"
         "print({'ray', 'mlflow'} & set(sys.modules))"
     )
-    assert (
-        subprocess.check_output([sys.executable, "-c", code, trained / "run", lines]) == b"set()\n"
-    )
+    printed = subprocess.check_output([sys.executable, "-c", code, trained / "run", lines])
+    assert printed == b"set()\n"
 
 
+@pytest.mark.slow
 def test_bench_measures(trained, tmp_path):
     options = ("--seconds=0.3", "--trace", tmp_path / "trace.json", "--json")
-    measured = json.loads(program("bench", trained / "config.yaml", *options).stdout)
+    measured = json.loads(run("bench", trained / "config.yaml", *options).stdout)
     *own_work, communication = measured["phase_seconds"].values()
     assert (len(own_work), min(own_work) > 0, communication) == (4, True, 0)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
@@ -84,18 +100,24 @@ def test_bench_measures(trained, tmp_path):
         (["train", "config.yaml", "name=new", "train.init_from=typo"], "no checkpoint at"),
         (["predict", "run", "config.yaml"], "config.yaml is not one of PNG"),
         (["eval", "0" * 32, "config.yaml"], "STORAGE/000"),
+        (["predict", "run", "a.png", "--csv", "--json"], "not both"),
+        (["predict", "run", "a.png", "--cluster", "auto"], "needs --out"),
+        (["predict", "run", "model.beam=2"], "at least one image"),
+        (["label", "run", "a.png", "out", "--pick", "0"], "from 1 to 5,000"),
+        (["data", "preview", "a.txt", "--count", "501"], "from 1 to 500"),
         (["init", "config.yaml"], "is a file"),
         (["ui", "--storage", "nowhere"], "holds no runs"),
     ],
 )
-def test_a_mistake_gets_one_line_and_status_2(trained, arguments, message):
-    result = program(*arguments, cwd=trained)
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1), (
-        result.stderr
-    )
+@pytest.mark.usefixtures("without_ray")
+def test_a_mistake_gets_one_line_and_status_2(trained, monkeypatch, arguments, message):
+    monkeypatch.chdir(trained)
+    result = run(*arguments, status=2)
+    assert (result.stdout, result.stderr.count("\n")) == ("", 1), result.stderr
     assert message in result.stderr
 
 
+@pytest.mark.slow
 def test_references_may_be_freed_while_a_private_ray_stops():
     code = """
 import ray, time
@@ -113,17 +135,16 @@ print(ray.is_initialized())
     assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"False\n"
 
 
+@pytest.mark.slow
 def test_a_search_whose_trials_all_diverge_says_so_and_exits_1(trained, tmp_path):
     long_temporary = tmp_path / ("t" * 90)
     long_temporary.mkdir()
     environment = {k: v for k, v in os.environ.items() if k != "RAY_TMPDIR"}
     environment |= {"TMPDIR": str(long_temporary), "RAY_ADDRESS": "local"}
     space = "tune.space={optim.lr: {grid: [1e6, 1e9]}}"
-    result = program(
-        "tune", trained / "config.yaml", "storage=my runs", "train.log_every=8", space, "--json",
-        "tune.trials=2",
-        cwd=tmp_path, env=environment,
-    )  # fmt: skip
+    command = [sys.executable, "-m", "raytrain_ocr", "tune", trained / "config.yaml", "--json"]
+    command += ["storage=my runs", "train.log_every=8", "train.steps=240", "tune.trials=2", space]
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 1, result.stderr
     assert "All 2 trials diverged" in result.stderr
     printed = json.loads(result.stdout)

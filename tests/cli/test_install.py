@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 import yaml
 from support import ROOT
 
@@ -14,6 +15,7 @@ def files_in(folder, *names):
     return {file.relative_to(folder) for file in found if "__pycache__" not in file.parts}
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_everything_and_its_init_overwrites_nothing(tmp_path):
     source, prefix, project = (tmp_path / name for name in ("source", "prefix", "my project"))
     for name in ("raytrain_ocr", "experiments", "cluster"):
