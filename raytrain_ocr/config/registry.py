@@ -162,6 +162,8 @@ class MissingPlugin(RecognizerConfig):
 class _MissingCtcPlugin(MissingPlugin, CtcConfig):
     """It has the keys of decoding, since the export of such a model needs no plugin."""
 
+    model_config = MissingPlugin.model_config
+
 
 def require_plugin(config: RecognizerConfig) -> None:
     """Lets a caller report a missing plugin before it does other work."""
