@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,22 +74,29 @@ def write_shards(
 
 
 def read_manifest(folder: Location) -> dict[str, Any]:
-    manifest: dict[str, Any] = json.loads((folder / MANIFEST).read())
-    check_format(manifest, FORMAT_VERSION, folder)
+    with _naming_damage(folder):
+        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read())
+        check_format(manifest, FORMAT_VERSION, folder)
     return vars(LeftOut()) | manifest
 
 
 def map_shards(folder: Location) -> pa.Table:
     """Returns all shards of a pack as one memory-mapped table. Remote ones are downloaded first."""
-    try:
+    with _naming_damage(folder):
         files = [(folder / name).fetch() for name in read_manifest(folder)["shards"]]
         table = pa.concat_tables(pa.ipc.open_file(pa.memory_map(str(f))).read_all() for f in files)
-    except (FileNotFoundError, ValueError, KeyError) as error:
-        raise InputError(f"{folder} is damaged ({error}). Delete it, and pack it again.") from None
     for added in map(SCHEMA.field, _OPTIONAL):
         if added.name not in table.column_names:
             table = table.append_column(added, pa.nulls(len(table), added.type))
     return table
+
+
+@contextmanager
+def _naming_damage(folder: Location) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, ValueError, KeyError) as error:
+        raise InputError(f"{folder} is damaged ({error}). Delete it, and pack it again.") from None
 
 
 def _group_into_shards(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:

@@ -207,6 +207,12 @@ def step_folder(run: Location, step: int) -> Location:
 
 
 def saved_steps(run: Location) -> list[int]:
+    """Returns the steps of a run's checkpoints, without those whose upload was interrupted."""
+    steps = begun_steps(run)
+    return [s for s in steps if (step_folder(run, s) / MANIFEST).exists()] if run.remote else steps
+
+
+def begun_steps(run: Location) -> list[int]:
     names = (re.fullmatch(r"step-(\d+)", child.name) for child in (run / "checkpoints").folders())
     return sorted(int(name[1]) for name in names if name)
 
@@ -230,11 +236,8 @@ def latest_valid_checkpoint(
     errors: list[str] = []
     # Step 0 is a copy of `train.init_from`. A run that has nothing else starts from the beginning.
     for step in filter(None, reversed(saved_steps(run))):
-        folder = step_folder(run, step)
-        if folder.remote and not (folder / MANIFEST).exists():
-            continue  # Its upload was interrupted.
         try:
-            checkpoint = Checkpoint.open(folder)
+            checkpoint = Checkpoint.open(step_folder(run, step))
             for name in checkpoint.checksums if verify else ():
                 checkpoint.contents[name] = checkpoint.read(name)
             return checkpoint, errors
@@ -250,7 +253,7 @@ def latest_valid_checkpoint(
 
 def keep_only(run: Location, steps: set[int | None]) -> None:
     """Deletes the run's checkpoints except those of `steps`, and any unfinished ones."""
-    for step in set(saved_steps(run)) - steps:
+    for step in set(begun_steps(run)) - steps:
         step_folder(run, step).delete()
     for child in (run / "checkpoints").children():
         if child.name.startswith(PARTIAL):

@@ -89,3 +89,11 @@ def test_packing_counts_its_images_up_to_their_total(tmp_path, lines, monkeypatc
     caplog.set_level("INFO", "raytrain_ocr")
     packed(small_config(tmp_path, lines))
     assert "Packing  40 of 40 images" in caplog.messages
+
+
+@pytest.mark.parametrize("file", [shards.MANIFEST, "*.arrow"])
+def test_a_damaged_pack_is_named(tmp_path, lines, file):
+    pack_into(str(lines), DataConfig(), Location.of(tmp_path / "pack"))
+    next((tmp_path / "pack").glob(file)).write_text("{")
+    with pytest.raises(InputError, match="pack is damaged"):
+        packed(small_config(tmp_path, tmp_path / "pack"))

@@ -14,7 +14,7 @@ from support.tracking import STORED, contents
 from raytrain_ocr import InputError, RunError, clean_storage, list_runs, remove_run
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration import pyfunc
-from raytrain_ocr.orchestration.tracking.mlflow_client import mlflow_client
+from raytrain_ocr.orchestration.tracking.store.database import connect
 from raytrain_ocr.runs import run_ids
 from raytrain_ocr.runs.checkpoint import WEIGHTS, Checkpoint
 
@@ -42,7 +42,7 @@ def storage(template, tmp_path, monkeypatch):
     monkeypatch.setattr(run_ids, "_THIS_MACHINE", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     storage = shutil.copytree(template[0], tmp_path / "runs")
-    mlflow_client(None, Location.of(storage))
+    connect(None, Location.of(storage))
     return storage
 
 
@@ -150,7 +150,7 @@ def test_a_trial_that_was_registered_by_its_path_survives_a_move(storage, form):
     moved = storage.rename(storage.with_name("moved here"))
     clean_storage(moved)
     assert [(moved / trial / STEP).exists() for trial in PRUNED] == [True, False, False]
-    address = mlflow_client(None, Location.of(moved)).get_model_version_download_uri("lines", "1")
+    address = connect(None, Location.of(moved)).get_model_version_download_uri("lines", "1")
     assert address == form(moved / PRUNED[0] / STEP)
 
 
@@ -239,7 +239,7 @@ class World:
             assert place.read_bytes() if place.suffix else Checkpoint.find(place).read(WEIGHTS)
 
     def assert_registry_loads(self, scratch):
-        client = mlflow_client(None, Location.of(self.storage))
+        client = connect(None, Location.of(self.storage))
         for version in client.search_model_versions():
             address = client.get_model_version_download_uri(version.name, version.version)
             if address.startswith("runs:/"):

@@ -320,3 +320,14 @@ def test_repeating_rm_does_not_take_the_search_of_that_name(tmp_path):
         remove_run("run", tmp_path)
     remove_run("run/search", tmp_path)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_base_stays_while_a_runs_first_checkpoint_is_half_uploaded(s3):
+    begin(STORAGE, "base")
+    student = begin(STORAGE, "student", **{"train.init_from": f"{STORAGE}/base"})[1]
+    (STORAGE / "base/checkpoints/step-00000001" / WEIGHTS).write(b"")
+    (student / "checkpoints/step-00000001" / WEIGHTS).write(b"")
+    with pytest.raises(InputError, match="student has it"):
+        remove_run("base", STORAGE.uri)
+    (student / "checkpoints/step-00000001/checkpoint.json").write(b"")
+    assert remove_run("base", STORAGE.uri).done

@@ -70,8 +70,8 @@ def cached_pack(
 
     A source that is a pack is used where it is. If `unlabelled`, any labels are ignored.
     """
-    if is_pack(place := Location.of(given.path)):
-        return Pack(given.path, place, given.weight)
+    if pack := _as_pack(given):
+        return pack
     if unlabelled:  # `data.format` describes the labelled data.
         data = data.model_copy(update={"format": None})
     found = find_samples(given, data, "ignored" if unlabelled else "required")
@@ -148,8 +148,8 @@ def pack_into(
     not stored. If `unlabelled`, it keeps any labels but needs none.
     """
     given = SourceConfig.model_validate(source)
-    if is_pack(place := Location.of(given.path)):
-        return Pack(given.path, place)
+    if pack := _as_pack(given):
+        return replace(pack, weight=1.0)
     found = find_samples(given, data, "optional" if unlabelled else "required")
     name = str(found.source.place)
     with new_folder(folder, shards.FILES):
@@ -200,6 +200,13 @@ def write_pack(
 
     with Bar("Packing" if keep_images else "Checking", total) as bar:
         shards.write_shards(batches(), folder, source, skipped)
+
+
+def _as_pack(given: SourceConfig) -> Pack | None:
+    """Returns a source that is a pack already. That of rows in memory has a name of its own."""
+    if not is_pack(folder := Location.of(given.path)):
+        return None
+    return Pack(shards.read_manifest(folder).get("name", given.path), folder, given.weight)
 
 
 def _may_be_corrected(sample: Sample, data: DataConfig) -> bool:

@@ -19,8 +19,8 @@ from raytrain_ocr.orchestration.managing.listing import DAMAGE
 from raytrain_ocr.orchestration.managing.stores import MlflowFailed, Stores, tracking_uris
 from raytrain_ocr.orchestration.search.trials import stored_trials
 from raytrain_ocr.orchestration.tracking import journal
-from raytrain_ocr.orchestration.tracking.mlflow_client import ARTIFACTS, RUN_CHECKPOINTS
-from raytrain_ocr.orchestration.tracking.stored_records import RunRecords
+from raytrain_ocr.orchestration.tracking.destination import ARTIFACTS, RUN_CHECKPOINTS
+from raytrain_ocr.orchestration.tracking.store.records import RunRecords
 from raytrain_ocr.runs import caches, identity
 from raytrain_ocr.runs.caches import CLEANING, PACKS
 from raytrain_ocr.runs.checkpoint import BASES, WINNER

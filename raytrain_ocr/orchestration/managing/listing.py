@@ -17,7 +17,7 @@ from raytrain_ocr.orchestration.tracking import journal
 from raytrain_ocr.orchestration.tracking.events import EndEvent, LogEvent, StartEvent
 from raytrain_ocr.orchestration.tracking.journal_copy import TAIL
 from raytrain_ocr.runs import identity
-from raytrain_ocr.runs.checkpoint import MANIFEST, WINNER, Progress, saved_steps, step_folder
+from raytrain_ocr.runs.checkpoint import MANIFEST, WINNER, Progress, begun_steps, step_folder
 from raytrain_ocr.runs.lock import is_in_use
 
 # What reading a file raises if it is missing, cut short, or has other content than was written.
@@ -179,7 +179,7 @@ def _newest_progress(run: Location, files: Mapping[str, FileStat]) -> Progress:
     `Checkpoint.open` would also build the config, which takes far longer and may need a plugin.
     """
     is_damaged = False
-    for step in reversed(saved_steps(run)):
+    for step in reversed(begun_steps(run)):
         folder = step_folder(run, step)
         inside = f"checkpoints/{folder.name}/"
         is_listed = inside + MANIFEST in files  # It is not if a symbolic link leads to it.

@@ -27,13 +27,9 @@ from raytrain_ocr.orchestration.managing.folders import (
 )
 from raytrain_ocr.orchestration.managing.history import latest_start, starts
 from raytrain_ocr.orchestration.managing.stores import MlflowFailed, Stores, tracking_uris
-from raytrain_ocr.orchestration.tracking.mlflow_client import (
-    ARTIFACTS,
-    DATABASE,
-    is_link,
-    mlflow_client,
-)
-from raytrain_ocr.orchestration.tracking.stored_records import RunRecords
+from raytrain_ocr.orchestration.tracking.destination import ARTIFACTS, DATABASE, is_link
+from raytrain_ocr.orchestration.tracking.store.database import connect
+from raytrain_ocr.orchestration.tracking.store.records import RunRecords
 from raytrain_ocr.runs import identity
 from raytrain_ocr.runs.lease import HOLDER, LEASE, RunInUse
 from raytrain_ocr.runs.lock import LOCK, delete_lock, is_in_use, locked
@@ -162,7 +158,7 @@ class _RunRemoval:
                 found.store.find(self._our_ids).delete()  # Two URIs may name one database.
                 if not uri:
                     # In a copied database, `mlflow gc` would follow the addresses to the original.
-                    mlflow_client(None, self._storage)
+                    connect(None, self._storage)
         for deletion in artifacts:
             deletion.run()
         marker.write(b"Only the folder is left.")

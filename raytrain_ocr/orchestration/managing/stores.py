@@ -9,13 +9,13 @@ from raytrain_ocr.files.location import Location
 from raytrain_ocr.files.uris import check_tracking_uri, redact
 from raytrain_ocr.orchestration.managing.dependants import Dependants
 from raytrain_ocr.orchestration.managing.history import Start
-from raytrain_ocr.orchestration.tracking.mlflow_client import (
+from raytrain_ocr.orchestration.tracking.destination import (
     BACKUP,
     DATABASE,
     describe_mlflow_error,
     trusted_uri,
 )
-from raytrain_ocr.orchestration.tracking.stored_records import RunRecords, StoredRecords
+from raytrain_ocr.orchestration.tracking.store.records import RunRecords, StoredRecords
 
 
 class MlflowFailed(RunError):
