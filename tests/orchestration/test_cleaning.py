@@ -16,7 +16,7 @@ from support.storages import (
     statuses,
     store_search,
 )
-from support.tracking import _small_models, without_ray  # noqa: F401
+from support.tracking import without_ray  # noqa: F401
 
 from raytrain_ocr import (
     InputError,

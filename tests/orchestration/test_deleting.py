@@ -13,7 +13,6 @@ from support.tracking import STORED, contents
 
 from raytrain_ocr import InputError, RunError, clean_storage, list_runs, remove_run
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.orchestration import pyfunc
 from raytrain_ocr.orchestration.tracking.store.database import connect
 from raytrain_ocr.runs import run_ids
 from raytrain_ocr.runs.checkpoint import WEIGHTS, Checkpoint
@@ -27,9 +26,7 @@ PRUNED = [f"tuned/search/trial-00{number}" for number in (1, 2, 3)]
 def template(tmp_path_factory):
     """A storage with two runs and a search, and the MLflow run id of each run and pruned trial."""
     storage = tmp_path_factory.mktemp("template") / "runs"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pyfunc, "PACKAGE", tmp_path_factory.mktemp("code"))
-        ids = {name: store_run(storage, name)[0] for name in ("demo", "other")}
+    ids = {name: store_run(storage, name)[0] for name in ("demo", "other")}
     _, *pruned = store_search(storage, [("finished", 0.0), *[("pruned", 0.5)] * 3], "tuned")
     for name in ids:
         Location.of(storage / name / LABELS).write(b"labels")

@@ -21,7 +21,7 @@ from support.storages import (
     store_run,
     store_search,
 )
-from support.tracking import STORED, _small_models, contents, logged_weights, without_ray  # noqa: F401
+from support.tracking import STORED, contents, logged_weights, without_ray  # noqa: F401
 
 from raytrain_ocr import (
     InputError,

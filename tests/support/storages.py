@@ -1,12 +1,16 @@
 """Storages with runs and searches that are made up."""
 
 import subprocess
+import tempfile
+from pathlib import Path
 
+import pytest
 from mlflow import MlflowClient
 from mlflow.entities import ViewType
 
 from raytrain_ocr import list_runs, load_config
 from raytrain_ocr.files.location import Location
+from raytrain_ocr.orchestration import pyfunc
 from raytrain_ocr.orchestration.search.trials import Trial
 from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome
@@ -39,8 +43,11 @@ def store_run(storage, name="run", **changes):
     tracker = Tracker(config, folder)
     recording = Recording(tracker.journal, key, folder)
     recording.start(name, config)
-    recording.publish(end(recording))
-    tracker.close()
+    # To copy this package into the logged model would be most of a test's time.
+    with tempfile.TemporaryDirectory() as empty, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pyfunc, "PACKAGE", Path(empty))
+        recording.publish(end(recording))
+        tracker.close()
     return tracker.run_id(key), tracker.model_uri(key)
 
 
