@@ -4,17 +4,19 @@ import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 from sacrebleu import BLEU
 
+from raytrain_ocr.text.rendering import renders_same
 from raytrain_ocr.text.vocab import Vocabulary
 
-HIGHER_IS_BETTER = {"accuracy", "bleu", "token_accuracy"}
+HIGHER_IS_BETTER = {"accuracy", "bleu", "token_accuracy", "same_rendering"}
 _NGRAM_ORDERS = (1, 2, 3, 4)
 
 # How each protocol normalises the label and the prediction before they are compared.
@@ -26,7 +28,8 @@ PROTOCOLS: dict[str, Callable[[str], str]] = {
 }
 
 Interval = tuple[float, float]  # The ends of a 95% confidence interval.
-RESAMPLES = 1000
+_RESAMPLES = 1000
+_SHARES = {"accuracy": "exact", "same_rendering": "same_rendering"}  # With the count of each.
 _RESAMPLED = ("cer", "bleu", "edit_distance", "token_accuracy")
 _Z = 1.959964  # The 97.5% quantile of the normal distribution.
 
@@ -69,6 +72,8 @@ def score_sample(truth: str, prediction: str | None, vocab: Vocabulary) -> Sampl
         "expected_tokens": len(expected),
         **_ngram_counts(expected, predicted),
     }
+    if vocab.tokenizer == "latex":
+        counts["same_rendering"] = prediction is not None and renders_same(expected, predicted)
     return SampleScore(expected, predicted, correct, counts)
 
 
@@ -110,6 +115,8 @@ class Tally:
             "token_accuracy": rate("correct_positions", "positions"),
             "empty_share": rate("empty", "samples"),
         }
+        if "same_rendering" in counts:
+            rates["same_rendering"] = rate("same_rendering", "samples")
         if counts.get("loss_count"):
             rates["loss"] = rate("loss", "loss_count")
             rates["shuffled_loss"] = rate("shuffled_loss", "loss_count")
@@ -129,16 +136,19 @@ def share_interval(part: float, whole: float) -> Interval:
 def intervals_of(groups: Sequence[Tally]) -> dict[str, Interval]:
     """Returns a confidence interval for each metric.
 
-    Accuracy gets the Wilson interval. The other metrics get a bootstrap over `groups`, each of
-    which counts one sample or several.
+    A share of the samples gets the Wilson interval. The other metrics get a bootstrap over
+    `groups`, each of which counts one sample or several.
     """
-    names = list(groups[0].counts)
-    counts = np.array([[group.counts[name] for name in names] for group in groups], float)
     probabilities = np.full(len(groups), 1 / len(groups))
-    draws = np.random.default_rng(0).multinomial(len(groups), probabilities, RESAMPLES)
-    rates = [Tally(dict(zip(names, sums, strict=True))).rates() for sums in draws @ counts]
-    total = dict(zip(names, counts.sum(0).tolist(), strict=True))
-    intervals = {"accuracy": share_interval(total["exact"], total["samples"])}
+    draws = np.random.default_rng(0).multinomial(len(groups), probabilities, _RESAMPLES)
+    counts = _table(groups)
+    rates = _rates_of_rows(groups[0], draws @ counts)
+    total = dict(zip(groups[0].counts, counts.sum(0).tolist(), strict=True))
+    intervals = {
+        name: share_interval(total[count], total["samples"])
+        for name, count in _SHARES.items()
+        if count in total
+    }
     for name in _RESAMPLED:
         low, high = np.quantile([rate[name] for rate in rates], [0.025, 0.975]).tolist()
         if math.isclose(low, high):  # All samples score alike, but a share of new ones may not.
@@ -155,19 +165,26 @@ def intervals_over_pages(pages: Sequence[Tally]) -> dict[str, Interval]:
     """
     from scipy.special import stdtrit  # It is slow to import.
 
-    names, count = list(pages[0].counts), len(pages)
-    counts = np.array([[page.counts[name] for name in names] for page in pages], float)
-    totals = counts.sum(0)
-    whole, *without_one = (
-        Tally(dict(zip(names, sums, strict=True))).rates() for sums in (totals, *(totals - counts))
-    )
+    counts, freedom = _table(pages), len(pages) - 1
+    whole, *without_one = _rates_of_rows(pages[0], [counts.sum(0), *(counts.sum(0) - counts)])
     intervals = {}
-    for name in ("accuracy", *_RESAMPLED):
-        error = np.std([rates[name] for rates in without_one]) * math.sqrt(count - 1)
-        radius, most = stdtrit(count - 1, 0.975) * error, 1 if name in HIGHER_IS_BETTER else np.inf
+    for name in (name for name in (*_SHARES, *_RESAMPLED) if name in whole):
+        error = np.std([rates[name] for rates in without_one]) * math.sqrt(freedom)
+        radius, most = stdtrit(freedom, 0.975) * error, 1 if name in HIGHER_IS_BETTER else np.inf
         low, high = np.clip([whole[name] - radius, whole[name] + radius], 0, most).tolist()
         intervals[name] = low, high
     return intervals
+
+
+def _table(tallies: Sequence[Tally]) -> NDArray[np.float64]:
+    """Returns (tallies, counts), with the counts in the order of the first tally."""
+    return np.array(
+        [[tally.counts[name] for name in tallies[0].counts] for tally in tallies], float
+    )
+
+
+def _rates_of_rows(like: Tally, rows: Iterable[NDArray[np.float64]]) -> list[dict[str, float]]:
+    return [Tally(dict(zip(like.counts, row, strict=True))).rates() for row in rows]
 
 
 def _ngram_counts(expected: Sequence[str], predicted: Sequence[str]) -> dict[str, int]:

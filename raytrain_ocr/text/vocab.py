@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from raytrain_ocr.text import latex
 from raytrain_ocr.text import unicode as unicode_text
 from raytrain_ocr.text.unicode import Direction
 
@@ -16,36 +17,11 @@ Tokenizer = Literal["characters", "words", "latex"]
 BLANK = 0
 FEW_SPACES = 0.03  # As a share of some labels' characters. Lines of text have a tenth or more.
 
-_LATEX_TOKEN = re.compile(r"\\(?:begin|end)\s*\{[^{}]{1,40}\}|\\[a-zA-Z]+|\\\S|\\|\S")
-_LATEX_TEXT = re.compile(r"(\\(?:text(?!style)[a-z]{0,6}|[mh]box)\{)((?:[^{}]|\{[^{}]*\})*)")
-_LATEX_SPACE = re.compile(r"(\\[a-zA-Z]+ *|\\\S)|\\? +")
-_LATEX_WORD = re.compile(r"\\[a-zA-Z]+")
-
-
-def _split_latex(text: str) -> list[str]:
-    # Spaces mean nothing in a formula, except in `\text{if x}`, where they become `\ `.
-    # `\text { i f }`, with a space before its brace, has been split into tokens already.
-    text = _LATEX_TEXT.sub(lambda found: found[1] + _LATEX_SPACE.sub(_escape_space, found[2]), text)
-    return ["".join(token.split()) for token in _LATEX_TOKEN.findall(text)]
-
-
-def _escape_space(found: re.Match[str]) -> str:
-    return found[1] or "\\ "  # A space that only ends a command is not rendered.
-
-
-def _join_latex(tokens: Sequence[str]) -> str:
-    parts = []
-    for token, following in zip(tokens, [*tokens[1:], ""], strict=False):
-        would_merge = _LATEX_WORD.fullmatch(token) and following[:1].isalpha()
-        parts.append(token + " " if would_merge or token == "\\" else token)
-    return "".join(parts)
-
-
 _TOKENIZERS: dict[Tokenizer, tuple[Callable[[str], list[str]], Callable[[Sequence[str]], str]]] = {
     # Spaces at either end of a line are dropped, because an image cannot show them.
     "characters": (lambda text: list(text.strip(" \t")), "".join),
     "words": (str.split, " ".join),
-    "latex": (_split_latex, _join_latex),
+    "latex": (latex.split, latex.join),
 }
 
 

@@ -1,21 +1,12 @@
-"""Tokens and scores."""
+"""Splitting texts and formulas into tokens."""
 
 import pytest
-import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytrain_ocr.text.metrics import Tally
 from raytrain_ocr.text.vocab import Vocabulary
 
 LATEX = Vocabulary((), "latex")
-
-
-def scores(pairs, tokenizer="characters"):
-    tally = Tally()
-    for truth, prediction in pairs:
-        tally.score(truth, prediction, Vocabulary((), tokenizer))
-    return tally.rates()
 
 
 @given(st.lists(st.text(), min_size=1))
@@ -54,20 +45,3 @@ def test_real_formulas_lose_nothing_but_spaces(formula_labels):
         joined = LATEX.join(LATEX.split(label))
         assert joined.replace(" ", "") == label.replace(" ", "")
         assert LATEX.split(joined) == LATEX.split(label)
-
-
-def test_scoring_is_strict():
-    rates = scores([("a b", "ab"), ("A", "a"), ("abcd", "abcd"), ("", None)])
-    assert (rates["samples"], rates["accuracy"], rates["cer"]) == (4, 1 / 4, 2 / 8)
-    assert rates["edit_distance"] == pytest.approx((1 / 3 + 1) / 4)
-    assert rates["token_accuracy"] == 5 / 8
-
-
-sentences = st.lists(st.sampled_from("abc"), max_size=15).map(" ".join)
-
-
-@given(st.lists(st.tuples(sentences, sentences), min_size=1, max_size=8))
-def test_bleu_is_that_of_the_whole_corpus(pairs):
-    truths, predictions = zip(*pairs, strict=True)
-    reference = sacrebleu.corpus_bleu(predictions, [truths], tokenize="none", smooth_method="none")
-    assert scores(pairs, "words")["bleu"] == pytest.approx(reference.score / 100)
