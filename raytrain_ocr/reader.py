@@ -138,7 +138,7 @@ class Reader:
         """
         # These imports are here because `read` needs none of the formats.
         from raytrain_ocr.inference.fetching import Lines, cut_pages
-        from raytrain_ocr.inference.xml_output import write_pages
+        from raytrain_ocr.inference.xml_output.writing import write_pages
 
         if not (paths := list(map(os.fspath, sources))):
             raise InputError("Give at least one image, folder or list.")

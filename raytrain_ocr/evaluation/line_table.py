@@ -30,11 +30,11 @@ def write_line_table(lines: ScoredLines, file: Location) -> None:
 
 
 def _rows(lines: ScoredLines) -> Iterator[tuple[Any, ...]]:
-    dataset, edits = lines.dataset, {wrong.row: wrong.edits for wrong in lines.mistakes}
+    dataset = lines.dataset
     for row, text in enumerate(lines.texts):
         given = (dataset.value(name, row) for name in ("name", "line", "label"))
         if fault := dataset.value("fault", row):
             yield *given, None, None, False, None, f"The image {fault}."
         else:
             confidence = round(float(lines.confidences[row]), 4)
-            yield *given, text, confidence, bool(lines.correct[row]), edits.get(row, 0), None
+            yield *given, text, confidence, bool(lines.correct[row]), int(lines.edits[row]), None

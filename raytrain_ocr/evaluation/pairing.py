@@ -35,18 +35,11 @@ def common_rules(vocabs: Sequence[Vocabulary]) -> Vocabulary:
 
 
 def groups_of(scored: Split, page_pattern: str | None = None) -> Groups:
-    """Returns a group for each row of the dataset, also for those that are not scored."""
+    """Groups the lines of a page, and copies. Rows that are not scored get a group too."""
     dataset, rows = scored
-    are_pages = page_pattern is not None or bool(
-        dataset.pages()[rows[dataset.readable[rows]]].all()
-    )
-    return Groups(independent_groups(dataset, page_pattern), are_pages)
-
-
-def independent_groups(dataset: Dataset, page_pattern: str | None) -> NDArray[np.intp]:
-    """Returns (len(dataset),) numbers that are equal for the lines of a page, and for copies."""
     pages = dataset.pages() if page_pattern is None else _pages_by_name(dataset, page_pattern)
-    return page_groups(pages, first_copies(dataset, dataset.readable))
+    numbers = page_groups(pages, first_copies(dataset, dataset.readable))
+    return Groups(numbers, are_pages=bool(pages[rows[dataset.readable[rows]]].all()))
 
 
 def _pages_by_name(dataset: Dataset, pattern: str) -> NDArray[np.uint64]:

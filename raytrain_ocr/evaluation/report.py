@@ -1,7 +1,8 @@
 """Renders an evaluation as one HTML file, whose size does not grow with the data."""
 
 import heapq
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -10,8 +11,8 @@ from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 
 from raytrain_ocr.data.images import decode
-from raytrain_ocr.data.storage.dataset import Dataset
-from raytrain_ocr.evaluation.scored_lines import Mistake, ScoredLines
+from raytrain_ocr.data.storage.dataset import Dataset, Rows
+from raytrain_ocr.evaluation.scored_lines import ScoredLines
 from raytrain_ocr.files.outputs import FileKind
 from raytrain_ocr.templates import render, thumbnail
 from raytrain_ocr.text.metrics import Interval, share_interval
@@ -57,14 +58,14 @@ def render_report(
     warnings: Sequence[str],
 ) -> str:
     """Returns the HTML of the report. `model` and `data` are their names."""
-    dataset, wrong = lines.dataset, lines.mistakes
-    confident = [sample for sample in wrong if sample.confidence >= CONFIDENT]
-    widths = dataset.column("width")
+    dataset, wrong = lines.dataset, np.flatnonzero(lines.edits)
+    confident = wrong[lines.confidences[wrong] >= CONFIDENT]
 
-    def top(samples: list[Mistake], key: Callable[[Mistake], float]) -> list[dict[str, Any]]:
+    def top(rows: Rows, values: NDArray[Any]) -> list[dict[str, Any]]:
         return [
-            m._asdict() | describe_line(dataset, m.row, lines.truth(m.row), [m.text], lines.vocab)
-            for m in heapq.nlargest(SAMPLES_SHOWN, samples, key)
+            describe_line(dataset, row, lines.truth(row), [lines.prediction(row)], lines.vocab)
+            | {"edits": lines.edits[row], "confidence": lines.confidences[row]}
+            for row in heapq.nlargest(SAMPLES_SHOWN, rows, values.__getitem__)
         ]
 
     return render(
@@ -78,18 +79,26 @@ def render_report(
         intervals=lines.intervals,
         unit="character" if lines.vocab.tokenizer == "characters" else "token",
         by_length=_by_size(lines, lines.lengths),
-        by_width=_by_size(lines, widths),
+        by_width=_by_size(lines, dataset.column("width")),
         by_confidence=_by_confidence(lines),
-        confusions=[
-            (truth[:40], predicted[:40], times)
-            for (truth, predicted), times in lines.confusions.most_common(CONFUSIONS_SHOWN)
-        ],
+        confusions=Counter(_confusions(lines, wrong)).most_common(CONFUSIONS_SHOWN),
         wrong=len(wrong),
-        worst=top(wrong, lambda sample: sample.edits),
+        worst=top(wrong, lines.edits),
         threshold=CONFIDENT,
         confident=len(confident),
-        surest=top(confident, lambda sample: sample.confidence),
+        surest=top(confident, lines.confidences),
     )
+
+
+def _confusions(lines: ScoredLines, rows: Rows) -> Iterator[tuple[str, str]]:
+    """Yields pairs of a true and a predicted token. A deletion or an insertion has "" for one."""
+    for row in rows:
+        expected, predicted = map(lines.vocab.split, (lines.truth(row), lines.prediction(row)))
+        for tag, old, new in Levenshtein.editops(expected, predicted):
+            yield (
+                "" if tag == "insert" else expected[old],
+                "" if tag == "delete" else predicted[new],
+            )
 
 
 def _by_size(lines: ScoredLines, sizes: NDArray[Any]) -> list[Bar]:

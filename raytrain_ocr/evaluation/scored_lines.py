@@ -1,9 +1,8 @@
 """Reads every line of a dataset with a model, and keeps the score of each."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from rapidfuzz.distance import Levenshtein
@@ -28,15 +27,6 @@ from raytrain_ocr.text.metrics import (
 PARTS = 1000
 
 
-class Mistake(NamedTuple):
-    """A wrong prediction. `edits` is its distance from the label, in tokens."""
-
-    row: int
-    text: str
-    confidence: float
-    edits: int
-
-
 class ScoredLines:
     """Each array has one entry per row, and `tally` has the counts of all."""
 
@@ -52,11 +42,9 @@ class ScoredLines:
         self.vocab, self._watch = engine.vocab, watch
         self.correct = np.zeros(len(dataset), bool)
         self.lengths = np.zeros(len(dataset), np.int32)
+        self.edits = np.zeros(len(dataset), np.int32)  # In tokens. An unreadable image has 0.
         self.confidences = np.zeros(len(dataset))
         self.texts = [""] * len(dataset)  # The predictions, before they are normalised.
-        self.mistakes: list[Mistake] = []
-        # Counts pairs of a true and a predicted token. A deletion or an insertion has "" for one.
-        self.confusions: Counter[tuple[str, str]] = Counter()
         self._parts = [Tally() for _ in range(min(len(dataset), PARTS))]
         places = groups.numbers.argsort(kind="stable").argsort()
         self._part_of = places * len(self._parts) // len(dataset)
@@ -66,6 +54,9 @@ class ScoredLines:
     def truth(self, row: int) -> str:
         """Returns the label of a row, normalised by the protocol."""
         return self.normalize(self.dataset.value("label", row))
+
+    def prediction(self, row: int) -> str:
+        return self.normalize(self.texts[row])
 
     def _read(self, engine: Engine) -> Tally:
         tally = Tally()
@@ -102,16 +93,7 @@ class ScoredLines:
             return
         self.correct[row], self.confidences[row] = score.correct, prediction.confidence
         self.texts[row] = prediction.text
-        if edits := Levenshtein.editops(score.expected, score.predicted):
-            text = self.normalize(prediction.text)
-            self.mistakes.append(Mistake(row, text, prediction.confidence, len(edits)))
-            self.confusions.update(
-                (
-                    "" if edit.tag == "insert" else score.expected[edit.src_pos],
-                    "" if edit.tag == "delete" else score.predicted[edit.dest_pos],
-                )
-                for edit in edits
-            )
+        self.edits[row] = Levenshtein.distance(score.expected, score.predicted)
 
     @cached_property
     def intervals(self) -> dict[str, Interval]:

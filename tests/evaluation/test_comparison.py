@@ -14,7 +14,7 @@ from support.command_line import run
 from raytrain_ocr import InputError, Reader, compare
 from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.data.trained_on import SeenImages
-from raytrain_ocr.evaluation.pairing import independent_groups
+from raytrain_ocr.evaluation.pairing import groups_of
 
 CHECKPOINT, VIT, EXPORT = STORED / "v1/runs/svtr", STORED / "v1/runs/vit", STORED / "v3/svtr.onnx"
 TEXTS = ["abc", "c1", "21a", "bb", "a2c1"]  # What they have learned.
@@ -128,8 +128,8 @@ def test_annotated_pages_are_groups_and_a_common_heading_does_not_join_them(tmp_
         boxes = (f"0,{y},30,{y},30,{y + 14},0,{y + 14},abc\n" for y in (0, 20, 40))
         (tmp_path / f"{number}.txt").write_text("".join(boxes))
     with open_dataset(str(tmp_path), Reader(EXPORT).config) as dataset:
-        assert independent_groups(dataset, None).tolist() == [0, 0, 0, 0, 3, 3, 0, 6, 6]
-        assert independent_groups(dataset, ".+").tolist() == [0, 1, 2, 0, 4, 5, 0, 7, 8]
+        assert groups_of(dataset.whole()).numbers.tolist() == [0, 0, 0, 0, 3, 3, 0, 6, 6]
+        assert groups_of(dataset.whole(), ".+").numbers.tolist() == [0, 1, 2, 0, 4, 5, 0, 7, 8]
 
 
 @pytest.mark.parametrize(

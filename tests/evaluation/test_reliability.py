@@ -44,6 +44,7 @@ def test_few_lines_give_no_threshold_but_a_number_of_lines_that_would(rate):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_a_run_calibrates_its_checkpoint_and_its_export(tmp_path, family):
     """A third of the validation labels are wrong, which the network cannot know."""
     labels = write_lines(tmp_path / "train", ["ab", "c1"] * 30)

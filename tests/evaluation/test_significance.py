@@ -56,6 +56,7 @@ def test_copies_add_no_evidence():
     assert paired_difference(np.tile(changes, 10)).is_real and not copied.is_real
 
 
+@pytest.mark.slow
 def test_equal_models_on_pages_are_rarely_called_different():
     case = SIMULATION["Case"]("", "cer", 600, 0.3, 0.3, 0.8, page=20)
     shares = SIMULATION["measure"](case, 120)

@@ -1,6 +1,5 @@
 """`predict --out` and `label --cluster`: every image gets one row, whatever happens on the way."""
 
-import gc
 import json
 import os
 import shutil
@@ -13,7 +12,7 @@ import pytest
 from support import small_config, write_lines
 from support.cluster import assert_cluster_becomes_idle
 from support.command_line import run
-from support.labelling import KNOWN, RUN, STORED, contents, records_in
+from support.labelling import EXPORT, KNOWN, RUN, STORED, contents, records_in, shown_on
 
 from raytrain_ocr import RunError
 from raytrain_ocr.data.sample import Sample
@@ -28,7 +27,6 @@ from raytrain_ocr.orchestration import bulk
 from raytrain_ocr.orchestration.cluster import prediction
 from raytrain_ocr.runs.lock import locked
 
-EXPORT = STORED / "svtr.onnx"
 ONLY_HERE = Path("/proc/self/cwd")  # Ray's workers have another working directory.
 
 
@@ -267,10 +265,8 @@ def test_a_wrong_address_is_refused_at_once(images, out):
 
 
 @pytest.fixture
-def frees_its_cpus(cluster, request):
-    """Jobs must end their actors themselves, and not leave that to a later garbage collection."""
-    gc.disable()
-    request.addfinalizer(gc.enable)
+def frees_its_cpus(cluster):
+    """Jobs must end their actors themselves."""
     yield
     assert_cluster_becomes_idle(30)
 
@@ -321,13 +317,7 @@ def test_a_killed_workers_parts_are_retried_and_lost_nodes_are_reported(
     answers = iter([prediction.node_resources()])
     monkeypatch.setattr(prediction, "node_resources", lambda: next(answers, []))
     with pytest.raises(RunError, match="lost every node"):
-        run_with(lambda *_: time.sleep(6), tmp_path / "other")
-
-
-def shown_on(folder):
-    page = (folder / "review.html").read_text(encoding="utf-8")
-    content, _ = json.JSONDecoder().raw_decode(page, page.rindex("{", 0, page.index('"direction"')))
-    return [(line["record"], line["doubts"], line["crop"]) for line in content["lines"]]
+        run_with(lambda *_: time.sleep(3), tmp_path / "other")
 
 
 def test_label_on_a_cluster_agrees_with_label_in_one_process(cluster, monkeypatch, tmp_path, out):

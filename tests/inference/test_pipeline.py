@@ -77,6 +77,7 @@ def test_no_result_is_lost_to_a_damaged_pillow_image_or_a_failing_source(model):
 
 
 @pytest.mark.parametrize("family", ["svtr", "vit"])
+@pytest.mark.slow
 def test_feeding_from_processes_as_for_a_gpu_gives_the_same_results(family, tmp_path, monkeypatch):
     reader = Reader(STORED / "v1/runs" / family)
     reader.engine.chunk_size, apart = 4, []
@@ -93,6 +94,7 @@ def test_feeding_from_processes_as_for_a_gpu_gives_the_same_results(family, tmp_
     assert len(apart) == 8
 
 
+@pytest.mark.slow
 def test_threads_share_one_pool_and_do_without_it_where_they_must(tmp_path, monkeypatch):
     def processes(calls):
         ask = partial(in_a_process, lambda _: (time.sleep(0.2), os.getpid())[1], processes=2)

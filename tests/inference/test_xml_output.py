@@ -30,6 +30,8 @@ from raytrain_ocr import InputError, Reader
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
 from raytrain_ocr.data.formats import open_source, read_samples
 from raytrain_ocr.decoding.decoded import Decoded, Token
+from raytrain_ocr.files.outputs import UNFINISHED
+from raytrain_ocr.inference.xml_output import writing
 from raytrain_ocr.inference.xml_output.tree import serialize
 from raytrain_ocr.text.unicode import visual_order
 
@@ -132,6 +134,7 @@ def pieces(file, level="word"):
     return found
 
 
+@pytest.mark.slow
 @each_format
 @pytest.mark.parametrize("source", ["alto", "page-xml", "sroie"])
 def test_real_pages_validate_and_read_back(real_pages, validate, out, source, xml_format):
@@ -365,7 +368,7 @@ def test_pages_are_written_while_results_stream(write, out, monkeypatch):
     files |= {f"{n}.txt": box_rows() for n in range(40)}
     results = saying("a").predict(write(files), alto=out)
     counts = [len(list(out.glob("*.xml"))) for _ in results]
-    assert counts == [(n + 1) // 2 for n in range(80)]
+    assert counts == [n // 2 + 1 for n in range(80)]
 
 
 def test_what_cannot_work_is_refused_before_any_work(write, tmp_path, out):
@@ -413,6 +416,19 @@ def test_no_page_of_an_interrupted_command_is_ever_deleted(write, out, caplog):
     with pytest.raises(InputError, match="exists already, and is unfinished"):
         predicted(Reader(MODEL), pages, out, "alto")
     assert [file.name for file in out.glob("*.xml")] == ["a.xml"]
+
+
+def test_a_source_that_fails_midway_never_leaves_a_finished_folder(write, out, monkeypatch):
+    def failing(*arguments):
+        yield from real(*arguments)
+        raise OSError("The disk is gone.")
+
+    real = writing.pages_to_write
+    monkeypatch.setattr(writing, "pages_to_write", failing)
+    files = {f"{n}{end}": c for n in range(12) for end, c in [(".png", PAGE), (".txt", box_rows())]}
+    with pytest.raises(OSError, match="The disk is gone"):
+        predicted(saying("a"), write(files), out, "alto")
+    assert (out / UNFINISHED).exists()
 
 
 def test_a_comment_inside_a_text_adds_no_spaces_to_it():

@@ -13,7 +13,7 @@ from support import (
     write_lines,
 )
 from support.command_line import run
-from support.labelling import KNOWN, RUN, records_in
+from support.labelling import EXPORT, KNOWN, RUN, labels_of, records_in, shown_on
 from support.pages import TEXTS, flat_page, label_txt
 from support.review_page import press, retype, save, texts, visit
 
@@ -23,24 +23,15 @@ from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.bulk.part_folder import PartFolder
 from raytrain_ocr.inference.prediction import ImageResult, Messages, Piece
+from raytrain_ocr.labelling import labeller
 from raytrain_ocr.labelling.label_table import LAYOUT, doubts_of
 from raytrain_ocr.labelling.labeller import review_parts
 
 
-def labels_of(split):
-    return {split.dataset.value("name", r): split.dataset.value("label", r) for r in split.rows}
-
-
-@pytest.fixture
-def prelabelled(tmp_path):
-    """A label list, and the records that `label` writes for its images."""
+def test_label_writes_a_source_whose_labels_are_marked(tmp_path):
     lines = write_lines(tmp_path / "mine", KNOWN)
     run("label", RUN, lines.parent / "images", tmp_path / "out")
-    return lines, records_in(tmp_path / "out/labels.jsonl")
-
-
-def test_label_writes_a_source_whose_labels_are_marked(tmp_path, prelabelled):
-    lines, records = prelabelled
+    records = records_in(tmp_path / "out/labels.jsonl")
     assert [record["text"] for record in records] == KNOWN
     assert records[0]["image"] == str(lines.parent / "images/0.png")
     assert all(record["labelled_by"].startswith(str(RUN)) for record in records)
@@ -78,6 +69,20 @@ def test_label_names_a_bad_image_and_leaves_nothing_if_all_are_bad(tmp_path):
     refusal = run("label", RUN, images / "2.png", tmp_path / "none", status=2).stderr
     assert "2.png is an empty file" in refusal and "set data.root" in refusal
     assert not (tmp_path / "none").exists()
+
+
+def test_the_page_has_the_least_sure_lines_and_the_file_has_all(tmp_path, monkeypatch):
+    monkeypatch.setattr(labeller, "MAX_REVIEWED", 4)
+    monkeypatch.setattr(labeller, "_ROWS_AT_ONCE", 7)
+    images = write_lines(tmp_path, 30).parent / "images"
+    done = json.loads(run("label", EXPORT, images, tmp_path / "out", "--json").stdout)
+    assert (done["labelled"], done["to_review"]) == (30, 4)
+    results = list(Reader(EXPORT).predict(images))
+    records = records_in(done["labels"])
+    assert [(r["image"], r["text"]) for r in records] == [(r.image, r.text) for r in results]
+    least_sure = sorted(results, key=lambda result: result.confidence)[:4]
+    shown = [record["image"] for record, *_ in shown_on(tmp_path / "out")]
+    assert shown == [result.image for result in least_sure]
 
 
 def test_lines_of_pages_get_files_and_keep_their_page(tmp_path, pages):

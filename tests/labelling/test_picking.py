@@ -1,6 +1,5 @@
 """Which lines `label --pick` takes."""
 
-import json
 import shutil
 
 from support import (
@@ -10,15 +9,10 @@ from support import (
     write_lines,
 )
 from support.command_line import run
-from support.labelling import RUN, records_in
+from support.labelling import RUN, records_in, write_records
 
 from raytrain_ocr.labelling.picking import pick
 from raytrain_ocr.labelling.readings import Reading
-
-
-def write_records(file, records):
-    file.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
-    return file
 
 
 def test_picking_takes_uncertain_lines_for_their_length_and_no_twins():

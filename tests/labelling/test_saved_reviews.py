@@ -12,18 +12,9 @@ from support import (
     write_lines,
 )
 from support.command_line import run
-from support.labelling import KNOWN, RUN, records_in
+from support.labelling import KNOWN, RUN, labels_of, records_in, write_records
 
 from raytrain_ocr import InputError
-
-
-def write_records(file, records):
-    file.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
-    return file
-
-
-def labels_of(split):
-    return {split.dataset.value("name", r): split.dataset.value("label", r) for r in split.rows}
 
 
 @pytest.fixture

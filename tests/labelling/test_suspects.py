@@ -16,7 +16,7 @@ from support import (
     write_lines,
 )
 from support.command_line import run
-from support.labelling import KNOWN, RUN, contents
+from support.labelling import KNOWN, RUN, contents, labels_of
 from support.review_page import press, retype, save, texts, visit
 
 from raytrain_ocr import InputError, Reader
@@ -28,10 +28,6 @@ from raytrain_ocr.labelling.judges import train_judges
 from raytrain_ocr.labelling.suspects import _judge
 
 LEARNS = {"train__steps": 200, "train__batch_size": 16, "train__log_every": 100, "optim__lr": 0.02}
-
-
-def labels_of(split):
-    return {split.dataset.value("name", r): split.dataset.value("label", r) for r in split.rows}
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +48,7 @@ def suspected(tmp_path_factory):
     return lines, truth, found
 
 
+@pytest.mark.slow
 def test_wrong_labels_rank_first(suspected):
     _, truth, found = suspected
     assert {suspect["image"]: suspect["prediction"] for suspect in found[:2]} == truth

@@ -15,7 +15,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raytrain_ocr.data.parallel import in_threads
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.format_version import check_format
 from raytrain_ocr.files.location import Location
@@ -24,7 +23,6 @@ from raytrain_ocr.inference.bulk.parts import FinishedPart, Keys, Stamps
 
 FORMAT_VERSION = 1
 STATE, SETTINGS, UNFINISHED = "_job", "settings.json", "_UNFINISHED"
-READING_THREADS = 16
 GROUP_BYTES = 2**20  # So that a few images can be read without the rest of their file.
 _PART = re.compile(r"part-\d+-[0-9a-f]{16}\.parquet")
 _UNREADABLE = re.compile(r"unreadable-\d+\.parquet")
@@ -104,9 +102,7 @@ class PartFolder:
 
     def footers(self) -> dict[Location, Footer]:
         files = self.files()
-        return dict(
-            zip(files, in_threads(_stored_footer, iter(files), READING_THREADS), strict=True)
-        )
+        return dict(zip(files, self.parts.map(_stored_footer, files), strict=True))
 
     def begin(self) -> None:
         (self.place / UNFINISHED).write(b"Repeat the command to finish this folder.\n")

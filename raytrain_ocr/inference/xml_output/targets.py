@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from raytrain_ocr.config.schema import DataConfig, SourceConfig
-from raytrain_ocr.data.cutting import by_page
-from raytrain_ocr.data.formats import PAGE_FORMATS, Source, read_samples
-from raytrain_ocr.data.formats.pages.files import Page, with_images
-from raytrain_ocr.data.formats.pages.lines import page_samples
-from raytrain_ocr.data.formats.pages.xml_files import FORMAT_BY_ROOT, parse_pages
+from raytrain_ocr.data.formats import PAGE_FORMATS, Source
+from raytrain_ocr.data.formats.pages import reading
+from raytrain_ocr.data.formats.pages.files import Page
+from raytrain_ocr.data.formats.pages.xml_files import FORMAT_BY_ROOT
 from raytrain_ocr.data.images import printable
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.data.sources import Samples, find_samples
@@ -48,18 +47,18 @@ def open_pages(path: str, data: DataConfig, folder: Location, xml_format: str) -
             f"{folder} is inside {source.place}, where its files would be mixed up with the "
             "originals. Give a folder outside it."
         )
-    if data.format or not _is_xml(source) or source.format == xml_format:
+    if data.format or source.format not in {*FORMAT_BY_ROOT.values()} - {xml_format}:
         return found
     # Of a page that has both formats, the document that can be kept is read.
     return find_samples(SourceConfig(path=path, format=xml_format), data, "ignored")
 
 
-def find_pages(sources: Sequence[Source], folder: Location) -> Iterator[SourcePage]:
+def pages_to_write(sources: Sequence[Source], folder: Location) -> Iterator[SourcePage]:
     """Yields all pages. Their files are laid out as they are below the sources' common folder."""
     bases = [s.place if s.place.is_folder() else s.place.parent for s in sources]
     common, names = posixpath.commonpath(list(map(_path, bases))), UniqueNames()
     for source, base in zip(sources, bases, strict=True):
-        for image, lines, parsed in _pages(source):
+        for image, lines, parsed in reading.find_pages(source, blank_documents=True):
             own = _path(parsed.file if parsed else image)
             if not own.startswith(posixpath.join(_path(base), "")):
                 own = posixpath.join(_path(base), posixpath.basename(own))
@@ -73,31 +72,6 @@ def image_reference(page: SourcePage) -> str:
         return page.image.uri
     image = posixpath.join(_path(page.image.parent.real), page.image.name)
     return posixpath.relpath(image, _path(page.output.parent.real))
-
-
-def _pages(source: Source) -> Iterator[tuple[Location, list[Sample], Page | None]]:
-    if not _is_xml(source):
-        for lines in by_page(read_samples(source)):
-            assert isinstance(lines[0].image, Location)
-            yield lines[0].image, lines, None
-        return
-    empty: list[Page] = []
-
-    def empty_ones_last() -> Iterator[Page]:
-        """A book keeps its blank pages, unless another file gives lines to the same image."""
-        for page in parse_pages(source):
-            if page.lines:
-                yield page
-            else:
-                empty.append(page._replace(is_fallback=True))
-        yield from empty
-
-    for name, image, page in with_images(source, empty_ones_last()):
-        yield image, list(page_samples(name, image, page.lines)), page
-
-
-def _is_xml(source: Source) -> bool:
-    return source.format in FORMAT_BY_ROOT.values()
 
 
 def _store(place: Location) -> str | None:

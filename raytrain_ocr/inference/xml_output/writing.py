@@ -3,10 +3,9 @@
 import logging
 import os
 import re
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Sequence
 from functools import partial
+from itertools import tee
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,7 +15,6 @@ from raytrain_ocr.data.cutting import CutPage, cut_page
 from raytrain_ocr.data.formats.pages.model_note import model_note
 from raytrain_ocr.data.formats.pages.xml_files import FORMAT_BY_ROOT
 from raytrain_ocr.data.parallel import in_threads
-from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.data.storage.corrections import Corrections, read_corrections
 from raytrain_ocr.data.storage.scan import scan_sample
 from raytrain_ocr.files.location import Location
@@ -31,9 +29,9 @@ from raytrain_ocr.inference.xml_output.document import Document
 from raytrain_ocr.inference.xml_output.page_xml import PageXml
 from raytrain_ocr.inference.xml_output.targets import (
     SourcePage,
-    find_pages,
     image_reference,
     open_pages,
+    pages_to_write,
 )
 from raytrain_ocr.inference.xml_output.tree import serialize
 from raytrain_ocr.runtime.progress import track
@@ -58,37 +56,48 @@ def write_pages(
     stops early, the finished pages stay, in a folder that is marked as unfinished.
     """
     out, data = Location.of(folder), engine.config.data
-    writer, corrections = _Writer(engine, xml_format, characters), read_corrections(data)
-    cut, used = partial(_cut, corrections=corrections), set[int]()
+    corrections, used = read_corrections(data), set[int]()
     places = [open_pages(path, data, out, xml_format) for path in paths]
+    found = pages_to_write([place.source for place in places], out)
+    pages, ahead = tee(in_threads(partial(_cut, corrections=corrections), found, PAGE_THREADS))
     pipeline = Pipeline(engine, with_characters=characters or engine.has_tokens, early=True)
-    fingerprints = deque[int | None]()  # Of the lines being read, if a person has checked them.
-
-    def lines() -> Iterator[Sample]:
-        pages = find_pages([place.source for place in places], out)
-        for page in in_threads(cut, pages, PAGE_THREADS):
-            used.update(page.corrected.values())
-            writer.waiting.append(page)
-            for index, line in zip(page.legible, page.cut.lines, strict=True):
-                fingerprints.append(page.corrected.get(index))
-                yield line
-
+    written = failed = 0
     # No page is ever deleted, because a person may have begun to correct it.
-    with new_folder(out), writer.reporting(out):
+    with new_folder(out):
         # Counting opens no image, and finds any malformed file before the work.
         total = sum(1 for _ in Lines(places))
-        for result in logging_warnings(track(pipeline(lines()), "Reading", total)):
-            if (fingerprint := fingerprints.popleft()) is not None:
-                result = _as_checked(result, corrections[fingerprint])
-            writer.results.append(result)
-            writer.write_finished()
-            yield result if characters else result._replace(box=None, characters=None, words=None)
-        writer.write_finished()
-        if unused := len(corrections) - len(used):
-            log.warning(
-                f"{unused:,} of the {len(corrections):,} checked lines in data.corrections match "
-                "no line of these pages."
-            )
+        stream = pipeline(line for page in ahead for line in page.cut.lines)
+        stream = logging_warnings(track(stream, "Reading", total))
+        try:
+            for page in pages:
+                results = {index: next(stream) for index in page.legible}
+                for index, fingerprint in page.corrected.items():
+                    results[index] = _as_checked(results[index], corrections[fingerprint])
+                    used.add(fingerprint)
+                read = {index: result for index, result in results.items() if not result.error}
+                # With only its old text, a page would pass for a prediction.
+                if page.cut.size and (read or not results):
+                    page.source.output.write(_render(page, read, engine, xml_format, characters))
+                    written += 1
+                else:
+                    failed += 1
+                    if not results:  # Otherwise the errors of its lines name it.
+                        log.warning(
+                            f"A blank page gets no file: {page.source.image} is unreadable."
+                        )
+                yield from (r if characters else _plain(r) for r in results.values())
+            yield from stream  # It has no line left, but it raises any error of the sources.
+        except BaseException:
+            stream.close()
+            if written:
+                log.warning(f"{out} is unfinished. It has only {written:,} of the pages.")
+            raise
+    if unused := len(corrections) - len(used):
+        log.warning(
+            f"{unused:,} of the {len(corrections):,} checked lines in data.corrections match no "
+            "line of these pages."
+        )
+    log.info(f"Wrote {written:,} of {written + failed:,} pages to {out}.")
 
 
 class _Page(NamedTuple):
@@ -117,64 +126,41 @@ def _as_checked(result: ImageResult, text: str | None) -> ImageResult:
     return result._replace(confidence=1.0, warning=None, characters=sure[0], words=sure[1])
 
 
-class _Writer:
-    """Holds the pages whose lines are being read, and the results so far of the first one."""
+def _plain(result: ImageResult) -> ImageResult:
+    return result._replace(box=None, characters=None, words=None)
 
-    def __init__(self, engine: Engine, xml_format: XmlFormat, glyphs: bool) -> None:
-        self.engine, self.format, self.glyphs = engine, xml_format, glyphs
-        self.kind = _DOCUMENTS[xml_format]
-        self.waiting, self.results = deque[_Page](), deque[ImageResult]()
-        self.written = self.failed = 0
 
-    @contextmanager
-    def reporting(self, folder: Location) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            if self.written:
-                log.warning(f"{folder} is unfinished. It has only {self.written:,} of the pages.")
-            raise
-        log.info(f"Wrote {self.written:,} of {self.written + self.failed:,} pages to {folder}.")
-
-    def write_finished(self) -> None:
-        while self.waiting and len(self.results) >= len(self.waiting[0].legible):
-            page = self.waiting.popleft()
-            results = {index: self.results.popleft() for index in page.legible}
-            read = {index: result for index, result in results.items() if not result.error}
-            # With only its old text, a page would pass for a prediction.
-            if page.cut.size and (read or not results):
-                page.source.output.write(self._render(page, read))
-                self.written += 1
-            else:
-                self.failed += 1
-                if not results:  # Otherwise the errors of its lines name it.
-                    log.warning(f"A blank page gets no file: {page.source.image} is unreadable.")
-
-    def _render(self, page: _Page, results: dict[int, ImageResult]) -> bytes:
-        source, parsed, size = page.source, page.source.parsed, page.cut.size
-        assert size
-        corners = {n: crop.corners for n, crop in zip(page.legible, page.cut.lines, strict=True)}
-        shapes = shapes_of(source.lines, size, corners)
-        if parsed and FORMAT_BY_ROOT[etree.QName(parsed.document).localname] == self.format:
-            elements = dict(enumerate(line.element for line in parsed.lines))
-            document = self.kind(parsed.document, elements)
-            ids = dict(enumerate(line.id for line in parsed.lines))
-            scale = np.divide(source.declared_size or size, size)
-        else:
-            document = self.kind.new(size, shapes, source.frame)
-            ids, scale = {index: shape.id for index, shape in shapes.items()}, np.ones(2)
-        texts = {
-            index: line_text(results[index], self.engine.vocab, self.glyphs, shape.outline, scale)
-            for index, shape in shapes.items()
-            if index in results
-        }
-        document.replace_texts(texts)
-        written = {index: (ids[index], line.text) for index, line in texts.items()}
-        document.mark_as_checked([written.pop(n) for n in page.corrected if n in written])
-        # These files are often published, so they do not say where the model is kept.
-        model = re.sub(r".*?/([^/]+(/checkpoints/step-\d+)?)$", r"\1", self.engine.name)
-        path = image_reference(source)
-        # Editors match a page by the name that they gave its image, so the path is in the note.
-        name = parsed.image_name if parsed and parsed.image_name else path
-        document.finish(name, model_note(model, written.values(), path))
-        return serialize(document.root)
+def _render(
+    page: _Page,
+    results: dict[int, ImageResult],
+    engine: Engine,
+    xml_format: XmlFormat,
+    glyphs: bool,
+) -> bytes:
+    source, parsed, size = page.source, page.source.parsed, page.cut.size
+    assert size
+    corners = {n: crop.corners for n, crop in zip(page.legible, page.cut.lines, strict=True)}
+    shapes = shapes_of(source.lines, size, corners)
+    if parsed and FORMAT_BY_ROOT[etree.QName(parsed.document).localname] == xml_format:
+        elements = dict(enumerate(line.element for line in parsed.lines))
+        document = _DOCUMENTS[xml_format](parsed.document, elements)
+        ids = dict(enumerate(line.id for line in parsed.lines))
+        scale = np.divide(source.declared_size or size, size)
+    else:
+        document = _DOCUMENTS[xml_format].new(size, shapes, source.frame)
+        ids, scale = {index: shape.id for index, shape in shapes.items()}, np.ones(2)
+    texts = {
+        index: line_text(results[index], engine.vocab, glyphs, shape.outline, scale)
+        for index, shape in shapes.items()
+        if index in results
+    }
+    document.replace_texts(texts)
+    written = {index: (ids[index], line.text) for index, line in texts.items()}
+    document.mark_as_checked([written.pop(n) for n in page.corrected if n in written])
+    # These files are often published, so they do not say where the model is kept.
+    model = re.sub(r".*?/([^/]+(/checkpoints/step-\d+)?)$", r"\1", engine.name)
+    path = image_reference(source)
+    # Editors match a page by the name that they gave its image, so the path is in the note.
+    name = parsed.image_name if parsed and parsed.image_name else path
+    document.finish(name, model_note(model, written.values(), path))
+    return serialize(document.root)
