@@ -124,7 +124,7 @@ class Reader:
         alto: str | os.PathLike[str] | None = None,
         page_xml: str | os.PathLike[str] | None = None,
     ) -> Generator[ImageResult]:
-        """Works like `stream`, on every line of the sources. Nothing is done until it is iterated.
+        """Works like `stream`, on every line of the sources. It writes only as it is iterated.
 
         Args:
             sources: Images, folders or lists of them, annotated pages, or any labelled data.

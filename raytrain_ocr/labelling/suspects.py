@@ -71,7 +71,7 @@ def find_suspects(
 
     Args:
         data: As for `Reader.evaluate`.
-        config: Says how to train the judges. By default, they are fine-tuned from PP-OCR.
+        config: Says how to train the judges. By default, a pretrained model is fine-tuned.
         out: The review page to write. It replaces only an earlier one.
         folds: How many judges to train. Each reads the lines that it has not trained on.
 
