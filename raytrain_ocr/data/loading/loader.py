@@ -49,7 +49,7 @@ class MicroBatch(NamedTuple):
     def map(self, function: Callable[[Tensor], Tensor]) -> "MicroBatch":
         """Returns a micro-batch with `function` applied to each tensor."""
         images = Images(*map(function, self.images))
-        labels = self.labels._make(map(function, self.labels))  # A family may have its own type.
+        labels = type(self.labels)(*map(function, self.labels))  # A family may have its own type.
         return MicroBatch(images, labels, function(self.draws), (*map(function, self.rehearsal),))
 
 

@@ -49,6 +49,9 @@ def clean_storage(
         confirm: Called with what will go, if anything will. Nothing is deleted unless it returns
             True.
         tracking_uri: The runs' `tracking.uri` with its password, which a run does not store.
+
+    Returns:
+        What was deleted, and what stays. If `confirm` declined, `done` is False.
     """
     place = open_storage(storage)
     shown = _plan(place, tracking_uri)

@@ -80,6 +80,9 @@ def list_runs(storage: str | os.PathLike[str] | None = None) -> Listing:
 
     Args:
         storage: A folder or an S3 prefix. The default is that of the config key `storage`.
+
+    Returns:
+        Each run and search with its status, its best scores and its size.
     """
     place = open_storage(storage)
     found = place.map(_describe, run_folders(place))

@@ -53,6 +53,9 @@ def remove_run(
         tracking_uri: The run's `tracking.uri` with its password, which a run does not store.
         keep_mlflow: If True, MLflow is not changed, and no server is contacted.
 
+    Returns:
+        What was deleted, and what stays. If `confirm` declined, `done` is False.
+
     Raises:
         InputError: There is no such run, it is running, or something else needs it.
         RunError: MLflow cannot be read.
