@@ -30,7 +30,6 @@ from raytrain_ocr.inference.exported_engine import (
     ExportedEngine,
     read_export,
 )
-from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.inference.torch_engine import TorchEngine
 from raytrain_ocr.networks.ctc.recognizer import CtcRecognizer
 from raytrain_ocr.networks.opening import open_model
@@ -186,7 +185,7 @@ def _exportable(engine: TorchEngine, for_paddleocr: bool) -> Recognizer:
 
 def _language_of(engine: TorchEngine) -> LanguageModel:
     """Returns the language model with the overrides applied, and without private text."""
-    own = Reader(engine).language
+    own = engine.language
     if (language := own.for_export(engine.vocab)) is not own:
         log.warning(
             f"{engine.name} is from an earlier release, whose n-grams hold numbers and codes from "

@@ -9,7 +9,7 @@ from raytrain_ocr.decoding.decoded import Decoded
 from raytrain_ocr.exporting.validation_lines import LabelledLine
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.exported_engine import ExportedEngine
-from raytrain_ocr.inference.reader import Reader
+from raytrain_ocr.reader import Reader
 from raytrain_ocr.runtime.progress import track
 from raytrain_ocr.text.metrics import Tally
 from raytrain_ocr.text.vocab import Vocabulary

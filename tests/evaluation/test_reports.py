@@ -4,7 +4,6 @@ import base64
 import html
 import io
 import json
-import logging
 
 import numpy as np
 import pytest
@@ -71,8 +70,6 @@ def test_every_warning_is_on_the_report(tmp_path, caplog, command):
     assert "<teacher>" not in page
     if command == "compare":
         assert "Both read the same<b>0</b>" in page and "Unreadable images<b>1</b>" in page
-
-
 
 
 @pytest.mark.parametrize("command", ["eval", "compare"])

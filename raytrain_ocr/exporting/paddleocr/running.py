@@ -1,5 +1,6 @@
 """Runs a file of PaddleOCR's format as PaddleOCR and RapidOCR do, to check it and to score it."""
 
+import copy
 import logging
 import math
 import unicodedata
@@ -52,7 +53,9 @@ class PaddleocrFile:
         is sure, and about half of them must agree.
         """
         lines = [_draw(text) for text in _PROBE_TEXTS]
-        expected = Pipeline(checkpoint, checkpoint.build_decoder(LanguageModel()))(lines)
+        plain = copy.copy(checkpoint)
+        plain.decoder = plain.build_decoder(LanguageModel())
+        expected = Pipeline(plain)(lines)
         agree = [
             _letters(result.text or "") == _letters(text)
             for result, text in zip(expected, self._read(lines), strict=True)
