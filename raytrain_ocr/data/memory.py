@@ -9,7 +9,7 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -129,7 +129,7 @@ def _each_row(rows: Any, name: str) -> Iterable[Any]:
     if isinstance(rows, np.ndarray) and rows.dtype.kind in "OU":  # Such as `DataFrame.values`.
         return list(rows.tolist())
     is_one_image = isinstance(rows, bytes) or (isinstance(rows, np.ndarray) and rows.ndim != 4)
-    if is_one_image or not isinstance(rows, Iterable | Sized):
+    if is_one_image or not (isinstance(rows, Iterable) or hasattr(rows, "__len__")):
         raise InputError(f"{name} is one {type(rows).__name__} object, and not rows. {_EXPECTED}")
     # PyTorch's datasets have only a length and an index.
     return rows if isinstance(rows, Iterable) else map(rows.__getitem__, range(len(rows)))
