@@ -140,7 +140,7 @@ class Reader:
         from raytrain_ocr.inference.fetching import Lines, cut_pages
         from raytrain_ocr.inference.xml_output.writing import write_pages
 
-        if not (paths := list(map(os.fspath, sources))):
+        if not (paths := [os.fspath(source) for source in sources]):
             raise InputError("Give at least one image, folder or list.")
         if alto and page_xml:
             raise InputError("Give --alto or --page-xml, not both.")

@@ -94,10 +94,10 @@ def _confusions(lines: ScoredLines, rows: Rows) -> Iterator[tuple[str, str]]:
     """Yields pairs of a true and a predicted token. A deletion or an insertion has "" for one."""
     for row in rows:
         expected, predicted = map(lines.vocab.split, (lines.truth(row), lines.prediction(row)))
-        for tag, old, new in Levenshtein.editops(expected, predicted):
+        for edit in Levenshtein.editops(expected, predicted):
             yield (
-                "" if tag == "insert" else expected[old],
-                "" if tag == "delete" else predicted[new],
+                "" if edit.tag == "insert" else expected[edit.src_pos],
+                "" if edit.tag == "delete" else predicted[edit.dest_pos],
             )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from raytrain_ocr.evaluation.significance import FEWEST_GROUPS, FEWEST_RUNS, LEVEL, LINES_PER_RUN
 from raytrain_ocr.text.metrics import HIGHER_IS_BETTER, Interval
@@ -163,7 +163,7 @@ class Comparison(MetricTest):
                 "only for those pages."
             )
         if any(
-            not math.isclose(score, own.get(name, score))
+            not math.isclose(score, cast(float, own.get(name, score)))
             for name, test in self.metrics.items()
             for score, own in zip(test.scores, self.evaluations, strict=True)
         ):

@@ -105,16 +105,16 @@ def find_suspects(
 
 
 def _write_page(
-    page: Location, lines: Split, ranked: dict[int, Suspect], config: Config, vocab: Vocabulary
+    out: Location, lines: Split, ranked: dict[int, Suspect], config: Config, vocab: Vocabulary
 ) -> None:
     dataset, pack = lines.dataset, lines.dataset.packs[0]
-    crops, files = page.parent / f"{page.name.rpartition('.')[0]}-images", _files_of(dataset)
+    crops, files = out.parent / f"{out.name.rpartition('.')[0]}-images", _files_of(dataset)
 
     def line_at(row: int) -> ReviewLine:
         keys = "name", "line", "image", "label", "fingerprint", "page", "labelled_by"
-        name, line, image, label, fingerprint, *marks = (dataset.value(key, row) for key in keys)
+        name, line, image, label, fingerprint, page, model = (dataset.value(k, row) for k in keys)
         file = files.get(name) or write_crop(image, fingerprint, crops)
-        return ReviewLine(str(file), label, fingerprint, *marks, origin=describe_origin(name, line))
+        return ReviewLine(str(file), label, fingerprint, page, model, describe_origin(name, line))
 
     shown = (
         (
@@ -132,7 +132,7 @@ def _write_page(
         "from their labels. The likeliest mistakes come first."
     )
     html = render_review(title, subtitle, shown, vocab.direction, rounds, vocab.by_line)
-    page.write(html.encode())
+    out.write(html.encode())
 
 
 def _files_of(dataset: Dataset) -> dict[str, object]:
