@@ -32,8 +32,11 @@ class Preset(NamedTuple):
             raise ValueError("it must be a subclass of CtcConfig or RecognizerConfig")
         if missing := sorted(family.__abstractmethods__):
             raise ValueError(f"it lacks the method `{missing[0]}`")
+        # This key tells a stored CTC model from another, when its plugin is missing.
         if "ngram" in family.model_fields and not issubclass(family, CtcConfig):
             raise ValueError("only a CtcConfig may have the key `ngram`")
+        if taken := [key for key in family.model_fields if hasattr(RecognizerConfig, key)]:
+            raise ValueError(f"model.{taken[0]} has another meaning. Rename it")
         preset = cls(family, keys)
         try:
             if not issubclass(family, PretrainedConfig):  # Its section comes from its base.
@@ -169,14 +172,3 @@ def require_plugin(config: RecognizerConfig) -> None:
     """Lets a caller report a missing plugin before it does other work."""
     if isinstance(config, MissingPlugin):
         config.build(config.vocabulary())
-
-
-class _HasPlugin(type):
-    def __instancecheck__(cls, section: Any) -> bool:
-        return bool(section.plugin)
-
-
-class FromPlugin(metaclass=_HasPlugin):
-    """The former way to ask for `Family.plugin`."""
-
-    plugin: str

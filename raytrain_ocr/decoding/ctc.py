@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from raytrain_ocr.config import CtcConfig
 from raytrain_ocr.decoding.alignment import Lattice
 from raytrain_ocr.decoding.arrays import softmax, to_host, top_k
-from raytrain_ocr.decoding.decoded import Array, Decoded, Outputs, Token
+from raytrain_ocr.decoding.decoded import Array, Decoded, Hypothesis, Outputs, Token
 from raytrain_ocr.decoding.language_model import Ids, LanguageModel
 from raytrain_ocr.text.vocab import BLANK, Vocabulary
 
@@ -32,11 +32,6 @@ class Pruning(NamedTuple):
 
 # A lexicon can require a token that the image makes very unlikely, so less is pruned with one.
 DEFAULT_PRUNING, LEXICON_PRUNING = Pruning(5, 2e-4), Pruning(16, 1e-30)
-
-
-class Hypothesis(NamedTuple):
-    ids: list[int]
-    probability: float  # From the logits alone, without the language model.
 
 
 Hypotheses = dict[int, Hypothesis]  # By the line's index in the batch.

@@ -21,6 +21,11 @@ class Token(NamedTuple):
     class_id: int = BLANK  # Only CTC has it.
 
 
+class Hypothesis(NamedTuple):
+    ids: list[int]
+    probability: float  # The network's own, without a language model.
+
+
 class Decoded(NamedTuple):
     """The text of one image, before its confidence is calibrated."""
 

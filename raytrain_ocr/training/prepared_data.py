@@ -17,7 +17,6 @@ from raytrain_ocr.data.images import MISSING
 from raytrain_ocr.data.loading.store import ImageStore
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.dataset import Rows, Split
-from raytrain_ocr.data.synthetic_spec import MAX_LABEL_TEXTS
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
@@ -132,7 +131,7 @@ def prepare_data(
 def _lines_to_count(train: Split, corpus: list[str]) -> list[str]:
     """Returns the lines for the n-grams. Copies count once, so that no name looks common."""
     dataset, rows = train
-    labels = Split(dataset, dataset.without_copies(rows)).real_labels(MAX_LABEL_TEXTS)
+    labels = Split(dataset, dataset.without_copies(rows)).real_labels()
     known = {" ".join(label.split()) for label in labels}
     return [*labels, *(line for line in corpus if line not in known)]
 

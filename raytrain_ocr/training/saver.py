@@ -63,8 +63,7 @@ class Saver:
         Returns:
             The report of the previous save, unless `collect` has returned it already.
         """
-        step = self._step
-        earlier = self.collect(wait=True)
+        step, earlier = self._step, self.collect(wait=True)
         with step.ema.applied():
             weights = _snapshot(step.model.state_dict())
         files: Files = {WEIGHTS: weights, OPTIMIZER: _snapshot(step.state()), **decoding}

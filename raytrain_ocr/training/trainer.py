@@ -187,6 +187,7 @@ class Trainer:
             had_ngrams=self._resumed_with_ngrams,
             calibration=self._calibration,
             amend=saver.amend if is_first_rank else lambda *_: None,
+            notes=self.notes,
         )
         if base:
             yield self._start_from(base, validator, saver)
@@ -214,20 +215,17 @@ class Trainer:
                 self.fast_step.reconsider(window.step_seconds, steps_left)
                 report = Report(done, steps, metrics, self.take_notes(), self._changed_settings())
                 window = Window()
-                divergence = health.divergence(
-                    float(self.plain_step.loss_scale), final=done == steps
-                )
+                is_due, is_last = validator.is_due(done), done == steps
+                divergence = health.divergence(float(self.plain_step.loss_scale), final=is_last)
                 save_overdue = time.monotonic() - saved_at > 60 * config.train.checkpoint_minutes
                 # All ranks use rank 0's timer and `should_stop`, so that they act together.
                 save_overdue, must_stop = dist.all_gather((save_overdue, should_stop()))[0]
-                must_save = validator.is_due(done) or save_overdue or must_stop
-                must_validate = validator.is_due(done) or (
-                    must_save and validator.needs_every_checkpoint
-                )
+                must_save = is_due or save_overdue or must_stop
+                must_validate = is_due or (must_save and validator.needs_every_checkpoint)
                 stopwatch.lap("steps")
 
                 if must_validate and not divergence:
-                    if must_stop and done < steps and is_first_rank:
+                    if must_stop and not is_last and is_first_rank:
                         # Save first, in case whoever stops the run does not wait for validation.
                         early = replace(self.progress, step=done)
                         yield from saver.save(early, validator.decoding_files, Report(done, steps))
@@ -236,8 +234,8 @@ class Trainer:
                     yield from self._end_diverged(validator, saver, report, divergence)
                     return
 
-                reason = plateau(self.progress, config.train.patience) if done < steps else None
-                status = _status(done == steps or bool(reason), must_stop)
+                reason = None if is_last else plateau(self.progress, config.train.patience)
+                status = _status(is_last or bool(reason), must_stop)
                 report = replace(report, status=status, reason=reason)
                 if not must_save:
                     saver.remember(report)
@@ -332,7 +330,7 @@ class Trainer:
             share_done = report.step / self.steps
             self.progress = count_validation(self.progress, scores, share_done, self.config)
         metrics = report.metrics | {f"val/{name}": value for name, value in scores.items()}
-        notes = validator.take_notes() + health.warnings(scores, report.step / self.steps)
+        notes = self.take_notes() + health.warnings(scores, report.step / self.steps)
         notes, predictions = report.notes + notes, validator.take_predictions()
         return replace(report, metrics=metrics, notes=notes, predictions=predictions), None
 
@@ -343,7 +341,7 @@ class Trainer:
         self.progress = validator.validate_candidate(self.progress)
         self.stopwatch.lap("validation")
         yield from saver.collect(wait=True)
-        notes = report.notes + validator.take_notes()
+        notes = report.notes + self.take_notes()
         yield replace(report, notes=notes, status="diverged", reason=reason, saved=self.progress)
 
 

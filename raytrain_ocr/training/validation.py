@@ -18,7 +18,8 @@ from raytrain_ocr.data.storage.dataset import Rows
 from raytrain_ocr.decoding.calibration import Calibration, features
 from raytrain_ocr.decoding.decoded import Decoded, TextDecoder
 from raytrain_ocr.decoding.language_model import LanguageModel
-from raytrain_ocr.evaluation.network_scores import batch_pixels, evaluate
+from raytrain_ocr.evaluation.with_loss import score_with_loss
+from raytrain_ocr.inference.torch_engine import batch_pixels
 from raytrain_ocr.networks.recognizer import Recognizer
 from raytrain_ocr.runs.checkpoint import CALIBRATION, LANGUAGE, Checkpoint, Files, Progress
 from raytrain_ocr.text.metrics import SampleScore, Tally, error_of
@@ -86,6 +87,7 @@ class Validator:
         had_ngrams: bool,
         calibration: Calibration,
         amend: Callable[[int, Files], None],
+        notes: list[str],
     ) -> None:
         """
         Args:
@@ -94,6 +96,7 @@ class Validator:
             had_ngrams: Whether the checkpoint that the run resumes from has n-grams.
             calibration: That checkpoint's, which holds until the next validation.
             amend: Gives a saved checkpoint the `decoding_files` of its full validation.
+            notes: Receives a message for the user whenever the choice of n-grams changes.
         """
         self._step, self._model, self._dist = step, model, step.dist
         self._images, self._rows, self._metric = data.val_images, data.val_rows, train.metric
@@ -110,29 +113,15 @@ class Validator:
         self._calibration = calibration
         self._comparison = ""  # The two scores behind that choice, in words.
         self._announced: LanguageModel | None = None
-        self._notes: list[str] = []
-        self._is_trial = rungs is not None
+        self._notes, self._is_trial = notes, rungs is not None
         self._predictions: dict[int, str] = {}  # Those of the latest validation.
         self._best_predictions: dict[int, str] = {}
 
         self._steps, self._full_at = steps, [100, *(rungs or ())]  # In percent of the steps.
-        self._sample: Rows | None = None
-        if train.validate_every == "auto":
-            count = VALIDATIONS
-            if train.steps == "auto" and rungs is None:
-                # Such a run may be short beside its validation, which must not take over.
-                affordable = steps * train.batch_size // (TRAINED_PER_VALIDATED * len(self._rows))
-                count = min(max(affordable, 1), count)
-            self._interval = max(math.ceil(steps / count), train.log_every)
-            if train.patience:  # It needs more validations, and all of them full.
-                fewest = TRAINED_PER_VALIDATED_WITH_PATIENCE * len(self._rows)
-                samples = max(len(data.audit.usable), fewest)
-                epoch = max(math.ceil(samples / train.batch_size), train.log_every)
-                self._interval = min(self._interval, epoch)
-            else:
-                self._sample = self._quick_rows(self._interval * train.batch_size)
-        else:
-            self._interval = train.validate_every
+        self._interval = _interval(train, steps, data, self._is_trial)
+        # Patience counts validations, so all of them must be full.
+        may_be_quick = train.validate_every == "auto" and not train.patience
+        self._sample = self._quick_rows(self._interval * train.batch_size) if may_be_quick else None
         # A `best_step` above 0 means that there was a full validation. In a single run, the quick
         # phase is then over. In a trial it is not, because each rung forces a full validation.
         self._quick = self._sample is not None and (rungs is not None or not progress.best_step)
@@ -155,11 +144,6 @@ class Validator:
 
     def is_due(self, done: int) -> bool:
         return done % self._interval == 0 or done == self._steps
-
-    def take_notes(self) -> tuple[str, ...]:
-        """Returns the notes for the user since the last call."""
-        taken, self._notes = tuple(self._notes), []
-        return taken
 
     def take_predictions(self) -> dict[int, str]:
         """Returns a trial's best predictions, if they are new. A search compares its trials so."""
@@ -277,7 +261,7 @@ class Validator:
 
         with autocast(precision, dist.device), torch.compiler.set_stance("force_eager"):
             share = dist.rank, dist.world_size
-            tallies = evaluate(
+            tallies = score_with_loss(
                 model, decoders, images, rows, *share, str, on_sample, self._batch_pixels
             )
         return list(map(self._over_all_ranks, tallies, outcomes))
@@ -303,6 +287,21 @@ class Validator:
 
     def _copy_of_weights(self) -> Weights:
         return {name: t.to("cpu", copy=True) for name, t in self._model.state_dict().items()}
+
+
+def _interval(train: TrainConfig, steps: int, data: PreparedData, is_trial: bool) -> int:
+    """Returns the number of steps from one validation to the next."""
+    if train.validate_every != "auto":
+        return train.validate_every
+    count, rows = VALIDATIONS, len(data.val_rows)
+    if train.steps == "auto" and not is_trial:
+        # Such a run may be short beside its validation, which must not take over.
+        count = min(max(steps * train.batch_size // (TRAINED_PER_VALIDATED * rows), 1), count)
+    interval = math.ceil(steps / count)
+    if train.patience:
+        epoch = max(len(data.audit.usable), TRAINED_PER_VALIDATED_WITH_PATIENCE * rows)
+        interval = min(interval, math.ceil(epoch / train.batch_size))
+    return max(interval, train.log_every)
 
 
 def are_finite(scores: Scores) -> bool:

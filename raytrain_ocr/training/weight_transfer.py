@@ -1,4 +1,4 @@
-"""Loads `train.init_from` into a model whose dictionary or input size may be different."""
+"""Copies the weights of `train.init_from` into a model with another dictionary or input size."""
 
 import torch
 import torch.nn.functional as F

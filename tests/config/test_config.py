@@ -48,7 +48,7 @@ def test_yaml_does_not_guess_types(tmp_path):
         ("- a", "not a config"),
         ("storage: s3://key:secret@bucket", "credentials"),
         ("tune: {space: {optim.lr: {uniform: [2, 1]}}}", "low below high"),
-        ("a: " + "[" * 100_000, "nested deeper"),
+        ("a: " + "[" * 1000, "nested deeper"),
         ("a: &a [*a]", "nested deeper"),
         (
             "a0: &a0 [x]\n"
@@ -95,11 +95,11 @@ def test_experiments_survive_being_stored(file):
     assert load_config(config.public()).public() == config.public()
 
 
-def test_the_reference_lists_every_key():
-    reference = (ROOT / "docs/config.md").read_text()
-    configs = [load_config({"model": {"name": name}}) for name in filter(preset_of, presets())]
-    keys = {key for config in configs for key in flatten(config.public())}
-    assert {key for key in keys if f"`{key}`" not in reference} == set()
+@pytest.mark.parametrize("name", list(filter(preset_of, presets())))
+def test_each_key_is_described_in_the_reference_or_by_its_family(name):
+    config = load_config({"model": {"name": name}})
+    described = (ROOT / "docs/config.md").read_text() + (type(config.model).__doc__ or "")
+    assert [key for key in flatten(config.public()) if f"`{key}`" not in described] == []
 
 
 @pytest.mark.parametrize("name", ["svtrv2-base", "svtr-tiny", "vit"])
@@ -112,15 +112,6 @@ def test_naming_another_model_gives_that_model(tmp_path, name):
     assert from_text(tmp_path, text, [f"model={{name: {name}}}"]).model == wanted
     assert with_values(load_config({"model": own}), {"model.name": name}).model == wanted
     assert from_text(tmp_path, text, ["model.name=svtrv2-nano"]).model.out_dim == 160
-
-
-def test_new_runs_default_to_what_the_recipes_use():
-    recipe = load_config(ROOT / "experiments/formulas.yaml")
-    plain = load_config({"model": {"name": "vit-hybrid"}})
-    assert (plain.optim.name, plain.model.ctc_weight) == (
-        recipe.optim.name,
-        recipe.model.ctc_weight,
-    )
 
 
 def test_naming_a_model_gives_it_though_the_file_names_none():

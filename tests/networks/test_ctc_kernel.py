@@ -108,5 +108,6 @@ def compile_for_an_a100_and_an_h100():
         compile_for_an_a100_and_an_h100,
     ],
 )
+@pytest.mark.slow
 def test_the_kernels(check):
     run_apart(check, interpret=check is not compile_for_an_a100_and_an_h100)

@@ -9,10 +9,8 @@ from support import CPU, random_images
 from support.tiny_pretrained import write_ppocr
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.models.ppocr import operators
 from raytrain_ocr.networks import operations
-from raytrain_ocr.networks.ctc.loss import classified_losses, ctc_losses
 from raytrain_ocr.networks.opening import open_model
 
 
@@ -110,19 +108,6 @@ def test_prediction_leaves_cudnn_no_plans_and_no_tf32_and_restores_both():
     with operations.predicting(torch.device("cuda")):
         assert settings() == (False, "ieee") != before
     assert settings() == before
-
-
-def test_a_loss_for_few_trained_classes_has_their_gradients_and_that_of_the_frames():
-    torch.manual_seed(0)
-    classifier, frames = torch.nn.Linear(8, 1200), torch.randn(2, 9, 8, requires_grad=True)
-    labels, trained = Labels.of([[900, 5, 5], [77]], [True] * 2), torch.tensor([0, 1100, 5, 900])
-
-    def results(losses):
-        of_frames, *rows = torch.autograd.grad(losses.sum(), [frames, *classifier.parameters()])
-        return losses, of_frames, *(gradient[trained] for gradient in rows)
-
-    ours = classified_losses(frames, classifier, labels, trained=trained)
-    torch.testing.assert_close(results(ours), results(ctc_losses(classifier(frames), labels)))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Plugins and augmentation strengths. The example is the code of docs/plugins.md."""
+"""Plugins with a network, an augmentation or a format. The example is that of the manual."""
 
 import pickle
 import re
@@ -14,26 +14,22 @@ import pytest
 import torch
 from PIL import Image
 from support import (
-    ROOT,
     SMALL_SVTR,
     fitting,
     folder_of,
     packed,
-    random_images,
     set_up_here,
     small_config,
     weights_at,
 )
 from support.command_line import run
-from support.plugins import forget
+from support.plugins import documented, forget
 from support.tape import Tape, assert_same
 from support.tape import train as train_steps
 
-from raytrain_ocr import InputError, Reader, load_config, train, tune
+from raytrain_ocr import InputError, Reader, load_config, tune
 from raytrain_ocr.config import with_values
 from raytrain_ocr.config.augmentation import Strength
-from raytrain_ocr.data.loading.augment import DRAWS, augment
-from raytrain_ocr.data.loading.batch import Images
 from raytrain_ocr.data.splits import open_dataset
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.bulk.part_predictor import PortableModel
@@ -46,8 +42,7 @@ from raytrain_ocr.runs.checkpoint import Checkpoint
 from raytrain_ocr.runs.identity import Resumption, as_yaml, claim
 from raytrain_ocr.training.plan import make_plan
 
-DOC = (ROOT / "docs/plugins.md").read_text()
-EXAMPLE, EXAMPLE_CONFIG = (re.search(f"```{k}\n(.*?)```", DOC, re.S)[1] for k in ("python", "yaml"))
+EXAMPLE, EXAMPLE_CONFIG = documented("class Crnn"), documented("name: crnn")
 HEADER = """
 import random, numpy, torch
 from torch import nn
@@ -91,15 +86,16 @@ def example_config(folder, lines, **changes):
 
 
 @pytest.fixture(scope="module")
-def trained(cluster, tmp_path_factory, lines):
-    """Ray has started before the plugin is known."""
+def trained(tmp_path_factory, lines):
+    """The config of a finished run, whose plugin this process has then forgotten."""
     changes = {"train.steps": 200, "train.validate_every": 200, "optim.lr": 0.01, "model.ngram": 0}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "path", list(sys.path))
         config = example_config(tmp_path_factory.mktemp("plugin"), lines, **changes)
-        result = train(config)
+        claim(folder_of(config), config, {}, Resumption(begun=False))
+        assert list(fitting(config))[-1].saved.best_metrics["accuracy"] > 0.9
     forget()
-    return config, result
+    return config
 
 
 @pytest.fixture
@@ -115,13 +111,7 @@ def first_sample(lines):
     return lines.parent / image, label
 
 
-def test_the_example_learns_on_workers_that_lack_its_file(trained):
-    _, result = trained
-    assert result.status == "finished"
-    assert result.metrics["accuracy"] > 0.9
-
-
-def test_a_search_varies_the_settings_of_a_plugin(cluster, tmp_path, lines):
+def test_a_search_varies_a_plugin_whose_file_its_workers_lack(cluster, tmp_path, lines):
     """One process runs both trials, and each must equal a run of its own."""
     space = {
         "model.hidden": {"choice": [24]},
@@ -130,7 +120,8 @@ def test_a_search_varies_the_settings_of_a_plugin(cluster, tmp_path, lines):
     }
     search = {"tune.space": space, "tune.trials": 2, "tune.concurrency": 1, "tune.prune_after": 1}
     config = example_config(tmp_path, lines, **search, **{"train.steps": 4})
-    trials = [trial for trial in tune(config).trials if trial.params]
+    result = tune(config)
+    trials = [trial for trial in result.trials if trial.params]
     assert {trial.params["data.augment_strength.streak"] for trial in trials} == {0, 1}
     weights = []
     for trial in trials:
@@ -145,19 +136,27 @@ def test_a_search_varies_the_settings_of_a_plugin(cluster, tmp_path, lines):
     best = (tmp_path / "runs/crnn/search/best.yaml").read_text()
     assert str(tmp_path / "code/my_plugin.py") in best
 
+    image, _ = first_sample(lines)
+    (expected,) = Reader(result.best.best_checkpoint).read([image])
+    forget()  # The logged model brings its plugin.
+    (manifest,) = Path(config.storage).rglob("MLmodel")
+    table = pandas.DataFrame({"image": [image.read_bytes()]})
+    served = mlflow.pyfunc.load_model(str(manifest.parent)).predict(table)
+    assert served["confidence"][0] == pytest.approx(expected.confidence)
 
-def test_no_route_to_a_checkpoint_imports_its_plugin(trained, imported, lines, tmp_path):
-    config, result = trained
-    folder, (image, _) = folder_of(config), first_sample(lines)
+
+def test_no_route_to_a_checkpoint_imports_its_plugin(cluster, trained, imported, lines):
+    config, folder, (image, _) = trained, folder_of(trained), first_sample(lines)
+    best = Checkpoint.find(str(folder)).folder
     write("empty.yaml", "")
     data = [f"data.train={lines}", f"data.val={lines}", "cluster.device=cpu"]
     for arguments in [
         ["eval", folder, lines],
         ["eval", folder, lines, "model.beam=2"],
-        ["predict", result.best_checkpoint, image],
+        ["predict", best, image],
         ["predict", folder, image, "--out", "results"],
         ["label", folder, image.parent, "labelled"],
-        ["compare", folder, result.best_checkpoint, lines],
+        ["compare", folder, best, lines],
         ["export", folder, "model.onnx"],
         ["data", "check", lines, f"train.init_from={folder}"],
         ["train", "empty.yaml", *data, f"storage={config.storage}", "name=crnn"],
@@ -176,8 +175,9 @@ def test_no_route_to_a_checkpoint_imports_its_plugin(trained, imported, lines, t
 
 
 @pytest.mark.parametrize("allow", [["--plugin", "my_plugin"], ["plugins=[./my_plugin.py]"]])
+@pytest.mark.slow
 def test_commands_take_the_plugin(trained, imported, lines, allow):
-    folder, (image, label) = folder_of(trained[0]), first_sample(lines)
+    folder, (image, label) = folder_of(trained), first_sample(lines)
     assert run("predict", folder, image, *allow).stdout.split("\t")[1] == label
     assert imported()
     bars = as_bars(lines, "lines.bars")
@@ -186,31 +186,27 @@ def test_commands_take_the_plugin(trained, imported, lines, allow):
     run("label", folder, image.parent, "labelled", *allow)
 
 
+@pytest.mark.slow
 def test_an_export_needs_no_plugin(trained, imported, lines):
     image, label = first_sample(lines)
-    run("export", folder_of(trained[0]), "model.onnx", "--plugin", "my_plugin")
+    run("export", folder_of(trained), "model.onnx", "--plugin", "my_plugin")
     forget()
     Path("my_plugin.py.imported").unlink()
     assert Reader("model.onnx").read([image])[0].text == label
     assert not imported()
 
 
-def test_the_logged_model_brings_its_plugin(trained, lines):
-    (manifest,) = Path(trained[0].storage).rglob("MLmodel")
-    image, label = first_sample(lines)
-    served = mlflow.pyfunc.load_model(str(manifest.parent))
-    assert served.predict(pandas.DataFrame({"image": [image.read_bytes()]}))["text"][0] == label
-
-
+@pytest.mark.slow
 def test_a_plugins_model_is_a_base_and_travels_to_a_predictor(trained, imported, lines, tmp_path):
-    base = {"train__init_from": str(folder_of(trained[0])), "plugins": ["my_plugin"]}
+    base = {"train__init_from": str(folder_of(trained)), "plugins": ["my_plugin"]}
     config = small_config(tmp_path, lines, SMALL_CRNN, **base)
     assert list(fitting(config))[-1].saved.base_metrics["accuracy"] > 0.9
 
     portable, _ = PortableModel.open(str(folder_of(config)), ["plugins=[./my_plugin.py]"])
     Path("my_plugin.py").unlink()
     image, label = first_sample(lines)
-    assert elsewhere(portable, f"sent.reader('cpu').read([{str(image)!r}])[0].text") == label
+    reader = "__import__('raytrain_ocr').Reader(sent.engine('cpu'))"
+    assert elsewhere(portable, f"{reader}.read([{str(image)!r}])[0].text") == label
 
 
 def elsewhere(sent, expression):
@@ -222,6 +218,7 @@ def elsewhere(sent, expression):
     return done.stdout.decode().strip() or done.stderr.decode()
 
 
+@pytest.mark.slow
 def test_a_package_travels_with_its_data_and_its_neighbours():
     register = "from raytrain_ocr import register_augmentation as register\n"
     write("kit/__init__.py", "from . import parts")
@@ -248,6 +245,7 @@ def tell(images, strength, draws):
     assert told == "data and neighbour, and a notebook"
 
 
+@pytest.mark.slow
 def test_a_node_that_lacks_a_library_is_named():
     write("site/library.py", "")
     sys.path.append(str(Path("site").absolute()))
@@ -352,10 +350,11 @@ def test_a_network_that_draws_on_the_host_is_not_captured(tmp_path, lines, facto
     assert make_plan(config, packed(config)).model.is_capturable == capturable
 
 
+@pytest.mark.slow
 def test_weights_of_another_version_are_refused(trained):
     write("my_plugin.py", EXAMPLE.replace("bias=False", "bias=True"))
     with pytest.raises(InputError, match="my_plugin does not fit its stored weights"):
-        Reader(str(folder_of(trained[0])), ["plugins=[my_plugin]"])
+        Reader(str(folder_of(trained)), ["plugins=[my_plugin]"])
 
 
 def test_a_checkpoint_opens_without_its_augmentation_and_format(imported, tmp_path, lines):
@@ -459,23 +458,6 @@ def test_the_preview_shows_each_strength(imported, lines):
     assert sheet("data.augment=none", "data.augment_strength.blur=1") != plain
     streak = ["data.augment=none", "--plugin=my_plugin", "data.augment_strength.streak=1"]
     assert sheet(*streak) != plain
-
-
-@pytest.mark.parametrize("name", Strength._fields)
-def test_a_strength_changes_only_the_samples_that_its_own_draw_chooses(name):
-    config = load_config(None, ["data.augment=none", f"data.augment_strength.{name}=0.9"])
-    images = random_images(32, (16, 40))
-    draws = torch.rand(32, DRAWS, generator=torch.Generator().manual_seed(0))
-    result = augment(Images(*images), draws, config.data.strength)
-    changed = (result.pixels - images.pixels).abs().flatten(1).amax(1) > 0.3
-    chosen = draws[:, max(6, 4 + Strength._fields.index(name))] < 0.5
-    assert not (changed & ~chosen).any()
-    assert changed.sum() > 0.7 * chosen.sum()
-
-
-def test_a_strength_overrides_one_value_of_the_preset():
-    data = load_config(None, ["data.augment=scene", "data.augment_strength.blur=0.5"]).data
-    assert data.strength == (0.3, 0.4, 0.35, 0.5, 0.9, 0.4, 0.8, 0.7, 1.5)
 
 
 AUGMENTATION = (

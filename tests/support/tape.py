@@ -41,6 +41,10 @@ class Tape(TorchDispatchMode):
         return current(self.result)
 
 
+def reading_the_loss(work):
+    return Tape(lambda: torch.tensor(work()[0].item()))
+
+
 def train(config, record, steps=12, meddle=lambda step, number: None):
     setup, notes, results = set_up_here(config), [], []
     update = CudaGraphStep(setup.plain_step, record, notes) if record else setup.plain_step

@@ -3,12 +3,14 @@
 import pickle
 import threading
 from contextlib import nullcontext
+from functools import partialmethod
 from unittest import mock
 
 import pytest
 import torch
 from support import (
     CPU,
+    FAMILIES,
     SMALL_SVTR,
     STORED,
     fitting,
@@ -17,16 +19,22 @@ from support import (
     set_up_here,
     small_config,
 )
+from support.networks import build
 
+from raytrain_ocr import InputError, load_config
 from raytrain_ocr.config import with_values
 from raytrain_ocr.config.augmentation import STRENGTHS
 from raytrain_ocr.data.loading import augment
+from raytrain_ocr.data.loading.batch import Labels
+from raytrain_ocr.data.loading.loader import MicroBatch
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.decoding.ctc import n_best
+from raytrain_ocr.networks.layers import Repeated
 from raytrain_ocr.runs.checkpoint import Checkpoint
 from raytrain_ocr.runtime import timing
 from raytrain_ocr.training import hardware, prepared_data, saver, step, trainer, validation
-from raytrain_ocr.training.acceleration import compiling, warm_up
+from raytrain_ocr.training.acceleration import compiling, memory, warm_up
+from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.plan import WorkerCache, make_plan
 
 
@@ -44,6 +52,7 @@ def compiled_at(tmp_path, lines, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_auto_compiles_for_a_long_search_and_never_for_a_short_run(compiled_at):
     worker = {"cache": WorkerCache()}
     assert compiled_at("short") is None
@@ -105,6 +114,7 @@ def plain_mix(mixer, x):
         return mixer(x)
 
 
+@pytest.mark.slow
 def test_compiled_augmentation_gives_the_plain_images():
     images, strength = random_images(6, (16, 44), channels=3), STRENGTHS["document"]
     draws = torch.rand(6, augment.DRAWS, generator=torch.Generator().manual_seed(0))
@@ -214,6 +224,7 @@ def one_of_two_unlike_ranks(rank, config, store):
     torch.distributed.destroy_process_group()  # Otherwise gloo's threads may abort at exit.
 
 
+@pytest.mark.slow
 def test_ranks_on_mixed_gpus_agree_on_a_precision(tmp_path, lines):
     config = small_config(tmp_path, lines, optim__name="sgd")
     packed(config)
@@ -227,3 +238,79 @@ def test_a_plan_opens_the_data_once(tmp_path, lines, monkeypatch):
     plan = make_plan(config, packs)
     assert len(calls) == 1
     assert pickle.loads(pickle.dumps(plan.data)).opened is None
+
+
+def test_the_micro_batch_shrinks_to_fit_and_a_resume_keeps_it(tmp_path, lines, monkeypatch):
+    config = small_config(tmp_path, lines)
+    with monkeypatch.context() as patch:
+        patch.setattr(memory, "CPU_ACTIVATION_BYTES", 200_000)
+        opening, *reports = fitting(config)
+    assert 1 < int(opening.settings["micro_batch_size"]) < 10
+    roomy = list(fitting(with_values(config, {"name": "roomy"})))
+    assert reports[0].metrics["train/samples"] == roomy[1].metrics["train/samples"]
+    assert next(fitting(with_values(config, {"train.steps": 9}))).settings == opening.settings
+
+
+def test_a_micro_batch_that_runs_out_of_memory_is_halved():
+    def forward(samples, room=20):
+        if samples > room:
+            raise torch.OutOfMemoryError
+        return torch.ones((), requires_grad=True)
+
+    assert memory.shrink_to_fit(forward, 100) == 12
+    with pytest.raises(InputError, match="Not even one sample"):
+        memory.shrink_to_fit(lambda samples: forward(samples, room=0), 100)
+
+
+@pytest.mark.parametrize("model", FAMILIES.values(), ids=FAMILIES)
+@pytest.mark.slow
+def test_compiled_blocks_train_like_plain_ones(tmp_path, lines, model):
+    def run(compiled):
+        one_shape = {"model__image__sizes": [[16, 64]], "train__batch_size": 40}
+        config = small_config(tmp_path, lines, model, name=f"{compiled}", **one_shape)
+        opening, first, last = fitting(with_values(config, {"train.compile": compiled}))
+        assert opening.settings["compiled"] == "False"  # The first step does not wait for it.
+        assert (opening.settings | first.settings)["compiled"] == str(compiled), first.notes
+        return last.metrics["val/loss"]
+
+    assert run(True) == pytest.approx(run(False), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("broken", "message"), [(lambda *_: 1 / 0, "compiling failed"), (lambda m, x, y: -y, "differs")]
+)
+def test_a_faulty_compiler_gives_way_to_the_plain_step(
+    tmp_path, lines, monkeypatch, broken, message
+):
+    monkeypatch.setattr(compiling.Repeated, "compile", lambda m: m.register_forward_hook(broken))
+    opening, first, last = fitting(small_config(tmp_path, lines, train__compile=True))
+    assert message in first.notes[0]
+    assert ((opening.settings | first.settings)["compiled"], last.status) == ("False", "finished")
+
+
+@pytest.mark.slow
+def test_a_second_model_of_one_config_is_neither_proven_nor_compiled_again(monkeypatch):
+    graphs, proofs, prove, choices = [], [], compiling._choose, {}
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(Repeated, "compile", partialmethod(Repeated.compile, backend=backend))
+    monkeypatch.setattr(compiling, "_choose", lambda *given: proofs.append(1) or prove(*given))
+    shape = {"dims": [8, 8, 8], "depths": [1, 1, 1], "heads": [1, 1, 1], "mixers": ["local"] * 3}
+    config = {"name": "svtr-tiny", **shape, "image": {"sizes": [[16, 160]], "channels": 1}}
+    sample = MicroBatch(
+        random_images(2, (16, 160)), Labels.of([[1], [2]], [True] * 2), torch.zeros(2)
+    )
+    for _ in range(2):
+        model = build(config)
+        made = step.Step(model, load_config(), "fp32", DistributedContext(model.device))
+        assert compiling.compile_step(made, sample, choices, graphed=False).blocks
+        model(sample.images, sample.labels).total.backward()
+        assert (len(graphs), len(proofs)) == (3, 1)  # A whole graph for each block.
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of PyTorch")
+def test_the_private_function_that_cuda_graphs_need_still_exists():
+    assert callable(torch._C._cuda_clearCublasWorkspaces)

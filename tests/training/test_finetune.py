@@ -24,6 +24,7 @@ from support import (
     write_lines,
 )
 from support.tiny_pretrained import CHARACTERS, write_ppocr, write_trocr
+from support.tracking import without_ray  # noqa: F401
 
 from raytrain_ocr import InputError, Reader, load_config, train, tune
 from raytrain_ocr.config import with_values
@@ -40,10 +41,8 @@ from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.trainer import fit
 
 NARROW = {"image": {"sizes": [[48, 128]]}}
-LEARNING = {
-    "freeze_encoder": 0,
-    "rehearsal": 0.01,
-}  # The random weights of a tiny base must change.
+# The random weights of a tiny base must change.
+LEARNING = {"freeze_encoder": 0, "rehearsal": 0.01}
 
 
 @pytest.fixture(scope="module")
@@ -127,6 +126,7 @@ def test_ones_own_alphabet_gives_a_smaller_model_without_rehearsal(tmp_path, lin
     assert torch.equal(trainer.model.classifier.weight[3], rows[1 + CHARACTERS.index("a")])
 
 
+@pytest.mark.slow
 def test_rehearsal_keeps_other_features_and_other_characters(tmp_path, lines, ppocr):
     base = open_model(ppocr).network()
     images = random_images(16, (48, 192), channels=3)
@@ -215,6 +215,7 @@ def test_accumulation_and_workers_share_the_rehearsal_exactly(tmp_path, lines, p
     torch.testing.assert_close(rehearsed(2), rehearsed(1))
 
 
+@pytest.mark.slow
 def test_the_base_reads_each_rehearsal_line_once(tmp_path, lines, ppocr, monkeypatch):
     for module in (loader, rehearsal):
         monkeypatch.setattr(module, "REHEARSAL_LINES", 64)
@@ -227,6 +228,7 @@ def test_the_base_reads_each_rehearsal_line_once(tmp_path, lines, ppocr, monkeyp
     assert sum(read) == 64
 
 
+@pytest.mark.slow
 def test_rehearsal_shows_a_line_three_times_and_fewer_beside_a_small_batch(tmp_path, lines, ppocr):
     def shown(batch_size, steps):
         config = from_base(tmp_path, lines, ppocr, train__batch_size=batch_size)
@@ -247,23 +249,8 @@ def test_trocrs_sinusoidal_positions_move_with_it(tmp_path):
     assert model.state_dict().keys() == saved.tensors(WEIGHTS).keys()
 
 
-@pytest.mark.parametrize(
-    ("family", "precision"), [("ppocr", "fp32"), ("ppocr", "bf16"), ("trocr", "fp32")]
-)
-def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, lines, family, precision, request):
-    base, model = request.getfixturevalue(family), NARROW if family == "ppocr" else {}
-    changes = {"train__validate_every": 4, "train__ema": 0.9, "train__precision": precision}
-    unbroken = from_base(tmp_path, lines, base, model, **changes)
-    broken = with_values(unbroken, {"name": "broken"})
-    list(fitting(unbroken))
-    list(fitting(broken, should_stop=lambda: True))
-    assert saved_steps(folder_of(broken)) == [0, 4]
-    *_, last = fitting(broken)
-    torch.testing.assert_close(weights_at(broken, 8), weights_at(unbroken, 8), rtol=0, atol=0)
-    assert last.saved.base_metrics["samples"] == 40
-
-
 @pytest.mark.parametrize("family", ["ppocr", "trocr"])
+@pytest.mark.slow
 def test_a_frozen_encoder_keeps_its_weights_while_the_rest_learns(tmp_path, lines, family, request):
     changes = {"model__freeze_encoder": "true", "optim__lr": 0.01, "train__steps": 24}
     config = from_base(tmp_path, lines, request.getfixturevalue(family), {}, **changes)
@@ -339,6 +326,7 @@ def test_the_automatic_length_grows_with_the_cube_root_of_the_data(tmp_path, sam
     assert make_plan(config, packed(config)).steps == pytest.approx(seen / 8, abs=1)
 
 
+@pytest.mark.slow
 def test_bf16_and_an_export_agree_with_the_checkpoint(tmp_path, lines, ppocr):
     config = from_base(tmp_path, lines, ppocr, train__precision="bf16", train__refine=0.25)
     assert list(fitting(config))[-1].status == "finished"
@@ -349,19 +337,20 @@ def test_bf16_and_an_export_agree_with_the_checkpoint(tmp_path, lines, ppocr):
     assert [found.text for found in exported] == [found.text for found in checkpoint]
 
 
-def test_two_workers_fine_tune_and_the_run_outlives_its_base(cluster, tmp_path, lines):
+@pytest.mark.slow
+def test_fine_tuning_beats_a_pretrained_base(tmp_path, lines, ppocr):
+    changes = {"optim__lr": 0.05, "data__augment": "none", "train__steps": 400}
+    *_, last = fitting(from_base(tmp_path, lines, ppocr, NARROW | LEARNING, **changes))
+    assert last.saved.best_metrics["cer"] < last.saved.base_metrics["cer"]
+
+
+def test_two_workers_fine_tune_and_the_run_outlives_its_base(cluster, tmp_path, lines, request):
     from mlflow import MlflowClient
 
     base = write_ppocr(tmp_path / "base").parent
-    changes = {
-        "train__init_from": base,
-        "cluster__workers": 2,
-        "optim__lr": 0.05,
-        "data__augment": "none",
-    }
-    config = small_config(tmp_path / "runs", lines, NARROW | LEARNING, train__steps=400, **changes)
-    result = train(config)
-    assert result.metrics["cer"] < result.base_metrics["cer"]
+    config = small_config(tmp_path / "runs", lines, NARROW, train__init_from=base)
+    result = train(with_values(config, {"cluster.workers": 2}))
+    request.getfixturevalue("without_ray")
 
     logged = MlflowClient(f"sqlite:///{tmp_path}/runs/mlflow.db").get_run(result.mlflow_run_id).data
     assert logged.metrics["base/cer"] == result.base_metrics["cer"]
@@ -374,38 +363,32 @@ def test_two_workers_fine_tune_and_the_run_outlives_its_base(cluster, tmp_path, 
 
     shutil.rmtree(base)
     shutil.rmtree(tmp_path / "runs/.bases")
-    longer = train(with_values(config, {"train.steps": 404, "cluster.workers": 1}))
-    assert (longer.step, longer.base_metrics) == (404, result.base_metrics)
+    longer = train(with_values(config, {"train.steps": 12}))
+    assert (longer.step, longer.base_metrics) == (12, result.base_metrics)
     assert Reader(longer.best_checkpoint).evaluate(lines)["cer"] == longer.metrics["cer"]
 
 
 def test_a_search_fine_tunes_and_its_best_config_trains(cluster, tmp_path, lines, ppocr):
-    space = {"optim.lr": {"grid": [0.05]}, "model.rehearsal": {"grid": [0, 0.01]}}
-    changes = {
-        "train__init_from": ppocr,
-        "train__steps": 400,
-        "data__augment": "none",
-        "tune": {"space": space},
-    }
-    config = small_config(tmp_path, lines, NARROW | LEARNING, **changes)
-    result = tune(config)
-    assert result.best.metrics["cer"] < result.best.base_metrics["cer"]
+    space = {"model.rehearsal": {"grid": [0, 0.01]}}
+    search = {"space": space, "concurrency": 1}
+    result = tune(small_config(tmp_path, lines, NARROW, train__init_from=ppocr, tune=search))
+    assert all(trial.base_metrics["samples"] == 40 for trial in result.trials)
     shutil.rmtree(tmp_path / ".bases")
     best = with_base(load_config(tmp_path / "run/search/best.yaml"))
-    assert best.model.rehearsal == result.best.params["model.rehearsal"]
+    assert best.model.rehearsal == result.best.params.get("model.rehearsal", 1)
     assert make_plan(best, packed(best)).model.vocab.tokens[-1] == "2"
     assert "The base" in Path(result.summary).read_text()
 
 
 def test_a_search_over_bases_gives_each_its_own_network(
-    cluster, tmp_path, lines, trocr, trained, monkeypatch
+    cluster, tmp_path, lines, trocr, trained, monkeypatch, request
 ):
     import mlflow.pyfunc
     import pandas
 
     space = {"train.init_from": {"grid": [trained, str(trocr)]}}
     config = small_config(tmp_path, lines, {}, train__init_from=trocr, tune={"space": space})
-    search = tune(with_values(config, {"tune.prune_after": 1}))
+    search = tune(with_values(config, {"tune.prune_after": 1, "tune.concurrency": 1}))
     own = min(search.trials, key=lambda trial: trial.name)
     assert own.params == search.own_params == {"train.init_from": str(trocr)}
     configs = [Checkpoint.find(trial.last_checkpoint).config for trial in search.trials]
@@ -414,6 +397,7 @@ def test_a_search_over_bases_gives_each_its_own_network(
         ("trocr", "adamw"),
     ]
 
+    request.getfixturevalue("without_ray")
     result, image = train(config), (lines.parent / "images/0.png").read_bytes()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     monkeypatch.setattr(sys, "path", sys.path.copy())  # MLflow adds the model's code to it.

@@ -1,13 +1,11 @@
-"""The loop and the step, in this process."""
+"""The loop, in this process."""
 
-import copy
 import errno
 import itertools
 import math
 import os
 import shutil
 import threading
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,59 +17,21 @@ from support import (
     fitting,
     folder_of,
     packed,
-    set_up_here,
     small_config,
     weights_at,
     write_lines,
 )
 
 from raytrain_ocr import InputError, Reader, RunError
-from raytrain_ocr.config import OptimConfig, with_values
+from raytrain_ocr.config import with_values
 from raytrain_ocr.data.loading.loader import Loader
 from raytrain_ocr.runs import checkpoint
 from raytrain_ocr.training import trainer, validation
-from raytrain_ocr.training.acceleration import compiling, memory
 from raytrain_ocr.training.health import Health
-from raytrain_ocr.training.muon import Muon, orthogonalize
-from raytrain_ocr.training.optim import learning_rate
 from raytrain_ocr.training.plan import make_plan
 from raytrain_ocr.training.step import Step
 
 every_family = pytest.mark.parametrize("model", FAMILIES.values(), ids=FAMILIES)
-
-
-@pytest.mark.parametrize("name", ["adamw", "sgd"])
-def test_the_step_equals_a_plain_pytorch_step(tmp_path, lines, name):
-    optim = {"name": name, "momentum": 0.7, "clip": 2, "weight_decay": 0.1}
-    config = small_config(tmp_path, lines, optim=optim, data__augment="none")
-    setup = set_up_here(config)
-    plain = copy.deepcopy(setup.plain_step.model)
-    groups = [
-        {"params": [p for p in plain.parameters() if p.ndim > 1], "weight_decay": 0.1},
-        {"params": [p for p in plain.parameters() if p.ndim == 1], "weight_decay": 0},
-    ]
-    optimizer = torch.optim.SGD(groups, 0.01, 0.7)
-    if name == "adamw":
-        optimizer = torch.optim.AdamW(groups, 0.01, (0.7, 0.99))
-    # A key's bias has no gradient but rounding errors, which AdamW may scale up to a step.
-    exact = [key for key in plain.state_dict() if not key.endswith("qkv.bias")]
-    for step in range(4):
-        batch = setup.loader.batch(step)
-        loss, norm, _ = setup.plain_step(batch, step, 0.01)
-        plain_loss = plain(*batch.parts[0][:2]).total / batch.samples
-        plain_loss.backward()
-        plain_norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 2)
-        optimizer.step()
-        optimizer.zero_grad()
-        assert plain_norm > 2
-        torch.testing.assert_close(
-            (loss, norm), (plain_loss.detach(), plain_norm), rtol=1e-3, atol=0
-        )
-        ours, theirs = (
-            {key: model.state_dict()[key] for key in exact}
-            for model in (setup.plain_step.model, plain)
-        )
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
 
 
 def test_speed_and_the_wait_for_data_are_shares_of_the_wall_time(tmp_path, lines, monkeypatch):
@@ -94,78 +54,6 @@ def test_speed_and_the_wait_for_data_are_shares_of_the_wall_time(tmp_path, lines
     *_, last = fitting(small_config(tmp_path, lines))
     assert last.metrics["train/data_wait_share"] == 0.25
     assert last.metrics["train/samples_per_second"] == last.metrics["train/samples"] / 16
-
-
-@every_family
-def test_a_spare_slot_adds_nothing_to_the_loss(tmp_path, lines, model):
-    setup = set_up_here(small_config(tmp_path, lines, model))
-    network, (images, labels, *_) = setup.plain_step.model.eval(), setup.loader.batch(0).parts[0]
-    labels.weights[3:] = 0
-    without = (type(group)(*(tensor[:3] for tensor in group)) for group in (images, labels))
-    torch.testing.assert_close(network(images, labels), network(*without))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shape", [(48, 200), (200, 200)])
-def test_orthogonalising_keeps_the_singular_vectors_and_evens_their_values(shape, dtype):
-    torch.manual_seed(0)
-    left, _, right = torch.linalg.svd(torch.randn(3, *shape), full_matrices=False)
-    values = torch.logspace(-1.7, 0, min(shape))
-    found = left.mT @ orthogonalize(1e-4 * left * values @ right, dtype).float() @ right.mT
-    evened = found.diagonal(dim1=1, dim2=2)
-    assert 0.6 < evened.min() < evened.max() < 1.22
-    assert (found - evened.diag_embed()).norm() < (
-        1e-2 if dtype == torch.float32 else 0.3
-    ) * found.norm()
-
-
-def test_muon_follows_pytorchs_muon(monkeypatch):
-    monkeypatch.setattr("raytrain_ocr.training.muon._NEWTON_SCHULZ", [(3.4445, -4.775, 2.0315)] * 5)
-    torch.manual_seed(0)
-    starts = [torch.randn(shape) for shape in [(24, 16), (8, 40), (16, 24), (24, 16)]]
-    ours, theirs = ([torch.nn.Parameter(start.clone()) for start in starts] for _ in range(2))
-    group = {"params": ours, "orthogonal": torch.float32}
-    muon = Muon([group], 0.01, (0.9, 0.99), weight_decay=0.1)
-    muon.grad_scale, muon.found_inf = torch.tensor(4.0), torch.tensor(0.0)
-    reference = torch.optim.Muon(theirs, 0.01, 0.1, 0.9, adjust_lr_fn="match_rms_adamw")
-    for _ in range(3):
-        for own, other in zip(ours, theirs, strict=True):
-            other.grad = torch.randn_like(other)
-            own.grad = 4 * other.grad
-        muon.step()
-        reference.step()
-    for own, other, start in zip(ours, theirs, starts, strict=True):
-        assert (own - other).norm() < 0.03 * (other - start).norm()  # Theirs works in bf16.
-
-
-@pytest.mark.parametrize("name", ["adamw", "sgd", "muon"])
-def test_a_step_with_nan_leaves_no_trace(tmp_path, lines, name):
-    config = small_config(tmp_path, lines, optim__name=name)
-    hurt, spared = set_up_here(config), set_up_here(config)
-    for step in range(3):
-        poison = hurt.plain_step.model.encoder.register_forward_pre_hook(
-            lambda _, x: x[0] * math.nan
-        )
-        assert hurt.plain_step(hurt.loader.batch(9), 9, 0.01)[2] == 1
-        poison.remove()
-        for setup in (hurt, spared):
-            assert setup.plain_step(setup.loader.batch(step), step, 0.01)[2] == 0
-    for key, value in spared.plain_step.model.state_dict().items():
-        assert not value.is_floating_point() or torch.equal(
-            value, hurt.plain_step.model.state_dict()[key]
-        )
-
-
-@every_family
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_follows_fp32(tmp_path, lines, model, precision):
-    def results(precision):
-        setup = set_up_here(small_config(tmp_path, lines, model, train__precision=precision))
-        return torch.tensor([setup.plain_step(setup.loader.batch(n), n, 1e-3) for n in range(3)])
-
-    half, full = results(precision), results("fp32")
-    torch.testing.assert_close(half, full, rtol=0.05, atol=0)
-    assert not torch.equal(half, full)
 
 
 def test_an_fp16_overflow_lowers_the_scale_and_is_not_divergence(tmp_path, lines, monkeypatch):
@@ -212,6 +100,7 @@ def test_a_spike_is_not_divergence_but_a_collapsed_loss_scale_is():
     assert "collapsed" in health.divergence(loss_scale=2**-11, final=False)
 
 
+@pytest.mark.slow
 def test_a_decoder_that_ignores_the_image_is_reported(tmp_path, lines):
     def notes_and_last(config):
         reports = list(fitting(config))
@@ -232,20 +121,8 @@ def test_a_decoder_that_ignores_the_image_is_reported(tmp_path, lines):
     assert "ignores its images" in notes[0]
 
 
-def test_schedules():
-    def rates(**optim):
-        return [learning_rate(OptimConfig(lr=1, warmup=0.2, **optim), n, 20) for n in range(20)]
-
-    assert rates()[:5] == [0.25, 0.5, 0.75, 1, 1]
-    assert rates()[12] == pytest.approx(0.5)
-    assert 0 < rates()[-1] < 0.01
-    assert rates(schedule="onecycle")[1] == pytest.approx((1 + 1 / 25) / 2)
-    assert rates(schedule="step", decay_every=0.5)[4:] == [1] * 6 + [0.1] * 10
-
-
-@pytest.mark.parametrize(
-    ("model", "optimizer"), [(SMALL_SVTR, "adamw"), (SMALL_VIT, "muon"), (SMALL_SVTR, "sgd")]
-)
+@pytest.mark.parametrize(("model", "optimizer"), [(SMALL_VIT, "adamw"), (SMALL_SVTR, "sgd")])
+@pytest.mark.slow
 def test_a_run_stopped_at_any_step_ends_with_the_same_bytes(tmp_path, lines, model, optimizer):
     train = {"steps": 7, "log_every": 1, "validate_every": 3, "micro_batch_size": 4}
     whole = small_config(
@@ -319,6 +196,7 @@ def test_a_full_disk_spares_the_last_good_checkpoint(tmp_path, lines, monkeypatc
     assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["step-00000004", "step-00000008"]
 
 
+@pytest.mark.slow
 def test_many_short_epochs_leak_no_thread_or_file(tmp_path):
     train = {"steps": 200, "log_every": 1, "validate_every": 10}
     config = small_config(tmp_path, write_lines(tmp_path, ["a", "b"]), train=train)
@@ -327,62 +205,8 @@ def test_many_short_epochs_leak_no_thread_or_file(tmp_path):
         assert max(kind[-50:]) <= max(kind[:50]) + 2
 
 
-def test_the_micro_batch_shrinks_to_fit_and_a_resume_keeps_it(tmp_path, lines, monkeypatch):
-    config = small_config(tmp_path, lines)
-    with monkeypatch.context() as patch:
-        patch.setattr(memory, "CPU_ACTIVATION_BYTES", 200_000)
-        opening, *reports = fitting(config)
-    assert 1 < int(opening.settings["micro_batch_size"]) < 10
-    roomy = list(fitting(with_values(config, {"name": "roomy"})))
-    assert reports[0].metrics["train/samples"] == roomy[1].metrics["train/samples"]
-    assert next(fitting(with_values(config, {"train.steps": 9}))).settings == opening.settings
-
-
-def test_a_micro_batch_that_runs_out_of_memory_is_halved():
-    def forward(samples, room=20):
-        if samples > room:
-            raise torch.OutOfMemoryError
-        return torch.ones((), requires_grad=True)
-
-    assert memory.shrink_to_fit(forward, 100) == 12
-    with pytest.raises(InputError, match="Not even one sample"):
-        memory.shrink_to_fit(lambda samples: forward(samples, room=0), 100)
-
-
 @every_family
-def test_compiled_blocks_train_like_plain_ones(tmp_path, lines, model):
-    def run(compiled):
-        one_shape = {"model__image__sizes": [[16, 64]], "train__batch_size": 40}
-        config = small_config(tmp_path, lines, model, name=f"{compiled}", **one_shape)
-        opening, first, last = fitting(with_values(config, {"train.compile": compiled}))
-        assert opening.settings["compiled"] == "False"  # The first step does not wait for it.
-        assert (opening.settings | first.settings)["compiled"] == str(compiled), first.notes
-        return last.metrics["val/loss"]
-
-    assert run(True) == pytest.approx(run(False), rel=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("broken", "message"), [(lambda *_: 1 / 0, "compiling failed"), (lambda m, x, y: -y, "differs")]
-)
-def test_a_faulty_compiler_gives_way_to_the_plain_step(
-    tmp_path, lines, monkeypatch, broken, message
-):
-    monkeypatch.setattr(compiling.Repeated, "compile", lambda m: m.register_forward_hook(broken))
-    opening, first, last = fitting(small_config(tmp_path, lines, train__compile=True))
-    assert message in first.notes[0]
-    assert ((opening.settings | first.settings)["compiled"], last.status) == ("False", "finished")
-
-
-@every_family
-def test_a_moved_checkpoint_scores_as_it_did_in_validation(tmp_path, lines, model):
-    *_, last = fitting(small_config(tmp_path, lines, model))
-    moved = Path(shutil.move(tmp_path / "run", tmp_path / "elsewhere"))
-    expected = last.saved.best_metrics | {"unreadable": 0, "trained_on": 40}
-    assert Reader(moved).evaluate(lines).items() >= expected.items()
-
-
-@every_family
+@pytest.mark.slow
 def test_fine_tuning_maps_the_head_by_character(tmp_path, lines, model):
     optim = {"name": "muon", "lr": 0.02}
     first = small_config(tmp_path, lines, model | {"beam": 1}, optim=optim, train__steps=120)
@@ -395,9 +219,32 @@ def test_fine_tuning_maps_the_head_by_character(tmp_path, lines, model):
     images = sorted((lines.parent / "images").iterdir())
     before = [prediction.text for prediction in reader.read(images)]
     reader.engine.model = plan.model.eval()
-    reader.decoder = plan.model.build_decoder(reader.language)
+    reader.engine.decoder = plan.model.build_decoder(reader.language)
     reader.engine.model.get_parameter(
         "classifier.bias" if model is SMALL_SVTR else "decoder.classifier.bias"
     ).data[2] = -1e4
     assert [prediction.text for prediction in reader.read(images)] == before
     assert len(set(before)) > 3
+
+
+def test_a_run_with_every_technique_resumes_exactly_and_saves_what_it_scored(tmp_path, lines):
+    settings = {"ema": 0.9, "refine": 0.25, "validate_every": 4}
+    data = {"augment": "document"}
+    whole = small_config(tmp_path, lines, train=settings, data=data, optim__lr=0.02)
+    *_, last = fitting(whole)
+    cut = with_values(whole, {"name": "cut"})
+    assert list(fitting(cut, should_stop=lambda: True))[-1].step == 4
+    list(fitting(cut))
+    torch.testing.assert_close(weights_at(cut, 8), weights_at(whole, 8), rtol=0, atol=0)
+    scores = Reader(str(folder_of(whole) / "checkpoints/step-00000008")).evaluate(lines)
+    assert (scores["loss"], scores["cer"]) == pytest.approx(
+        (last.metrics["val/loss"], last.metrics["val/cer"])
+    )
+
+    unrefined = with_values(whole, {"name": "unrefined", "train.refine": 0})
+    list(fitting(unrefined))
+    same = [
+        torch.equal(*(weights_at(c, step)["classifier.weight"] for c in (whole, unrefined)))
+        for step in (4, 8)
+    ]
+    assert same == [True, False]

@@ -3,16 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from support import SMALL_SVTR, SMALL_VIT, packed, predict, random_images, small_config
-from support.networks import untrained_vit
-from support.tape import Tape, assert_same, train
-from support.tiny_pretrained import write_ppocr
+from support import SMALL_SVTR, SMALL_VIT, packed, predict, small_config
+from support.tape import Tape, assert_same, reading_the_loss, train
 from torch.utils._pytree import tree_map_only
 
 from raytrain_ocr.config import with_values
-from raytrain_ocr.models.vit.beam_search import GraphError, beam_search
-from raytrain_ocr.networks.cuda_graph import CudaRecorder
-from raytrain_ocr.training.base_model import with_base
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import prepare_process
 from raytrain_ocr.training.plan import make_plan
@@ -31,10 +26,6 @@ def test_a_replay_accumulates_skips_and_follows_the_learning_rate(tmp_path, line
     assert len(replay.graphs) == 1
     assert replayed[0][:, 2].tolist() == [0] * 9 + [1, 0, 0]
     assert_same(replayed, train(config, None)[0])
-
-
-def reading_the_loss(work):
-    return Tape(lambda: torch.tensor(work()[0].item()))
 
 
 def on_stale_inputs(work):
@@ -90,45 +81,6 @@ def test_sums_in_any_order_do_not_fail_a_graph(tmp_path, lines):
     rng = np.random.default_rng(0)
     _, notes, replay = train(small_config(tmp_path, lines, SVTR), Tape, meddle=add_rounding)
     assert (notes, len(replay.graphs)) == ([], 1)
-
-
-def decoded(record, beam, device="cpu"):
-    model = untrained_vit(max_tokens=70)
-    model.decoder.classifier.bias[0] -= 0.5 if beam == 1 else 3
-    features = model.to(device).encode(random_images(24, (16, 32)).to(device))
-    return zip(*beam_search(model.decoder, *features, beam, 70, record), strict=True)
-
-
-@pytest.mark.parametrize("beam", [1, 3])
-def test_replayed_decoding_gives_the_plain_tokens(beam):
-    recordings = []
-    tokens, probabilities = decoded(lambda work: recordings.append(work) or Tape(work), beam)
-    plain_tokens, plain_probabilities = decoded(None, beam)
-    assert (tokens, probabilities) == (plain_tokens, pytest.approx(plain_probabilities, rel=1e-3))
-    assert len(recordings) == 3  # At 0, 32 and 64 tokens.
-
-
-@pytest.mark.parametrize(
-    ("record", "fault"), [(reading_the_loss, "recording failed"), (lambda work: list, "differ")]
-)
-def test_a_faulty_decoding_graph_is_caught(record, fault):
-    with pytest.raises(GraphError, match=fault):
-        decoded(record, 1)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("beam", [1, 3])
-def test_a_cuda_graph_decodes_the_plain_tokens(beam):
-    assert next(decoded(CudaRecorder(), beam, "cuda")) == next(decoded(None, beam, "cuda"))
-
-
-def test_fine_tuning_replays_with_each_steps_own_rehearsal(tmp_path, lines):
-    base, one_shape = write_ppocr(tmp_path), {"image": {"sizes": [[48, 128]]}}
-    config = with_base(small_config(tmp_path, lines, one_shape, train__init_from=base))
-    replayed, notes, replay = train(config, Tape, steps=16)
-    assert (notes, bool(replay.graphs)) == ([], True)
-    assert_same(replayed, train(config, None, steps=16)[0])
 
 
 @pytest.mark.gpu

@@ -46,6 +46,7 @@ def assert_eval_agrees(config, progress):
     assert scores.items() >= (progress.best_metrics | {"unreadable": 0}).items()
 
 
+@pytest.mark.slow
 def test_the_best_score_is_a_full_one_and_that_of_full_validations(config):
     reports = list(fitting(config))
     assert sizes(reports)[:2] == [25, 25]
@@ -60,6 +61,7 @@ def test_the_best_score_is_a_full_one_and_that_of_full_validations(config):
 
 @pytest.mark.parametrize(("value", "status"), [(0, "finished"), (math.nan, "diverged")])
 @pytest.mark.parametrize("resumed", [False, True])
+@pytest.mark.slow
 def test_a_peak_that_had_only_a_quick_validation_is_the_best(
     config, monkeypatch, value, status, resumed
 ):
@@ -76,6 +78,7 @@ def test_a_peak_that_had_only_a_quick_validation_is_the_best(
 
 
 @pytest.mark.parametrize("change", [{"train.validate_every": 40}, {"train.steps": 1600}])
+@pytest.mark.slow
 def test_a_peak_survives_a_resume_without_quick_validations(config, monkeypatch, change):
     spoil_from(monkeypatch, 60, 0)
     asked = itertools.count(1)
@@ -97,6 +100,7 @@ def test_a_stopped_run_is_saved_before_it_is_validated(config, monkeypatch):
     assert saved_steps(folder_of(config)) == [4]
 
 
+@pytest.mark.slow
 def test_a_trial_has_a_full_score_wherever_it_may_be_pruned(config, monkeypatch):
     errors = iter(range(99, 0, -1))  # It never gets worse.
     plain = validation.Validator._scores
@@ -108,6 +112,7 @@ def test_a_trial_has_a_full_score_wherever_it_may_be_pruned(config, monkeypatch)
     assert [r.saved.best_step for r in reports] == [None, 40, 40, 80, 80, 80, 80, 160]
 
 
+@pytest.mark.slow
 def test_a_resumed_trial_keeps_a_peak_between_its_rungs(config, monkeypatch):
     spoil_from(monkeypatch, 60, 0)
     reports = fitting(config, later_trials=0)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raytrain_ocr.data.loading.batch import Labels
-from raytrain_ocr.decoding.decoded import Decoded, Outputs, generated, until_end
+from raytrain_ocr.decoding.decoded import Decoded, Hypothesis, Outputs, generated, until_end
 from raytrain_ocr.errors import first_line
 from raytrain_ocr.models.vit.decoder import Decoder
 from raytrain_ocr.models.vit.family import VitConfig
@@ -23,11 +23,6 @@ log = logging.getLogger(__name__)
 CHECK_EVERY = 8
 FIRST_CAPACITY = 32  # The positions in the key-value cache at first. It doubles when it is full.
 IMPOSSIBLE = -1e30  # Stands for log(0). It is finite, so that arithmetic on it gives no NaN.
-
-
-class Hypothesis(NamedTuple):
-    ids: list[int]
-    probability: float
 
 
 class BeamStep(NamedTuple):

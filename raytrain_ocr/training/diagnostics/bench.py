@@ -27,12 +27,8 @@ def bench(
     config: Config, packs: PackedData, dist: DistributedContext, seconds: float, trace: bool = False
 ) -> dict[str, Any]:
     """Measures for `seconds`. Warming up and timing the phases each take a third as long."""
-    endless: dict[str, object] = {
-        "steps": NEVER,
-        "validate_every": NEVER,
-        "checkpoint_minutes": NEVER,
-        "refine": 0,
-    }
+    endless: dict[str, object] = {"refine": 0}
+    endless |= dict.fromkeys(("steps", "validate_every", "checkpoint_minutes"), NEVER)
     # A log makes the host wait for the device. On a CPU that is free, so logs can be frequent.
     endless["log_every"] = config.train.log_every if dist.on_gpu else WINDOW_STEPS
     endless["compile"] = compiling.in_a_long_run(config.train.compile, dist.device)
