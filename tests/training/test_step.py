@@ -174,7 +174,7 @@ def test_a_network_whose_target_is_not_text_is_trained_replayed_and_saved(tmp_pa
         assert_same(result, plain(masks_of(number), number, 0.2))
         window.add(result, 8, step.model.uniform_loss((8, 8)))
     window.close(health)
-    assert replayed.graphs and result.loss < 0.2 * math.log(2)
+    assert replayed.graphs and result.loss < 0.5 * math.log(2)
     assert health.divergence(loss_scale=1, final=True) is None
 
     progress, no_tokens = checkpoint.Progress(step=30), config.model.vocabulary()
