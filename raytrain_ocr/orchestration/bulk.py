@@ -15,8 +15,9 @@ from raytrain_ocr.files.location import Location, guard_writes
 from raytrain_ocr.inference.bulk.part_folder import Footer, PartFolder
 from raytrain_ocr.inference.bulk.part_predictor import Layout, PortableModel, predict_part
 from raytrain_ocr.inference.bulk.parts import Backlog, FinishedPart, Survey
+from raytrain_ocr.inference.engine import Engine
 from raytrain_ocr.inference.fetching import Lines, openable
-from raytrain_ocr.inference.reader import Messages, Reader
+from raytrain_ocr.inference.prediction import Messages
 from raytrain_ocr.runs.lease import RunInUse, lease_on
 from raytrain_ocr.runs.lock import locked
 from raytrain_ocr.runtime.progress import Bar
@@ -43,7 +44,7 @@ class Tally:
 @dataclass(frozen=True)
 class BulkJob:
     model: PortableModel
-    reader: Reader  # The same model, on this machine's CPU.
+    engine: Engine  # The same model, on this machine's CPU.
     layout: Layout
     folder: PartFolder
     cluster: str | None  # Its address. Without one, this process does the work.
@@ -57,7 +58,7 @@ class BulkJob:
             if folder.place.is_within(place):
                 raise InputError(f"{folder.place} is in {place}. Give a folder outside the images.")
         labels: Labels = "optional" if self.layout.command == "label" else "ignored"
-        samples = Lines.of(paths, self.reader.config.data, labels)
+        samples = Lines.of(paths, self.engine.config.data, labels)
         survey = Survey.of(samples)
         probes = openable(survey.probes)
         if survey.probes and not probes:
@@ -68,8 +69,8 @@ class BulkJob:
         if survey.repeats:
             log.info(f"Images that are given again, and get no second row: {survey.repeats:,}.")
         with _only_writer(folder):
-            settings = {"command": self.layout.command} | self.model.settings(self.reader)
-            folder.claim(self.reader.checkpoint, settings)
+            settings = {"command": self.layout.command} | self.model.settings(self.engine)
+            folder.claim(self.engine.name, settings)
             backlog = Backlog(samples, survey.keys)
             tally = _resume(folder, backlog)
             if backlog.left:
@@ -93,9 +94,9 @@ class BulkJob:
             yield from predict_on_cluster(self.cluster, self.model, self.layout, backlog, probes)
             return
         device = self.model.device
-        reader = self.reader if device == "cpu" else self.model.reader(device)
+        engine = self.engine if device == "cpu" else self.model.engine(device)
         for part in backlog.parts(workers=1):
-            finished = predict_part(reader, self.layout, part)
+            finished = predict_part(engine, self.layout, part)
             backlog.adapt(finished, workers=1)
             yield finished
 

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.orchestration.version import PACKAGE
 from raytrain_ocr.plugins.importing import import_plugin
 from raytrain_ocr.plugins.registry import MODELS, SCRIPT
 from raytrain_ocr.plugins.shipping import write_files
 from raytrain_ocr.plugins.source_files import remember_sources
+from raytrain_ocr.reader import Reader
 from raytrain_ocr.runs.checkpoint import MANIFEST, OPTIMIZER, Checkpoint
 
 PLUGIN = "plugin.txt"  # It names the plugin that is part of the model's code, if there is one.

@@ -14,10 +14,10 @@ from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.exported_engine import ExportedEngine
-from raytrain_ocr.inference.reader import ProgressCallback, Reader
 from raytrain_ocr.labelling.pseudo_labels import new_lines, write_pseudo_labels
 from raytrain_ocr.networks.opening import locate_pretrained
 from raytrain_ocr.orchestration.tracking.results import RunResult
+from raytrain_ocr.reader import Reader
 from raytrain_ocr.runs.identity import TEACHER_LABELS
 
 log = logging.getLogger(__name__)
@@ -78,9 +78,7 @@ def taught_pack(
         teacher, name = _open_teacher(_teacher_of(settings), config, labelled, train)
         folder.delete()
         log.info(f"Labelling {len(lines.rows):,} lines with {teacher.checkpoint}.")
-        write_pseudo_labels(
-            teacher, name, lines, labelled, settings.teacher_confidence, folder, _log_progress()
-        )
+        write_pseudo_labels(teacher, name, lines, labelled, settings.teacher_confidence, folder)
         (folder / MADE_FROM).write(key)
         del teacher
         torch.cuda.empty_cache()  # The workers may need this GPU.
@@ -128,16 +126,3 @@ def _teachers_config(student: Config, name: str, source: str) -> Config:
     # Its batches are too small to divide among workers.
     own = {"name": name, "train.init_from": source, "data.train": sources, "cluster.workers": 1}
     return build_config(values, FINE_TUNING | own)
-
-
-def _log_progress() -> ProgressCallback:
-    """Returns a callback that logs each tenth of the lines."""
-    logged = 0
-
-    def watch(done: int, total: int) -> None:
-        nonlocal logged
-        if (tenths := 10 * done // total) > logged:
-            logged = tenths
-            log.info(f"Labelled {done:,} of {total:,} lines.")
-
-    return watch

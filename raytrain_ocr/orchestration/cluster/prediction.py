@@ -21,7 +21,7 @@ from raytrain_ocr.errors import InputError, RunError, describe, first_line
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.bulk.part_predictor import Layout, PortableModel, predict_part
 from raytrain_ocr.inference.bulk.parts import FEWEST, Backlog, FinishedPart, Part
-from raytrain_ocr.inference.reader import Reader
+from raytrain_ocr.inference.engine import Engine
 from raytrain_ocr.orchestration.cluster.connection import connected, node_resources
 from raytrain_ocr.orchestration.cluster.preflight import check_readers
 from raytrain_ocr.orchestration.cluster.resources import Allocation, allocate, uses_gpu
@@ -133,7 +133,7 @@ class _Actor:
     def __init__(self, gpu_share: float) -> None:
         reduce_gc_overhead()
         self._gpu_share = gpu_share
-        self._opened: tuple[Reader, Layout] | None = None
+        self._opened: tuple[Engine, Layout] | None = None
 
     def answer(self) -> None:
         """Shows that the actor is running."""
@@ -144,7 +144,7 @@ class _Actor:
             if not self._opened:
                 model, layout = ray.get(task[0])
                 device = "gpu" if self._gpu_share else "cpu"
-                self._opened = model.reader(device, self._gpu_share), layout
+                self._opened = model.engine(device, self._gpu_share), layout
             return predict_part(*self._opened, part)
         except (InputError, RunError, OSError) as error:
             return error

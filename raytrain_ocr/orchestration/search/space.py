@@ -4,7 +4,6 @@ import difflib
 import json
 import math
 import operator
-from collections.abc import Mapping
 from functools import reduce
 from itertools import product
 from typing import Any
@@ -39,10 +38,9 @@ class Space:
         grid: Every combination of the `grid` keys. Without such keys, it has one empty point.
     """
 
-    def __init__(self, config: Config, before: Mapping[str, Dimension] | None = None) -> None:
-        """`before` is the space of a search that has begun, which keeps its range for `auto`."""
+    def __init__(self, config: Config) -> None:
         if LR in config.tune.space and config.tune.space[LR].is_auto:
-            rates = (before or {}).get(LR) or Dimension(loguniform=_rates(config))
+            rates = Dimension(loguniform=_rates(config))
             config = with_values(config, {f"tune.space.{LR}": rates.model_dump()})
         self.config = config
         self.options: dict[str, list[Any]] = {}

@@ -26,7 +26,7 @@ from raytrain_ocr.orchestration.tracking.recording import Recording
 from raytrain_ocr.orchestration.tracking.results import Outcome
 from raytrain_ocr.orchestration.train import side_runs
 from raytrain_ocr.runs.checkpoint import WINNER
-from raytrain_ocr.runs.identity import SEARCH, Resumption, as_yaml, claim, stored_space
+from raytrain_ocr.runs.identity import SEARCH, Resumption, as_yaml, claim
 from raytrain_ocr.runtime.timing import CommandClock
 from raytrain_ocr.training.plan import Plan
 
@@ -50,7 +50,7 @@ def run_search(
         own = ("model", "optim") if "train.init_from" in config.tune.space else ()
         searched = plan.config.model_copy(update={key: getattr(config, key) for key in own})
         trials = stored_trials(folder)
-        space = Space(searched, stored_space(folder) if trials else {})
+        space = Space(searched)
         if own:  # The plan has resolved the base's name, but the options are as they were written.
             space.own["train.init_from"] = config.train.init_from
         if len(trials) > config.tune.trials:

@@ -32,7 +32,8 @@ from raytrain_ocr.runs import identity
 from raytrain_ocr.runs.lock import locked_for_replay
 
 if TYPE_CHECKING:
-    from raytrain_ocr.inference.reader import Reader
+    from raytrain_ocr.data.memory import Data
+    from raytrain_ocr.reader import Reader
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class _Origin(NamedTuple):
 
 def record_scores(
     reader: "Reader",
-    data: str | os.PathLike[str],
+    data: "Data",
     scores: Mapping[str, Any],
     tracking_uri: str | None = None,
 ) -> bool:
@@ -74,7 +75,7 @@ def record_scores(
         try:
             if not (origin := _find_origin(reader.checkpoint)):
                 return
-            event = _store(_event(origin, reader, os.fspath(data), scores), origin.folder)
+            event = _store(_event(origin, reader, data, scores), origin.folder)
             stored.set()
             _add_to_journal(origin.folder)
             uri = uri or origin.start.config.get("tracking", {}).get("uri")
@@ -125,11 +126,13 @@ def _starts(folder: Location) -> list[StartEvent]:
 
 
 def _event(
-    origin: _Origin, reader: "Reader", data: str, scores: Mapping[str, Any]
+    origin: _Origin, reader: "Reader", data: "Data", scores: Mapping[str, Any]
 ) -> EvaluationEvent:
     """Names the metrics after the data, and after any setting that changes the scores."""
-    source = data if data == SYNTHETIC else printable(Location.of(data).uri)
-    name, digest = _as_name(PurePath(source).stem) or "data", scores["data_digest"]
+    name, source, digest = "rows", "rows in memory", scores["data_digest"]
+    if isinstance(data, str | os.PathLike):
+        source = SYNTHETIC if data == SYNTHETIC else printable(Location.of(data).uri)
+        name = _as_name(PurePath(source).stem) or "data"
     settings = {} if scores["protocol"] == "strict" else {"protocol": scores["protocol"]}
     settings |= _changed_decoding(reader.engine.stored_config, reader.config)
     variant = "_".join(_as_name(f"{key.split('.')[-1]}-{value}") for key, value in settings.items())

@@ -158,11 +158,6 @@ def test_the_default_range_suits_the_optimizer_the_base_and_the_own_rate():
     assert low < presets()["trocr"].family.OPTIM["lr"] < high < 2e-4
 
 
-def test_a_search_that_has_begun_keeps_its_range():
-    before = load_config(None, ["tune.space.optim.lr={loguniform: [1e-4, 1e-2]}"]).tune.space
-    assert Space(load_config(), before).bounds["optim.lr"] == (1e-4, 1e-2)
-
-
 @pytest.mark.parametrize(
     ("lr", "curve", "score", "pruned"),
     [

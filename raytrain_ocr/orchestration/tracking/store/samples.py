@@ -14,9 +14,9 @@ from raytrain_ocr.data.preview import Tile, contact_sheet
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.inference.reader import Reader
 from raytrain_ocr.orchestration.tracking.events import SamplesEvent
 from raytrain_ocr.orchestration.tracking.store.artifacts import digest_of
+from raytrain_ocr.reader import Reader
 from raytrain_ocr.runs.caches import PACKS
 from raytrain_ocr.runs.checkpoint import Checkpoint
 from raytrain_ocr.templates import shrink
