@@ -93,7 +93,7 @@ class Reader:
         characters: bool = False,
     ) -> list[ImageResult]:
         """Returns the results of `stream` as a list."""
-        return list(_results(Pipeline(self.engine, with_characters=characters), images, watch))
+        return list(_results(Pipeline(self.engine, characters), images, watch))
 
     def stream(
         self,
@@ -114,8 +114,7 @@ class Reader:
             on_batch: Is called with the indices, the network's outputs and the texts of each
                 batch, possibly from several threads.
         """
-        pipeline = Pipeline(self.engine, with_characters=characters, on_batch=on_batch, early=True)
-        return _results(pipeline, images, watch)
+        return _results(Pipeline(self.engine, characters, on_batch, early=True), images, watch)
 
     def predict(
         self,

@@ -15,7 +15,7 @@ from PIL import Image
 
 from raytrain_ocr.data.parallel import in_a_process, in_threads
 from raytrain_ocr.data.sample import Sample
-from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder
+from raytrain_ocr.decoding.decoded import Decoded, Outputs
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.characters import Geometry, locate
 from raytrain_ocr.inference.engine import Engine
@@ -39,7 +39,6 @@ BatchCallback = Callable[[list[int], Outputs, list[Decoded]], None]
 @dataclass(frozen=True)
 class Pipeline:
     engine: Engine
-    decoder: TextDecoder | None = None
     with_characters: bool = False
     on_batch: BatchCallback | None = None
     early: bool = False  # Whether the first results should come early, at some cost in speed.
@@ -111,7 +110,7 @@ class Pipeline:
         return in_a_process(self.engine.preparer, chunk, processes)
 
     def _recognise(self, chunk: Prepared, alone: bool = False) -> list[ImageResult]:
-        results, engine, decoder = chunk.results, self.engine, self.decoder or self.engine.decoder
+        results, engine, decoder = chunk.results, self.engine, self.engine.decoder
         image, infer = engine.config.model.image, partial(engine.infer, alone=alone)
         read_again = LongLineReader(image, engine.vocab, engine.batch_size, infer, decoder)
         for indices, pixels, extents, geometries in chunk.batches:

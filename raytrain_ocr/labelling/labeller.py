@@ -144,7 +144,7 @@ def _review(
     if not any(map(has_right_to_left, vocab.tokens)):  # A person's labels may have such letters.
         direction = main_direction(line.text for line, _ in lines.values())
     rounds = Rounds.of(
-        source, table.fingerprints, decisions, lambda rows: (x for _, x, _ in table.lines(rows))
+        source, table.fingerprints, decisions, lambda at: (line for _, line, _ in table.lines(at))
     )
     title, subtitle = "Check the model's labels", f"{source}. {which}"
     page = render_review(
