@@ -12,7 +12,6 @@ from raytrain_ocr.files.location import Location
 
 log = logging.getLogger(__name__)
 
-SCHEME = "hf://"
 _ADDRESS = re.compile(r"(?:hf://|https://huggingface\.co/)(\w[\w.-]*/\w[\w.-]*)(?:@([\w.-]+))?/?")
 
 
@@ -29,14 +28,14 @@ class Repository:
         """Returns the repository at this address, or None if `place` is no address."""
         if address := _ADDRESS.fullmatch(place):
             return cls(address[1], address[2] or "main")
-        if place.startswith(SCHEME):
+        if place.startswith("hf://"):
             raise InputError(f"{place} is not hf://ORG/NAME or hf://ORG/NAME@REVISION.")
         return None
 
     def __str__(self) -> str:
         """Returns one spelling for all those that mean this repository."""
         revision = "" if self.revision == "main" else f"@{self.revision}"
-        return self.short_name or SCHEME + self.name + revision
+        return self.short_name or f"hf://{self.name}{revision}"
 
     @property
     def location(self) -> Location:
@@ -94,11 +93,11 @@ class Repository:
         log_in = "log in with `hf auth login` or set HF_TOKEN"
         if isinstance(error, errors.GatedRepoError):
             return InputError(f"{self} is gated. Accept its terms at {self._page}, and {log_in}.")
-        if isinstance(error, errors.RevisionNotFoundError) and not self.sha256:
+        if isinstance(error, errors.RevisionNotFoundError) and not self.short_name:
             return InputError(f"{self.name} has no revision {self.revision}.")
         if status == 401 and "Invalid credentials" in str(error):
             return InputError(f"The hub refuses your token for {self}. To renew it, {log_in}.")
-        if status in (401, 404) and not self.sha256:
+        if status in (401, 404) and not self.short_name:
             return InputError(
                 f"{self} does not exist on the hub, or is private. Check its name at {self._page}. "
                 f"If it is private, {log_in}."

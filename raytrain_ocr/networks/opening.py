@@ -51,15 +51,14 @@ def find_repository(place: str) -> Repository | None:
         return repository
     if os.path.exists(place) or not re.fullmatch(r"[\w-]+", place):
         return None
-    for name, (family, _) in presets().items():
-        published = family.PUBLISHED if issubclass(family, PretrainedConfig) else ()
-        for repository in published:
-            if _spelling(place) == _spelling(str(repository)):
-                return repository
-        if published and _spelling(place).startswith(_spelling(name)):
+    published = {_spelling(str(r)): r for family in _pretrained() for r in family.PUBLISHED}
+    if repository := published.get(_spelling(place)):
+        return repository
+    for name in filter(_spelling(place).startswith, map(_spelling, presets())):
+        if alike := [str(r) for spelled, r in published.items() if spelled.startswith(name)]:
             raise InputError(
-                f"{place} is not a folder, and not one of {', '.join(map(str, published))}. Give "
-                "any other pretrained model as hf://ORG/NAME, or as its file or folder."
+                f"{place} is not a folder, and not one of {', '.join(alike)}. Give any other "
+                "pretrained model as hf://ORG/NAME, or as its file or folder."
             )
     return None
 

@@ -10,11 +10,12 @@ import pytest
 from huggingface_hub import constants
 from support import draw
 from support.published import published, total
-from support.tiny_pretrained import CHARACTERS, stand_in_hub, write_ppocr, write_trocr
+from support.tiny_pretrained import CHARACTERS, change_json, stand_in_hub, write_ppocr, write_texteller, write_trocr
 
 from raytrain_ocr import InputError, Reader
 from raytrain_ocr.files import hub
 from raytrain_ocr.models.ppocr.family import PUBLISHED
+from raytrain_ocr.models.transformers.family import TEXTELLER
 from raytrain_ocr.networks.opening import find_repository, open_model
 
 BUSY = (503, {})
@@ -73,7 +74,18 @@ def test_without_a_network_the_message_says_what_to_put_where(tmp_path, serving)
     assert open_model("ppocrv6-small").vocab.tokens == (*CHARACTERS, " ")
 
 
-@pytest.mark.parametrize("write", [write_ppocr, write_trocr])
+@pytest.mark.slow
+def test_texteller_is_known_by_its_name_and_its_address(tmp_path, serving, monkeypatch):
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # It remembers its first endpoint.
+    files = write_texteller(tmp_path / "hub", ["x"])
+    change_json(files / "config.json", _name_or_path="")
+    with serving({TEXTELLER.name: files}) as asked:
+        assert open_model("texteller").vocab.tokenizer == "latex"
+        assert {path.split("/")[4] for path in asked if "/resolve/" in path} == {TEXTELLER.revision}
+        assert open_model("hf://OleehyO/TexTeller").config.model.name == "texteller"
+
+
+@pytest.mark.parametrize("write", [write_ppocr, pytest.param(write_trocr, marks=pytest.mark.slow)])
 def test_any_repository_opens_and_then_needs_no_network(tmp_path, serving, write, monkeypatch):
     monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # It remembers its first endpoint.
     write(tmp_path / "hub")
@@ -113,7 +125,9 @@ def test_the_hubs_refusal_is_named(serving, status, headers, message):
         ("PP-OCRv6_small", NAMED["ppocrv6-small"]),
         ("hf://a/b.c@v1.2", hub.Repository("a/b.c", "v1.2")),
         ("https://huggingface.co/a/b/", hub.Repository("a/b")),
+        ("TexTeller", TEXTELLER),
         ("runs/ppocr", None),
+        ("trocr-run", None),
     ],
 )
 def test_a_repository_may_be_written_in_several_ways(place, expected):

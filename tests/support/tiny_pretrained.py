@@ -12,6 +12,9 @@ import torch
 import yaml
 from onnx import TensorProto, helper, numpy_helper
 
+from raytrain_ocr.data.loading.batch import Images
+from raytrain_ocr.data.loading.canvas import place
+
 CHARACTERS = [*"abc1'~", "　", "漢", "字", "Ω"]
 _ATTRIBUTES_AT_7 = {"Clip": ("min", "max"), "Slice": ("starts", "ends", "axes")}
 
@@ -151,6 +154,46 @@ def write_small_trocr(folder):
     (folder / "preprocessor_config.json").write_text(json.dumps(resizing))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "XLMRobertaTokenizer"}')
     return folder
+
+
+def write_texteller(folder, labels, patch_size=112, width=16, init_std=0.5):
+    """It has TexTeller's files and settings, with a tokenizer that is trained on `labels`.
+
+    So it has no processor, and only its decoder's config names a start token, which is not used.
+    """
+    import transformers
+
+    special = {token: index for index, token in enumerate(["<s>", "<pad>", "</s>", "<unk>"])}
+    tokenizer = transformers.RobertaTokenizer(vocab=special | {"<mask>": 4}, merges=[])
+    tokenizer = tokenizer.train_new_from_iterator(labels, 600, show_progress=False)
+    tokenizer.save_pretrained(folder)
+    encoder = transformers.ViTConfig(
+        image_size=448, num_channels=1, qkv_bias=False, patch_size=patch_size, hidden_size=width,
+        num_hidden_layers=1, num_attention_heads=2, intermediate_size=2 * width,
+        initializer_range=init_std,
+    )  # fmt: skip
+    decoder = transformers.TrOCRConfig(
+        vocab_size=len(tokenizer), max_position_embeddings=1024, cross_attention_hidden_size=width,
+        d_model=2 * width, decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=2 * width,
+        init_std=init_std, use_cache=False,
+    )  # fmt: skip
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
+    torch.manual_seed(0)
+    transformers.VisionEncoderDecoderModel(config).save_pretrained(folder)
+    change_json(folder / "config.json", _name_or_path="OleehyO/TexTeller")
+    generation = {"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 1, "use_cache": False}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    return folder
+
+
+def placed(images, model):
+    """Returns RGB images as the batch that a model of one size takes."""
+    pairs = [place(np.asarray(image), model.image.sizes[0], model.image) for image in images]
+    return Images(*(torch.tensor(np.array(part)) for part in zip(*pairs, strict=True)))
+
+
+def change_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""The encoder-decoders of `transformers`, such as TrOCR."""
+"""The encoder-decoders of `transformers`, such as TrOCR, TexTeller and Donut."""

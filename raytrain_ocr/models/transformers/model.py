@@ -1,7 +1,7 @@
-"""TrOCR (Li et al., 2021: https://arxiv.org/abs/2109.10282), on the modules of `transformers`."""
+"""An encoder of images and a decoder of subwords, on the modules of `transformers`."""
 
-import json
 import math
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -13,61 +13,65 @@ from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder, generated
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.models.transformers.extra import require_trocr
-from raytrain_ocr.models.transformers.family import TrocrConfig
+from raytrain_ocr.models.transformers.definition import (
+    Definition,
+    input_size,
+    most_tokens,
+    require_transformers,
+)
+from raytrain_ocr.models.transformers.family import TransformersConfig
 from raytrain_ocr.networks.layers import freeze
 from raytrain_ocr.networks.network import Loss
 from raytrain_ocr.networks.recognizer import Features, Recognizer, over_token_limit
 from raytrain_ocr.text.vocab import Vocabulary
 
+# An image of 384 by 384 takes 60 MB of the decoder's cache, and a page takes more.
+_CPU_BATCH, _CPU_BATCH_PIXELS = 16, 2**22
 
-class Trocr(Recognizer):
-    """`model.definition` holds the config of the `network`, and the `start` and `end` tokens."""
 
+class EncoderDecoder(Recognizer):
     is_capturable = False  # While a graph is captured, `transformers` copies from the host.
+    mean: Tensor
+    std: Tensor
 
-    def __init__(self, config: TrocrConfig, vocab: Vocabulary) -> None:
+    def __init__(self, config: TransformersConfig, vocab: Vocabulary) -> None:
         super().__init__(config, vocab)
-        require_trocr()
-        from transformers import VisionEncoderDecoderConfig, VisionEncoderDecoderModel
-        from transformers.initialization import no_init_weights
+        require_transformers()
+        from transformers import VisionEncoderDecoderConfig
 
-        definition = json.loads(config.definition)
-        self._start, self._end = definition["start"], definition["end"]
+        self._definition = definition = Definition.parse(config.definition)
         self.cached_tokens = 4 * config.beam * config.max_tokens  # They are 4 times a ViT's size.
-        network: Any = VisionEncoderDecoderConfig.from_dict(definition["network"])
-        side, longest = network.encoder.image_size, network.decoder.max_position_embeddings - 2
-        size = (side, side) if isinstance(side, int) else tuple(side)
+        network = VisionEncoderDecoderConfig.from_dict(definition.network)
+        size = tuple(definition.size or input_size(network))
+        longest = most_tokens(network, definition.prompt)
         if config.image.sizes != [size] or config.max_tokens > longest:
             raise InputError(
-                f"This TrOCR needs model.image.sizes=[{list(size)}], and a model.max_tokens of at "
+                f"This model needs model.image.sizes=[{list(size)}], and a model.max_tokens of at "
                 f"most {longest}."
             )
-        with no_init_weights():  # They are always loaded, and drawing them would take seconds.
-            self.network: Any = VisionEncoderDecoderModel(network)
-        self.network.tie_weights()
-        self.network.encoder.pooler = None  # It has no pretrained weights, and is never used.
-        positions = self.network.decoder.model.decoder.embed_positions
-        if "weights" in vars(positions):  # Sinusoids that are no buffer would stay on the CPU.
-            positions.register_buffer("weights", vars(positions).pop("weights"), persistent=False)
+        self.network = _build(network)
+        for name, values in {"mean": definition.mean, "std": definition.std}.items():
+            self.register_buffer(name, torch.tensor(values or [0.5] * 3), persistent=False)
         freeze(self.network.encoder, config.freeze_encoder)
         self._keep_published_names()
 
+    def pixel_values(self, images: Images) -> Tensor:
+        """Returns what the model's processor would, (batch, channels, height, width)."""
+        symmetric = self.normalize(images)[..., : len(self.mean)]
+        values = (symmetric * (0.5 / self.std) + (0.5 - self.mean) / self.std) * images.mask()
+        processor = self.config.image.processor
+        if processor and processor.kind in ("donut", "nougat"):
+            values = _centred(values.where(images.mask(), -self.mean / self.std), images.extents)
+        return values.permute(0, 3, 1, 2)
+
     def encode(self, images: Images) -> Features:
         """Returns the patches, (batch, patches, dim)."""
-        pixels = self.normalize(images).permute(0, 3, 1, 2)
-        return (self.network.encoder(pixels).last_hidden_state,)
+        return (self.network.encoder(self.pixel_values(images)).last_hidden_state,)
 
-    def loss(
-        self, features: Features, labels: Labels, refine: bool = False, use_kernels: bool = False
-    ) -> Loss:
-        """Returns the cross-entropy, summed over tokens. TrOCR has no refining stage."""
+    def loss(self, features: Features, labels: Labels) -> Loss:
+        """Returns the cross-entropy, summed over tokens."""
         losses = self._token_losses(features[0], labels).sum(1)
         return Loss((losses * labels.weights).sum(), ((labels.lengths + 1) * labels.weights).sum())
-
-    def outputs(self, features: Features) -> Outputs:
-        """Returns the features unchanged, because `generate` runs the decoder itself."""
-        return features
 
     @torch.no_grad()
     def generate(self, outputs: Outputs, with_tokens: bool = False) -> list[Decoded]:
@@ -75,20 +79,21 @@ class Trocr(Recognizer):
         from transformers import GenerationConfig
         from transformers.modeling_outputs import BaseModelOutput
 
-        (patches,) = outputs
+        (patches,), prompt, end = outputs, self._definition.prompt, self._definition.end
+        own = {"eos_token_id": [end]} | self._definition.generation
         settings = GenerationConfig(
             num_beams=self.config.beam,
-            max_new_tokens=self.config.max_tokens + 1,
-            decoder_start_token_id=self._start,
-            eos_token_id=self._end,
-            pad_token_id=self._end,
+            max_new_tokens=self.config.max_tokens + len(prompt),
+            decoder_start_token_id=prompt[0],
+            pad_token_id=end,
             use_cache=True,
+            **own,
         )
         found = self.network.generate(
             encoder_outputs=BaseModelOutput(patches), generation_config=settings
         )
-        rows = ([*row, self._end] for row in found[:, 1:].tolist())
-        texts = [row[: row.index(self._end)] for row in rows]
+        rows = found[:, len(prompt) :].tolist()
+        texts = [list(takewhile(lambda n: n not in own["eos_token_id"], row)) for row in rows]
         losses = self._token_losses(patches, Labels.of(texts, [True] * len(texts)).to(self.device))
         return [
             generated(self.vocab, ids, math.prod(each), each if with_tokens else ())
@@ -99,22 +104,23 @@ class Trocr(Recognizer):
         return self.generate
 
     def batch_limits(self, canvas: Size) -> tuple[int, int]:
-        return 16, super().batch_limits(canvas)[1]  # Each image takes 60 MB of the decoder's cache.
+        fitting = max(_CPU_BATCH_PIXELS // math.prod(canvas), 1)
+        return min(_CPU_BATCH, fitting), super().batch_limits(canvas)[1]
 
     def too_long(self, ids: list[int], canvas: Size) -> str | None:
         return over_token_limit(ids, self.config.max_tokens)
 
-    def uniform_loss(self, canvas: Size) -> float:
-        return math.log(self.vocab.classes)
-
     def _token_losses(self, patches: Tensor, labels: Labels) -> Tensor:
         """Returns the loss of each token and of the end token, (batch, length + 1)."""
-        inputs = F.pad(labels.ids, (1, 0), value=self._start)
-        positions = torch.arange(inputs.shape[1], device=inputs.device)
-        targets = F.pad(labels.ids, (0, 1)).where(positions < labels.lengths[:, None], self._end)
+        inputs, prompt = labels.ids, self._definition.prompt
+        for token in reversed(prompt):
+            inputs = F.pad(inputs, (1, 0), value=token)
+        positions = torch.arange(labels.ids.shape[1] + 1, device=inputs.device)
+        in_text = positions < labels.lengths[:, None]
+        targets = F.pad(labels.ids, (0, 1)).where(in_text, self._definition.end)
         logits = self.network(
             encoder_outputs=(patches,), decoder_input_ids=inputs, use_cache=False
-        ).logits
+        ).logits[:, len(prompt) - 1 :]
         losses = F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none")
         return losses.view_as(targets) * (positions <= labels.lengths[:, None])
 
@@ -129,15 +135,45 @@ class Trocr(Recognizer):
         published = revert_weight_conversion(self.network, own)
         by_tensor = {id(tensor): name for name, tensor in published.items()}
         self._published = {
-            f"network.{name}": f"network.{by_tensor[id(tensor)]}" for name, tensor in own.items()
+            f"network.{name}": f"network.{by_tensor.get(id(tensor), name)}"
+            for name, tensor in own.items()
         }
         self.register_state_dict_post_hook(_to_published_names)
         self.register_load_state_dict_pre_hook(_to_own_names)
 
 
-def _to_published_names(model: Trocr, state: dict[str, Tensor], *_: Any) -> None:
+def _build(config: Any) -> Any:
+    """Returns the network, whose weights are still to be loaded."""
+    from transformers import GenerationConfig, VisionEncoderDecoderModel
+    from transformers.initialization import no_init_weights
+
+    with no_init_weights():  # Drawing them would take seconds.
+        network: Any = VisionEncoderDecoderModel(config)
+    network.tie_weights()
+    network.generation_config = GenerationConfig()  # The definition has the model's own settings.
+    # Training on several workers fails on a weight that is never used.
+    network.encoder.pooler = None
+    for name, weight in network.encoder.named_parameters():
+        weight.requires_grad_(weight.requires_grad and not name.endswith("mask_token"))
+    for module in network.decoder.modules():
+        if "weights" in vars(module):  # TrOCR's sinusoids are no buffer, and would stay on the CPU.
+            module.register_buffer("weights", vars(module).pop("weights"), persistent=False)
+    return network
+
+
+def _centred(values: Tensor, extents: Tensor) -> Tensor:
+    """Rolls each image of (batch, height, width, channels) from its corner to the middle."""
+    rows, columns = (
+        (torch.arange(side, device=values.device) - (side - extent[:, None]) // 2) % side
+        for side, extent in zip(values.shape[1:3], extents.T, strict=True)
+    )
+    batch = torch.arange(len(values), device=values.device)
+    return values[batch[:, None, None], rows[:, :, None], columns[:, None, :]]
+
+
+def _to_published_names(model: EncoderDecoder, state: dict[str, Tensor], *_: Any) -> None:
     state.update({new: state.pop(old) for old, new in model._published.items()})
 
 
-def _to_own_names(model: Trocr, state: dict[str, Tensor], *_: Any) -> None:
+def _to_own_names(model: EncoderDecoder, state: dict[str, Tensor], *_: Any) -> None:
     state.update({old: state.pop(new) for old, new in model._published.items() if new in state})
