@@ -10,7 +10,14 @@ import pytest
 from huggingface_hub import constants
 from support import draw
 from support.published import published, total
-from support.tiny_pretrained import CHARACTERS, change_json, stand_in_hub, write_ppocr, write_texteller, write_trocr
+from support.tiny_pretrained import (
+    CHARACTERS,
+    change_json,
+    stand_in_hub,
+    write_ppocr,
+    write_texteller,
+    write_trocr,
+)
 
 from raytrain_ocr import InputError, Reader
 from raytrain_ocr.files import hub
