@@ -78,7 +78,7 @@ class _Pool:
         self._share, self._autoscale = share, cluster.autoscale
         self._task = [ray.put((model, layout))]  # In a list, it is fetched only when it is needed.
         # The limit on restarts ends a job in which a part kills every worker.
-        kind = ray.remote(_Actor).options(
+        kind: Any = ray.remote(_Actor).options(
             num_cpus=share.cpus, num_gpus=share.gpus, max_restarts=cluster.max_failures
         )
         self._actors = [kind.remote(share.gpus) for _ in range(share.concurrency)]
