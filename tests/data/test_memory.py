@@ -19,7 +19,7 @@ from raytrain_ocr.data.memory import as_place, read_rows
 from raytrain_ocr.data.storage.packing import pack_into
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.inference.inputs import to_array
+from raytrain_ocr.inference.inputs import load
 
 LABELS = ["007", "NA", "a b", "é"]
 IMAGE = draw("a")
@@ -95,7 +95,7 @@ def test_training_sees_the_pixels_that_the_reader_sees(mode, channels):
     image = Image.fromarray(noise if mode.endswith("A") else noise[..., :3])
     image = (image.convert("L") if mode == "I;16" else image).convert(mode)
     (stored,) = packed([(image, "a")])["image"]
-    assert np.array_equal(decode(stored, channels), to_array(image, channels))
+    assert np.array_equal(decode(stored, channels), load(image, 0, channels).pixels)
 
 
 def test_the_config_names_the_columns_and_the_root(files, tmp_path):
@@ -150,6 +150,11 @@ def test_what_cannot_be_rows_is_refused_and_leaves_nothing(tmp_path, rows, messa
     with refused, as_place(rows, DataConfig(), folder=Location.of(tmp_path)):
         pass
     assert not any(tmp_path.iterdir())
+
+
+def test_messages_name_the_rows_and_not_their_folder(tmp_path):
+    with as_place([(IMAGE, "a")], DataConfig(), "val_data") as place:
+        assert pack_into(place, DataConfig(), Location.of(tmp_path)).source == "val_data"
 
 
 def test_a_models_text_stays_marked():

@@ -1,26 +1,23 @@
-"""What the readers of pages share: they describe `PageLine`s, and this module makes the samples."""
+"""What the parsers of pages share: the line that they describe, and how they read its values."""
 
 import math
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from lxml.etree import _Element as Element
 
-from raytrain_ocr.data.sample import LeftOut, Outline, Region, Sample
+from raytrain_ocr.data.sample import Outline, Region
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 
 MAX_PAGE_FILE_BYTES = 32 * 2**20  # For a file that annotates one page.
 MAX_EXPORT_BYTES = 512 * 2**20  # For a file that annotates many.
-MAX_LINES = 20_000
 MAX_POINTS = 10_000
 
 # What projects call the type or tag of a region that nobody could read.
 ILLEGIBLE_TAG = re.compile(r"illegible|unreadable|unclear|illisible|unleserlich", re.IGNORECASE)
-_ILLEGIBLE_TEXT = re.compile(rf"###|\[({ILLEGIBLE_TAG.pattern})\]", re.IGNORECASE)
 
 
 class PageLine(NamedTuple):
@@ -32,26 +29,6 @@ class PageLine(NamedTuple):
     fault: str | None = None  # See `Sample.fault`.
     labelled_by: str | None = None
     element: Element | None = None  # In ALTO and PAGE XML, the line itself.
-
-
-def page_samples(name: str, image: Location, lines: Iterable[PageLine]) -> Iterator[Sample]:
-    """Yields the lines of one page as samples, with names such as `scan.jpg#line_3`."""
-    seen: Counter[str] = Counter()
-    for count, line in enumerate(lines, start=1):
-        if count > MAX_LINES:
-            raise InputError(f"{image} is over the limit of {MAX_LINES:,} lines on a page.")
-        seen[line.id] += 1
-        unique = line.id if seen[line.id] == 1 else f"{line.id}~{count}"
-        text, fault = line.text.strip(), line.fault
-        if re.search(r"[\r\n]", text):
-            text, fault = " ".join(text.split()), "is a region with several lines of text"
-        left_out: LeftOut | None = None
-        if line.illegible or _ILLEGIBLE_TEXT.fullmatch(text):
-            left_out = "illegible"
-        elif not text and not fault:
-            left_out = "untranscribed"
-        fields = text, line.number, image, fault, left_out, line.labelled_by
-        yield Sample(f"{name}#{unique}", *fields, region=line.region)
 
 
 def to_points(numbers: Sequence[Any]) -> Outline:

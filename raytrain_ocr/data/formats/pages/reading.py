@@ -1,6 +1,7 @@
 """Reads any format of pages: runs its parser, finds each page's image, and makes the samples."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -15,13 +16,14 @@ from raytrain_ocr.data.formats.pages import (
 )
 from raytrain_ocr.data.formats.pages.files import Page, with_images
 from raytrain_ocr.data.formats.pages.lines import (
+    ILLEGIBLE_TAG,
     MAX_EXPORT_BYTES,
     PageLine,
-    page_samples,
     require_size,
 )
 from raytrain_ocr.data.formats.source import Source
-from raytrain_ocr.data.sample import Sample
+from raytrain_ocr.data.sample import LeftOut, Sample
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.files.uris import redact
 
@@ -39,6 +41,8 @@ _LIST_PARSERS = {
 }
 PAGE_FILE_FORMATS = tuple(_FILE_PARSERS)
 PAGE_FORMATS = (*_FILE_PARSERS, *_LIST_PARSERS)
+MAX_LINES = 20_000
+_ILLEGIBLE_TEXT = re.compile(rf"###|\[({ILLEGIBLE_TAG.pattern})\]", re.IGNORECASE)
 
 
 class FoundPage(NamedTuple):
@@ -65,7 +69,7 @@ def find_pages(source: Source, blank_documents: bool = False) -> Iterator[FoundP
         pages = _with_lines(_FILE_PARSERS[str(source.format)](source), blank_documents, blank)
         for name, image, page in with_images(source, pages):
             parsed = None if page.document is None else page
-            yield FoundPage(image, list(page_samples(name, image, page.lines)), parsed)
+            yield FoundPage(image, list(_samples(name, image, page.lines)), parsed)
     source.warn_of(f"Pages of {source.place} that have no lines", list(map(redact, blank)))
 
 
@@ -80,7 +84,7 @@ def _listed_pages(
     for page, lines in zip(found, merged.values(), strict=True):
         assert isinstance(page.image, Location)
         if lines:
-            yield FoundPage(page.image, list(page_samples(page.name, page.image, lines)))
+            yield FoundPage(page.image, list(_samples(page.name, page.image, lines)))
 
 
 def _with_lines(pages: Iterable[Page], blank_documents: bool, blank: list[str]) -> Iterator[Page]:
@@ -93,3 +97,23 @@ def _with_lines(pages: Iterable[Page], blank_documents: bool, blank: list[str]) 
         else:
             blank.append(page.image_name if page.is_one_of_many else page.file.name)
     yield from last
+
+
+def _samples(name: str, image: Location, lines: list[PageLine]) -> Iterator[Sample]:
+    """Yields the lines of one page as samples, with names such as `scan.jpg#line_3`."""
+    seen: Counter[str] = Counter()
+    for count, line in enumerate(lines, start=1):
+        if count > MAX_LINES:
+            raise InputError(f"{image} is over the limit of {MAX_LINES:,} lines on a page.")
+        seen[line.id] += 1
+        unique = line.id if seen[line.id] == 1 else f"{line.id}~{count}"
+        text, fault = line.text.strip(), line.fault
+        if re.search(r"[\r\n]", text):
+            text, fault = " ".join(text.split()), "is a region with several lines of text"
+        left_out: LeftOut | None = None
+        if line.illegible or _ILLEGIBLE_TEXT.fullmatch(text):
+            left_out = "illegible"
+        elif not text and not fault:
+            left_out = "untranscribed"
+        fields = text, line.number, image, fault, left_out, line.labelled_by
+        yield Sample(f"{name}#{unique}", *fields, region=line.region)
