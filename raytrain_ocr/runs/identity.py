@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from raytrain_ocr.config import Config, Dimension, flatten
+from raytrain_ocr.config import Config, flatten
 from raytrain_ocr.config.loading import SPACE, changes_from_preset
 from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.errors import InputError
@@ -137,11 +137,6 @@ def stored_model(run: Location) -> dict[str, Any]:
     """Returns the run's `model` section. Unlike a checkpoint's, it still has each `auto`."""
     stored = read_record(run)
     return stored_config(stored["config"]).public()["model"] if stored else {}
-
-
-def stored_space(search: Location) -> dict[str, Dimension]:
-    stored = read_record(search)
-    return stored_config(stored["config"]).tune.space if stored else {}
 
 
 def read_record(run: Location) -> dict[str, Any] | None:
