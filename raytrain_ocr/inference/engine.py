@@ -64,10 +64,6 @@ class Engine(ABC):
     chunk_size = 32  # The most images that are sorted into batches together.
     has_tokens = True  # Whether its decoder can describe each token.
 
-    @property
-    def checkpoint(self) -> str:
-        return self.name
-
     @cached_property
     def language(self) -> LanguageModel:
         """The n-grams and the lexicon: the stored ones, or those of the user's files."""

@@ -42,7 +42,6 @@ def write_pseudo_labels(
     labelled: PackedData,
     min_confidence: float,
     folder: Location,
-    watch: object = None,
 ) -> None:
     """Writes a pack of the lines of which the teacher is sure, marked with its `name`."""
     conventions = {}

@@ -99,8 +99,6 @@ class PortableModel:
         engine.gpu_share = gpu_share
         return engine
 
-    reader = engine
-
     def settings(self, engine: Engine) -> dict[str, Any]:
         """Returns what decides a result, under the names that a message gives them."""
         stored, arrays = self.stored, sorted(self.language.arrays().items())
