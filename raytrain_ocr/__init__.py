@@ -13,8 +13,9 @@ from raytrain_ocr.runtime.progress import show_notes
 
 if TYPE_CHECKING:
     from raytrain_ocr.api.inspection import check_data, preview_data
+    from raytrain_ocr.api.labelling import label
     from raytrain_ocr.api.packing import pack_data
-    from raytrain_ocr.api.prediction import evaluate, label, predict
+    from raytrain_ocr.api.prediction import evaluate, predict
     from raytrain_ocr.api.starter import init
     from raytrain_ocr.config import Config, load_config
     from raytrain_ocr.config.augmentation import register_augmentation
@@ -43,8 +44,9 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "api.inspection": ["check_data", "preview_data"],
+    "api.labelling": ["label"],
     "api.packing": ["pack_data"],
-    "api.prediction": ["evaluate", "label", "predict"],
+    "api.prediction": ["evaluate", "predict"],
     "api.starter": ["init"],
     "config": ["Config", "load_config"],
     "config.augmentation": ["register_augmentation"],
@@ -55,7 +57,6 @@ _EXPORTS = {
     "errors": ["InputError", "RunError"],
     "evaluation.comparison": ["compare"],
     "exporting.export": ["export"],
-    "reader": ["Reader"],
     "interop.configs": ["import_config", "import_weights"],
     "labelling.suspects": ["find_suspects"],
     "networks.ctc.recognizer": ["CtcRecognizer"],
@@ -70,6 +71,7 @@ _EXPORTS = {
     "orchestration.managing.removal": ["remove_run"],
     "orchestration.tracking.evaluations": ["record_scores"],
     "orchestration.tracking.ui": ["ui"],
+    "reader": ["Reader"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -1,4 +1,4 @@
-"""The commands that read images with a trained model: `evaluate`, `predict` and `label`."""
+"""The commands `eval` and `predict`."""
 
 import logging
 import os
@@ -6,14 +6,12 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from itertools import combinations
 from typing import TYPE_CHECKING
 
 from raytrain_ocr.api.keys import keys_in
 from raytrain_ocr.api.result_rows import as_csv
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
-from raytrain_ocr.inference.opening import open_engine
 from raytrain_ocr.inference.pipeline import Pipeline
 from raytrain_ocr.inference.prediction import MAX_ERROR, ImageResult, Messages
 from raytrain_ocr.reader import Reader
@@ -21,7 +19,6 @@ from raytrain_ocr.reader import Reader
 if TYPE_CHECKING:
     from raytrain_ocr.data.memory import Data
     from raytrain_ocr.evaluation.evaluate import Scores
-    from raytrain_ocr.labelling.labeller import Labelled
 
 log = logging.getLogger(__name__)
 
@@ -65,11 +62,10 @@ def evaluate(
     if on_result:
         on_result(scores)
     if record and reader.engine.stored_config:
+        # This import is late because it loads MLflow.
         from raytrain_ocr.orchestration.tracking.evaluations import record_scores
 
-        record_scores(
-            reader, data if isinstance(data, str | os.PathLike) else "rows", scores, tracking_uri
-        )
+        record_scores(reader, data, scores, tracking_uri)
     return scores
 
 
@@ -135,8 +131,8 @@ def predict(
     """
     overrides = list(overrides)
     folders = {"--out": out, "--alto": alto, "--page-xml": page_xml}
-    for one, other in combinations(filter(folders.get, folders), 2):
-        raise InputError(f"Give {one} or {other}, not both.")
+    if len(given := [option for option, folder in folders.items() if folder]) > 1:
+        raise InputError(f"Give {given[0]} or {given[1]}, not both.")
     if "data.corrections" in keys_in(overrides) and not (alto or page_xml):
         raise InputError(
             "`predict` uses data.corrections only with --alto or --page-xml. Leave it out."
@@ -181,6 +177,7 @@ def _predict_into(
     characters: bool,
     cluster: str,
 ) -> Predicted:
+    # These imports are here because they load Arrow, which a few images do not need.
     from raytrain_ocr.data.memory import as_place
     from raytrain_ocr.inference.bulk.part_folder import PartFolder
     from raytrain_ocr.inference.bulk.part_predictor import PortableModel, prediction_layout
@@ -198,69 +195,8 @@ def _predict_into(
     return Predicted(engine.name, *counts, str(tally.errors), out=str(out), resumed=tally.resumed)
 
 
-def label(
-    model: Place,
-    images: "Data",
-    out: Place,
-    overrides: Iterable[str] = (),
-    *,
-    pick: int | None = None,
-    cluster: str | None = None,
-) -> "Labelled":
-    """Labels images with a model, and writes a page on which to check and correct the labels.
-
-    Args:
-        model: Any model that `Reader` opens.
-        images: A folder of images, a list of them, annotated pages, or images in memory.
-        out: The folder to create.
-        overrides: As for `Reader`.
-        pick: Labels only so many lines, the most useful ones. It is at most 5,000.
-        cluster: As for `predict`. The labels are Parquet then, and the same call resumes.
-
-    Returns:
-        The counts, and the paths of the labels and of the page.
-    """
-    from raytrain_ocr.data.memory import as_place
-    from raytrain_ocr.labelling.labeller import label_images
-    from raytrain_ocr.labelling.review import MAX_REVIEWED
-
-    if pick is not None and not 1 <= pick <= MAX_REVIEWED:
-        raise InputError(f"--pick takes from 1 to {MAX_REVIEWED:,} lines, and not {pick:,}.")
-    if cluster:
-        return _label_on(cluster, model, images, Location.of(out), overrides, pick)
-    engine = open_engine(model, list(overrides))
-    with as_place(images, engine.config.data, "images", labelled=False) as place:
-        return label_images(engine, place, Location.of(out), pick)
-
-
-def _label_on(
-    cluster: str,
-    model: Place,
-    images: "Data",
-    out: Location,
-    overrides: Iterable[str],
-    pick: int | None,
-) -> "Labelled":
-    from raytrain_ocr.data.memory import as_place
-    from raytrain_ocr.inference.bulk.part_folder import PartFolder
-    from raytrain_ocr.inference.bulk.part_predictor import PortableModel
-    from raytrain_ocr.labelling.label_table import LAYOUT
-    from raytrain_ocr.labelling.labeller import PARTS, review_parts
-    from raytrain_ocr.orchestration.bulk import BulkJob
-
-    portable, engine = PortableModel.open(os.fspath(model), overrides)
-    job = BulkJob(portable, engine, LAYOUT, PartFolder(out, out / PARTS), cluster)
-    with (
-        as_place(images, engine.config.data, "images", labelled=False) as place,
-        job.run([place]) as tally,
-    ):
-        if tally.warnings:
-            log.warning(f"Images that do not look like the model's lines: {tally.warnings:,}.")
-        return review_parts(engine, job.folder, str(Location.of(place)), pick, tally.errors)
-
-
 def _places(images: "Data") -> list[str]:
     """Returns the places that `images` names, or none if it holds images or rows."""
     given = images if isinstance(images, list | tuple) else [images]
-    are_places = all(isinstance(each, str | os.PathLike) for each in given)
-    return list(map(os.fspath, given)) if are_places else []
+    places = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]
+    return places if len(places) == len(given) else []

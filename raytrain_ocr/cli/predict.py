@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,6 +15,7 @@ from raytrain_ocr.cli import output
 from raytrain_ocr.cli.arguments import Cluster, Json, Model, Plugins
 from raytrain_ocr.cli.output import Output
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.runtime.progress import Bar
 
 if TYPE_CHECKING:
     from raytrain_ocr.api.prediction import Predicted
@@ -73,7 +74,9 @@ def predict(
         if not (images := [path for path in arguments if not _is_override(path)]):
             raise InputError("Give at least one image, folder or list.")
         printing = _printing_json if as_json else _printing_csv if as_csv else _printing_rows
-        with printing(out) as show:
+        # On a terminal the results show the progress, and a bar would be drawn between them.
+        is_streaming = out.stdout.isatty() and not (folder or as_csv)
+        with printing(out) as show, Bar("Reading") if is_streaming else nullcontext():
             result = raytrain_ocr.predict(
                 checkpoint,
                 images,

@@ -109,7 +109,8 @@ def doctor(
     """Check that every node can train, and compare each fast path with eager PyTorch."""
     # CONFIG is optional, so the first argument may be an override.
     if file and "=" in file and not file.endswith((".yaml", ".yml")):
-        file, overrides = None, [file, *(overrides or ())]
+        overrides = [file, *(overrides or ())]
+        file = None
     with output.command(as_json) as out:
         config = config_for("doctor", file, overrides)
         found = raytrain_ocr.doctor(config)
