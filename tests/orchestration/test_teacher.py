@@ -12,7 +12,9 @@ from support.tracking import without_ray  # noqa: F401
 from raytrain_ocr import InputError, Reader, load_config, train, tune
 from raytrain_ocr.config import flatten, with_values
 from raytrain_ocr.config.schema import FINE_TUNING, SourceConfig
-from raytrain_ocr.data.splits import open_dataset, open_unlabelled_dataset, pack_data
+from raytrain_ocr.data.splits import open_dataset, pack_data
+from raytrain_ocr.data.storage.dataset import Dataset
+from raytrain_ocr.data.storage.packing import cached_pack
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.labelling.conventions import conventions_of, follow
@@ -125,8 +127,9 @@ def test_other_lines_of_a_validation_page_are_not_taught(tmp_path):
     labelled = pack_data(config, Location.of(tmp_path / ".packs"))
     train_split = labelled.open()[0]
     trained = [train_split.dataset.value("name", row) for row in train_split.rows]
-    with open_unlabelled_dataset(SourceConfig(path=str(tmp_path)), config.data) as dataset:
-        new = [dataset.value("name", row) for row in new_lines(dataset, labelled, 0).rows]
+    source, cache = SourceConfig(path=str(tmp_path)), Location.of(tmp_path / ".packs")
+    dataset = Dataset([cached_pack(source, config.data, cache, unlabelled=True)])
+    new = [dataset.value("name", row) for row in new_lines(dataset, labelled, 0).rows]
     assert len(trained) == 2 and new == [name.replace("#l0", "#l1") for name in trained]
 
 
