@@ -179,13 +179,6 @@ def save_dataset(source: str, config: Config, folder: Location) -> Dataset:
     return Dataset([pack])
 
 
-@contextmanager
-def open_unlabelled_dataset(source: SourceConfig, data: DataConfig) -> Iterator[Dataset]:
-    """Works like `open_dataset`, for images that need no labels."""
-    with tempfile.TemporaryDirectory() as scratch:
-        yield Dataset([pack_into(source, data, Location.of(scratch), unlabelled=True)])
-
-
 def _pack_alone(
     source: SourceConfig | str,
     config: Config,

@@ -136,21 +136,17 @@ def _read_origins(folder: Location) -> dict[str, str]:
 
 
 def pack_into(
-    source: SourceConfig | str,
-    data: DataConfig,
-    folder: Location,
-    keep_images: bool = True,
-    unlabelled: bool = False,
+    source: SourceConfig | str, data: DataConfig, folder: Location, keep_images: bool = True
 ) -> Pack:
     """Packs a source into a new folder, and leaves nothing behind if that fails.
 
     A source that is a pack already is not copied. Without `keep_images`, the images are checked but
-    not stored. If `unlabelled`, it keeps any labels but needs none.
+    not stored.
     """
     given = SourceConfig.model_validate(source)
     if pack := _as_pack(given):
         return replace(pack, weight=1.0)
-    found = find_samples(given, data, "optional" if unlabelled else "required")
+    found = find_samples(given, data)
     name = str(found.source.place)
     with new_folder(folder, shards.FILES):
         write_pack(found, folder, name, data, keep_images, found.total or 0)
