@@ -33,7 +33,9 @@ class TokenRecognizer(Recognizer):
         from raytrain_ocr.networks.tracing import trace_prediction
 
         names = ["tokens", "log_probability", "token_log_probabilities"]
-        return trace_prediction(self, lambda images: self._scored(self.encode(images)), names)
+        # With one width, the network may flatten its image, which fixes that width.
+        any_width = len({width for _, width in self.image.sizes}) > 1
+        return trace_prediction(self, lambda x: self._scored(self.encode(x)), names, any_width)
 
     def export_difference(self, images: Images, exported: list[Tensor]) -> float:
         """Returns the largest difference in the mean log-probability of a text's steps."""

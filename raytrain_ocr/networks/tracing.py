@@ -52,13 +52,15 @@ def image_inputs(image: ImageConfig) -> dict[str, Input]:
 
 
 def trace_prediction(
-    model: Network, predict: Callable[[Images], Any], outputs: list[str]
+    model: Network, predict: Callable[[Images], Any], outputs: list[str], any_width: bool
 ) -> onnx.ModelProto:
     """Returns the graph from `pixels` and `extents` to the tensors that `predict` returns."""
     # The example is narrow, because the tracer goes through a recurrent layer frame by frame.
     narrow = max(min(width for _, width in model.image.sizes), 64)
     sizes = [(height, min(width, narrow)) for height, width in model.image.sizes]
     inputs = image_inputs(model.image.model_copy(update={"sizes": sizes}))
+    if not any_width:
+        del inputs["pixels"].dynamic_axes[2]
     with blaming(model.config, "cannot be traced by torch.onnx.export"):
         try:
             return trace(_Prediction(model, predict), inputs, outputs)

@@ -8,7 +8,7 @@ import mlflow
 import pandas
 import pytest
 import torch
-from support import fitting, packed, small_config, weights_at
+from support import fitting, folder_of, packed, small_config, weights_at
 from support.families import example_plugin
 from support.plugins import documented, forget
 
@@ -87,6 +87,16 @@ def test_a_notebooks_family_trains_on_two_workers_as_it_does_here(cluster, tmp_p
     stored = Checkpoint.find(result.last_checkpoint).tensors(WEIGHTS)
     assert stored["encoder.bias"].shape == (12,)
     torch.testing.assert_close(stored, weights_at(here, 8))
+
+
+@pytest.mark.slow
+def test_a_family_that_takes_only_one_width_is_exported(tmp_path, lines):
+    run_cell(SLOTS.replace("positions[: columns.shape[1]]", "positions[:15]"))
+    config = small_config(tmp_path, lines, {"name": "slots", "image": {"sizes": [[16, 64]]}})
+    list(fitting(config))
+    export(folder_of(config).uri, tmp_path / "slots.onnx")
+    exported, expected = (Reader(tmp_path / name).evaluate(lines) for name in ("slots.onnx", "run"))
+    assert exported["cer"] == expected["cer"]
 
 
 def test_a_stored_section_is_whole_without_its_plugin():

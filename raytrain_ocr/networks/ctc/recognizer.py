@@ -85,7 +85,7 @@ class CtcRecognizer(Recognizer):
     def onnx_graph(self) -> Any:
         from raytrain_ocr.networks.tracing import trace_prediction
 
-        return trace_prediction(self, self.infer, ["logits"])
+        return trace_prediction(self, self.infer, ["logits"], any_width=True)
 
     def export_difference(self, images: Images, exported: list[Tensor]) -> float:
         """Returns the largest difference in a frame's probabilities."""
