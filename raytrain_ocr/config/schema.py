@@ -342,4 +342,5 @@ def _unpickle(plugins: Shipment, values: dict[str, Any]) -> Config:
     # Ray would bury an error that is raised here. The job installs them again, and reports it.
     with suppress(InputError):
         plugins.install()
-    return Config.model_construct(**values | {"model": model_section(values["model"])})
+    values["model"] = model_section(values["model"])
+    return Config.model_construct(**values)
