@@ -25,7 +25,7 @@ from raytrain_ocr.models.ppocr.definition import OPERATOR_NAMES
 from raytrain_ocr.models.ppocr.operators import OPERATORS
 from raytrain_ocr.networks.opening import open_model
 from raytrain_ocr.text.unicode import visual_order
-from raytrain_ocr.training.init_from import with_base
+from raytrain_ocr.training.base_model import with_base
 
 
 def assert_gives_the_runtimes_outputs(place, file):
