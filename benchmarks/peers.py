@@ -19,9 +19,10 @@ sys.path += [str(FOLDER), str(FOLDER / "openocr")]
 def openocr_svtr(encoder: dict[str, Any], classes: int) -> tuple[torch.nn.Module, torch.nn.Module]:
     """Its network and its loss."""
     from openrec.losses.ctc_loss import CTCLoss
+    from openrec.modeling import build_model
 
     decoder = {"name": "CTCDecoder", "out_channels": classes}
-    model = {"Encoder": {"name": "SVTRNet"} | encoder, "Decoder": decoder}.build()
+    model = build_model({"Encoder": {"name": "SVTRNet"} | encoder, "Decoder": decoder})
     return model.to(DEVICE), CTCLoss(zero_infinity=True)
 
 
