@@ -135,15 +135,16 @@ class Reader:
         Raises:
             InputError: If a source is malformed or has no line, or the folder cannot be used.
         """
-        # These imports are here because `read` needs none of the formats.
+        # The imports are here because `read` needs no format, and most calls write no XML.
         from raytrain_ocr.inference.fetching import Lines, cut_pages
-        from raytrain_ocr.inference.xml_output.writing import write_pages
 
         if not (paths := [os.fspath(source) for source in sources]):
             raise InputError("Give at least one image, folder or list.")
         if alto and page_xml:
             raise InputError("Give --alto or --page-xml, not both.")
         if folder := alto or page_xml:
+            from raytrain_ocr.inference.xml_output.writing import write_pages
+
             return write_pages(
                 self.engine, paths, folder, "alto" if alto else "page_xml", characters
             )
