@@ -107,7 +107,7 @@ class Command:
         while self.process.poll() is None and self.done() < until:
             with suppress(psutil.Error):
                 below = (p for n in self.nodes if n.poll() is None for p in n.children(True))
-                actors = [p for p in below if "MapWorker" in " ".join(p.cmdline())]
+                actors = [p for p in below if "_Actor" in " ".join(p.cmdline())]
                 sizes = [p.memory_info().rss >> 20 for p in (self.process, *actors)]
                 self.memory.append((self.done(), sizes[0], max(sizes[1:], default=0)))
             time.sleep(0.5)

@@ -85,7 +85,8 @@ def main(labels: Path, sizes: list[int]) -> None:
                 "-m", "raytrain_ocr", "data", "pack", listed, shards, f"data.root={root}"
             )
             print(
-                f"| {size:,} | {check} | {pack} | {measure('-c', START_UP, shards)} |", flush=True
+                f"| {size:,} | {check} | {pack} | {measure('-c', START_UP, shards, folder)} |",
+                flush=True,
             )
         compare_stores(rows[: sizes[-1]], root, shards, Path(folder))
 

@@ -45,6 +45,5 @@ class Health:
         self._warned = True
         return (
             "The model ignores its images so far: its validation loss is as low with them "
-            "shuffled. Train longer or, for a decoder, raise train.batch_size or "
-            "model.ctc_weight.",
+            "shuffled. Train longer, or raise train.batch_size, or model.ctc_weight if it has one.",
         )

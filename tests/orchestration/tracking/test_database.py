@@ -67,9 +67,27 @@ def test_a_damaged_database_is_set_aside_and_rebuilt_from_all_journals(
     assert [file.read_bytes() for file in storage.glob("mlflow.db.damaged-*")] == [damaged]
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, DAMAGE["overwritten"]], ids=["gone", "damaged"])
+def overwrite_page_of(table, file):
+    with closing(sqlite3.connect(file)) as connection:
+        query = "SELECT rootpage - 1, page_size FROM sqlite_master, pragma_page_size WHERE name = ?"
+        page, size = connection.execute(query, [table]).fetchone()
+    with file.open("r+b") as opened:
+        opened.seek(page * size)
+        opened.write(b"x" * size)
+
+
+@pytest.mark.parametrize(
+    ("damage", "is_backed_up"),
+    [
+        (Path.unlink, True),
+        (DAMAGE["overwritten"], True),
+        (lambda file: overwrite_page_of("metrics", file), False),
+        (lambda file: file.write_bytes(bytes(100) + file.read_bytes()[100:]), False),
+    ],
+    ids=["deleted", "overwritten", "one page", "header"],
+)
 @pytest.mark.slow
-def test_a_rebuild_keeps_the_registry_and_the_notes(tmp_path, damage):
+def test_a_rebuild_keeps_the_registry_and_the_notes(tmp_path, damage, is_backed_up):
     tracker = record(tmp_path, model=True)
     client, run_id = MlflowClient(tracker.uri, tracker.uri), tracker.run_id("run")
     client.set_tag(run_id, "mlflow.note.content", "My note")
@@ -77,7 +95,8 @@ def test_a_rebuild_keeps_the_registry_and_the_notes(tmp_path, damage):
     client.create_registered_model("lines", description="For receipts")
     client.create_model_version("lines", model.artifact_location, run_id)
     client.set_registered_model_alias("lines", "champion", "1")
-    close_abandoned_runs(Location.of(tmp_path))  # This renews the backup.
+    if is_backed_up:
+        close_abandoned_runs(Location.of(tmp_path))  # This renews the backup.
     damage(tmp_path / "mlflow.db")
 
     close_abandoned_runs(Location.of(tmp_path))

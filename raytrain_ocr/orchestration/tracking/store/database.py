@@ -36,6 +36,7 @@ from raytrain_ocr.orchestration.tracking.destination import (
 )
 from raytrain_ocr.orchestration.tracking.journal import BOOKMARK
 from raytrain_ocr.orchestration.tracking.store.addresses import follow_moved_storage
+from raytrain_ocr.orchestration.tracking.store.salvage import copy_rows
 from raytrain_ocr.runs.identity import SEARCH
 
 log = logging.getLogger(__name__)
@@ -133,13 +134,13 @@ def _repair_embedded(storage: Location) -> None:
 
 
 def _restore(storage: Location) -> None:
-    """Begins again from the backup, or else from nothing. The journals then bring the runs."""
+    """Begins from the backup and the rows that can still be read. The journals bring the runs."""
     file, backup = storage.local / DATABASE, storage.local / BACKUP
     saved = _upgraded(backup)
     if file.exists() or backup.exists():
         since = time.ctime(backup.stat().st_mtime) if saved else "it was made"
         log.warning(
-            f"{file} is missing or damaged, and is being rebuilt. It will lack the notes and "
+            f"{file} is missing or damaged, and is being rebuilt. Check the notes and "
             f"registered models that you have added since {since}."
         )
         # The journals are sent again in full, since any of their records may be lost.
@@ -148,9 +149,12 @@ def _restore(storage: Location) -> None:
                 bookmark.unlink(missing_ok=True)
     if not storage.remote:  # For S3, it would download every run.
         (storage.local / REBUILDING).touch()
-    if file.exists():
-        _keep_a_copy(file, "damaged")
-    _install(saved or _empty_database(), file)
+    with tempfile.TemporaryDirectory() as scratch:
+        (new := Path(scratch, DATABASE)).write_bytes(saved or _empty_database())
+        if file.exists():
+            copy_rows(file, new)
+            _keep_a_copy(file, "damaged")
+        _install(new.read_bytes(), file)
 
 
 def _keep_a_copy(file: Path, kind: str) -> None:
