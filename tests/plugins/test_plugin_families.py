@@ -68,7 +68,7 @@ def test_a_modules_family_is_searched_served_listed_and_exported(cluster, tmp_pa
         (expected,) = Reader(result.best.best_checkpoint).read([image])
         export(result.best.best_checkpoint, tmp_path / "slots.onnx")
 
-    assert "slots" in str(list_runs(str(storage)))
+    assert [run.status for run in list_runs(str(storage)).runs] == ["finished"]
     with pytest.raises(InputError, match="needs the plugin slots"):
         Reader(result.best.best_checkpoint)
     assert Reader(tmp_path / "slots.onnx").read([image])[0].text == expected.text
