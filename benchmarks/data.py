@@ -25,12 +25,12 @@ from raytrain_ocr.files.location import Location
 START_UP = """
 import sys, time, torch
 from raytrain_ocr import load_config
-from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.data.splits import pack_splits
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.plan import make_plan
 config = load_config({"model": {"name": "svtrv2-nano"}, "data": {"train": sys.argv[1]}})
-plan = make_plan(config, pack_data(config, Location.of(sys.argv[2])))
+plan = make_plan(config, pack_splits(config, Location.of(sys.argv[2])))
 plan.loader(256, DistributedContext(torch.device("cpu"))).batch(0)
 """
 

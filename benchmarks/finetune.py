@@ -24,7 +24,7 @@ from step import bare_step
 from raytrain_ocr import load_config
 from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.data.images import decode_checked
-from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.data.splits import pack_splits
 from raytrain_ocr.orchestration.driver import packs_folder
 from raytrain_ocr.training.base_model import with_base
 from raytrain_ocr.training.hardware import resolve_precision
@@ -37,7 +37,7 @@ EVERY_LAYER = {"model.freeze_encoder": 0, "model.rehearsal": 0}
 
 def write_lines(config: Config, folder: Path) -> int:
     """Writes some training lines as pairs of files. Returns the width that holds them all."""
-    dataset, rows = pack_data(config, packs_folder(config)).open()[0]
+    dataset, rows = pack_splits(config, packs_folder(config)).open()[0]
     folder.mkdir()
     widest = 0.0
     for row in np.random.default_rng(0).permutation(rows)[:LINES].tolist():
@@ -51,7 +51,7 @@ def write_lines(config: Config, folder: Path) -> int:
 def our_epoch(config: Config) -> Callable[[], float]:
     """Returns a function that trains one more epoch, and returns its lines per second."""
     update, batch_of = bare_step(config)
-    length = make_plan(config, pack_data(config, packs_folder(config))).sampler.steps_per_epoch
+    length = make_plan(config, pack_splits(config, packs_folder(config))).sampler.steps_per_epoch
     steps = iter(range(10**9))
 
     def train() -> float:

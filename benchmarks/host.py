@@ -14,7 +14,7 @@ import torch
 from harness import ROOT, Options, apart, breakdown, timed
 
 from raytrain_ocr import Reader, load_config
-from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.data.splits import pack_splits
 from raytrain_ocr.orchestration.driver import packs_folder
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import prepare_process
@@ -83,7 +83,7 @@ def _loader(options: Options) -> str:
     changes = {"data.cache_gib": 0, "train.batch_size": 256}
     config, cpu = load_config(None, options.receipts("host/loader", changes)), torch.device("cpu")
     prepare_process(cpu)
-    source = make_plan(config, pack_data(config, packs_folder(config))).loader(
+    source = make_plan(config, pack_splits(config, packs_folder(config))).loader(
         256, DistributedContext(cpu)
     )
     rates = []

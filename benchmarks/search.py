@@ -13,7 +13,7 @@ import torch
 
 from raytrain_ocr import load_config, tune
 from raytrain_ocr.config import Config, with_values
-from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.data.splits import pack_splits
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.torch_engine import choose_device
 from raytrain_ocr.orchestration.driver import packs_folder
@@ -32,7 +32,7 @@ TRIALS = 16
 def random_search(config: Config) -> tuple[list[float], int]:
     """Returns the error of each trial, and the steps of one. The space must hold only ranges."""
     config, rng = with_base(config), np.random.default_rng(config.seed)
-    packs, cache, errors = pack_data(config, packs_folder(config)), WorkerCache(), []
+    packs, cache, errors = pack_splits(config, packs_folder(config)), WorkerCache(), []
     dist = DistributedContext.current(choose_device(config.cluster.device))
     for number in range(TRIALS):
         params = {}

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from raytrain_ocr import load_config
 from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.data.loading.loader import Batch
-from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.data.splits import pack_splits
 from raytrain_ocr.orchestration.driver import packs_folder
 from raytrain_ocr.training.distributed import DistributedContext
 from raytrain_ocr.training.hardware import peak_memory_bytes, prepare_process
@@ -194,7 +194,7 @@ def _steps(name: str) -> range:
 
 
 def _plan(config: Config) -> Plan:
-    return make_plan(config, pack_data(config, packs_folder(config)))
+    return make_plan(config, pack_splits(config, packs_folder(config)))
 
 
 def _config(name: str, options: Options) -> Config:

@@ -70,7 +70,7 @@ class PackedData:
         }
 
 
-def pack_data(
+def pack_splits(
     config: Config, cache: Location, resumed: Checkpoint | None = None, taught: Pack | None = None
 ) -> PackedData:
     """Packs every source of a config into shards, and builds the vocabulary.

@@ -11,7 +11,7 @@ import numpy as np
 from raytrain_ocr.config import Config, DataConfig, with_overrides, with_values
 from raytrain_ocr.data.hold_out import MAX_HELD_OUT
 from raytrain_ocr.data.memory import Data, as_place
-from raytrain_ocr.data.splits import open_dataset, pack_data
+from raytrain_ocr.data.splits import open_dataset, pack_splits
 from raytrain_ocr.data.storage.dataset import Dataset, Split
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.errors import InputError
@@ -50,7 +50,7 @@ def own_lines(saved: Checkpoint, overrides: Iterable[str]) -> list[LabelledLine]
             # Added synthetic lines are never held out, so they need not be rendered.
             config = with_values(config, {"data.synthetic_share": 0})
             cache = Location.of(stack.enter_context(tempfile.TemporaryDirectory()))
-            return _sample(pack_data(config, cache, saved).open()[1], seen)
+            return _sample(pack_splits(config, cache, saved).open()[1], seen)
     except InputError as error:
         raise InputError(
             f"The run's validation data cannot be used. {error} Give labelled lines with --data."

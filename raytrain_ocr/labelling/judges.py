@@ -8,7 +8,7 @@ import numpy as np
 
 from raytrain_ocr.config import Config, CtcConfig, with_values
 from raytrain_ocr.data.hold_out import line_fingerprints
-from raytrain_ocr.data.splits import PackedData, pack_data
+from raytrain_ocr.data.splits import PackedData, pack_splits
 from raytrain_ocr.data.storage.dataset import Rows, Split
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.data.vocabulary import build_vocabulary
@@ -58,7 +58,7 @@ def train_judges(
         name = f"judge {fold + 1} of {folds}"
         others = [source.path for n, source in enumerate(config.data.train) if n != fold]
         own = with_values(config, {"data.train": others})
-        packs = _with_tokens(pack_data(own, scratch / "packs"), needed)
+        packs = _with_tokens(pack_splits(own, scratch / "packs"), needed)
         reports = fit(_shortened(own, packs), packs, scratch / name, dist, validate_base=False)
         with showing_reports(own) as show:
             for report in reports:

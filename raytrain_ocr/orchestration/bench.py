@@ -9,7 +9,7 @@ from typing import Any, TypedDict, cast
 import torch
 
 from raytrain_ocr.config import Config
-from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.data.splits import pack_splits
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.files.outputs import FileKind, check_file
@@ -77,7 +77,7 @@ def bench(
     allocation = allocate_run(config, [local_resources()])
     with using_caches(Location.of(config.storage)) as scratch:
         config = with_base(config)
-        packs = pack_data(config, packs_folder(config))
+        packs = pack_splits(config, packs_folder(config))
         job = BenchJob(config, packs, scratch, allocation, seconds=seconds, trace=bool(file))
         if allocation.workers == 1:
             *_, last = job.fit_here(job.only_device)

@@ -9,7 +9,7 @@ from types import FrameType
 
 from raytrain_ocr.config import Config, with_values
 from raytrain_ocr.config.registry import require_plugin
-from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.data.splits import pack_splits
 from raytrain_ocr.data.storage.packing import Pack, cached_pack, delete_pack, outdated_packs
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
@@ -35,6 +35,7 @@ from raytrain_ocr.runs.identity import (
     check_folder,
     possible_runs,
     stored_model,
+    with_split_of,
 )
 from raytrain_ocr.runs.lock import is_in_use, locked
 from raytrain_ocr.runtime.timing import CommandClock
@@ -67,6 +68,7 @@ def open_run(
     cache = packs_folder(config)
     with locked(folder):
         begin_use(folder, Location.of(config.storage))
+        config = with_split_of(folder, config)
         # The workers verify it, but a fine-tuning's split is read from it before they start.
         has_split = bool(config.train.init_from) and not config.data.val
         newest, _ = latest_valid_checkpoint(folder, verify=has_split)
@@ -80,13 +82,13 @@ def open_run(
         if config.data.unlabelled:
             # The user's own data is checked first, because a teacher takes minutes.
             own = with_values(config, {"data.synthetic_share": 0})
-            labelled = make_plan(own, pack_data(own, cache, newest), newest).packs
+            labelled = make_plan(own, pack_splits(own, cache, newest), newest).packs
             unlabelled = [
                 cached_pack(s, config.data, cache, unlabelled=True) for s in config.data.unlabelled
             ]
             begun = newest is not None or (folder.name == SEARCH and (folder / FILE).exists())
             taught = taught_pack(config, labelled, unlabelled, folder, begun, train)
-        packs = pack_data(config, cache, newest, taught)
+        packs = pack_splits(config, cache, newest, taught)
         plan = make_plan(config, packs, newest)
         for note in plan.notes:
             log.info(note)

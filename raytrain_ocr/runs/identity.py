@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from raytrain_ocr.config import Config, flatten
+from raytrain_ocr.config import Config, DataConfig, flatten, with_values
 from raytrain_ocr.config.loading import SPACE, changes_from_preset
 from raytrain_ocr.config.stored import stored_config
 from raytrain_ocr.errors import InputError
@@ -131,6 +131,14 @@ def _resumes(
 
 def _override(key: str, value: object) -> str:
     return f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+def with_split_of(run: Location, config: Config) -> Config:
+    """A run keeps the rule that held out its validation lines, or it would train on them."""
+    stored = read_record(run)
+    if not stored or config.data.hold_out != DataConfig().hold_out:
+        return config
+    return with_values(config, {"data.hold_out": stored_config(stored["config"]).data.hold_out})
 
 
 def stored_model(run: Location) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from support.pages import BOXES, PAGE, corners, page_xml, text_line
 from support.sources import CROP, MODEL, predicted, refusal
 
 from raytrain_ocr import load_config
-from raytrain_ocr.data.splits import open_dataset, pack_data
+from raytrain_ocr.data.splits import open_dataset, pack_splits
 from raytrain_ocr.files.location import Location
 
 
@@ -109,7 +109,7 @@ def test_a_correction_makes_an_untranscribed_line_a_sample(reviewed, tmp_path, c
     cache, values = Location.of(tmp_path / "packs"), {"data.train": pages, "data.val": pages}
     for corrections, labels in ((None, ["first"]), (file, ["first", "my <own> text"])):
         config = load_config(None, values | {"data.corrections": corrections})
-        train, _ = pack_data(config, cache).open()
+        train, _ = pack_splits(config, cache).open()
         assert list(train.dataset.labels()) == labels
     assert "match no image" not in caplog.text
     assert train.dataset.left_out() == {"untranscribed": [f"{pages} (p.png#l3)"]}

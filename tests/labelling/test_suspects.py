@@ -20,7 +20,7 @@ from support.labelling import KNOWN, RUN, contents, labels_of
 from support.review_page import press, retype, save, texts, visit
 
 from raytrain_ocr import InputError, Reader
-from raytrain_ocr.data.splits import open_dataset, pack_data
+from raytrain_ocr.data.splits import open_dataset, pack_splits
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.labelling import suspects
@@ -131,7 +131,7 @@ def test_a_judges_synthetic_lines_lack_the_labels_that_it_judges(tmp_path):
     with open_dataset(str(lines), config) as dataset:
         scratch = Location.of(tmp_path / "scratch")
         for judge, rows in train_judges(dataset.whole(), config, 2, scratch):
-            own = pack_data(judge.config, scratch / "packs")
+            own = pack_splits(judge.config, scratch / "packs")
             seen[0 in rows] = any("%&%&" in label for label in Dataset(own.train[1:]).labels())
             assert "%" in judge.vocab.ids
     assert seen == {True: False, False: True}

@@ -12,7 +12,7 @@ from support.tracking import without_ray  # noqa: F401
 from raytrain_ocr import InputError, Reader, load_config, train, tune
 from raytrain_ocr.config import flatten, with_values
 from raytrain_ocr.config.schema import FINE_TUNING, SourceConfig
-from raytrain_ocr.data.splits import open_dataset, pack_data
+from raytrain_ocr.data.splits import open_dataset, pack_splits
 from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.storage.packing import cached_pack
 from raytrain_ocr.data.trained_on import SeenImages
@@ -124,7 +124,7 @@ def test_other_lines_of_a_validation_page_are_not_taught(tmp_path):
         half = LINES.replace("Gate 42 left", "")
         (tmp_path / f"{number}.xml").write_text(page_xml(half, f"{number}.png"))
     config = small_config(tmp_path / "runs", tmp_path, data__val=None)
-    labelled = pack_data(config, Location.of(tmp_path / ".packs"))
+    labelled = pack_splits(config, Location.of(tmp_path / ".packs"))
     train_split = labelled.open()[0]
     trained = [train_split.dataset.value("name", row) for row in train_split.rows]
     source, cache = SourceConfig(path=str(tmp_path)), Location.of(tmp_path / ".packs")

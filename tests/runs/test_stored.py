@@ -14,7 +14,7 @@ from raytrain_ocr.data.storage.dataset import Dataset
 from raytrain_ocr.data.storage.packing import Pack
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.search.trials import stored_trials
-from raytrain_ocr.runs.identity import Resumption, claim
+from raytrain_ocr.runs.identity import Resumption, claim, with_split_of
 
 
 @pytest.mark.parametrize(
@@ -26,19 +26,21 @@ def test_a_stored_run_reads_its_stored_shards_and_resumes(tmp_path, monkeypatch,
 
     def claimed(*overrides):
         config = load_config(run / "config.yaml", ["train.steps=301", *overrides])
+        config = with_split_of(Location.of(run), config)
         longer = Resumption(begun=True, may_change=("train.steps",))
         return config, claim(Location.of(run), config, packed(config).digests(), longer)
 
     # Its config.yaml lacks the keys that came later, and their defaults are not its behaviour.
     run = Path("runs", family)
     run_id = json.loads((run / "run.json").read_text())["id"]
-    with pytest.raises(InputError) as refusal:
-        claimed()
-    overrides = shlex.split(re.search(r"\(add (.*)\)", str(refusal.value))[1])
-    assert f"data.hold_out={'lines' if version == 'v3' else 'images'}" in overrides
+    overrides = []
+    if version != "v3":
+        with pytest.raises(InputError) as refusal:
+            claimed()
+        overrides = shlex.split(re.search(r"\(add (.*)\)", str(refusal.value))[1])
     assert claimed(*overrides)[1] == run_id
     config, again = claimed()  # The file has them all now.
-    assert again == run_id
+    assert (again, config.data.hold_out) == (run_id, "lines" if version == "v3" else "images")
     opening, last = fitting(config)
     assert (opening.step, last.status, last.metrics["val/accuracy"]) == (300, "finished", 1)
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 
 from raytrain_ocr import load_config
 from raytrain_ocr.data.loading.batch import Images
-from raytrain_ocr.data.splits import pack_data
+from raytrain_ocr.data.splits import pack_splits
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.runs.checkpoint import WEIGHTS, Checkpoint, latest_valid_checkpoint, step_folder
 from raytrain_ocr.training.distributed import DistributedContext
@@ -93,7 +93,7 @@ def small_config(storage, lines, model=SMALL_SVTR, **changes):
 
 
 def packed(config, resumed=None):
-    return pack_data(config, Location.of(config.storage) / ".packs", resumed)
+    return pack_splits(config, Location.of(config.storage) / ".packs", resumed)
 
 
 def folder_of(config):

@@ -4,7 +4,7 @@ import logging
 import math
 
 from raytrain_ocr.config import flatten
-from raytrain_ocr.data.splits import PackedData, pack_data
+from raytrain_ocr.data.splits import PackedData, pack_splits
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.orchestration.cluster.job import Job
 from raytrain_ocr.orchestration.cluster.resources import Allocation
@@ -89,7 +89,7 @@ class Search:
                 config = self.space.config_of(trial.params)
                 config = with_base(config) if "train.init_from" in trial.params else config
                 if any(map(_changes_packs, flatten(trial.params))):
-                    packs = pack_data(config, packs_folder(config), taught=packs.taught)
+                    packs = pack_splits(config, packs_folder(config), taught=packs.taught)
             except InputError as error:  # Values that are valid alone may conflict.
                 conflict = str(error)
             recording.start(trial.title, config, self.parent.key, from_scratch)
