@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from raytrain_ocr.config.loading import Overrides
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.engine import Engine
 from raytrain_ocr.inference.inputs import ImageLike
@@ -36,7 +37,7 @@ class Reader:
     Args:
         checkpoint: A checkpoint's folder, a run's folder, an ONNX file from `export`, or a
             pretrained model: its name, `hf://ORG/NAME`, or its file or folder.
-        overrides: `key=value` strings, such as `model.beam=4` or `cluster.device=cpu`. Only keys
+        overrides: `key=value` strings such as `model.beam=4`, or a dict of such keys. Only keys
             of decoding, of the device, of the image scale and of the data files can change.
 
     Attributes:
@@ -51,7 +52,7 @@ class Reader:
     """
 
     def __init__(
-        self, checkpoint: str | os.PathLike[str] | Engine, overrides: Iterable[str] = ()
+        self, checkpoint: str | os.PathLike[str] | Engine, overrides: Overrides = ()
     ) -> None:
         engine = (
             checkpoint if isinstance(checkpoint, Engine) else open_engine(checkpoint, overrides)
@@ -192,6 +193,8 @@ def _results(
     stacked = isinstance(images, np.ndarray) and images.ndim == 4
     if isinstance(images, ImageLike) and not stacked:
         raise TypeError("read takes a list of images; for one, write read([image])")
+    if hasattr(images, "columns") or hasattr(images, "column_names"):
+        raise TypeError("read takes a list of images; give it the table's column of images")
     total, done = length_hint(images), 0
     for done, result in enumerate(logging_warnings(track(pipeline(images), "Reading", total)), 1):
         if watch and done % PROGRESS_EVERY == 0:

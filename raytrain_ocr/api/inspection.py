@@ -10,6 +10,7 @@ import torch
 from PIL.Image import Image
 
 from raytrain_ocr.config import Config, load_config
+from raytrain_ocr.config.loading import ConfigLike
 from raytrain_ocr.data.audit import Audit, audit, describe_overlap, overlap
 from raytrain_ocr.data.layout import find_layout, with_layout
 from raytrain_ocr.data.loading.augment import DRAWS, augment
@@ -68,17 +69,17 @@ class DataCheck:
         return self.text
 
 
-def check_data(data: Data, config: Config | None = None) -> DataCheck:
+def check_data(data: Data, config: ConfigLike | None = None) -> DataCheck:
     """Finds the samples that training would skip, and those that are also in `data.val`.
 
     Args:
         data: Labelled data: a place in any format that training accepts, or rows in memory.
-        config: The result of `load_config`. It names the model, and says how to read the data.
+        config: As for `train`. It names the model, and says how to read the data.
 
     Returns:
         The counts, every affected sample, and the settings that are detected from the data.
     """
-    config, base = _with_base(config or load_config())
+    config, base = _with_base(load_config(config))
     with (
         as_place(data, config.data) as path,
         open_dataset(path, config, keep_images=False) as dataset,
@@ -131,7 +132,7 @@ def _describe(dataset: Dataset, found: Audit, model: Recognizer, config: Config)
 
 def preview_data(
     data: Data,
-    config: Config | None = None,
+    config: ConfigLike | None = None,
     out: str | os.PathLike[str] = "preview.png",
     count: int = 48,
 ) -> Image:
@@ -152,7 +153,7 @@ def preview_data(
     if not 1 <= count <= 500:
         raise InputError(f"A preview shows from 1 to 500 samples, and not {count:,}.")
     check_file(Location.of(out), SHEET)
-    config, base = _with_base(config or load_config())
+    config, base = _with_base(load_config(config))
     rng, tiles = np.random.default_rng(config.seed), []
     with as_place(data, config.data) as path, open_dataset(path, config) as dataset:
         model, found = _build_model_and_audit(dataset, config, base)

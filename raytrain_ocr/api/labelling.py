@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterable
 
+from raytrain_ocr.config.loading import Overrides, as_strings
 from raytrain_ocr.data.memory import Data, as_place
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
@@ -22,7 +22,7 @@ def label(
     model: str | os.PathLike[str],
     images: Data,
     out: str | os.PathLike[str],
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     pick: int | None = None,
     cluster: str | None = None,
@@ -45,7 +45,7 @@ def label(
         raise InputError(f"--pick takes from 1 to {MAX_REVIEWED:,} lines, and not {pick:,}.")
     folder = Location.of(out)
     if not cluster:
-        engine = open_engine(model, list(overrides))
+        engine = open_engine(model, as_strings(overrides))
         with as_place(images, engine.config.data, "images", labelled=False) as place:
             return label_images(engine, place, folder, pick)
 

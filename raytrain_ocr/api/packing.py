@@ -3,7 +3,8 @@
 import os
 from typing import NamedTuple
 
-from raytrain_ocr.config import Config, load_config
+from raytrain_ocr.config import load_config
+from raytrain_ocr.config.loading import ConfigLike
 from raytrain_ocr.data import shards
 from raytrain_ocr.data.memory import Data, as_place
 from raytrain_ocr.data.splits import open_dataset, save_dataset
@@ -16,18 +17,18 @@ class Packed(NamedTuple):
     unreadable: int
 
 
-def pack_data(data: Data, out: str | os.PathLike[str], config: Config | None = None) -> Packed:
+def pack_data(data: Data, out: str | os.PathLike[str], config: ConfigLike | None = None) -> Packed:
     """Packs labelled data into shards that any run can use directly.
 
     Args:
         data: A place in any format that training accepts, or rows in memory.
         out: The folder to create, on a disk or in S3.
-        config: The result of `load_config`. Its `data` section says how to read the data.
+        config: As for `train`. Its `data` section says how to read the data.
 
     Returns:
         The number of samples, and of those whose image is unreadable.
     """
-    config, folder = config or load_config(), Location.of(out)
+    config, folder = load_config(config), Location.of(out)
     if isinstance(data, str | os.PathLike):
         readable = save_dataset(os.fspath(data), config, folder).readable
     else:

@@ -3,13 +3,15 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable
+import reprlib
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from raytrain_ocr.api.keys import keys_in
 from raytrain_ocr.api.result_rows import as_csv
+from raytrain_ocr.config.loading import Overrides, as_strings
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.inference.pipeline import Pipeline
@@ -28,7 +30,7 @@ Place = str | os.PathLike[str]
 def evaluate(
     model: Place,
     data: "Data",
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     protocol: str = "strict",
     max_error: float = MAX_ERROR,
@@ -88,10 +90,15 @@ class Predicted:
     images: int
     unreadable: int
     warnings: int
-    errors: str = field(repr=False)
-    predictions: list[ImageResult] = field(default_factory=list, repr=False)
+    errors: str
+    predictions: list[ImageResult] = field(default_factory=list)
     out: str | None = None
     resumed: int = 0
+
+    def __repr__(self) -> str:
+        texts = reprlib.repr([each.text for each in self.predictions])
+        counts = f"images={self.images}, unreadable={self.unreadable}, warnings={self.warnings}"
+        return f"Predicted({counts}, {f'out={self.out!r}' if self.out else f'texts={texts}'})"
 
     def as_csv(self) -> str:
         """Returns the readable images as CSV that is safe to open in a spreadsheet."""
@@ -101,7 +108,7 @@ class Predicted:
 def predict(
     model: Place,
     images: "Data",
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     characters: bool = False,
     alto: Place | None = None,
@@ -129,7 +136,7 @@ def predict(
     Returns:
         The counts, and the result of each image.
     """
-    overrides = list(overrides)
+    overrides = as_strings(overrides)
     folders = {"--out": out, "--alto": alto, "--page-xml": page_xml}
     if len(given := [option for option, folder in folders.items() if folder]) > 1:
         raise InputError(f"Give {given[0]} or {given[1]}, not both.")

@@ -175,11 +175,11 @@ def _print_best(out: Output, config: "Config", result: "RunResult") -> None:
     if not (best := result.best_checkpoint):
         return
     out.text(f"Best on the validation data: {scores(result.metrics)}.")
-    if result.base_metrics == result.metrics:
-        out.text("That is the base, unchanged: no checkpoint of this run has beaten it.")
-    elif result.base_metrics:
+    if result.base_metrics:
         out.text(f"The base, before training:   {scores(result.base_metrics)}.")
-    out.text(f"Predict with:  {program()} predict {shlex.quote(relative_to_cwd(best))} IMAGES")
+    plugin = f" --plugin {config.model.plugin}" if config.model.plugin else ""
+    model = shlex.quote(relative_to_cwd(best))
+    out.text(f"Predict with:  {program()} predict {model} IMAGES{plugin}")
 
 
 def _print_records(

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import json
 import logging
 import os
 import shlex
@@ -31,18 +32,19 @@ DEFAULTS = "RAYTRAIN_OCR_DEFAULTS"
 _RUN_RECORD = "run.json"  # A config beside this file is one that a run or a search has stored.
 
 
-def load_config(
-    source: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-    overrides: Iterable[str] | Mapping[str, Any] = (),
-) -> Config:
+ConfigLike = Config | str | os.PathLike[str] | Mapping[str, Any]
+Overrides = Iterable[str] | Mapping[str, Any]
+
+
+def load_config(source: ConfigLike | None = None, overrides: Overrides = ()) -> Config:
     """Loads and validates a config, after importing the modules that its `plugins` names.
 
     Later values win: the defaults, the environment variable RAYTRAIN_OCR_DEFAULTS, `source`, and
     then `overrides`.
 
     Args:
-        source: The path or S3 URI of a YAML file, a mapping with the same keys, or None for the
-            defaults.
+        source: The path or S3 URI of a YAML file, a mapping with the same keys, a config to
+            change, or None for the defaults.
         overrides: Strings such as `"optim.lr=1e-3"`, or a mapping from dotted keys to values.
 
     Returns:
@@ -51,6 +53,8 @@ def load_config(
     Raises:
         InputError: If a key is unknown or a value is invalid. The message says where it was set.
     """
+    if isinstance(source, Config):
+        return with_overrides(source, as_strings(overrides)) if overrides else source
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}  # Where each dotted key was set, for error messages.
     try:
@@ -178,9 +182,22 @@ def _switch_model(section: Any, name: Any, origins: dict[str, str]) -> Any:
     return {key: value for key, value in customised.items() if key in task}
 
 
+def as_strings(overrides: Overrides) -> list[str]:
+    """Returns `key=value` strings, for any form that Python's callers may use."""
+    if isinstance(overrides, Mapping):
+        return [
+            f"{k}={json.dumps(v, default=os.fspath, ensure_ascii=False)}"
+            for k, v in overrides.items()
+        ]
+    strings = [overrides] if isinstance(overrides, str) else list(overrides)
+    if not all(isinstance(each, str) for each in strings):
+        raise InputError("The overrides must be key=value strings, or a dict of such keys.")
+    return strings
+
+
 def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
     changes: dict[str, Any] = {}
-    for override in overrides:
+    for override in as_strings(overrides):
         key, equals, text = override.partition("=")
         if not equals and any("://" in str(value) for value in changes.values()):
             # The argument is not shown, because it may be the rest of a password.

@@ -119,7 +119,8 @@ def model_section(given: Mapping[str, Any]) -> RecognizerConfig:
     if given.get("plugin"):
         return (_MissingCtcPlugin if "ngram" in given else MissingPlugin).model_validate(given)
     raise ValueError(
-        f"model.name {name!r} is not one of {', '.join([*presets(), AUTO])}. If a plugin has it, "
+        f"model.name {name!r} is not one of {', '.join([*presets(), AUTO])}. A family needs "
+        "@register_family. If a plugin has it, "
         f"{how_to_allow()}"
     )
 

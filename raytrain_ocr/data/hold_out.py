@@ -84,7 +84,8 @@ def open_splits(
 
 
 def _has_own_label(dataset: Dataset) -> NDArray[np.bool_]:
-    return dataset.readable & dataset.own() & ~dataset.by_model()
+    has_text = np.asarray(pc.not_equal(pc.utf8_trim_whitespace(dataset.texts("label")), ""))
+    return dataset.readable & dataset.own() & ~dataset.by_model() & has_text
 
 
 def _by_model(dataset: Dataset, rule: str) -> NDArray[np.bool_]:

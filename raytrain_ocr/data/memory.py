@@ -88,15 +88,23 @@ def read_rows(
     )
     columns_of = cache(partial(_columns, source, labelled))
 
+    def text_in(where: str, cell: Any) -> Any:
+        if labelled and _is_missing(cell):
+            raise InputError(
+                f"{name}, {where}: its text is {cell}. Drop such rows. pandas also reads a text "
+                "such as NA in this way, unless you give it keep_default_na=False."
+            )
+        return cell
+
     def to_sample(index: int, row: Any) -> Sample:
         where = f"row {index}"
         if isinstance(row, Mapping) and not _is_stored_image(row):
             image, label = columns_of(tuple(row))
-            sample = _sample(source, where, row[image], row.get(label))
+            sample = _sample(source, where, row[image], text_in(where, row.get(label)))
             sample = replace(sample, labelled_by=labelled_by(row, str(label)))
             return with_review(source, row, sample, where)
         if isinstance(row, tuple | list) and len(row) == 2:
-            return _sample(source, where, *row)
+            return _sample(source, where, row[0], text_in(where, row[1]))
         if labelled:
             raise InputError(f"{name}, {where}: {row!r:.60} is no pair. {_EXPECTED}")
         return _sample(source, where, row, "")

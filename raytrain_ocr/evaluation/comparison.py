@@ -1,13 +1,14 @@
 """The `compare` command: scores two models on the same lines, and tests their difference."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from raytrain_ocr.config.loading import Overrides, as_strings
 from raytrain_ocr.data.memory import Data
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.evaluation.comparison_report import COMPARISON, render_comparison
@@ -42,7 +43,7 @@ def compare(
     first: "Place | Reader",
     second: "Place | Reader",
     data: Data,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     metric: str = "accuracy",
     protocol: str = "strict",
@@ -75,7 +76,7 @@ def compare(
         raise InputError(f"There is no metric {metric}. Use one of {', '.join(WEIGHTS)}.")
     if report is not None:
         check_file(Location.of(report), COMPARISON)
-    overrides = list(overrides)
+    overrides = as_strings(overrides)
     engines = [
         open_engine(model, overrides) if isinstance(model, str | os.PathLike) else model.engine
         for model in (first, second)

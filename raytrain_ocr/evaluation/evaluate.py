@@ -149,7 +149,7 @@ def scores_of(
 
 
 def count_unreadable(split: Split, consequence: str) -> int:
-    """Warns of unreadable images, and raises InputError if all are."""
+    """Warns of unreadable images and empty labels. Raises InputError if no image is readable."""
     dataset, rows = split
     if len(unreadable := rows[~dataset.readable[rows]]):
         first = dataset.describe_fault(unreadable[0])
@@ -157,6 +157,8 @@ def count_unreadable(split: Split, consequence: str) -> int:
             missing = dataset.value("fault", unreadable[0]).startswith(MISSING)
             raise InputError(f"No image is readable. {first}.{' Is data.root needed?' * missing}")
         log.warning(f"{len(unreadable):,} unreadable images {consequence}. {first}.")
+    if empty := sum(not label.strip() for label in dataset.texts("label").take(rows).to_pylist()):
+        log.warning(f"{empty:,} labels are empty, so any text on their images counts as an error.")
     return len(unreadable)
 
 

@@ -4,7 +4,7 @@ import base64
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NotRequired, TypedDict, cast
@@ -13,6 +13,7 @@ import onnx
 import safetensors.numpy
 
 from raytrain_ocr.config import Config, CtcConfig
+from raytrain_ocr.config.loading import Overrides, as_strings
 from raytrain_ocr.data.memory import Data
 from raytrain_ocr.data.trained_on import SeenImages
 from raytrain_ocr.decoding.calibration import MIN_LINES, Calibration
@@ -63,7 +64,7 @@ class Export(TypedDict):
 def export(
     checkpoint: str | os.PathLike[str],
     out: str | os.PathLike[str],
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     replace: bool = False,
     *,
     format: str = "raytrain",
@@ -113,7 +114,7 @@ def export(
         raise InputError(
             f"{checkpoint} is exported already. Give the checkpoint that it came from."
         )
-    saved, overrides = open_model(checkpoint), [*overrides, "cluster.device=cpu"]
+    saved, overrides = open_model(checkpoint), [*as_strings(overrides), "cluster.device=cpu"]
     engine = TorchEngine(saved, overrides)
     model, language = _exportable(engine, for_paddleocr), _language_of(engine)
     beside = companions(file, model.vocab) if for_paddleocr else {}

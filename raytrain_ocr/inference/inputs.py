@@ -67,6 +67,8 @@ def _to_pixels(image: ImageLike | Location, channels: int) -> Pixels:
         image = from_npy(data) if file.uri.lower().endswith(".npy") else data
     if isinstance(image, np.ndarray):
         image = from_array(image)
+    if isinstance(image, tuple | dict):
+        raise UnreadableImage(f"is a {type(image).__name__}. Give the image alone")
     if not isinstance(image, Image.Image):
         return decode(image, channels)
     with naming_damage():  # Pillow reads an image's file only now.

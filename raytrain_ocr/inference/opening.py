@@ -1,9 +1,8 @@
 """Opens any model for prediction. PyTorch is imported only if the model's engine needs it."""
 
 import os
-from collections.abc import Iterable
 
-from raytrain_ocr.config.loading import parse_overrides
+from raytrain_ocr.config.loading import Overrides, as_strings, parse_overrides
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.inference.engine import Engine, reader_config
@@ -25,11 +24,11 @@ def find_model(place: str | os.PathLike[str]) -> StoredModel:
 
 def open_engine(
     model: str | os.PathLike[str] | StoredModel,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     language: LanguageModel | None = None,
 ) -> Engine:
     """Takes the arguments of `Reader`. With a `language`, no corpus or lexicon is read."""
-    overrides = list(overrides)
+    overrides = as_strings(overrides)
     with collect_warnings() as warnings:
         engine = _start(model if isinstance(model, StoredModel) else find_model(model), overrides)
         engine.language = language or engine.language

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from raytrain_ocr.config import Config, load_config
+from raytrain_ocr.config.loading import ConfigLike
 from raytrain_ocr.config.schema import FINE_TUNING
 from raytrain_ocr.data.formats import PAGE_FORMATS
 from raytrain_ocr.data.formats.containers import container_files
@@ -60,10 +61,15 @@ class Suspects(NamedTuple):
     samples: int  # The lines that were judged.
     page: str  # The review page.
 
+    def __repr__(self) -> str:
+        return (
+            f"Suspects({len(self.suspects):,} suspects, samples={self.samples}, page={self.page!r})"
+        )
+
 
 def find_suspects(
     data: Data,
-    config: Config | None = None,
+    config: ConfigLike | None = None,
     out: str | os.PathLike[str] = "suspects.html",
     folds: int = 2,
 ) -> Suspects:
@@ -84,7 +90,7 @@ def find_suspects(
     """
     if not 2 <= folds <= MOST_FOLDS:
         raise InputError(f"There cannot be {folds} folds. Give from 2 to {MOST_FOLDS}.")
-    config, page = config or load_config(FINE_TUNING), Location.of(out)
+    config, page = load_config(config or FINE_TUNING), Location.of(out)
     check_file(page, REVIEW_PAGE)
     if not page.exists():  # A folder that cannot be written must not show only after the training.
         page.write(b"")

@@ -1,4 +1,4 @@
-"""Finds the mistakes in a plugin's network before it is trained, and names each in one line."""
+"""Finds the mistakes in a new family's network before it is trained, and names each in one line."""
 
 import copy
 import math
@@ -14,6 +14,7 @@ import torch
 from raytrain_ocr.config import RecognizerConfig
 from raytrain_ocr.data.loading.batch import Labels
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.networks.network import Loss
 from raytrain_ocr.plugins.importing import blame
 
 if TYPE_CHECKING:
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 
 
 def plugin_error(config: RecognizerConfig, problem: str) -> InputError:
-    return InputError(f"The model {config.name!r} of the plugin {config.plugin} {problem}.")
+    of_plugin = f" of the plugin {config.plugin}" if config.plugin else ""
+    return InputError(f"The model {config.name!r}{of_plugin} {problem}.")
 
 
 @contextmanager
@@ -37,12 +39,21 @@ def blaming(config: RecognizerConfig, problem: str) -> Iterator[None]:
 
 def try_out(model: "Recognizer") -> None:
     """Trains and decodes with a copy, on blank images. It may turn off `is_capturable`."""
-    config, images = model.config, model.blank_images(3, min(model.image.sizes, key=math.prod))
+    config, canvas = model.config, min(model.image.sizes, key=math.prod)
+    images, labels = model.blank_images(3, canvas), Labels.of([[1]] * 3, [True] * 3)
     with blaming(config, "cannot be copied"):
         trial = copy.deepcopy(model).train().place(model.device)
     before = _host_random_state()
     with blaming(config, "fails in a training step"):
-        trial(images, Labels.of([[1]] * 3, [True] * 3)).total.backward()
+        if not isinstance(features := trial.encode(images), tuple):
+            raise plugin_error(config, "must return a tuple of tensors from `encode`")
+        if fault := trial.fault_in(features, canvas):
+            raise plugin_error(config, fault)
+        if not isinstance(loss := trial.loss(features, labels), Loss):
+            raise plugin_error(config, "must return a `Loss(total, num_targets)` from `loss`")
+        loss.total.backward()
+        if any(trial(images, labels._replace(weights=0 * labels.weights))):
+            raise plugin_error(config, "must multiply both parts of its `Loss` by `labels.weights`")
     # A CUDA graph would replay one draw for ever, and its own check could miss that.
     model.is_capturable &= _host_random_state() == before
     # Muon and DDP need a gradient for every parameter.

@@ -36,6 +36,7 @@ class Recognizer(Network):
     Training calls `forward`. Prediction calls `infer`, and passes the result to `.build_decoder()`.
     """
 
+    is_proven = False  # Whether tests cover it, so that a run need not try it out first.
     cached_tokens = 0  # The most tokens in the key-value cache while one image is decoded.
     # On a GPU, labels are padded to a multiple of this, since each length needs a CUDA graph.
     label_multiple = 32
@@ -80,9 +81,13 @@ class Recognizer(Network):
         return self.outputs(self.encode(images))
 
     def check_trainable(self) -> None:
-        """Raises InputError if the network is a plugin's, and cannot be trained."""
-        if self.config.plugin:
+        """Raises InputError if the network breaks a rule of this interface."""
+        if not self.is_proven:
             try_out(self)
+
+    def fault_in(self, features: Features, canvas: Size) -> str | None:
+        """For `check_trainable`: says what is wrong with the result of `encode`, if anything."""
+        return None
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         try:

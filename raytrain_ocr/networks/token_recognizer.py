@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raytrain_ocr.data.loading.batch import Images
+from raytrain_ocr.data.loading.canvas import Size
 from raytrain_ocr.decoding.decoded import Decoded, Outputs, TextDecoder, decode_generated
 from raytrain_ocr.decoding.language_model import LanguageModel
 from raytrain_ocr.networks.recognizer import Features, Recognizer
@@ -25,6 +26,12 @@ class TokenRecognizer(Recognizer):
 
         To be exported, it must not branch on the value of a tensor.
         """
+
+    def fault_in(self, features: Features, canvas: Size) -> str | None:
+        ids, log_probs = self.generate(features)
+        if ids.ndim == 2 and ids.shape == log_probs.shape and not (log_probs > 1e-3).any():
+            return None
+        return "must return ids and their log-probabilities from `generate`, both (batch, steps)"
 
     def build_decoder(self, language: LanguageModel | None = None) -> TextDecoder:
         return self._decode

@@ -8,7 +8,7 @@ from typing import Any, TypedDict, cast
 
 import torch
 
-from raytrain_ocr.config import Config
+from raytrain_ocr.config.loading import ConfigLike, load_config
 from raytrain_ocr.data.splits import pack_splits
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
@@ -58,18 +58,19 @@ class BenchJob(Job):
 
 
 def bench(
-    config: Config, seconds: float = 15, trace: str | os.PathLike[str] | None = None
+    config: ConfigLike, seconds: float = 15, trace: str | os.PathLike[str] | None = None
 ) -> Benchmark:
     """Measures the training speed of a config on this machine. No run is stored.
 
     Args:
-        config: The result of `load_config`.
+        config: As for `train`.
         seconds: How long to measure for.
         trace: A `.json` file to write a profiler trace to, which Perfetto opens.
 
     Returns:
         The speed, the time of each phase of a step, and advice.
     """
+    config = load_config(config)
     if not seconds > 0:
         raise InputError(f"The seconds to measure for must be above 0, not {seconds}.")
     if file := Location.of(trace) if trace else None:

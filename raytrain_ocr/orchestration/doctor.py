@@ -11,6 +11,7 @@ import ray
 import torch
 
 from raytrain_ocr.config import Config, load_config, with_values
+from raytrain_ocr.config.loading import ConfigLike
 from raytrain_ocr.data.splits import PackedData
 from raytrain_ocr.errors import InputError, RunError
 from raytrain_ocr.files.location import Location
@@ -50,16 +51,16 @@ class Diagnosis(TypedDict):
     nodes: list[CheckedNode]
 
 
-def doctor(config: Config | None = None) -> Diagnosis:
+def doctor(config: ConfigLike | None = None) -> Diagnosis:
     """Checks that every node can train, and compares each fast path with plain PyTorch.
 
     Args:
-        config: The result of `load_config`. Its data is not read.
+        config: As for `train`. Its data is not read.
 
     Returns:
         Whether training can work, and each node's checks. A failed check has its fix.
     """
-    config = with_base(config or load_config())
+    config = with_base(load_config(config))
     storage = Location.of(config.storage)
     # A fault of the network is reported before Ray starts.
     config.model.build(config.model.vocabulary("0")).check_trainable()

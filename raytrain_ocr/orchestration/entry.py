@@ -1,12 +1,15 @@
 """The public `train` and `tune`. They start Ray first, and import PyTorch while it starts."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from raytrain_ocr.config import Config, with_values
+from raytrain_ocr.config.loading import ConfigLike, load_config
 from raytrain_ocr.config.schema import SYNTHETIC
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.orchestration.cluster.connection import Connection
 from raytrain_ocr.orchestration.cluster.ray_internals import local_resources
@@ -21,9 +24,11 @@ if TYPE_CHECKING:
     from raytrain_ocr.orchestration.tracking.results import RunResult
     from raytrain_ocr.training.report import Report
 
+log = logging.getLogger(__name__)
+
 
 def train(
-    config: Config,
+    config: ConfigLike,
     watch: "Watcher | None" = None,
     *,
     train_data: "Data | None" = None,
@@ -34,7 +39,7 @@ def train(
     """Trains a model in `<storage>/<name>`, or resumes the run that is there.
 
     Args:
-        config: The result of `load_config`.
+        config: The result of `load_config`, or a file or a dict for it.
         watch: Called with the run's name and each progress report.
         train_data: Replaces `data.train`. It is a place, pairs of (image, text), or a pandas, Arrow
             or Hugging Face table. Rows are copied to the storage, and the same rows resume the run.
@@ -51,16 +56,18 @@ def train(
         RunError: The run cannot continue, for example because its workers keep failing.
         KeyboardInterrupt: The run was interrupted, and has saved a checkpoint.
     """
-    clock = clock or CommandClock()
-    config = _with_data(config, train=train_data, val=val_data)
+    clock = _start(clock, watch)
+    config = _with_data(load_config(config), train=train_data, val=val_data)
     with _connection(config, search=False) as connection, _showing(config, watch) as show:
         from raytrain_ocr.orchestration.train import run_training
 
-        return run_training(config, connection, clock, show, on_result)
+        result = run_training(config, connection, clock, show, on_result)
+    _warn_if_base(result)
+    return result
 
 
 def tune(
-    config: Config,
+    config: ConfigLike,
     watch: "Watcher | None" = None,
     *,
     train_data: "Data | None" = None,
@@ -71,7 +78,7 @@ def tune(
     """Runs a hyperparameter search in `<storage>/<name>/search`, or resumes the one there.
 
     Args:
-        config: The result of `load_config`. Its `tune` section describes the search.
+        config: As for `train`. Its `tune` section describes the search.
         watch: Called with a trial's name and each of its progress reports.
         train_data: As for `train`, and so are `val_data` and `clock`.
         on_result: Called with the ranking as soon as the last trial ends, before MLflow has it.
@@ -82,12 +89,25 @@ def tune(
     Raises:
         The same errors as `train`.
     """
-    clock = clock or CommandClock()
-    config = _with_data(config, train=train_data, val=val_data)
+    clock = _start(clock, watch)
+    config = _with_data(load_config(config), train=train_data, val=val_data)
     with _connection(config, search=True) as connection, _showing(config, watch) as show:
         from raytrain_ocr.orchestration.search.tune import run_search
 
-        return run_search(config, connection, clock, show, on_result)
+        result = run_search(config, connection, clock, show, on_result)
+    _warn_if_base(result.best)
+    return result
+
+
+def _start(clock: CommandClock | None, watch: object) -> CommandClock:
+    if not (watch is None or callable(watch)):
+        raise InputError("The second argument is a function. Give your rows as train_data=rows.")
+    return clock or CommandClock()
+
+
+def _warn_if_base(best: "RunResult | None") -> None:
+    if best and best.metrics and best.base_metrics == best.metrics:
+        log.warning("The best checkpoint is the base, unchanged: no training has beaten it.")
 
 
 def _with_data(config: Config, **splits: "Data | None") -> Config:

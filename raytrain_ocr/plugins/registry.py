@@ -48,8 +48,9 @@ class Registry(dict[str, Entry[T]]):
                 self._check_name(name, built_in, module, definition)
                 self[name] = Entry(module, definition, make(target))
             except ValueError as error:
+                owner = "plugin" if Entry(module, definition, None).plugin else "module"
                 raise InputError(
-                    f"The plugin {module} cannot register the {self.kind} {name!r}: {error}."
+                    f"The {owner} {module} cannot register the {self.kind} {name!r}: {error}."
                 ) from None
             return target
 

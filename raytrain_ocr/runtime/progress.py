@@ -95,7 +95,7 @@ class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if _application_prints():
             return
-        if _in_notebook():  # A notebook shows standard error in red.
+        if in_notebook():  # A notebook shows standard error in red.
             print(record.getMessage(), file=sys.stderr if record.levelno > logging.INFO else None)
         elif _can_draw():
             colour = {logging.WARNING: "yellow", logging.ERROR: "red"}.get(record.levelno)
@@ -125,7 +125,7 @@ class _Board:
             transient=True,
             redirect_stdout=False,
             redirect_stderr=False,
-            disable=_in_notebook(),  # Rich's own display would need ipywidgets there.
+            disable=in_notebook(),  # Rich's own display would need ipywidgets there.
         )
         self._tasks: dict[Bar, TaskID] = {}
         self._cell_output: Any = None
@@ -147,7 +147,7 @@ class _Board:
                 self._refresh()
 
     def _refresh(self) -> None:
-        if _in_notebook():
+        if in_notebook():
             from IPython.display import Pretty, display
 
             shown = self._rich.make_tasks_table(self._rich.tasks) if self._tasks else Pretty("")
@@ -172,9 +172,9 @@ def _terminal() -> "Console":
 
 
 def _can_draw() -> bool:
-    return _in_notebook() or sys.stderr.isatty()
+    return in_notebook() or sys.stderr.isatty()
 
 
-def _in_notebook() -> bool:
+def in_notebook() -> bool:
     ipython = sys.modules.get("IPython")
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

@@ -261,3 +261,10 @@ def test_views_of_one_line_and_their_copies_stay_on_one_side(tmp_path):
     )
     assert len(val) == 20
     assert not train & val
+
+
+def test_a_line_without_a_text_is_never_held_out(tmp_path):
+    labels = write_lines(tmp_path, ["" if n % 2 else f"a{n}" for n in range(40)])
+    dataset, rows = packed(small_config(tmp_path, labels, data__val=None)).open()[1]
+    assert len(rows) == 4
+    assert all(dataset.value("label", row) for row in rows)

@@ -119,8 +119,9 @@ def test_unlabelled_rows_need_no_text(files):
 
 
 def test_an_empty_cell_or_a_bad_image_is_kept_for_the_checks_to_name():
-    found = packed([(IMAGE, None), (IMAGE, float("nan")), (IMAGE, pd.NA)])
-    assert (found["label"], found["fault"]) == ([""] * 3, [None] * 3)
+    for missing in (None, float("nan"), pd.NA):
+        with pytest.raises(InputError, match=r"row 1: its text is .* Drop such rows"):
+            packed([(IMAGE, "a"), (IMAGE, missing)])
     bad = [None, np.nan, "gone.png", np.zeros((4, 4)), b"junk", 5, Image.new("L", (0, 3))]
     found = packed([(image, "a") for image in bad])
     assert found["name"] == ["row 0", "row 1", "gone.png", "row 3", "row 4", "row 5", "row 6"]

@@ -283,7 +283,7 @@ def test_imported_weights_give_openocrs_outputs(tmp_path, real_data, openocr, na
             pixels = resize.RecTVResizeRatio(padding=False, max_ratio=4)({"image": image})["image"]
         canvas = ours.image.sizes[assign_buckets([40], [width], ours.image)[0]]
         with torch.no_grad():
-            frames, _ = ours.encode(stack([place(np.asarray(image), canvas, ours.image)]))
+            (frames,) = ours.encode(stack([place(np.asarray(image), canvas, ours.image)]))
             logits = ours.classifier(frames)
             torch.testing.assert_close(
                 logits.softmax(2), theirs(pixels[None]), rtol=2e-3, atol=1e-6

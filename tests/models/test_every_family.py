@@ -1,6 +1,8 @@
 """What must hold for each family in `models/`, and for the two that the manual adds."""
 
 import shutil
+import subprocess
+import sys
 from contextlib import nullcontext
 
 import pytest
@@ -13,6 +15,7 @@ from raytrain_ocr import InputError, Reader
 from raytrain_ocr.config import with_values
 from raytrain_ocr.exporting.export import export
 from raytrain_ocr.networks.layers import DropPath
+from raytrain_ocr.networks.plugin_faults import try_out
 from raytrain_ocr.networks.recognizer import Recognizer
 from raytrain_ocr.runs.checkpoint import Checkpoint, step_folder
 
@@ -46,6 +49,18 @@ def trained(configure, few_lines, tmp_path_factory):
 
 def last_checkpoint(config):
     return step_folder(folder_of(config), config.train.steps)
+
+
+def test_it_keeps_the_rules_that_a_new_family_is_tried_on(configure, tmp_path, few_lines):
+    model = set_up_here(configure(tmp_path, few_lines)).model
+    was_capturable = model.is_capturable
+    try_out(model)
+    assert model.is_capturable == was_capturable
+
+
+def test_no_family_imports_pytorch_to_read_a_config():
+    code = "import sys, raytrain_ocr; raytrain_ocr.load_config(); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
 def test_it_learns_a_batch(configure, tmp_path, few_lines):

@@ -4,6 +4,7 @@ import os
 import tempfile
 
 from raytrain_ocr.config import Config, load_config
+from raytrain_ocr.config.loading import ConfigLike
 from raytrain_ocr.config.schema import SYNTHETIC
 from raytrain_ocr.data.hold_out import HoldOut
 from raytrain_ocr.data.storage.packing import cached_pack
@@ -14,7 +15,9 @@ from raytrain_ocr.files.outputs import new_folder
 from raytrain_ocr.runtime.progress import track
 
 
-def synth_data(out: str | os.PathLike[str], config: Config | None = None, count: int = 1000) -> str:
+def synth_data(
+    out: str | os.PathLike[str], config: ConfigLike | None = None, count: int = 1000
+) -> str:
     """Writes synthetic images of text lines, and a `labels.txt` that lists them.
 
     Args:
@@ -27,7 +30,7 @@ def synth_data(out: str | os.PathLike[str], config: Config | None = None, count:
     """
     if count < 1:
         raise InputError(f"count must be at least 1, and is {count}.")
-    folder, config, rows = Location.of(out), config or load_config(), []
+    folder, config, rows = Location.of(out), load_config(config), []
     with new_folder(folder, r"images/\d+\.jpg|labels\.txt"):
         for sample in track(_as_in_training(config).render(count, config.seed), "Writing", count):
             assert isinstance(sample.image, bytes)

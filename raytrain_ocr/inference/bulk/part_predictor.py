@@ -3,7 +3,7 @@
 import hashlib
 import socket
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain_ocr.config import CtcConfig, flatten
+from raytrain_ocr.config.loading import Overrides, as_strings
 from raytrain_ocr.data.images import CANNOT_OPEN, MISSING, printable
 from raytrain_ocr.data.sample import Sample
 from raytrain_ocr.decoding.language_model import LanguageModel
@@ -72,9 +73,9 @@ class PortableModel:
     plugins: Shipment = field(default_factory=Shipment.pack)
 
     @classmethod
-    def open(cls, place: str, overrides: Iterable[str]) -> tuple["PortableModel", Engine]:
+    def open(cls, place: str, overrides: Overrides) -> tuple["PortableModel", Engine]:
         """Also returns its engine, which is on the CPU so that it takes no worker's GPU."""
-        stored, overrides, device = find_model(place), tuple(overrides), "cpu"
+        stored, overrides, device = find_model(place), tuple(as_strings(overrides)), "cpu"
         if isinstance(stored, Checkpoint):
             checksums = {name: crc for name, crc in stored.checksums.items() if name != OPTIMIZER}
             contents = {name: stored.read(name) for name in checksums}

@@ -19,6 +19,8 @@ from raytrain_ocr.text.vocab import Vocabulary
 
 
 class Ppocr(CtcRecognizer):
+    is_proven = True
+
     def __init__(self, config: PpocrConfig, vocab: Vocabulary) -> None:
         super().__init__(config, vocab)
         graph = Graph.model_validate_json(config.definition)

@@ -34,6 +34,8 @@ STEM_STRIDE = 4
 class Svtr(CtcRecognizer):
     """An optional rectifier, an encoder, a head that makes frames, and a linear classifier."""
 
+    is_proven = True
+
     def __init__(self, config: SvtrConfig, vocab: Vocabulary) -> None:
         super().__init__(config, vocab)
         self.rectifier: nn.Module = nn.Identity()

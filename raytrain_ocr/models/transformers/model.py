@@ -30,6 +30,7 @@ _CPU_BATCH, _CPU_BATCH_PIXELS = 16, 2**22
 
 
 class EncoderDecoder(Recognizer):
+    is_proven = True
     is_capturable = False  # While a graph is captured, `transformers` copies from the host.
     mean: Tensor
     std: Tensor

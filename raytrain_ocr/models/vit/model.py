@@ -31,6 +31,8 @@ from raytrain_ocr.text.vocab import BLANK, Vocabulary
 class Vit(Recognizer):
     """An encoder-decoder model. BLANK is both its start token and its end token."""
 
+    is_proven = True
+
     def __init__(self, config: VitConfig, vocab: Vocabulary) -> None:
         super().__init__(config, vocab)
         self.cached_tokens = config.beam * config.max_tokens

@@ -60,6 +60,14 @@ class CtcRecognizer(Recognizer):
     def classify(self, frames: Tensor) -> Tensor:
         return linear(frames, self.classifier.weight, self.classifier.bias)
 
+    def fault_in(self, features: Features, canvas: Size) -> str | None:
+        shape, dim = (*features[0].shape,), self.classifier.in_features
+        if len(shape) != 3 or shape[2] != dim:
+            return f"must return frames of (batch, frames, {dim}) from `encode`, and not {shape}"
+        if (claimed := self.frames(canvas[1])) > shape[1]:
+            return f"has {shape[1]} frames for a width of {canvas[1]}, but `frames` says {claimed}"
+        return None
+
     def too_long(self, ids: list[int], canvas: Size) -> str | None:
         needed, frames = frames_needed(ids), self.frames(canvas[1])
         if needed <= frames:

@@ -17,6 +17,7 @@ from raytrain_ocr.orchestration.cluster.resources import Allocation
 from raytrain_ocr.orchestration.search.controller import Search
 from raytrain_ocr.orchestration.search.pruning import should_prune
 from raytrain_ocr.orchestration.search.trial_function import TrialFunction
+from raytrain_ocr.runtime.progress import in_notebook
 from raytrain_ocr.training.prepared_data import PreparedData
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,8 @@ def run_trials(
             callbacks=[TrialListener(search, nodes)],
             stop=_Interruption(search, interrupted, nodes),
             verbose=0,
+            # Tune's own reporter for notebooks clears the cell, and our warnings with it.
+            progress_reporter=ray.tune.CLIReporter() if in_notebook() else None,
         ),
     )
     try:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
 from raytrain_ocr.runs.checkpoint import Progress, step_folder
 from raytrain_ocr.training.report import Report
@@ -41,7 +42,13 @@ class RunResult:
     params: dict[str, Any] = field(default_factory=dict)
     model_uri: str | None = field(default=None, repr=False)
     seconds: dict[str, float] = field(default_factory=dict, compare=False, repr=False)
-    base_metrics: dict[str, float] = field(default_factory=dict, repr=False)
+    base_metrics: dict[str, float] = field(default_factory=dict)
+
+    def __fspath__(self) -> str:
+        """Lets the result stand for its best checkpoint, as in `Reader(result)`."""
+        if not self.best_checkpoint:
+            raise InputError(f"The run {self.name} has no checkpoint. Its status is {self.status}.")
+        return self.best_checkpoint
 
 
 @dataclass
