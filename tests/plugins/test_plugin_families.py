@@ -133,7 +133,7 @@ def test_a_config_reaches_a_node_that_lacks_a_library_of_its_plugin(tmp_path):
         ("max_tokens: int", "ngram: int", "only a CtcConfig may have the key `ngram`"),
         ("max_tokens: int", "augmentation: int", "model.augmentation has another meaning"),
         ("(losses.mean(1) * weights)", "losses.mean(1)", "by `labels.weights`"),
-        ("return Loss((losses.mean(1) * weights).sum(), weights.sum())", "return losses", "a `Loss"),
+        ("return Loss(", "return (", "must return a `Loss"),
         ("def generate", "def decode", "cannot be built: TypeError.*generate"),
         (".softmax(1)", ".softmax(7)", r"fails in a training step: IndexError.*faulty.py, line"),
         (" + self.positions[: columns.shape[1]]", "", "gives no gradient to positions"),
