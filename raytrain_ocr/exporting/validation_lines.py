@@ -39,7 +39,7 @@ def given_lines(data: Data, config: Config, seen: SeenImages) -> list[LabelledLi
 def own_lines(saved: Checkpoint, overrides: Iterable[str]) -> list[LabelledLine]:
     """Works like `given_lines`, for the data on which the checkpoint's run was validated."""
     config, seen = with_overrides(saved.config, overrides), SeenImages.of(saved)
-    if not saved.progress.step and saved.config.data == DataConfig():
+    if not saved.progress.step and saved.config.data.train == DataConfig().train:
         raise InputError(f"{saved.folder} has no validation data. Give labelled lines with --data.")
     try:
         with ExitStack() as stack:

@@ -178,7 +178,7 @@ def test_a_wrong_dictionary_in_paddleocrs_format_is_not_written(tmp_path, monkey
 
 def test_only_ctc_models_have_paddleocrs_format(tmp_path):
     write_trocr(tmp_path / "trocr")
-    for place, message in {RUNS / "vit": "is a ViT", tmp_path / "trocr": "is a TrOCR"}.items():
+    for place, message in {RUNS / "vit": "a vit", tmp_path / "trocr": "a trocr"}.items():
         with pytest.raises(InputError, match=message):
             exporting.export(place, tmp_path / "model.onnx", format="paddleocr")
 

@@ -128,7 +128,7 @@ def test_the_runs_hold_their_pictures(searched, lines, tmp_path):
     assert Path(summary).read_bytes() == Path(result.summary).read_bytes()
 
 
-def test_the_winner_loads_registers_and_serves(searched, lines, monkeypatch):
+def test_the_winner_loads_registers_and_serves(searched, lines, monkeypatch, request):
     storage, result = searched
     uri = f"sqlite:///{storage}/mlflow.db"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
@@ -146,12 +146,14 @@ def test_the_winner_loads_registers_and_serves(searched, lines, monkeypatch):
         model.predict(pandas.DataFrame({"image": [str(files[0])]}, dtype=object))
 
     assert int(mlflow.register_model(result.best.model_uri, "lines").version) == 1
+    # Other tests remove this search, which a registered model would prevent.
+    request.addfinalizer(lambda: mlflow.MlflowClient(uri, uri).delete_registered_model("lines"))
     serve = ("mlflow", "models", "serve", "-m", "models:/lines/1", "--env-manager", "local")
     with serving(*serve) as (address, _):
         rows = [{"image": base64.b64encode(file.read_bytes()).decode()} for file in files]
         body, kind = json.dumps({"dataframe_records": rows}), {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{address}/invocations", body.encode(), kind)
-        with urllib.request.urlopen(request) as answer:
+        post = urllib.request.Request(f"{address}/invocations", body.encode(), kind)
+        with urllib.request.urlopen(post) as answer:
             assert json.load(answer)["predictions"] == expected
 
 
