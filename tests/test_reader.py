@@ -58,10 +58,11 @@ def test_an_export_needs_no_pytorch_for_any_command(tmp_path):
 
 @both_engines
 def test_read_stops_at_an_unreadable_image_and_takes_an_empty_list(model):
-    reader, threads = Reader(model), threading.active_count()
+    reader, threads = Reader(model), set(threading.enumerate())
     with pytest.raises(InputError, match="at index 70 is an empty file") as raised:
         reader.read([draw("abc")] * 70 + [b""] + [draw("abc")] * 500)
-    assert (raised.type, threading.active_count(), reader.read([])) == (InputError, threads, [])
+    assert (raised.type, reader.read([])) == (InputError, [])
+    assert set(threading.enumerate()) <= threads
 
 
 def test_json_is_whole_after_an_unreadable_image(tmp_path):

@@ -120,7 +120,7 @@ def doctor(
         out.text(
             "Ready to train." if found["ok"] else "Not ready to train. Fix the failures first."
         )
-    raise typer.Exit(not found["ok"])
+    raise typer.Exit(0 if found["ok"] else 1)
 
 
 def _search(out: Output, config: "Config", clock: CommandClock) -> None:

@@ -60,6 +60,7 @@ for command in (["train"], ["tune"], ["doctor", "--json"]):
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
+    assert len(done.stdout.splitlines()) == 4, done.stdout + done.stderr
     train, tune, found, status = map(json.loads, done.stdout.splitlines())
     assert (train, tune, status, found["ok"]) == (2, 2, 1, False), done.stderr
     assert done.stderr.count("cannot use its GPU: no NVIDIA driver answers") == 2
