@@ -100,7 +100,7 @@ def _delete(
         out.text(*(_printable(note) for note in removal.notes if note not in shown_notes))
         summary = f"Freed {decimal(removal.bytes)}." if removal.items else "Nothing to delete."
         out.text(summary if removal.done else "Nothing was deleted.")
-    raise typer.Exit(not removal.done)
+    raise typer.Exit(0 if removal.done else 1)
 
 
 def _ask() -> bool:

@@ -37,7 +37,7 @@ def train(
         result = raytrain_ocr.train(config, on_result=partial(_print_run, out, config), clock=clock)
         out.json(asdict(result))
         _print_records(out, config, result, result.seconds)
-    raise typer.Exit(result.status != "finished")
+    raise typer.Exit(0 if result.status == "finished" else 1)
 
 
 @app.command()
