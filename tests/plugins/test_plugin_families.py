@@ -150,3 +150,18 @@ def test_a_faulty_family_gets_one_clear_error(tmp_path, lines, right, wrong, mes
         config = small_config(tmp_path, lines, {"name": "slots"}, plugins=str(file))
         make_plan(config, packed(config))
     assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        (".mT,)", ",)", r"frames of \(batch, frames, 8\) from `encode`, and not \(3, 8, 16\)"),
+        (".mT,)", ".mT)", "must return a tuple"),
+        ("width // 4", "width // 2", "has 16 frames for a width of 64, but `frames` says 32"),
+    ],
+)
+def test_a_ctc_family_is_held_to_its_frames(tmp_path, lines, right, wrong, message):
+    run_cell(NOTEBOOK.replace(right, wrong))
+    config = small_config(tmp_path, lines, {"name": "cell", "image": {"sizes": [[32, 64]]}})
+    with pytest.raises(InputError, match=message):
+        make_plan(config, packed(config))
