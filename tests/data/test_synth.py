@@ -21,6 +21,7 @@ from raytrain_ocr.training.plan import make_plan
 MONO = fonts.BUNDLED / "DejaVuSansMono.ttf"
 
 
+@pytest.mark.slow
 def test_lines_are_the_same_in_any_number_of_processes(monkeypatch):
     texts = ["TOTAL 12.50", "CASH 20.00"]
     alone = rendered(45, texts=texts)

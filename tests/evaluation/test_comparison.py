@@ -57,6 +57,7 @@ def test_the_scores_are_those_of_eval(labels):
     assert printed.stderr.count("unreadable") == 1
 
 
+@pytest.mark.slow
 def test_a_real_difference_and_one_by_chance(labels):
     first, second = reading({"abc": "ab", "c1": "x"}), reading({"c1": "y"})
     found, swapped = compare(first, second, labels), compare(second, first, labels)

@@ -25,6 +25,8 @@ RUNS = ROOT / "tests/stored/v1/runs"
 EARLIER = ROOT / "tests/stored/v2/svtr.onnx"
 TEXTS = ["abc", "c1", "21a", "bb", "a2c1"]  # What the stored runs have learned.
 
+pytestmark = pytest.mark.slow  # They trace a network.
+
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):

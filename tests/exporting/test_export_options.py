@@ -27,6 +27,8 @@ from raytrain_ocr.runs.checkpoint import Checkpoint
 RUNS = ROOT / "tests/stored/v1/runs"
 TEXTS = ["abc", "c1", "21a", "bb", "a2c1"]  # What the stored runs have learned.
 
+pytestmark = pytest.mark.slow  # They trace a network.
+
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):

@@ -125,6 +125,7 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
+@pytest.mark.slow
 def test_any_model_reads_any_width_whatever_its_neighbours(kind):
     torch.manual_seed(0)
     config = load_config({"model": SMALL_SVTR | KINDS[kind]}).model
@@ -218,6 +219,7 @@ def frames_of(text, doubts):
     return probabilities
 
 
+@pytest.mark.slow
 def test_the_ngrams_choose_what_the_beam_search_chooses():
     rng, changed = np.random.default_rng(0), 0
     searching, greedy = (CtcDecoder(CONFIG, LETTERS, LanguageModel(n)) for n in (NGRAMS, None))

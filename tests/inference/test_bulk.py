@@ -131,6 +131,7 @@ def test_an_interrupted_job_resumes_and_takes_new_images(images, out, predicted)
     assert texts_in(out) == texts_of(EXPORT, images)
 
 
+@pytest.mark.slow
 def test_results_of_different_commands_are_never_mixed(tmp_path, images, out):
     run("predict", EXPORT, images, "--out", out)
     (tmp_path / "words.txt").write_text("abc\nbb\n")

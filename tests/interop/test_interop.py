@@ -163,6 +163,7 @@ def test_another_network_is_refused_for_what_it_is(tmp_path, backbone, head, mes
         import_changed(tmp_path, (BACKBONE, backbone), (HEAD, head))
 
 
+@pytest.mark.slow
 def test_real_configs_import_or_name_their_fault(real_data):
     faults = {
         "vit_ctc2d.yml": "ViT, is not SVTR",

@@ -119,6 +119,7 @@ def test_the_same_graph_opens_in_other_forms(tmp_path, form):
     assert {"Attention", "LayerNormalization"} <= set(operators)
 
 
+@pytest.mark.slow
 def test_an_unfolded_file_of_opset_7_opens_fine_tunes_and_exports(tmp_path):
     file, later = write_ppocr(tmp_path / "base", opset=7), write_ppocr(tmp_path / "later")
     assert onnx.load(file).ir_version == 3

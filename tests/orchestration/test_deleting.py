@@ -71,6 +71,7 @@ def assert_refused(name, storage, match, error=InputError, **options):
 
 
 @pytest.mark.parametrize("by_path", [True, False])
+@pytest.mark.slow
 def test_a_backup_does_not_hide_that_a_run_is_registered(storage, template, by_path):
     run_id = template[1]["demo"]
     source = storage / "demo" / STEP if by_path else logged_model(storage, run_id)

@@ -302,6 +302,7 @@ def test_a_storage_in_s3_is_listed_cleaned_and_emptied(s3, tmp_path, lines, monk
     assert len(Journal(RUN).starts) == 1
 
 
+@pytest.mark.slow
 def test_a_backup_goes_without_the_originals_records_after_a_rebuild(tmp_path):
     store_run(tmp_path)
     shutil.copytree(tmp_path / "run", tmp_path / "run-backup")

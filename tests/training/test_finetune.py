@@ -68,6 +68,7 @@ def from_base(storage, lines, base, model=NARROW, **changes):
     return with_base(small_config(storage, lines, model, train__init_from=base, **changes))
 
 
+@pytest.mark.slow
 def test_a_config_without_a_model_takes_that_of_its_base(tmp_path, lines, trained):
     model = from_base(tmp_path, lines, trained, {"ngram": 3}).model
     assert (model.name, model.dims, model.ngram) == ("svtrv2-nano", [8, 16], 3)

@@ -115,6 +115,7 @@ def test_a_trial_gets_its_own_scores(tmp_path, searched, lines):
     assert not (storage / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_is_training_keeps_its_journal_to_itself(tmp_path, labels):
     run, tracker = begin(storage := tmp_path / "runs")
     with locked(run):

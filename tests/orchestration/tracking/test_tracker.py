@@ -71,6 +71,7 @@ def test_a_server_that_was_down_gets_every_record(tmp_path, monkeypatch, caplog)
         server.wait()
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_closed_and_a_deleted_experiment_gets_everything_again(tmp_path):
     tracker = begin(tmp_path)
     tracker.journal.log("key", 1, {"loss": 1.0}, {})
