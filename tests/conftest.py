@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from hypothesis import settings
 from playwright.sync_api import sync_playwright
-from support import write_lines
+from support import fitting, small_config, write_lines
 from support.cluster import sane_and_wild
 from support.labelling import pages  # noqa: F401
 from support.pages import write  # noqa: F401
@@ -35,6 +36,16 @@ def pytest_collection_modifyitems(items):
 def lines(tmp_path_factory):
     """A label list of 40 small images whose labels have uneven lengths."""
     return write_lines(tmp_path_factory.mktemp("lines"), 40)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, lines):
+    """A folder with a config and its finished run."""
+    folder = tmp_path_factory.mktemp("trained")
+    config = small_config(folder, lines)
+    list(fitting(config))
+    (folder / "config.yaml").write_text(yaml.safe_dump(config.public()))
+    return folder
 
 
 @pytest.fixture(scope="session")

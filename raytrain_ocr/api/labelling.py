@@ -3,7 +3,7 @@
 import logging
 import os
 
-from raytrain_ocr.config.loading import Overrides, as_strings
+from raytrain_ocr.config.loading import Overrides
 from raytrain_ocr.data.memory import Data, as_place
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.location import Location
@@ -45,7 +45,7 @@ def label(
         raise InputError(f"--pick takes from 1 to {MAX_REVIEWED:,} lines, and not {pick:,}.")
     folder = Location.of(out)
     if not cluster:
-        engine = open_engine(model, as_strings(overrides))
+        engine = open_engine(model, overrides)
         with as_place(images, engine.config.data, "images", labelled=False) as place:
             return label_images(engine, place, folder, pick)
 

@@ -13,7 +13,7 @@ from raytrain_ocr.api.keys import keys_in
 from raytrain_ocr.api.result_rows import as_csv
 from raytrain_ocr.config.loading import Overrides, as_strings
 from raytrain_ocr.errors import InputError
-from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.location import Location, Place
 from raytrain_ocr.inference.pipeline import Pipeline
 from raytrain_ocr.inference.prediction import MAX_ERROR, ImageResult, Messages
 from raytrain_ocr.reader import Reader
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from raytrain_ocr.evaluation.evaluate import Scores
 
 log = logging.getLogger(__name__)
-
-Place = str | os.PathLike[str]
 
 
 def evaluate(

@@ -54,7 +54,7 @@ def load_config(source: ConfigLike | None = None, overrides: Overrides = ()) -> 
         InputError: If a key is unknown or a value is invalid. The message says where it was set.
     """
     if isinstance(source, Config):
-        return with_overrides(source, as_strings(overrides)) if overrides else source
+        return with_overrides(source, overrides) if overrides else source
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}  # Where each dotted key was set, for error messages.
     try:
@@ -97,7 +97,7 @@ def build_config(values: Mapping[str, Any], changes: Mapping[str, Any] | None = 
     return _apply_changes(nested, changes or {}, {}, "The overrides")
 
 
-def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
+def with_overrides(config: Config, overrides: Overrides) -> Config:
     """Returns a copy of `config` with `key=value` strings applied.
 
     A user wrote them, so the plugins that they name are imported. Those of `config` are not.
@@ -195,7 +195,7 @@ def as_strings(overrides: Overrides) -> list[str]:
     return strings
 
 
-def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     for override in as_strings(overrides):
         key, equals, text = override.partition("=")

@@ -13,7 +13,6 @@ from raytrain_ocr.data.memory import Data
 from raytrain_ocr.errors import InputError
 from raytrain_ocr.evaluation.comparison_report import COMPARISON, render_comparison
 from raytrain_ocr.evaluation.evaluate import (
-    Place,
     count_trained_on,
     name_of,
     normalizer,
@@ -24,7 +23,7 @@ from raytrain_ocr.evaluation.pairing import WEIGHTS, Pairing, common_rules, grou
 from raytrain_ocr.evaluation.scored_lines import ScoredLines
 from raytrain_ocr.evaluation.significance import Groups
 from raytrain_ocr.evaluation.verdict import ORDINALS, Comparison, MetricTest
-from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.location import Location, Place
 from raytrain_ocr.files.outputs import check_file
 from raytrain_ocr.files.uris import redact
 from raytrain_ocr.inference.engine import Engine

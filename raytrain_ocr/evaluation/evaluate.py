@@ -21,7 +21,7 @@ from raytrain_ocr.evaluation.pairing import groups_of
 from raytrain_ocr.evaluation.reliability import acceptance, calibration_error
 from raytrain_ocr.evaluation.report import REPORT, render_report
 from raytrain_ocr.evaluation.scored_lines import ScoredLines
-from raytrain_ocr.files.location import Location
+from raytrain_ocr.files.location import Location, Place
 from raytrain_ocr.files.outputs import check_file
 from raytrain_ocr.inference.engine import Engine
 from raytrain_ocr.inference.prediction import MAX_ERROR, ProgressCallback
@@ -30,8 +30,6 @@ from raytrain_ocr.text.metrics import PROTOCOLS, Interval
 from raytrain_ocr.text.vocab import Vocabulary
 
 log = logging.getLogger(__name__)
-
-Place = str | os.PathLike[str]
 
 
 class Scores(TypedDict):

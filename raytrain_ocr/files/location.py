@@ -21,6 +21,7 @@ from raytrain_ocr.errors import InputError
 from raytrain_ocr.files.uris import reject_credentials
 
 T = TypeVar("T")
+Place = str | os.PathLike[str]  # A path or a URI, as a caller gives it.
 R = TypeVar("R")
 
 S3 = "s3://"

@@ -11,9 +11,8 @@ from raytrain_ocr.config import Config, build_config, flatten
 from raytrain_ocr.config.family import Family
 from raytrain_ocr.config.registry import families
 from raytrain_ocr.errors import InputError
+from raytrain_ocr.files.location import Place
 from raytrain_ocr.interop.peer_file import PeerFile, Translation
-
-Place = str | os.PathLike[str]
 
 # A peer's detectors have the same backbones as its recognisers.
 _OTHER_TASKS = {"det": "detection", "cls": "classification"}

@@ -56,7 +56,8 @@ def train(
         RunError: The run cannot continue, for example because its workers keep failing.
         KeyboardInterrupt: The run was interrupted, and has saved a checkpoint.
     """
-    clock = _start(clock, watch)
+    _check_watch(watch)
+    clock = clock or CommandClock()
     config = _with_data(load_config(config), train=train_data, val=val_data)
     with _connection(config, search=False) as connection, _showing(config, watch) as show:
         from raytrain_ocr.orchestration.train import run_training
@@ -89,7 +90,8 @@ def tune(
     Raises:
         The same errors as `train`.
     """
-    clock = _start(clock, watch)
+    _check_watch(watch)
+    clock = clock or CommandClock()
     config = _with_data(load_config(config), train=train_data, val=val_data)
     with _connection(config, search=True) as connection, _showing(config, watch) as show:
         from raytrain_ocr.orchestration.search.tune import run_search
@@ -99,10 +101,9 @@ def tune(
     return result
 
 
-def _start(clock: CommandClock | None, watch: object) -> CommandClock:
+def _check_watch(watch: object) -> None:
     if not (watch is None or callable(watch)):
         raise InputError("The second argument is a function. Give your rows as train_data=rows.")
-    return clock or CommandClock()
 
 
 def _warn_if_base(best: "RunResult | None") -> None:

@@ -10,21 +10,11 @@ import numpy as np
 import pytest
 import yaml
 from PIL import Image
-from support import fitting, small_config
+from support import small_config
 from support.command_line import run
 from support.tracking import without_ray  # noqa: F401
 
 from raytrain_ocr import InputError, Reader
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory, lines):
-    """A folder with a config and its finished run."""
-    folder = tmp_path_factory.mktemp("trained")
-    config = small_config(folder, lines)
-    list(fitting(config))
-    (folder / "config.yaml").write_text(yaml.safe_dump(config.public()))
-    return folder
 
 
 @pytest.mark.slow

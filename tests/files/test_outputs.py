@@ -9,8 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
-from support import fitting, small_config, write_lines
+from support import small_config, write_lines
 from support.command_line import run
 
 from raytrain_ocr import InputError, train
@@ -21,15 +20,6 @@ from raytrain_ocr.runs.checkpoint import Checkpoint
 
 def contents(folder):
     return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory, lines):
-    folder = tmp_path_factory.mktemp("trained")
-    config = small_config(folder, lines)
-    list(fitting(config))
-    (folder / "config.yaml").write_text(yaml.safe_dump(config.public()))
-    return folder
 
 
 @pytest.mark.parametrize(
